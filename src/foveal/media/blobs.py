@@ -1,0 +1,82 @@
+"""Encoded bytes that can be read again and again: in memory, or in a file that must not change."""
+
+import hashlib
+import io
+import os
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import BinaryIO
+
+from foveal.errors import MediaError
+from foveal.media.messages import excerpt
+
+
+class Blob(ABC):
+    size: int
+
+    @abstractmethod
+    def open(self) -> AbstractContextManager[BinaryIO]:
+        """A seekable reader of its own, at the start."""
+
+    def read(self, count: int = -1) -> bytes:
+        with self.open() as file:
+            return file.read(count)
+
+    @cached_property
+    def sha256(self) -> bytes:
+        sha = hashlib.sha256()
+        with self.open() as file:
+            while block := file.read(2**20):
+                sha.update(block)
+        return sha.digest()
+
+
+class MemoryBlob(Blob):
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self.size = len(data)
+
+    def open(self) -> BinaryIO:
+        return io.BytesIO(self._data)
+
+
+class FileBlob(Blob):
+    """Holds neither bytes nor a descriptor, so that thousands can wait in a queue."""
+
+    def __init__(self, resolved: Path) -> None:
+        """Raises OSError unless `resolved`, which has no links left in it, is a readable regular file."""
+        if not stat.S_ISREG(resolved.lstat().st_mode):
+            raise OSError("not a regular file")
+        self._path = resolved
+        with self._open_file() as file:
+            self._identity = _identity(file)
+        self.size = self._identity[0]
+
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        try:
+            file = self._open_file()
+        except OSError as error:
+            raise self._changed() from error
+        with file:
+            if _identity(file) != self._identity:
+                raise self._changed()
+            yield file
+            if _identity(file) != self._identity:
+                raise self._changed()
+
+    def _open_file(self) -> BinaryIO:
+        # A link or a pipe put in the file's place must neither be followed nor block.
+        return os.fdopen(os.open(self._path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")
+
+    def _changed(self) -> MediaError:
+        return MediaError(f"the file {excerpt(self._path.name)} changed or vanished after it was opened")
+
+
+def _identity(file: BinaryIO) -> tuple[int, ...]:
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns, status.st_dev, status.st_ino

@@ -1,0 +1,71 @@
+"""The allow list of formats, recognised by their first bytes and never by a name or a label."""
+
+from pathlib import Path
+from typing import Literal
+
+from PIL import GifImagePlugin
+
+from foveal.errors import MediaError
+from foveal.media.blobs import FileBlob
+from foveal.media.messages import blaming_input, excerpt
+
+HEAD_BYTES = 96
+IMAGE_FORMATS = ("JPEG", "PNG", "WebP", "GIF", "TIFF", "BMP", "AVIF", "HEIC")
+VIDEO_FORMATS = ("MP4/MOV", "MKV/WebM", "GIF")
+MEDIA_FORMATS = tuple(dict.fromkeys(IMAGE_FORMATS + VIDEO_FORMATS))
+
+_PREFIXES = {
+    "JPEG": (b"\xff\xd8\xff",),
+    "PNG": (b"\x89PNG\r\n\x1a\n",),
+    "GIF": (b"GIF87a", b"GIF89a"),
+    "TIFF": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
+    "MKV/WebM": (b"\x1a\x45\xdf\xa3",),
+    # The rest are recognised only so that a refusal can name them.
+    "PDF": (b"%PDF-",),
+    "FLV": (b"FLV\x01",),
+    "Ogg": (b"OggS",),
+    "JPEG XL": (b"\xff\x0a", b"\0\0\0\x0cJXL "),
+    "JPEG 2000": (b"\0\0\0\x0cjP  ",),
+}
+_RIFF_KINDS = {b"WEBP": "WebP", b"AVI ": "AVI", b"WAVE": "WAV"}
+_AVIF_BRANDS = {b"avif", b"avis"}
+_HEIC_BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"}
+_QUICKTIME_FIRST_BOXES = (b"moov", b"mdat", b"wide", b"free", b"skip")
+_BMP_HEADER_SIZES = (12, 40, 52, 56, 64, 108, 124)
+
+
+def format_of(head: bytes) -> str | None:
+    for name, prefixes in _PREFIXES.items():
+        if head.startswith(prefixes):
+            return name
+    if head.startswith(b"RIFF"):
+        return _RIFF_KINDS.get(head[8:12])
+    if head.startswith(b"BM") and int.from_bytes(head[14:18], "little") in _BMP_HEADER_SIZES:
+        return "BMP"
+    if head[4:8] == b"ftyp":
+        box = head[: int.from_bytes(head[:4])]
+        brands = {box[start : start + 4] for start in range(8, len(box), 4)}
+        return "AVIF" if brands & _AVIF_BRANDS else "HEIC" if brands & _HEIC_BRANDS else "MP4/MOV"
+    return "MP4/MOV" if head[4:8] in _QUICKTIME_FIRST_BOXES else None
+
+
+def require_format(head: bytes, allowed: tuple[str, ...]) -> str:
+    """The format's name, or a refusal that says what the data seem to be."""
+    name = format_of(head)
+    if name is not None and name in allowed:
+        return name
+    if not head:
+        raise MediaError("the data are empty")
+    if name is None:
+        name = "HTML or XML text" if head.lstrip().startswith(b"<") else "of an unknown format"
+    raise MediaError(f"the data are {name}; expected one of {', '.join(allowed)}")
+
+
+def sniff_modality(path: Path) -> Literal["image", "video"]:
+    """What a local file holds. An animated GIF counts as a video."""
+    with blaming_input(f"cannot read {excerpt(path)}"), FileBlob(path.resolve()).open() as file:
+        name = require_format(file.read(HEAD_BYTES), MEDIA_FORMATS)
+        if name == "GIF":
+            file.seek(0)
+            return "video" if GifImagePlugin.GifImageFile(file).is_animated else "image"
+        return "image" if name in IMAGE_FORMATS else "video"

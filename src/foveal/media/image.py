@@ -1,0 +1,134 @@
+"""An image from any source, as a viewer would show it. Opening only probes; `decode` makes the pixels."""
+
+import os
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from pathlib import Path
+
+import PIL.Image
+from PIL import ImageFile
+
+from foveal.errors import MediaError
+from foveal.media.arrays import Samples, channels_last, check_levels, is_array, to_pixels
+from foveal.media.blobs import Blob, FileBlob, MemoryBlob
+from foveal.media.digests import digest_of
+from foveal.media.formats import HEAD_BYTES, IMAGE_FORMATS, require_format
+from foveal.media.image_readers import open_reader
+from foveal.media.limits import MediaLimits
+from foveal.media.messages import blaming_input
+from foveal.media.orientation import exif_orientation, turn_upright, upright_size
+from foveal.media.pixels import WHITE, Colour, Pixels, checked_colour, depth_notes, flatten, to_eight_bits
+from foveal.media.sources import MediaAccess, is_encoded_source, open_blob
+
+_REOPENABLE_FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF")
+
+
+class Image(ABC):
+    width: int
+    height: int
+    notes: tuple[str, ...] = ()
+    """What the user should be told about how the image was read."""
+
+    @abstractmethod
+    def decode(self) -> Pixels:
+        """[height, width, 3]: upright, opaque, C-contiguous, and the caller's to keep or change."""
+
+    def digest(self) -> bytes:
+        """SHA-256 over everything that shapes the decoded pixels."""
+        return digest_of("pixels", self.width, self.height, self.decode().data)
+
+
+def open_image(source: object, access: MediaAccess, *, background: Colour = WHITE) -> Image:
+    """Arrays and loaded PIL images are not copied: they must stay as they are until decoded."""
+    background = checked_colour(background)
+    if is_encoded_source(source):
+        return _FileImage(open_blob(source, access, "image"), access.limits, background)
+    if isinstance(source, PIL.Image.Image):
+        with blaming_input("cannot read the PIL image"):
+            access.limits.check_pixels(*source.size)
+            if blob := _unread_file(source, access.limits):
+                return _FileImage(blob, access.limits, background)
+            return _PillowImage(source, background)
+    if is_array(source):
+        samples = channels_last(source)
+        image = ArrayImage(samples, access.limits, background)
+        check_levels([samples])
+        return image
+    kind = type(source).__name__
+    raise MediaError(f"an image must be bytes, a path, a URL, a PIL image, an array or a tensor, not {kind}")
+
+
+class ArrayImage(Image):
+    def __init__(self, samples: Samples, limits: MediaLimits, background: Colour) -> None:
+        self._samples, self._background = samples, background
+        self.height, self.width = samples.shape[:2]
+        limits.check_pixels(self.width, self.height)
+
+    def decode(self) -> Pixels:
+        return to_pixels(self._samples, self._background)
+
+
+class _FileImage(Image):
+    def __init__(self, blob: Blob, limits: MediaLimits, background: Colour) -> None:
+        self._blob, self._limits, self._background = blob, limits, background
+        self._format = require_format(blob.read(HEAD_BYTES), IMAGE_FORMATS)
+        with blaming_input(f"cannot read the {self._format} image"), blob.open() as file:
+            reader = open_reader(file, self._format, limits)
+            self.width, self.height = reader.size
+            limits.check_pixels(self.width, self.height)
+            self.notes = reader.notes()
+
+    def digest(self) -> bytes:
+        return digest_of("image file", self._background, self._blob.sha256)
+
+    def decode(self) -> Pixels:
+        with blaming_input(f"cannot decode the {self._format} image"), self._blob.open() as file:
+            picture = open_reader(file, self._format, self._limits).load()
+            if picture.size != (self.width, self.height):
+                raise MediaError(f"the {self._format} image is not of the size that its header states")
+            return flatten(picture, self._background)
+
+
+class _PillowImage(Image):
+    def __init__(self, picture: PIL.Image.Image, background: Colour) -> None:
+        picture.load()
+        self._picture, self._background = picture, background
+        self._orientation = exif_orientation(picture)
+        self.width, self.height = upright_size(picture.size, self._orientation)
+        self.notes = depth_notes(picture)
+        if picture.format != "MPO" and getattr(picture, "is_animated", False):
+            self.notes += (f"only frame {picture.tell() + 1} of a multi-frame image is used",)
+
+    def decode(self) -> Pixels:
+        with blaming_input("cannot read the PIL image"):
+            return flatten(turn_upright(to_eight_bits(self._picture), self._orientation), self._background)
+
+
+def _unread_file(picture: PIL.Image.Image, limits: MediaLimits) -> Blob | None:
+    """The file behind a PIL image that is still as `Image.open` left it.
+
+    Loading the image itself would leave its pixels on the caller's object, for every image in a batch.
+    """
+    if not isinstance(picture, ImageFile.ImageFile) or picture.format not in _REOPENABLE_FORMATS:
+        return None
+    file = picture.fp
+    if file is None or picture._im is not None or picture.tell() != 0:
+        return None
+    position = file.tell()
+    try:
+        # A draft, an edited orientation or a new transparent colour exists only on the caller's object.
+        if _settings(picture) != _settings(PIL.Image.open(file)):
+            return None
+        limits.byte_limit("max_image_bytes").check(file.seek(0, os.SEEK_END))
+        with suppress(OSError, ValueError, AttributeError):
+            path = Path(os.fsdecode(picture.filename)).resolve()
+            if os.path.samestat(path.stat(), os.fstat(file.fileno())):
+                return FileBlob(path)
+        file.seek(0)
+        return MemoryBlob(file.read())
+    finally:
+        file.seek(position)
+
+
+def _settings(picture: PIL.Image.Image) -> tuple[object, ...]:
+    return picture.size, picture.mode, picture.info.get("transparency"), exif_orientation(picture)

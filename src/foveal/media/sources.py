@@ -1,0 +1,98 @@
+"""The one gate between what a request names and the bytes behind it."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, TypeGuard
+from urllib.parse import unquote
+
+from foveal.errors import MediaError
+from foveal.media.blobs import Blob, FileBlob, MemoryBlob
+from foveal.media.fetch import fetch
+from foveal.media.formats import sniff_modality
+from foveal.media.inline import decode_base64, decode_data_url, is_base64_media
+from foveal.media.limits import ByteLimit, MediaLimits
+from foveal.media.messages import excerpt
+
+__all__ = ["EncodedSource", "MediaAccess", "is_encoded_source", "open_blob", "sniff_modality"]
+
+EncodedSource = bytes | bytearray | memoryview | str | os.PathLike[str]
+
+_SCHEME = re.compile(r"(data|file):|([a-z][a-z0-9+.-]{0,31})://", re.IGNORECASE)
+_LONGEST_PATH = 4096
+
+
+@dataclass(frozen=True)
+class MediaAccess:
+    """What a request may reach. By default: no local file, and public addresses only."""
+
+    local_root: Path | None = None
+    """Local files must lie under this folder, once links are resolved. It overrides `any_local_file`."""
+    any_local_file: bool = False
+    allowed_domains: tuple[str, ...] = ()
+    """If any are named, only these hosts are fetched from, and they may be private."""
+    limits: MediaLimits = field(default_factory=MediaLimits)
+
+
+def is_encoded_source(source: object) -> TypeGuard[EncodedSource]:
+    return isinstance(source, bytes | bytearray | memoryview | str | os.PathLike)
+
+
+def open_blob(source: EncodedSource, access: MediaAccess, modality: Literal["image", "video"]) -> Blob:
+    limits = access.limits
+    on_disk = in_memory = limits.byte_limit(f"max_{modality}_bytes")
+    if modality == "video":
+        in_memory = limits.byte_limit("max_video_bytes", "max_video_bytes_in_memory")
+
+    if isinstance(source, bytes | bytearray | memoryview):
+        in_memory.check(memoryview(source).nbytes)
+        return MemoryBlob(bytes(source))
+    if not isinstance(source, str):
+        return _local_file(os.fsdecode(source), access, on_disk)
+
+    text = source.lstrip()
+    match = _SCHEME.match(text)
+    scheme = (match[1] or match[2]).lower() if match else None
+    if scheme == "data":
+        return MemoryBlob(decode_data_url(text, in_memory))
+    if scheme in ("http", "https"):
+        return MemoryBlob(fetch(text.rstrip(), access.allowed_domains, in_memory, limits.fetch_seconds))
+    if scheme == "file":
+        return _local_file(_path_of_file_url(text), access, on_disk)
+    if scheme is not None:
+        raise MediaError(f"{scheme}: URLs are not read; use http, https, data or file")
+    if is_base64_media(text):
+        return MemoryBlob(decode_base64(text, in_memory))
+    if not text:
+        raise MediaError("the source is an empty string")
+    if len(source) > _LONGEST_PATH:
+        raise MediaError("the text is not a URL, a path, or the base64 of a known image or video format")
+    return _local_file(source, access, on_disk)
+
+
+def _path_of_file_url(url: str) -> str:
+    path = url[len("file:") :]
+    if path.startswith("//"):
+        host, slash, rest = path[2:].partition("/")
+        if host.lower() not in ("", "localhost"):
+            raise MediaError("a file: URL takes an absolute path and no host, as in file:///photos/cat.jpg")
+        path = slash + rest
+    return unquote(path)
+
+
+def _local_file(name: str, access: MediaAccess, limit: ByteLimit) -> Blob:
+    root = access.local_root
+    if root is None and not access.any_local_file:
+        raise MediaError("local files are not read unless a media folder is allowed; send a URL or base64")
+    try:
+        path = Path(name).resolve(strict=True)
+        if root is not None and not path.is_relative_to(root.resolve()):
+            raise PermissionError
+        blob = FileBlob(path)
+    except (OSError, ValueError, RuntimeError):
+        # One answer for missing and forbidden, or requests could map the disk.
+        where = "" if root is None else " in the allowed media folder"
+        raise MediaError(f"{excerpt(name, 200)} is not a readable file{where}") from None
+    limit.check(blob.size)
+    return blob
