@@ -1,0 +1,54 @@
+// The module foveal.ops._native. Its types are declared in _native.pyi.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "dispatch.h"
+#include "program.h"
+
+using namespace foveal;
+using namespace nb::literals;
+
+NB_MODULE(_native, module) {
+  module.attr("PAGE_TOKENS") = kPageTokens;
+  module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+
+  nb::enum_<Activation>(module, "Activation")
+      .value("NONE", Activation::kNone)
+      .value("SILU", Activation::kSilu)
+      .value("GELU", Activation::kGelu)
+      .value("GELU_TANH", Activation::kGeluTanh)
+      .value("QUICK_GELU", Activation::kQuickGelu);
+
+  nb::class_<InstructionSet>(module, "InstructionSet")
+      .def_prop_ro("name", [](const InstructionSet& kernels) { return kernels.name; })
+      .def("head_page_bytes",
+           [](const InstructionSet& kernels, int dim) { return kernels.head_page_bytes(dim); });
+  module.def("supported_instruction_sets", supported_instruction_sets, nb::rv_policy::reference);
+
+  // Outputs are never converted: a kernel would fill the copy.
+  const auto output = "output"_a.noconvert();
+  module.def("rotation", rotation, "positions"_a, "frequencies"_a, "axes"_a, output);
+
+  nb::class_<Slabs>(module, "Slabs").def(nb::init<>());
+
+  nb::class_<Matrix>(module, "Matrix")
+      .def(nb::init<const InstructionSet&, Slabs&, int64_t, int64_t>())
+      .def("write_rows", &Matrix::write_rows)
+      .def("read_rows", &Matrix::read_rows, "indices"_a, output);
+
+  nb::class_<Sequences>(module, "Sequences")
+      .def(nb::init<const std::vector<int64_t>&, const std::vector<int64_t>&,
+                    std::vector<std::vector<int32_t>>>());
+
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<const InstructionSet&>())
+      .def("norm", &Program::norm, "input"_a, output, "norm"_a)
+      .def("linear", &Program::linear, "input"_a, output, "weight"_a, "bias"_a.none(), "norm"_a.none(),
+           "activation"_a, "up"_a.none(), "up_bias"_a.none(), "residual"_a.none())
+      .def("attention", &Program::attention, "query"_a, "key"_a, "value"_a, output, "heads"_a,
+           "query_lengths"_a, "key_lengths"_a, "rotation"_a.none())
+      .def("paged_attention", &Program::paged_attention, "qkv"_a, output, "cache"_a.noconvert(), "heads"_a,
+           "kv_heads"_a, "rotation"_a, "query_norm"_a.none(), "key_norm"_a.none())
+      .def("run", &Program::run, "rows"_a, "sequences"_a.none(), "threads"_a);
+}

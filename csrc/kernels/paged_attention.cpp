@@ -1,0 +1,167 @@
+// Causal attention over the paged cache: QK norm, rotary, cache write, attend.
+//
+// Each cached key and value has its own scale, and blocks start at fixed places in the sequence, so a
+// token's result does not depend on the chunk that it came in.
+#include <array>
+
+#include "kernels/query_tile.h"
+#include "kernels/table.h"
+
+namespace foveal::FOVEAL_ISA {
+namespace {
+
+constexpr int kBlockKeys = 128;
+constexpr int kBlockPages = kBlockKeys / kPageTokens;
+static_assert(kPageTokens == kChunk, "a page of values is one chunk of a right operand");
+
+// No norm down a column of values is known when they are cached, so the sums are bounded by
+// max|value| * sum(weights) instead: 16,383 * (131,000 + 64 from rounding) < 2^31.
+constexpr float kMaxValue = 16383.f;
+constexpr float kMaxWeightSum = 131000.f;
+
+// One head's part of a page.
+struct PageLayout {
+  int key_dim, value_dim;
+  explicit PageLayout(int dim) : key_dim(round_up(dim, kChunk)), value_dim(round_up(dim, kColumns)) {}
+
+  float* key_scales(std::byte* page) const { return reinterpret_cast<float*>(page); }
+  float* value_scales(std::byte* page) const { return key_scales(page) + kPageTokens; }
+  int16_t* keys(std::byte* page) const {  // [key_dim / 2, tokens, 2]
+    return reinterpret_cast<int16_t*>(value_scales(page) + kPageTokens);
+  }
+  int16_t* values(std::byte* page) const {  // [tokens / 2, value_dim, 2]
+    return keys(page) + kPageTokens * key_dim;
+  }
+  int64_t bytes() const {
+    return kPageTokens * (2 * sizeof(float) + (key_dim + value_dim) * sizeof(int16_t));
+  }
+};
+
+constexpr std::array<float, kColumns> kOnes = [] {
+  std::array<float, kColumns> ones;
+  ones.fill(1.f);
+  return ones;
+}();
+
+struct PageBlock {
+  PageLayout layout;
+  std::byte* pages[kBlockPages];  // past the sequence's end, its last page again
+
+  auto keys(int panel) const {
+    const auto strip = [&](int key) { return layout.keys(pages[key / kPageTokens]) + key % kPageTokens * 2; };
+    return [low = strip(panel * kColumns), high = strip(panel * kColumns + kLanes)](int chunk) {
+      const int offset = chunk * kChunk * kPageTokens;
+      return Strips{low + offset, high + offset, 2 * kPageTokens};
+    };
+  }
+  auto values(int panel) const {
+    return [this, panel](int chunk) {
+      const int16_t* low = layout.values(pages[chunk]) + panel * kColumns * 2;
+      return Strips{low, low + 2 * kLanes, 2 * layout.value_dim};
+    };
+  }
+  const float* key_scales(int key) const {
+    return layout.key_scales(pages[key / kPageTokens]) + key % kPageTokens;
+  }
+  static const float* value_scales(int) { return kOnes.data(); }
+
+  Floats weigh(int key, Floats p, int left, Spread& spread) const {
+    p *= load(layout.value_scales(pages[key / kPageTokens]) + key % kPageTokens);
+    if (left < kLanes) p = keep_first(p, left, Floats{});
+    spread.peak = max(spread.peak, p);
+    spread.total += p;
+    return p;
+  }
+  static float multiplier(const Spread& spread) {
+    // In this order std::min and std::max pass a NaN on.
+    const float total = std::max(sum_lanes(spread.total), kTiny),
+                peak = std::max(max_lane(spread.peak), kTiny);
+    return std::min(kMaxWeightSum / total, kMaxElement / peak);
+  }
+};
+
+class Kernel {
+ public:
+  explicit Kernel(const PagedAttentionOp& op)
+      : op_(op), layout_(op.head_dim), dim_(op.head_dim), group_(op.heads / op.kv_heads) {}
+
+  void write(const TokenRun& run, int kv_head) const {
+    for (int64_t i = 0; i < run.count; ++i) {
+      const int64_t row = run.first_row + i, index = run.first_index + i, slot = index % kPageTokens;
+      std::byte* page = page_of(run, index, kv_head);
+      float buffer[kMaxHeadDim];
+      const float* key =
+          prepare_head(head(row, op_.heads + kv_head), dim_, op_.key_norm, op_.rotation[row], buffer);
+      layout_.key_scales(page)[slot] = quantize_column(key, dim_, layout_.keys(page) + 2 * slot, kPageTokens);
+
+      int16_t value[kMaxHeadDim];
+      layout_.value_scales(page)[slot] =
+          quantize(head(row, op_.heads + op_.kv_heads + kv_head), dim_, value, kChunk, kMaxValue);
+      int16_t* out = layout_.values(page) + slot / 2 * 2 * layout_.value_dim + slot % 2;
+      for (int d = 0; d < dim_; ++d) out[2 * d] = value[d];
+    }
+  }
+
+  // The tiles' rows run over (token, query head of this key head).
+  void attend(const TokenRun& run, int kv_head, QueryTile* tiles) const {
+    const int rows = run.count * group_, tile_count = ceil_div(rows, kTileRows);
+    for (int t = 0; t < tile_count; ++t) tiles[t].reset(std::min(kTileRows, rows - t * kTileRows), dim_);
+    for (int i = 0; i < rows; ++i) {
+      const int64_t row = run.first_row + i / group_;
+      float buffer[kMaxHeadDim];
+      const float* query = head(row, kv_head * group_ + i % group_);
+      tiles[i / kTileRows].set_query(i % kTileRows,
+                                     prepare_head(query, dim_, op_.query_norm, op_.rotation[row], buffer));
+    }
+    const int64_t length = run.first_index + run.count;
+    for (int64_t first = 0; first < length; first += kBlockKeys) {
+      PageBlock block{layout_, {}};
+      for (int p = 0; p < kBlockPages; ++p) {
+        block.pages[p] = page_of(run, std::min(first + p * kPageTokens, length - 1), kv_head);
+      }
+      for (int t = 0; t < tile_count; ++t) {
+        int visible[kTileRows];
+        for (int r = 0; r < tiles[t].rows(); ++r) {
+          const int64_t index = run.first_index + (t * kTileRows + r) / group_;
+          visible[r] = std::clamp<int64_t>(index + 1 - first, 0, kBlockKeys);
+        }
+        if (visible[tiles[t].rows() - 1] > 0) tiles[t].attend(block, visible);
+      }
+    }
+    for (int i = 0; i < rows; ++i) {
+      float* out = op_.output[run.first_row + i / group_] + (kv_head * group_ + i % group_) * dim_;
+      tiles[i / kTileRows].write(i % kTileRows, out);
+    }
+  }
+
+ private:
+  const float* head(int64_t row, int index) const { return op_.qkv[row] + index * dim_; }
+  std::byte* page_of(const TokenRun& run, int64_t index, int kv_head) const {
+    return op_.cache[run.pages[index / kPageTokens]] + kv_head * layout_.bytes();
+  }
+
+  const PagedAttentionOp& op_;
+  const PageLayout layout_;
+  const int dim_, group_;
+};
+
+}  // namespace
+
+int64_t head_page_bytes(int head_dim) { return PageLayout(head_dim).bytes(); }
+
+ScratchSize paged_attention_scratch(const PagedAttentionOp& op) {
+  return {.each = ceil_div(kRunTokens * int64_t{op.heads / op.kv_heads}, kTileRows) * sizeof(QueryTile)};
+}
+
+void paged_attention(const PagedAttentionOp& op, TokenRuns tokens, Member& member) {
+  const Kernel kernel(op);
+  QueryTile* tiles = reinterpret_cast<QueryTile*>(member.scratch());
+  const int64_t tasks = op.kv_heads * tokens.count;
+  member.share(tasks,
+               [&](int64_t task) { kernel.write(tokens.runs[task % tokens.count], task / tokens.count); });
+  member.share(tasks, [&](int64_t task) {
+    kernel.attend(tokens.runs[task % tokens.count], task / tokens.count, tiles);
+  });
+}
+
+}  // namespace foveal::FOVEAL_ISA

@@ -1,0 +1,24 @@
+#include "kernels/table.h"
+
+#include "kernels/tile.h"
+
+#define FOVEAL_QUOTE(name) #name
+#define FOVEAL_NAME(name) FOVEAL_QUOTE(name)
+
+namespace foveal::FOVEAL_ISA {
+
+constinit const InstructionSet kInstructionSet = {
+    .name = FOVEAL_NAME(FOVEAL_ISA),
+    .columns = kColumns,
+    .pack = pack,
+    .norm = norm,
+    .linear = linear,
+    .attention = attention,
+    .paged_attention = paged_attention,
+    .linear_scratch = linear_scratch,
+    .attention_scratch = attention_scratch,
+    .paged_attention_scratch = paged_attention_scratch,
+    .head_page_bytes = head_page_bytes,
+};
+
+}  // namespace foveal::FOVEAL_ISA

@@ -1,0 +1,20 @@
+// The kernels of the instruction set being compiled.
+#pragma once
+
+#include "ops.h"
+
+namespace foveal::FOVEAL_ISA {
+
+void pack(const Packed&, Rows<const float> source, int64_t first, int64_t count, Member&);
+void norm(const NormOp&, int64_t rows, Member&);
+void linear(const LinearOp&, int64_t rows, Member&);
+void attention(const AttentionOp&, Member&);
+void paged_attention(const PagedAttentionOp&, TokenRuns, Member&);
+ScratchSize linear_scratch(const LinearOp&);
+ScratchSize attention_scratch(const AttentionOp&);
+ScratchSize paged_attention_scratch(const PagedAttentionOp&);
+int64_t head_page_bytes(int head_dim);
+
+extern const InstructionSet kInstructionSet;
+
+}  // namespace foveal::FOVEAL_ISA

@@ -1,0 +1,57 @@
+// The register tile behind every matmul: up to kTileRows rows by kColumns columns of exact int32 sums.
+#pragma once
+
+#include "kernels/elementwise.h"
+
+namespace foveal::FOVEAL_ISA {
+
+constexpr int kColumns = 2 * kLanes;
+// The left operand is laid out [chunks, kTileRows, kChunk], so that one pointer reaches all its rows.
+constexpr int kTileChunk = kTileRows * kChunk;
+
+// One chunk of the right operand: two vectors of int16 pairs, and the distance to the next pair's.
+struct Strips {
+  const int16_t *low, *high;
+  int64_t stride;
+};
+
+// The chunks of a right operand that is laid out [pairs, kColumns, 2].
+struct Panel {
+  const int16_t* values;
+  Strips operator()(int chunk) const {
+    const int16_t* first = values + chunk * kChunk * kColumns;
+    return {first, first + 2 * kLanes, 2 * kColumns};
+  }
+};
+
+template <int Height, class Right, class Finish>
+[[gnu::noinline]] void multiply_rows(const int16_t* left, int chunks, Right right, Finish finish) {
+  Ints low[Height] = {}, high[Height] = {};
+  for (int chunk = 0; chunk < chunks; ++chunk, left += kTileChunk) {
+    const Strips strips = right(chunk);
+#pragma GCC unroll 8
+    for (int pair = 0; pair < kChunk / 2; ++pair) {
+      const Ints right_low = load<Ints>(strips.low + pair * strips.stride);
+      const Ints right_high = load<Ints>(strips.high + pair * strips.stride);
+#pragma GCC unroll 16
+      for (int row = 0; row < Height; ++row) {
+        const Ints inputs = splat_pair(left + row * kChunk + 2 * pair);
+        add_pair_products(low[row], inputs, right_low);
+        add_pair_products(high[row], inputs, right_high);
+      }
+    }
+  }
+#pragma GCC unroll 16
+  for (int row = 0; row < Height; ++row) finish(row, to_floats(low[row]), to_floats(high[row]));
+}
+
+// Calls finish(row, low columns, high columns) with the sums of each row.
+template <int Height = kTileRows, class Right, class Finish>
+inline void multiply_tile(int rows, const int16_t* left, int chunks, Right right, Finish finish) {
+  if constexpr (Height > 1) {
+    if (rows < Height) return multiply_tile<Height - 1>(rows, left, chunks, right, finish);
+  }
+  multiply_rows<Height>(left, chunks, right, finish);
+}
+
+}  // namespace foveal::FOVEAL_ISA

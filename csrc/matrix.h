@@ -1,0 +1,39 @@
+// A weight matrix in its packed form, and the memory that holds it.
+#pragma once
+
+#include <memory>
+
+#include "arrays.h"
+
+namespace foveal {
+
+// Hands out zeroed memory from huge pages. Decoding streams every weight once a token, and on small
+// pages would wait for address translation. A slab is unmapped when its last matrix goes.
+class Slabs {
+ public:
+  std::shared_ptr<std::byte> take(size_t bytes);
+
+ private:
+  std::shared_ptr<std::byte> slab_;
+  size_t used_ = 0, size_ = 0;
+};
+
+class Matrix {
+ public:
+  Matrix(const InstructionSet& kernels, Slabs& slabs, int64_t outputs, int64_t inputs);
+
+  // Rows arrive in pieces, so that a large matrix is never held in float32.
+  void write_rows(int64_t first, const Array2<const float>& rows, int threads);
+  void read_rows(const Array1<const int64_t>& indices, const Array2<float>& output) const;
+
+  const InstructionSet& kernels() const { return kernels_; }
+  const Packed& packed() const { return packed_; }
+  const std::shared_ptr<std::byte>& memory() const { return memory_; }
+
+ private:
+  const InstructionSet& kernels_;
+  Packed packed_;
+  std::shared_ptr<std::byte> memory_;
+};
+
+}  // namespace foveal

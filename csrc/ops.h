@@ -1,0 +1,129 @@
+// What each kernel takes, and the table of kernels that an instruction set provides.
+//
+// A row's result depends on that row alone: integer sums are exact in any order, and every float sum
+// runs in one fixed order. Batches, chunks and thread counts therefore change no bit.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "team.h"
+
+namespace foveal {
+
+constexpr int kGroup = 256;       // inner elements that share a scale, so that an outlier coarsens few others
+constexpr int kChunk = 16;        // inner sizes are padded to a multiple of this
+constexpr int kPageTokens = 16;   // tokens in a page of the KV cache
+constexpr int kMaxHeadDim = 256;  // a head is scaled as one group
+constexpr int kRunTokens = 24;    // query tokens in one task of paged attention
+constexpr int kRunQueries = 96;   // queries in one task of tower attention
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+template <class T>
+struct Rows {
+  T* data = nullptr;
+  int64_t stride = 0;
+  T* operator[](int64_t row) const { return data + row * stride; }
+  explicit operator bool() const { return data != nullptr; }
+};
+
+// A weight matrix [outputs, inputs] in int16, cut into panels of `columns` outputs.
+struct Packed {
+  int16_t* values = nullptr;  // [panels, padded inputs / 2, columns, 2]
+  float* scales = nullptr;    // [panels, groups, columns]
+  int64_t outputs = 0, inputs = 0, columns = 0;
+
+  int64_t panels() const { return ceil_div(outputs, columns); }
+  int64_t groups() const { return ceil_div(inputs, kGroup); }
+  int64_t padded_inputs() const { return round_up(inputs, kChunk); }
+  int16_t* panel_values(int64_t panel) const { return values + panel * padded_inputs() * columns; }
+  float* panel_scales(int64_t panel) const { return scales + panel * groups() * columns; }
+};
+
+struct Norm {
+  const float* weight = nullptr;  // null: no norm
+  const float* bias = nullptr;
+  float eps = 0;
+  bool centered = false;  // LayerNorm if set, else RMSNorm
+};
+
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kQuickGelu };
+
+struct NormOp {
+  Rows<const float> input;
+  Rows<float> output;
+  int64_t width;
+  Norm norm;
+};
+
+// activation(norm(input) weight' + bias) * (norm(input) up' + up_bias) + residual
+struct LinearOp {
+  Rows<const float> input, residual;
+  Rows<float> output;
+  Norm norm;
+  Packed weight, up;
+  const float *bias, *up_bias;
+  Activation activation;
+};
+
+// At most kGroup neighbouring keys of one segment.
+struct KeyRun {
+  int64_t first, count;
+};
+
+// At most kRunQueries neighbouring queries, and the key runs of their segment.
+struct QueryRun {
+  int64_t first, count, first_key_run, key_runs;
+};
+
+struct AttentionOp {
+  Rows<const float> query, key, value;  // [rows, heads * head_dim]
+  Rows<const float> rotation;           // [rows, head_dim]: cosines, then sines; optional
+  Rows<float> output;
+  int heads, head_dim;
+  const KeyRun* key_runs;
+  const QueryRun* query_runs;
+  int64_t key_run_count, query_run_count;
+};
+
+// At most kRunTokens neighbouring tokens of one sequence.
+struct TokenRun {
+  int64_t first_row, count, first_index;  // `first_index` counts from the start of the sequence
+  const int32_t* pages;
+};
+
+struct TokenRuns {
+  const TokenRun* runs = nullptr;
+  int64_t count = 0;
+};
+
+struct PagedAttentionOp {
+  Rows<const float> qkv;       // [rows, (heads + 2 * kv_heads) * head_dim]
+  Rows<const float> rotation;  // [rows, head_dim]
+  Rows<float> output;
+  Rows<std::byte> cache;  // [pages, kv_heads * head_page_bytes]
+  Norm query_norm, key_norm;
+  int heads, kv_heads, head_dim;
+};
+
+struct ScratchSize {
+  size_t each = 0, shared = 0;
+};
+
+struct InstructionSet {
+  const char* name;
+  int columns;  // of a weight panel
+  void (*pack)(const Packed&, Rows<const float> source, int64_t first, int64_t count, Member&);
+  void (*norm)(const NormOp&, int64_t rows, Member&);
+  void (*linear)(const LinearOp&, int64_t rows, Member&);
+  void (*attention)(const AttentionOp&, Member&);
+  void (*paged_attention)(const PagedAttentionOp&, TokenRuns, Member&);
+  ScratchSize (*linear_scratch)(const LinearOp&);
+  ScratchSize (*attention_scratch)(const AttentionOp&);
+  ScratchSize (*paged_attention_scratch)(const PagedAttentionOp&);
+  int64_t (*head_page_bytes)(int head_dim);
+};
+
+}  // namespace foveal

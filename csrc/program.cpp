@@ -1,0 +1,203 @@
+#include "program.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "threads.h"
+
+namespace foveal {
+namespace {
+
+int head_dim_of(int64_t width, int heads) {
+  require(heads >= 1 && width >= heads && width % heads == 0, "the heads must divide the width");
+  require(width / heads <= kMaxHeadDim, "a head has at most 256 dimensions");
+  return static_cast<int>(width / heads);
+}
+
+}  // namespace
+
+Sequences::Sequences(const std::vector<int64_t>& starts, const std::vector<int64_t>& counts,
+                     std::vector<std::vector<int32_t>> pages)
+    : pages_(std::move(pages)) {
+  require(starts.size() == counts.size() && starts.size() == pages_.size(),
+          "each sequence needs a start, a count and pages");
+  for (size_t i = 0; i < starts.size(); ++i) {
+    const int64_t room = pages_[i].size() * kPageTokens;
+    require(starts[i] >= 0 && counts[i] >= 1 && starts[i] <= room - counts[i],
+            "a sequence overruns its pages");
+    for (int32_t page : pages_[i]) {
+      require(page >= 0, "a page number is negative");
+      highest_page_ = std::max<int64_t>(highest_page_, page);
+    }
+    for (int64_t done = 0; done < counts[i]; done += kRunTokens) {
+      const int64_t count = std::min<int64_t>(kRunTokens, counts[i] - done);
+      runs_.push_back({rows_ + done, count, starts[i] + done, pages_[i].data()});
+    }
+    rows_ += counts[i];
+  }
+}
+
+template <class T>
+Rows<T> Program::hold(const Array2<T>& array, int64_t rows, int64_t width, const char* name) {
+  held_.push_back(std::make_shared<Array2<T>>(array));
+  return rows_of(array, rows, width, name);
+}
+
+const float* Program::hold(const std::optional<Vector>& vector, int64_t width) {
+  if (!vector) return nullptr;
+  require(length(*vector) == width, "a bias or a norm's weight has the wrong length");
+  held_.push_back(std::make_shared<Vector>(*vector));
+  return vector->data();
+}
+
+Norm Program::hold(const std::optional<NormArguments>& norm, int64_t width) {
+  if (!norm) return {};
+  const auto& [weight, bias, eps, centered] = *norm;
+  return {hold(std::optional(weight), width), hold(bias, width), eps, centered};
+}
+
+Packed Program::hold(const Matrix& matrix) {
+  require(&matrix.kernels() == &kernels_, "the matrix was packed for another instruction set");
+  held_.push_back(matrix.memory());
+  return matrix.packed();
+}
+
+void Program::add(int64_t rows, ScratchSize scratch, Op op) {
+  max_rows_ = std::min(max_rows_, rows);
+  scratch_ = {std::max(scratch_.each, scratch.each), std::max(scratch_.shared, scratch.shared)};
+  ops_.push_back(std::move(op));
+}
+
+void Program::norm(const Input& input, const Output& output, const NormArguments& norm) {
+  const int64_t rows = length(input), width = length(input, 1);
+  const NormOp op{hold(input, rows, width, "input"), hold(output, rows, width, "output"), width,
+                  hold(std::optional(norm), width)};
+  add(rows, {},
+      [op, kernel = kernels_.norm](int64_t count, TokenRuns, Member& member) { kernel(op, count, member); });
+}
+
+void Program::linear(const Input& input, const Output& output, const Matrix& weight,
+                     const std::optional<Vector>& bias, const std::optional<NormArguments>& norm,
+                     Activation activation, const Matrix* up, const std::optional<Vector>& up_bias,
+                     const std::optional<Input>& residual) {
+  const int64_t rows = length(input), inputs = weight.packed().inputs, outputs = weight.packed().outputs;
+  require(!up || (up->packed().inputs == inputs && up->packed().outputs == outputs),
+          "a gate and its up projection differ in shape");
+  const LinearOp op{
+      .input = hold(input, rows, inputs, "input"),
+      .residual = residual ? hold(*residual, rows, outputs, "residual") : Rows<const float>{},
+      .output = hold(output, rows, outputs, "output"),
+      .norm = hold(norm, inputs),
+      .weight = hold(weight),
+      .up = up ? hold(*up) : Packed{},
+      .bias = hold(bias, outputs),
+      .up_bias = hold(up_bias, outputs),
+      .activation = activation,
+  };
+  add(rows, kernels_.linear_scratch(op),
+      [op, kernel = kernels_.linear](int64_t count, TokenRuns, Member& member) {
+        kernel(op, count, member);
+      });
+}
+
+void Program::attention(const Input& query, const Input& key, const Input& value, const Output& output,
+                        int heads, const std::vector<int64_t>& query_lengths,
+                        const std::vector<int64_t>& key_lengths, const std::optional<Input>& rotation) {
+  const int64_t width = length(query, 1);
+  const int dim = head_dim_of(width, heads);
+  require(query_lengths.size() == key_lengths.size(), "each segment needs a query length and a key length");
+  require(!rotation || (query_lengths == key_lengths && dim % 2 == 0),
+          "a rotation needs equal query and key lengths, and heads of even size");
+  const auto key_runs = std::make_shared<std::vector<KeyRun>>();
+  const auto query_runs = std::make_shared<std::vector<QueryRun>>();
+  int64_t queries = 0, keys = 0;
+  for (size_t i = 0; i < key_lengths.size(); ++i) {
+    require(query_lengths[i] >= 1 && query_lengths[i] <= length(query) - queries && key_lengths[i] >= 1 &&
+                key_lengths[i] <= length(key) - keys,
+            "a segment is empty or overruns the rows");
+    const int64_t first_run = key_runs->size();
+    for (int64_t done = 0; done < key_lengths[i]; done += kGroup) {
+      key_runs->push_back({keys + done, std::min<int64_t>(kGroup, key_lengths[i] - done)});
+    }
+    for (int64_t done = 0; done < query_lengths[i]; done += kRunQueries) {
+      query_runs->push_back({queries + done, std::min<int64_t>(kRunQueries, query_lengths[i] - done),
+                             first_run, ceil_div(key_lengths[i], kGroup)});
+    }
+    queries += query_lengths[i];
+    keys += key_lengths[i];
+  }
+  held_.insert(held_.end(), {key_runs, query_runs});
+  const AttentionOp op{
+      .query = hold(query, queries, width, "query"),
+      .key = hold(key, keys, width, "key"),
+      .value = hold(value, keys, width, "value"),
+      .rotation = rotation ? hold(*rotation, queries, dim, "rotation") : Rows<const float>{},
+      .output = hold(output, queries, width, "output"),
+      .heads = heads,
+      .head_dim = dim,
+      .key_runs = key_runs->data(),
+      .query_runs = query_runs->data(),
+      .key_run_count = std::ssize(*key_runs),
+      .query_run_count = std::ssize(*query_runs),
+  };
+  add(queries, kernels_.attention_scratch(op),
+      [op, kernel = kernels_.attention](int64_t, TokenRuns, Member& member) { kernel(op, member); });
+}
+
+void Program::paged_attention(const Input& qkv, const Output& output, const Array2<uint8_t>& cache, int heads,
+                              int kv_heads, const Input& rotation,
+                              const std::optional<NormArguments>& query_norm,
+                              const std::optional<NormArguments>& key_norm) {
+  const int64_t rows = length(qkv), width = length(output, 1);
+  const int dim = head_dim_of(width, heads);
+  require(kv_heads >= 1 && heads % kv_heads == 0, "the key heads must divide the query heads");
+  require(dim % 2 == 0, "a rotation needs heads of even size");
+  const Rows<uint8_t> pages = hold(cache, length(cache), kv_heads * kernels_.head_page_bytes(dim), "cache");
+  require((reinterpret_cast<uintptr_t>(pages.data) | pages.stride) % sizeof(float) == 0,
+          "the cache is misaligned");
+  const PagedAttentionOp op{
+      .qkv = hold(qkv, rows, width + int64_t{2} * kv_heads * dim, "qkv"),
+      .rotation = hold(rotation, rows, dim, "rotation"),
+      .output = hold(output, rows, width, "output"),
+      .cache = {reinterpret_cast<std::byte*>(pages.data), pages.stride},
+      .query_norm = hold(query_norm, dim),
+      .key_norm = hold(key_norm, dim),
+      .heads = heads,
+      .kv_heads = kv_heads,
+      .head_dim = dim,
+  };
+  cache_pages_ = std::min(cache_pages_.value_or(length(cache)), length(cache));
+  add(rows, kernels_.paged_attention_scratch(op),
+      [op, kernel = kernels_.paged_attention](int64_t, TokenRuns runs, Member& member) {
+        kernel(op, runs, member);
+      });
+}
+
+void Program::run(int64_t rows, const Sequences* sequences, int threads) const {
+  require(rows >= 0 && rows <= max_rows_, "the program was made for fewer rows");
+  if (cache_pages_) {
+    require(sequences && sequences->rows() == rows, "the sequences must cover the rows exactly");
+    require(sequences->highest_page() < *cache_pages_, "a page lies outside the cache");
+  }
+  const TokenRuns runs = sequences ? sequences->runs() : TokenRuns{};
+  run_team(threads, scratch_, [&](Member& member) {
+    for (const Op& op : ops_) op(rows, runs, member);
+  });
+}
+
+void rotation(const Array2<const int64_t>& positions, const Vector& frequencies,
+              const Array1<const int64_t>& axes, const Output& output) {
+  const int64_t rows = length(positions, 1), half = length(frequencies);
+  require(length(axes) == half, "each frequency needs an axis");
+  const Rows<float> out = rows_of(output, rows, 2 * half, "output");
+  for (int64_t i = 0; i < half; ++i) require(axes(i) >= 0 && axes(i) < length(positions), "no such axis");
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t i = 0; i < half; ++i) {
+      const float angle = static_cast<float>(positions(axes(i), row)) * frequencies(i);
+      out[row][i] = std::cos(angle);
+      out[row][half + i] = std::sin(angle);
+    }
+  }
+}
+
+}  // namespace foveal

@@ -1,0 +1,77 @@
+import enum
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+_Array: TypeAlias = NDArray[Any]
+_Norm: TypeAlias = tuple[_Array, _Array | None, float, bool]
+
+PAGE_TOKENS: int
+MAX_HEAD_DIM: int
+
+class Activation(enum.Enum):
+    NONE = 0
+    SILU = 1
+    GELU = 2
+    GELU_TANH = 3
+    QUICK_GELU = 4
+
+class InstructionSet:
+    @property
+    def name(self) -> str: ...
+    def head_page_bytes(self, head_dim: int, /) -> int: ...
+
+def supported_instruction_sets() -> list[InstructionSet]: ...
+def rotation(positions: _Array, frequencies: _Array, axes: _Array, output: _Array) -> None: ...
+
+class Slabs: ...
+
+class Matrix:
+    def __init__(self, kernels: InstructionSet, slabs: Slabs, outputs: int, inputs: int, /) -> None: ...
+    def write_rows(self, first: int, rows: _Array, threads: int, /) -> None: ...
+    def read_rows(self, indices: _Array, output: _Array) -> None: ...
+
+class Sequences:
+    def __init__(
+        self, starts: Sequence[int], counts: Sequence[int], pages: Sequence[Sequence[int]], /
+    ) -> None: ...
+
+class Program:
+    def __init__(self, kernels: InstructionSet, /) -> None: ...
+    def norm(self, input: _Array, output: _Array, norm: _Norm) -> None: ...
+    def linear(
+        self,
+        input: _Array,
+        output: _Array,
+        weight: Matrix,
+        bias: _Array | None,
+        norm: _Norm | None,
+        activation: Activation,
+        up: Matrix | None,
+        up_bias: _Array | None,
+        residual: _Array | None,
+    ) -> None: ...
+    def attention(
+        self,
+        query: _Array,
+        key: _Array,
+        value: _Array,
+        output: _Array,
+        heads: int,
+        query_lengths: Sequence[int],
+        key_lengths: Sequence[int],
+        rotation: _Array | None,
+    ) -> None: ...
+    def paged_attention(
+        self,
+        qkv: _Array,
+        output: _Array,
+        cache: _Array,
+        heads: int,
+        kv_heads: int,
+        rotation: _Array,
+        query_norm: _Norm | None,
+        key_norm: _Norm | None,
+    ) -> None: ...
+    def run(self, rows: int, sequences: Sequences | None, threads: int) -> None: ...

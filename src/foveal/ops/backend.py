@@ -1,0 +1,135 @@
+"""The op list. Activations are [rows, width], with the rows of all requests or units packed together."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
+Packed: TypeAlias = Any
+"""A weight matrix or a layer's cache, in a form that only the back end that made it can read."""
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor  # [width], float32
+    bias: Tensor | None
+    eps: float
+    centered: bool  # LayerNorm if set, else RMSNorm
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Packed
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class RotaryTable:
+    """Frequency i turns with the position on axis `axes[i]`. All kinds of rotary differ only in this."""
+
+    frequencies: Tensor  # [head_dim / 2], float32, on the CPU
+    axes: Tensor  # [head_dim / 2], int64, on the CPU
+
+
+@dataclass(frozen=True)
+class Heads:
+    query: int
+    key_value: int
+    dim: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's rows: sequence i brings `counts[i]` tokens, and has `starts[i]` in `pages[i]` already."""
+
+    starts: Sequence[int]
+    counts: Sequence[int]
+    pages: Sequence[Sequence[int]]
+    rotation: Tensor  # [rows, head_dim], from `Backend.rotation`
+
+
+Forward: TypeAlias = Callable[[Tensor, Batch], Tensor]
+
+
+class Backend(ABC):
+    name: str
+    device: torch.device
+    dtype: torch.dtype  # of activations
+
+    @abstractmethod
+    def pack(self, weight: Tensor) -> Packed:
+        """Takes [outputs, inputs] of any float type, for `linear` and `embed`."""
+
+    @abstractmethod
+    def new_cache(self, pages: int, heads: Heads) -> Packed:
+        """One layer's keys and values. On a CPU, memory is touched only as pages are written."""
+
+    @abstractmethod
+    def page_bytes(self, heads: Heads) -> int:
+        """The size of one page in one layer's cache."""
+
+    @abstractmethod
+    def embed(self, table: Packed, ids: Tensor) -> Tensor:
+        """The rows of `table` at `ids`, which are int64 and on the CPU."""
+
+    @abstractmethod
+    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    @abstractmethod
+    def linear(
+        self,
+        x: Tensor,
+        layer: Linear,
+        *,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        up: Linear | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """activation(layer(norm(x))) * up(norm(x)) + residual"""
+
+    @abstractmethod
+    def rotation(self, positions: Tensor, table: RotaryTable) -> Tensor:
+        """From int64 positions [axes, rows] on the CPU to float32 [rows, head_dim]: cosines, then sines."""
+
+    @abstractmethod
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        heads: int,
+        query_lengths: Sequence[int],
+        key_lengths: Sequence[int],
+        rotation: Tensor | None = None,
+    ) -> Tensor:
+        """Each segment of queries attends to all of its own segment of keys. Nothing is cached."""
+
+    @abstractmethod
+    def paged_attention(
+        self,
+        qkv: Tensor,
+        cache: Packed,
+        heads: Heads,
+        batch: Batch,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> Tensor:
+        """Normalises and rotates queries and keys, caches keys and values, and attends causally."""
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows.to(self.device))
+
+    def add_rows(self, x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+        return x.index_add(0, rows.to(self.device), values)
+
+    def capture(self, forward: Forward, width: int, head_dim: int) -> Forward:
+        """Gives a faster twin of `forward`, whose result holds until its next call.
+
+        `forward` may only pass its rows from op to op, and must call the same ops for every batch.
+        """
+        return forward

@@ -1,0 +1,234 @@
+"""The native CPU back end: int16 kernels whose results no batch, chunk or thread count changes."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+# After torch, so that the kernels bind to the OpenMP runtime that torch has loaded.
+from foveal.ops import _native
+from foveal.ops.backend import Activation, Backend, Batch, Forward, Heads, Linear, Norm, RotaryTable
+
+Array: TypeAlias = NDArray[Any]
+
+# Beyond this many rows the kernels dwarf the cost of calling them one by one.
+_CAPTURED_ROWS = 256
+_PACKED_AT_ONCE = 1 << 20  # weights converted to float32 at a time
+
+
+def instruction_sets() -> dict[str, _native.InstructionSet]:
+    """Those that this processor runs, the best first."""
+    return {kernels.name: kernels for kernels in _native.supported_instruction_sets()}
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    native: _native.Matrix
+    outputs: int
+    inputs: int
+
+
+class _Eager:
+    """Runs each op as it is called."""
+
+    def __init__(self, kernels: _native.InstructionSet) -> None:
+        self._kernels = kernels
+
+    def program(self) -> _native.Program:
+        return _native.Program(self._kernels)
+
+    def read(self, x: Tensor) -> Array:
+        return (x if x.stride(1) == 1 else x.contiguous()).numpy()
+
+    def new_rows(self, rows: int, width: int) -> Array:
+        # From torch for its alignment: a vector that straddles two cache lines costs double.
+        return torch.empty(rows, width, dtype=torch.float32).numpy()
+
+    def finish(self, program: _native.Program, output: Array, batch: Batch | None = None) -> Tensor:
+        program.run(len(output), batch and _sequences(batch), torch.get_num_threads())
+        return torch.from_numpy(output)
+
+
+class _Recorder(_Eager):
+    """Collects ops into one program, and reuses a buffer once `forward` has let go of it."""
+
+    def __init__(self, kernels: _native.InstructionSet) -> None:
+        self._program = _native.Program(kernels)
+        self._buffers: dict[int, Array] = {}  # by address
+        self._free: dict[tuple[int, ...], list[Array]] = defaultdict(list)  # by shape
+
+    def program(self) -> _native.Program:
+        return self._program
+
+    def read(self, x: Tensor) -> Array:
+        buffer = self._buffers.get(x.data_ptr())
+        if buffer is None or buffer.shape != x.shape:
+            raise RuntimeError("A captured function may only pass whole results from op to op.")
+        return buffer
+
+    def new_rows(self, rows: int, width: int) -> Array:
+        free = self._free[rows, width]
+        buffer = free.pop() if free else super().new_rows(rows, width)
+        self._buffers[buffer.ctypes.data] = buffer
+        return buffer
+
+    def finish(self, program: _native.Program, output: Array, batch: Batch | None = None) -> Tensor:
+        tensor = torch.from_numpy(output)
+        weakref.finalize(tensor, self._free[output.shape].append, output)
+        return tensor
+
+
+class CpuBackend(Backend):
+    device = torch.device("cpu")
+    dtype = torch.float32
+
+    def __init__(self, instruction_set: str) -> None:
+        self.name = instruction_set
+        self._kernels = instruction_sets()[instruction_set]
+        self._slabs = _native.Slabs()
+        self._mode = _Eager(self._kernels)
+
+    def pack(self, weight: Tensor) -> _Matrix:
+        outputs, inputs = weight.shape
+        matrix = _native.Matrix(self._kernels, self._slabs, outputs, inputs)
+        step = max(1, _PACKED_AT_ONCE // inputs)
+        for first in range(0, outputs, step):
+            rows = weight[first : first + step].float().contiguous()
+            matrix.write_rows(first, rows.numpy(), torch.get_num_threads())
+        return _Matrix(matrix, outputs, inputs)
+
+    def new_cache(self, pages: int, heads: Heads) -> Array:
+        return torch.empty(pages, self.page_bytes(heads), dtype=torch.uint8).numpy()
+
+    def page_bytes(self, heads: Heads) -> int:
+        return heads.key_value * self._kernels.head_page_bytes(heads.dim)
+
+    def embed(self, table: _Matrix, ids: Tensor) -> Tensor:
+        output = torch.empty(len(ids), table.inputs, dtype=torch.float32)
+        table.native.read_rows(ids.numpy(), output.numpy())
+        return output
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        mode = self._mode
+        program, output = mode.program(), mode.new_rows(*x.shape)
+        program.norm(mode.read(x), output, _norm_arguments(norm))
+        return mode.finish(program, output)
+
+    def linear(
+        self,
+        x: Tensor,
+        layer: Linear,
+        *,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        up: Linear | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        mode = self._mode
+        program, output = mode.program(), mode.new_rows(len(x), layer.weight.outputs)
+        program.linear(
+            mode.read(x),
+            output,
+            layer.weight.native,
+            _vector(layer.bias),
+            norm and _norm_arguments(norm),
+            _native.Activation[(activation or "none").upper()],
+            up and up.weight.native,
+            _vector(up.bias) if up else None,
+            None if residual is None else mode.read(residual),
+        )
+        return mode.finish(program, output)
+
+    def rotation(self, positions: Tensor, table: RotaryTable) -> Tensor:
+        output = torch.empty(positions.shape[1], 2 * len(table.frequencies), dtype=torch.float32)
+        _native.rotation(positions.numpy(), table.frequencies.numpy(), table.axes.numpy(), output.numpy())
+        return output
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        heads: int,
+        query_lengths: Sequence[int],
+        key_lengths: Sequence[int],
+        rotation: Tensor | None = None,
+    ) -> Tensor:
+        mode = self._mode
+        program, output = mode.program(), mode.new_rows(*query.shape)
+        program.attention(
+            mode.read(query),
+            mode.read(key),
+            mode.read(value),
+            output,
+            heads,
+            query_lengths,
+            key_lengths,
+            None if rotation is None else mode.read(rotation),
+        )
+        return mode.finish(program, output)
+
+    def paged_attention(
+        self,
+        qkv: Tensor,
+        cache: Array,
+        heads: Heads,
+        batch: Batch,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> Tensor:
+        mode = self._mode
+        program, output = mode.program(), mode.new_rows(len(qkv), heads.query * heads.dim)
+        program.paged_attention(
+            mode.read(qkv),
+            output,
+            cache,
+            heads.query,
+            heads.key_value,
+            mode.read(batch.rotation),
+            query_norm and _norm_arguments(query_norm),
+            key_norm and _norm_arguments(key_norm),
+        )
+        return mode.finish(program, output, batch)
+
+    def capture(self, forward: Forward, width: int, head_dim: int) -> Forward:
+        """Records `forward` once; a step then replays it as one native call, without the GIL."""
+        recorder = _Recorder(self._kernels)
+        inputs, rotation = (recorder.new_rows(_CAPTURED_ROWS, size) for size in (width, head_dim))
+        eager, self._mode = self._mode, recorder
+        try:
+            outputs = recorder.read(
+                forward(torch.from_numpy(inputs), Batch((), (), (), torch.from_numpy(rotation)))
+            )
+        finally:
+            self._mode = eager
+        program = recorder.program()
+
+        def replay(x: Tensor, batch: Batch) -> Tensor:
+            rows = len(x)
+            if rows > _CAPTURED_ROWS:
+                return forward(x, batch)
+            np.copyto(inputs[:rows], x.numpy())
+            np.copyto(rotation[:rows], batch.rotation.numpy())
+            program.run(rows, _sequences(batch), torch.get_num_threads())
+            return torch.from_numpy(outputs[:rows])
+
+        return replay
+
+
+def _vector(vector: Tensor | None) -> Array | None:
+    return None if vector is None else vector.numpy()
+
+
+def _norm_arguments(norm: Norm) -> tuple[Array, Array | None, float, bool]:
+    return norm.weight.numpy(), _vector(norm.bias), norm.eps, norm.centered
+
+
+def _sequences(batch: Batch) -> _native.Sequences:
+    return _native.Sequences(batch.starts, batch.counts, batch.pages)

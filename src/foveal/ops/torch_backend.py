@@ -1,0 +1,131 @@
+"""The ops in plain PyTorch. This back end defines what is correct, and runs on any device."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from foveal.ops.backend import Activation, Backend, Batch, Heads, Linear, Norm, RotaryTable
+from foveal.step import PAGE_TOKENS
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+}
+
+
+class TorchBackend(Backend):
+    name = "torch"
+
+    def __init__(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> None:
+        self.device = torch.device(device)
+        self.dtype = dtype
+
+    def pack(self, weight: Tensor) -> Tensor:
+        return weight.to(self.device, self.dtype)
+
+    def new_cache(self, pages: int, heads: Heads) -> Tensor:
+        shape = (pages * PAGE_TOKENS, 2, heads.key_value, heads.dim)  # a key and a value in each slot
+        return torch.empty(shape, device=self.device, dtype=self.dtype)
+
+    def page_bytes(self, heads: Heads) -> int:
+        return PAGE_TOKENS * 2 * heads.key_value * heads.dim * self.dtype.itemsize
+
+    def embed(self, table: Tensor, ids: Tensor) -> Tensor:
+        return self.take_rows(table, ids)
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if norm.centered:
+            y = functional.layer_norm(x.float(), norm.weight.shape, norm.weight, None, norm.eps)
+        else:
+            y = functional.rms_norm(x.float(), list(norm.weight.shape), norm.weight, norm.eps)
+        return (y if norm.bias is None else y + norm.bias).to(x.dtype)
+
+    def linear(
+        self,
+        x: Tensor,
+        layer: Linear,
+        *,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        up: Linear | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        if norm is not None:
+            x = self.norm(x, norm)
+        y = functional.linear(x, layer.weight, layer.bias)
+        if activation is not None:
+            y = _ACTIVATIONS[activation](y)
+        if up is not None:
+            y = y * functional.linear(x, up.weight, up.bias)
+        return y if residual is None else y + residual
+
+    def rotation(self, positions: Tensor, table: RotaryTable) -> Tensor:
+        angles = positions[table.axes].T.float() * table.frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=1).to(self.device)
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        heads: int,
+        query_lengths: Sequence[int],
+        key_lengths: Sequence[int],
+        rotation: Tensor | None = None,
+    ) -> Tensor:
+        query, key, value = (torch.unflatten(x, 1, (heads, -1)) for x in (query, key, value))
+        if rotation is not None:
+            query, key = _rotate(query, rotation), _rotate(key, rotation)
+        segments = zip(
+            torch.split(query, list(query_lengths)),
+            torch.split(key, list(key_lengths)),
+            torch.split(value, list(key_lengths)),
+            strict=True,
+        )
+        return torch.cat([_attend(*segment) for segment in segments])
+
+    def paged_attention(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        heads: Heads,
+        batch: Batch,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> Tensor:
+        query, key, value = torch.split(
+            torch.unflatten(qkv, 1, (-1, heads.dim)), [heads.query, heads.key_value, heads.key_value], dim=1
+        )
+        query = _rotate(query if query_norm is None else self.norm(query, query_norm), batch.rotation)
+        key = _rotate(key if key_norm is None else self.norm(key, key_norm), batch.rotation)
+        entries = torch.stack([key, value], dim=1)
+        outputs, row = [], 0
+        for start, count, pages in zip(batch.starts, batch.counts, batch.pages, strict=True):
+            indices = torch.arange(start + count, device=self.device)
+            page_table = torch.tensor(pages, device=self.device)
+            slots = page_table[indices // PAGE_TOKENS] * PAGE_TOKENS + indices % PAGE_TOKENS
+            cache[slots[start:]] = entries[row : row + count]
+            keys, values = cache[slots].unbind(1)
+            visible = indices[start:, None] >= indices
+            outputs.append(_attend(query[row : row + count], keys, values, visible))
+            row += count
+        return torch.cat(outputs)
+
+
+def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    """x: [rows, heads, head_dim], in which dimension i pairs with i + head_dim / 2."""
+    cos, sin = rotation[:, None].chunk(2, dim=-1)
+    a, b = x.float().chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None = None) -> Tensor:
+    """From [rows, heads, head_dim] each to [rows, heads * head_dim]."""
+    query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
+    output = functional.scaled_dot_product_attention(query, key, value, visible, enable_gqa=True)
+    return output[0].transpose(0, 1).flatten(1)

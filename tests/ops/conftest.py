@@ -1,0 +1,16 @@
+import pytest
+import torch
+
+from foveal.ops.cpu_backend import CpuBackend, instruction_sets
+
+
+@pytest.fixture(params=["avx2", "avx512"])
+def backend(request):
+    if request.param not in instruction_sets():
+        pytest.skip(f"this processor lacks {request.param}")
+    return CpuBackend(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,253 @@
+"""Holds every op of every back end to the torch one.
+
+Tolerances come from the format. Rounding a group of n numbers at a norm of 46,300 moves each by
+1 / sqrt(12) on average, so a dot product errs by about |a||b| * sqrt(2 / 12) / 46,300 = 9e-6 |a||b|,
+or 1.3e-5 |a||b| where one element reaches 32,767 first. ROUNDING is six such deviations.
+"""
+
+import pytest
+import torch
+
+from foveal.ops.backend import Batch, Heads, Linear, Norm, RotaryTable
+from foveal.ops.torch_backend import TorchBackend
+
+ROUNDING = 8e-5
+reference = TorchBackend()
+
+
+def normal(*shape):
+    return torch.randn(shape)
+
+
+def heavy_tailed(*shape):
+    x = torch.distributions.StudentT(2.0).sample(shape)
+    x[..., shape[-1] // 2] *= 300
+    return x
+
+
+def all_equal(*shape):
+    """Parallel rows, where Cauchy-Schwarz is tight and sums come nearest to overflow."""
+    return torch.ones(shape)
+
+
+def two_spikes(*shape):
+    """Both halves of one multiply-add at the largest int16."""
+    x = torch.zeros(shape)
+    x[..., :2] = -1
+    return x
+
+
+VALUES = [normal, heavy_tailed, all_equal, two_spikes]
+
+
+def some_norm(width, centered=False):
+    return Norm(1 + normal(width) / 4, normal(width) if centered else None, 1e-5, centered)
+
+
+def table(dim, axes=1):
+    return RotaryTable(1e4 ** -(torch.arange(dim // 2) / (dim // 2)), torch.arange(dim // 2) % axes)
+
+
+def assert_within(actual, expected, bound):
+    assert actual.shape == expected.shape
+    excess = (actual - expected).abs() - bound
+    assert (excess <= 0).all(), f"exceeds its bound by {excess.max()}"
+
+
+@pytest.mark.parametrize("values", VALUES)
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"),
+    [(1, 1, 1), (1, 33, 17), (5, 7, 255), (13, 65, 256), (97, 31, 257), (200, 100, 588), (7, 40, 18944)],
+)
+def test_linear(backend, values, rows, outputs, inputs):
+    x, weight = values(rows, inputs), values(outputs, inputs)
+    expected = (x.double() @ weight.double().T).float()
+    bound = ROUNDING * x.norm(dim=1)[:, None] * weight.norm(dim=1)
+    assert_within(reference.linear(x, Linear(weight)), expected, bound)
+    # Equal elements all round the same way, so their errors add up: each is 0.5 in 46,300 / sqrt(256).
+    aligned = 2 * 0.5 * 16 / 46300 / ROUNDING if values is all_equal else 1
+    assert_within(backend.linear(x, Linear(backend.pack(weight))), expected, bound * aligned)
+
+
+@pytest.mark.parametrize("activation", [None, "silu", "gelu", "gelu_tanh", "quick_gelu"])
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("gated", [False, True])
+def test_linear_with_everything_fused(backend, activation, centered, gated):
+    x, residual, norm = normal(15, 150)[:, 3:78] + 2, normal(15, 41), some_norm(75, centered)
+    weights, biases = normal(2, 41, 75) / 8, normal(2, 41)
+
+    def run(ops):
+        layer, up = (Linear(ops.pack(weight), bias) for weight, bias in zip(weights, biases, strict=True))
+        return ops.linear(
+            x, layer, norm=norm, activation=activation, up=up if gated else None, residual=residual
+        )
+
+    normed = reference.norm(x, norm)
+    errors = ROUNDING * normed.norm(dim=1)[None, :, None] * weights.norm(dim=2)[:, None]
+    gate, up = (normed @ weights.mT + biases[:, None]).abs()
+    slope = 1.13  # the steepest of the activations
+    bound = slope * errors[0] * up + errors[1] * gate if gated else slope * errors[0]
+    assert_within(run(backend), run(reference), bound)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "quick_gelu"])
+def test_activations_over_their_whole_range(backend, activation):
+    inputs = torch.cat([torch.linspace(-12, 12, 2001), torch.tensor([-1e4, -90, 90, 1e4])])
+
+    def run(ops):  # through the bias, which is not rounded
+        layer = Linear(ops.pack(torch.zeros(len(inputs), 1)), inputs)
+        return ops.linear(torch.zeros(1, 1), layer, activation=activation)
+
+    torch.testing.assert_close(run(backend), run(reference), atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_linear_at_the_ends_of_the_float_range(backend, scale):
+    x, weight = normal(3, 70), normal(9, 70)
+    bound = ROUNDING * x.norm(dim=1)[:, None] * weight.norm(dim=1)
+    assert_within(backend.linear(x * scale, Linear(backend.pack(weight))) / scale, x @ weight.T, bound)
+
+
+@pytest.mark.parametrize("poison", [float("nan"), float("inf"), -float("inf")])
+def test_a_zero_row_gives_zero_and_a_non_finite_row_nan(backend, poison):
+    x, layer = normal(4, 300), Linear(backend.pack(normal(20, 300)))
+    x[1] = x[3] = 0
+    x[2, 299] = x[3, 0] = poison
+    y = backend.linear(x, layer)
+    assert torch.equal(y[:1], backend.linear(x[:1], layer))
+    assert (y[1] == 0).all()
+    assert y[2:].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("values", VALUES)
+def test_embed(backend, dtype, values):
+    weight, ids = values(37, 301).to(dtype), torch.tensor([36, 0, 5, 5])
+    expected = reference.embed(reference.pack(weight), ids)
+    assert_within(
+        backend.embed(backend.pack(weight), ids), expected, expected.norm(dim=1, keepdim=True) / 65000
+    )
+
+
+@pytest.mark.parametrize("values", [normal, heavy_tailed, two_spikes])
+@pytest.mark.parametrize("width", [3, 16, 77, 3584])
+@pytest.mark.parametrize("centered", [False, True])
+def test_norm(backend, values, width, centered):
+    x, norm = values(5, width), some_norm(width, centered)
+    torch.testing.assert_close(backend.norm(x, norm), reference.norm(x, norm), atol=1e-5, rtol=1e-5)
+
+
+def test_rotation_at_any_position(backend):
+    positions = torch.randint(0, 5_000_000, (3, 50))
+    expected = reference.rotation(positions, table(20, 3))
+    torch.testing.assert_close(backend.rotation(positions, table(20, 3)), expected, atol=1e-6, rtol=0)
+
+
+def test_taking_and_adding_rows(backend):
+    x, rows, values = normal(5, 3), torch.tensor([4, 1]), normal(2, 3)
+    added = backend.add_rows(x, rows, values)
+    assert torch.equal(backend.take_rows(added, rows), x[rows] + values)
+    assert torch.equal(added[[0, 2, 3]], x[[0, 2, 3]])
+
+
+def attention_bound(query, key, value, dim):
+    """A score that errs by e moves the output by at most 2e max|v|; rounding p and v adds 5e-4 max|v|."""
+    longest = [x.reshape(-1, dim).norm(dim=1).max() for x in (query, key)]
+    return (2 * ROUNDING * longest[0] * longest[1] / dim**0.5 + 5e-4) * value.abs().max()
+
+
+def assert_close_overall(actual, expected):
+    """The worst-case bound is loose for random inputs, so also hold them to the usual error."""
+    assert (actual - expected).norm() < 4e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("values", VALUES)
+@pytest.mark.parametrize(
+    ("heads", "dim", "query_lengths", "key_lengths"),
+    [
+        (1, 2, [1], [1]),
+        (3, 72, [13, 100, 1], [13, 100, 1]),
+        (2, 64, [513], [513]),
+        (2, 128, [64, 64], [7, 300]),
+        (1, 256, [17], [17]),
+        (2, 5, [3], [257]),
+    ],
+)
+def test_attention(backend, values, heads, dim, query_lengths, key_lengths):
+    scoring = values if values in (all_equal, two_spikes) else normal
+    query, key = (scoring(sum(lengths), heads * dim) for lengths in (query_lengths, key_lengths))
+    value = values(sum(key_lengths), heads * dim)
+    rotation = None
+    if query_lengths == key_lengths and values is normal:
+        rotation = reference.rotation(torch.randint(0, 40, (2, len(query))), table(dim, 2))
+    actual, expected = (
+        ops.attention(query, key, value, heads, query_lengths, key_lengths, rotation)
+        for ops in (backend, reference)
+    )
+    assert_within(actual, expected, attention_bound(query, key, value, dim))
+    assert_close_overall(actual, expected)
+
+
+def test_attention_with_scores_far_apart(backend):
+    query, value = 30 * normal(300, 32), normal(300, 32)  # each query's own key wins by thousands
+    actual = backend.attention(query, query, value, 1, [300], [300])
+    assert_close_overall(actual, reference.attention(query, query, value, 1, [300], [300]))
+
+
+@pytest.mark.parametrize("poisoned", range(3))
+def test_a_nan_in_attention_stays_in_its_segment(backend, poisoned):
+    qkv = normal(3, 40, 16)
+    clean = backend.attention(*qkv, 1, [20, 20], [20, 20])
+    qkv[poisoned, 25, 3] = float("nan")
+    output = backend.attention(*qkv, 1, [20, 20], [20, 20])
+    assert torch.equal(output[:20], clean[:20])
+    assert output[25].isnan().any()
+
+
+def run_paged(ops, qkv, heads, steps, norms=(None, None)):
+    """`qkv` has an entry for each sequence, and `steps` the tokens that each brings in each step."""
+    order = torch.randperm(64, generator=torch.Generator().manual_seed(1)).tolist()
+    pages = [order[i :: len(qkv)] for i in range(len(qkv))]
+    cache = ops.new_cache(64, heads)
+    cache[:] = float("nan") if ops is reference else 255  # whatever an earlier request left
+    outputs, done = [[] for _ in qkv], [0] * len(qkv)
+    for counts in steps:
+        live = [i for i, count in enumerate(counts) if count]
+        positions = torch.cat([torch.arange(done[i], done[i] + counts[i]) for i in live])[None]
+        rotation = ops.rotation(positions, table(heads.dim))
+        batch = Batch([done[i] for i in live], [counts[i] for i in live], [pages[i] for i in live], rotation)
+        rows = torch.cat([qkv[i][done[i] : done[i] + counts[i]] for i in live])
+        output = ops.paged_attention(rows, cache, heads, batch, *norms)
+        for i, part in zip(live, output.split(batch.counts), strict=True):
+            outputs[i].append(part)
+            done[i] += counts[i]
+    return torch.cat([torch.cat(parts) for parts in outputs])
+
+
+@pytest.mark.parametrize("values", VALUES)
+@pytest.mark.parametrize(
+    "heads", [Heads(1, 1, 2), Heads(9, 3, 64), Heads(7, 1, 24), Heads(4, 4, 128)], ids=str
+)
+@pytest.mark.parametrize("normed", [False, True])
+def test_paged_attention(backend, values, heads, normed):
+    scoring = values if values in (all_equal, two_spikes) else normal
+    query = scoring(2, 300, heads.query * heads.dim)
+    key, value = (make(2, 300, heads.key_value * heads.dim) for make in (scoring, values))
+    qkv = torch.cat([query, key, value], dim=2)
+    norms = (some_norm(heads.dim), some_norm(heads.dim)) if normed else (None, None)
+    steps = [(131, 1), (1, 17), (0, 150), (167, 131), (1, 1)]
+    actual, expected = (run_paged(ops, qkv, heads, steps, norms) for ops in (backend, reference))
+    if normed:
+        query, key = (
+            reference.norm(x.reshape(-1, heads.dim), n) for x, n in zip((query, key), norms, strict=True)
+        )
+    assert_within(actual, expected, attention_bound(query, key, value, heads.dim))
+    assert_close_overall(actual, expected)
+
+
+@pytest.mark.parametrize("chunk", [1, 5, 16, 127])
+def test_paged_attention_is_the_same_in_any_chunks(backend, chunk):
+    heads = Heads(6, 2, 40)
+    qkv = heavy_tailed(1, 270, 400)
+    steps = [(min(chunk, 270 - start),) for start in range(0, 270, chunk)]
+    assert torch.equal(run_paged(backend, qkv, heads, steps), run_paged(backend, qkv, heads, [(270,)]))

@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+import torch
+
+from foveal.ops import _native
+from foveal.ops.backend import Batch, Heads, Linear, Norm
+from foveal.step import PAGE_TOKENS
+from tests.support.threads import threads
+
+
+def test_both_languages_agree_on_the_page_size():
+    assert _native.PAGE_TOKENS == PAGE_TOKENS
+
+
+def test_a_row_is_the_same_in_any_batch_on_any_threads(backend):
+    x, layer = torch.randn(211, 300), Linear(backend.pack(torch.randn(70, 300)), torch.randn(70))
+    options = {
+        "norm": Norm(torch.randn(300), torch.randn(300), 1e-6, True),
+        "activation": "gelu",
+        "up": layer,
+    }
+    whole = backend.linear(x, layer, **options)
+    for count, rows in [(1, 1), (2, 7), (3, 12), (7, 100)]:
+        with threads(count):
+            parts = [backend.linear(part, layer, **options) for part in x.split(rows)]
+        assert torch.equal(torch.cat(parts), whole)
+
+
+def test_a_segment_is_the_same_beside_any_other_on_any_threads(backend):
+    qkv = torch.randn(3, 400, 48)
+    alone = backend.attention(*qkv[:, 101:], 2, [299], [299])
+    with threads(5):
+        assert torch.equal(backend.attention(*qkv, 2, [101, 299], [101, 299])[101:], alone)
+
+
+@pytest.mark.parametrize("rows", [1, 30, 300])
+def test_a_captured_function_equals_its_eager_self(backend, rows):
+    heads = Heads(2, 1, 8)
+    qkv, square = Linear(backend.pack(torch.randn(32, 16))), Linear(backend.pack(torch.randn(16, 16)))
+    caches = [backend.new_cache(20, heads) for _ in range(3)]
+
+    def forward(x, batch):
+        for cache in caches:
+            attended = backend.paged_attention(backend.linear(x, qkv), cache, heads, batch)
+            x = backend.linear(backend.linear(attended, square), square, residual=x)
+        return x
+
+    x, batch = torch.randn(rows, 16), Batch([0], [rows], [list(range(20))], torch.randn(rows, 8))
+    assert torch.equal(backend.capture(forward, 16, 8)(x, batch), forward(x, batch))
+
+
+def test_capture_refuses_work_that_it_could_not_replay(backend):
+    layer = Linear(backend.pack(torch.randn(4, 4)))
+    with pytest.raises(RuntimeError, match="from op to op"):
+        backend.capture(lambda x, batch: backend.linear(x * 2, layer), 4, 2)
+    assert backend.linear(torch.zeros(1, 4), layer).tolist() == [[0, 0, 0, 0]]
+
+
+def test_shapes_that_would_leave_a_buffer_are_refused(backend):
+    layer, x, heads = Linear(backend.pack(torch.randn(4, 8))), torch.randn(3, 8), Heads(2, 1, 2)
+    cache = backend.new_cache(2, heads)
+
+    def paged(start=0, count=3, pages=(0,), cache=cache, rotation_rows=3):
+        backend.paged_attention(
+            x, cache, heads, Batch([start], [count], [pages], torch.ones(rotation_rows, 2))
+        )
+
+    paged()
+    for message, call in [
+        ("input must have the shape", lambda: backend.linear(x[:, :7], layer)),
+        ("residual must have the shape", lambda: backend.linear(x, layer, residual=x[:2, :4])),
+        ("wrong length", lambda: backend.linear(x, Linear(layer.weight, torch.ones(3)))),
+        ("differ in shape", lambda: backend.linear(x, layer, up=Linear(backend.pack(torch.ones(3, 8))))),
+        ("outside the matrix", lambda: backend.embed(layer.weight, torch.tensor([4]))),
+        ("outside the matrix", lambda: backend.embed(layer.weight, torch.tensor([-1]))),
+        ("overruns the rows", lambda: backend.attention(x, x, x, 2, [3], [4])),
+        ("divide the width", lambda: backend.attention(x, x, x, 3, [3], [3])),
+        ("at most 256", lambda: backend.attention(*torch.ones(3, 1, 258), 1, [1], [1])),
+        ("overruns its pages", lambda: paged(start=14)),
+        ("cover the rows", lambda: paged(count=4)),
+        ("outside the cache", lambda: paged(pages=(2,))),
+        ("negative", lambda: paged(pages=(-1,))),
+        ("cache must have the shape", lambda: paged(cache=np.zeros((2, 64), np.uint8))),
+        ("rotation must have the shape", lambda: paged(rotation_rows=2)),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()

@@ -1,0 +1,41 @@
+import pytest
+
+from foveal.errors import ConfigError
+from foveal.notices import notice_once
+from foveal.ops import selection
+from foveal.ops.selection import select_backend
+
+
+@pytest.fixture(autouse=True)
+def _fresh(monkeypatch):
+    notice_once.cache_clear()
+    monkeypatch.delenv("FOVEAL_BACKEND", raising=False)
+
+
+def test_the_override_picks_an_instruction_set(backend, monkeypatch):
+    monkeypatch.setenv("FOVEAL_BACKEND", backend.name)
+    assert select_backend("auto", "auto").name == backend.name
+
+
+def test_float32_is_the_torch_back_end(caplog):
+    assert select_backend("cpu", "float32").name == "torch"
+    assert not caplog.messages
+
+
+def test_half_precision_is_the_native_path_with_a_notice(backend, caplog):
+    assert select_backend("cpu", "bfloat16").name != "torch"
+    assert "16-bit integer" in caplog.text
+
+
+def test_torch_stands_in_and_says_so_once(monkeypatch, caplog):
+    monkeypatch.setattr(selection, "instruction_sets", dict)
+    assert [select_backend("auto", "auto").name for _ in range(2)] == ["torch", "torch"]
+    assert caplog.text.count("stands in") == 1
+
+
+def test_unknown_names_are_refused(monkeypatch):
+    with pytest.raises(ConfigError, match="device='abacus'"):
+        select_backend("abacus", "auto")
+    monkeypatch.setenv("FOVEAL_BACKEND", "mmx")
+    with pytest.raises(ConfigError, match="FOVEAL_BACKEND=mmx"):
+        select_backend("cpu", "auto")
