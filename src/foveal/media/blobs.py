@@ -7,7 +7,6 @@ import stat
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,6 +16,7 @@ from foveal.media.messages import excerpt
 
 class Blob(ABC):
     size: int
+    _sha256: bytes | None = None
 
     @abstractmethod
     def open(self) -> AbstractContextManager[BinaryIO]:
@@ -26,13 +26,15 @@ class Blob(ABC):
         with self.open() as file:
             return file.read(count)
 
-    @cached_property
+    @property
     def sha256(self) -> bytes:
-        sha = hashlib.sha256()
-        with self.open() as file:
-            while block := file.read(2**20):
-                sha.update(block)
-        return sha.digest()
+        if self._sha256 is None:  # On Python 3.11, `cached_property` would make all blobs share a lock.
+            sha = hashlib.sha256()
+            with self.open() as file:
+                while block := file.read(2**20):
+                    sha.update(block)
+            self._sha256 = sha.digest()
+        return self._sha256
 
 
 class MemoryBlob(Blob):

@@ -71,6 +71,8 @@ def first_frame_notes(frame_count: int) -> tuple[str, ...]:
 
 class _PillowReader(ImageReader):
     def __init__(self, file: BinaryIO, format_name: str) -> None:
+        if ImageFile.LOAD_TRUNCATED_IMAGES:
+            file = _StrictFile(file.read())
         self._file = file
         self._picture = picture = _PLUGINS[format_name](file)
         if format_name == "PNG":
@@ -91,19 +93,20 @@ class _PillowReader(ImageReader):
             return (*depth, "only the first frame is used; the later ones are damaged")
 
     def load(self) -> PIL.Image.Image:
-        if ImageFile.LOAD_TRUNCATED_IMAGES:
-            self._file.seek(0)
-            self._picture.fp = _FileWithoutEnd(self._file.read())
+        if isinstance(self._file, _StrictFile):
+            self._file.is_decoding = True
         self._picture.load()
         return turn_upright(to_eight_bits(self._picture), self._orientation)
 
 
-class _FileWithoutEnd(io.BytesIO):
+class _StrictFile(io.BytesIO):
     """Raises at its end, where a host's LOAD_TRUNCATED_IMAGES would have Pillow fill in missing rows."""
+
+    is_decoding = False
 
     def read(self, size: int | None = -1, /) -> bytes:
         data = super().read(size)
-        if size and not data:
+        if self.is_decoding and size and not data:
             raise MediaError("the image file is truncated")
         return data
 

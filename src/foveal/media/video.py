@@ -1,0 +1,52 @@
+"""A video from any source: upright frames with their times. Only the frames asked for are decoded."""
+
+from collections.abc import Sequence
+
+from foveal.errors import MediaError
+from foveal.media.arrays import is_array
+from foveal.media.inline import decode_base64, split_data_url
+from foveal.media.limits import MediaLimits
+from foveal.media.pixels import WHITE, Colour, checked_colour
+from foveal.media.sources import MediaAccess, is_encoded_source, open_blob
+from foveal.media.video_base import FramesLost, Video
+from foveal.media.video_frames import FrameList, is_metadata
+
+__all__ = ["FramesLost", "Video", "open_video"]
+
+_FRAME_LIST_URL = "data:video/jpeg"
+
+
+def open_video(source: object, access: MediaAccess, *, background: Colour = WHITE) -> Video:
+    """Arrays and loaded PIL images are not copied: they must stay as they are until decoded."""
+    background = checked_colour(background)
+    if isinstance(source, str) and source[: len(_FRAME_LIST_URL) + 1].lower() == _FRAME_LIST_URL + ";":
+        return FrameList(_inline_frames(source, access.limits), None, access, background)
+    if is_encoded_source(source):
+        from foveal.media.video_file import VideoFile  # Loads PyAV, which images do not need.
+
+        return VideoFile(open_blob(source, access, "video"), access.limits, background)
+    frames, metadata = source, None
+    if isinstance(source, Sequence) and len(source) == 2 and is_metadata(source[1]):
+        frames, metadata = source
+    if is_encoded_source(frames):
+        raise MediaError("metadata goes with decoded frames only; a video file has its own")
+    if not (is_array(frames) or isinstance(frames, Sequence)):
+        raise MediaError(
+            "a video must be bytes, a path, a URL, a list of frames, an array, a tensor "
+            f"or (frames, metadata), not {type(frames).__name__}"
+        )
+    return FrameList(frames, metadata, access, background)
+
+
+def _inline_frames(url: str, limits: MediaLimits) -> list[bytes]:
+    _, is_base64, payload = split_data_url(url)
+    if not is_base64:
+        raise MediaError(f"the frames of a {_FRAME_LIST_URL} URL must be in base64")
+    limits.check_frames_kept(payload.count(",") + 1)
+    whole = limits.byte_limit("max_video_bytes", "max_video_bytes_in_memory")
+    frames, size = [], 0
+    for text in payload.split(","):
+        frames.append(decode_base64(text, limits.byte_limit("max_image_bytes")))
+        size += len(frames[-1])
+        whole.check(size)
+    return frames
