@@ -17,7 +17,7 @@ def blaming_input(what_failed: str) -> Iterator[None]:
     """Turns a decoder's failure into a `MediaError`. On bad bytes, decoders raise nearly every type."""
     try:
         yield
-    except (FovealError, MemoryError):
+    except FovealError:
         raise
     except Exception as error:
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__

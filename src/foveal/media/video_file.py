@@ -42,7 +42,7 @@ class VideoFile(Video):
             self._keyframes = found.keyframes[:0] if stream.codec_context.name == "gif" else found.keyframes
         self.width, self.height = upright_size(self._stored_size, self._orientation)
         limits.check_pixels(self.width, self.height)
-        line = timeline(found.stamps, found.tick, found.last_frame_ticks, rates)
+        line = timeline(found.stamps, found.tick, found.last_frame_ticks, found.lost, rates)
         self.fps, self.duration = line.fps, line.duration
         self._set_frames(found.stamps, line.times, found.lost)
 

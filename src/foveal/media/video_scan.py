@@ -39,7 +39,7 @@ def packets_of(container: InputContainer, stream: av.VideoStream) -> Iterator["a
     """Ends where the file stops making sense."""
     try:
         yield from (packet for packet in container.demux(stream) if packet.size)
-    except (av.error.InvalidDataError, av.error.EOFError):
+    except av.FFmpegError:
         return
 
 

@@ -16,7 +16,11 @@ class Timeline:
 
 
 def timeline(
-    stamps: NDArray[np.int64], tick: Fraction, last_frame_ticks: int, stated_rates: Sequence[Fraction]
+    stamps: NDArray[np.int64],
+    tick: Fraction,
+    last_frame_ticks: int,
+    lost: int,
+    stated_rates: Sequence[Fraction],
 ) -> Timeline:
     """`stamps` ascend, in units of `tick` seconds. A stated rate counts only if the stamps bear it out."""
     count = len(stamps)
@@ -25,9 +29,10 @@ def timeline(
     measured = [(count - 1) / span] if span else []
     for rate in map(float, [*stated_rates, *measured]):
         # Containers round stamps to their tick, Matroska to a millisecond; a constant rate undoes that.
-        steady = np.arange(count) / rate
-        if np.abs(steady - times).max() <= min(float(tick), 0.25 / rate):
-            return Timeline(steady, rate, count / rate)
+        slots = np.rint(times * rate)
+        fills_slots = slots[-1] < count + lost and (np.diff(slots) > 0).all()
+        if fills_slots and np.abs(slots / rate - times).max() <= min(float(tick), 0.25 / rate):
+            return Timeline(slots / rate, rate, float(slots[-1] + 1) / rate)
 
     last_frame = last_frame_ticks * tick or span / max(1, count - 1)
     duration = float(span + last_frame)
