@@ -1,0 +1,325 @@
+import base64
+import io
+import itertools
+import weakref
+from fractions import Fraction
+from functools import cache
+from types import SimpleNamespace
+
+import av
+import numpy as np
+import PIL.Image
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from foveal.errors import MediaError
+from foveal.media import limits, video_file, video_walk
+from foveal.media.limits import MediaLimits
+from foveal.media.sources import MediaAccess
+from foveal.media.video import FramesLost, open_video
+from tests.support.media_fixtures import (
+    card,
+    card_clip,
+    clip_bytes,
+    counter_clip,
+    counter_frame,
+    image_bytes,
+    noise,
+    read_counter,
+)
+from tests.support.shared import shared_file
+
+ACCESS = MediaAccess(any_local_file=True)
+KINDS = {
+    "h264": {},
+    "mov": {"container": "mov"},
+    "mkv": {"container": "matroska"},
+    "fragmented": {"muxer_options": {"movflags": "frag_keyframe+empty_moov"}, "seekable": False},
+    "one keyframe": {"keyframe_interval": 1000},
+    "hevc 10-bit": {"codec": "libx265", "pixel_format": "yuv420p10le"},
+    "vp8": {"codec": "libvpx", "container": "webm"},
+    "vp9": {"codec": "libvpx-vp9", "container": "webm"},
+    "live webm": {"codec": "libvpx-vp9", "container": "webm", "seekable": False},
+    "av1": {"codec": "libsvtav1", "height": 64},
+    "mpeg4": {"codec": "mpeg4"},
+    "mjpeg": {"codec": "mjpeg", "pixel_format": "yuvj420p", "container": "mov"},
+    "prores": {"codec": "prores", "pixel_format": "yuv422p10le", "container": "mov"},
+    "gif": {"codec": "gif", "pixel_format": "rgb8", "container": "gif"},
+}
+
+
+@cache
+def clip_of(kind):
+    return counter_clip(100, **KINDS[kind])
+
+
+def numbers(video, indices=None):
+    return [read_counter(f) for f in video.decode(range(video.frame_count) if indices is None else indices)]
+
+
+def remuxed(data, path, *, shift=0, skip=0, **muxer_options):
+    """Through a real file, since moving the index to the front makes the muxer read its output back."""
+    with av.open(io.BytesIO(data)) as source, av.open(path, "w", "mp4", options=muxer_options) as output:
+        stream = output.add_stream_from_template(source.streams.video[0])
+        for packet in [packet for packet in source.demux() if packet.size][skip:]:
+            ticks = round(shift / packet.time_base)
+            packet.pts, packet.dts, packet.stream = packet.pts + ticks, packet.dts + ticks, stream
+            output.mux(packet)
+    return path.read_bytes()
+
+
+def with_frames_overwritten(data, frames):
+    damaged = bytearray(data)
+    with av.open(io.BytesIO(data)) as container:
+        packets = sorted((p.pts, p.pos, p.size) for p in container.demux() if p.size)
+    for _, start, size in (packets[frame] for frame in frames):
+        damaged[start : start + size] = b"\xff" * size
+    return bytes(damaged)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_codec_and_container_gives_the_chosen_frames_in_one_pass(kind, monkeypatch):
+    monkeypatch.setattr(video_file, "every_frame", lambda *arguments: pytest.fail("the fast way failed"))
+    video = open_video(clip_of(kind), ACCESS)
+    assert (video.frame_count, video.source_frame_count, video.fps, video.duration) == (100, 100, 10, 10)
+    assert (video.is_encoded, video.notes) == (True, ())
+    assert video.times.tolist() == [index / 10 for index in range(100)]
+    for indices in ([0, 1, 1, 14, 29, 30, 59, 61, 99, 99], [58, 89], [97]):
+        assert numbers(video, indices) == indices
+
+
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@given(st.sampled_from(["h264", "mkv", "hevc 10-bit"]), st.lists(st.integers(0, 99), max_size=8).map(sorted))
+def test_any_choice_equals_plain_decoding(kind, indices):
+    with av.open(io.BytesIO(clip_of(kind))) as container:
+        frames = list(container.decode(video=0))
+    for index, pixels in zip(indices, open_video(clip_of(kind), ACCESS).decode(indices), strict=True):
+        assert np.array_equal(pixels, frames[index].to_ndarray(format="rgb24"))
+
+
+def test_a_late_frame_is_reached_by_seeking(monkeypatch):
+    decoded, decode_packet = [], video_walk.decode_packet
+    monkeypatch.setattr(video_walk, "decode_packet", lambda *a: decoded.append(1) or decode_packet(*a))
+    assert numbers(open_video(clip_of("h264"), ACCESS), [92]) == [92]
+    assert 0 < len(decoded) <= 11
+
+
+def test_a_misleading_keyframe_index_costs_only_time():
+    video = open_video(clip_of("h264"), ACCESS)
+    video._keyframes = video._stamps[[0, 20, 50]]
+    assert numbers(video, [0, 25, 25, 55]) == [0, 25, 25, 55]
+
+
+def test_the_index_may_come_before_or_after_a_megabyte_of_frames(tmp_path):
+    frames = [noise(320, 240, seed=number) for number in range(32)]
+    for number, frame in enumerate(frames):
+        frame[:48, :64] = counter_frame(number)
+    index_last = clip_bytes(frames)
+    index_first = remuxed(index_last, tmp_path / "clip.mp4", movflags="faststart")
+    assert index_first.index(b"moov") < 2**20 < index_last.rindex(b"moov")
+    for source in (index_last, index_first, tmp_path / "clip.mp4", base64.b64encode(index_last).decode()):
+        assert [read_counter(f[:48, :64]) for f in open_video(source, ACCESS).decode([0, 31])] == [0, 31]
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("rotation", [0, 90, 180, 270])
+def test_the_display_matrix_is_applied(rotation, mirrored):
+    (stored,) = open_video(card_clip(), ACCESS).decode([1])
+    expected = np.rot90(stored, rotation // 90)[:, :: -1 if mirrored else 1]
+    video = open_video(card_clip(rotation=rotation, mirrored=mirrored), ACCESS)
+    assert (video.height, video.width, 3) == expected.shape
+    assert np.array_equal(next(video.decode([1])), expected)
+
+
+def test_non_square_pixels_are_stretched():
+    video = open_video(counter_clip(3, pixel_aspect=Fraction(3, 2)), ACCESS)
+    assert (video.width, next(video.decode([2])).shape, numbers(video)) == (96, (48, 96, 3), [0, 1, 2])
+
+
+@pytest.mark.parametrize("start", [0, 5])
+@pytest.mark.parametrize("container", ["mp4", "matroska"])
+def test_a_variable_rate_is_timed_from_the_first_shown_frame(container, start):
+    times = [index / 30 for index in range(30)] + list(range(1, 10))
+    video = open_video(counter_clip(39, times=[start + t for t in times], container=container), ACCESS)
+    assert video.times == pytest.approx(times, abs=1e-3)
+    assert video.fps == pytest.approx(39 / video.duration)
+    assert 9 < video.duration <= 10
+    assert numbers(video, video.frames_at([-1, 0.5, 1, 4.9, 60])) == [0, 15, 30, 33, 38]
+
+
+@pytest.mark.parametrize("container", ["mp4", "matroska"])
+@pytest.mark.parametrize("fps", [30, Fraction(30000, 1001), 24])
+def test_a_constant_rate_gives_exact_times(fps, container):
+    video = open_video(counter_clip(50, fps=fps, container=container), ACCESS)
+    assert (video.fps, video.duration) == (float(fps), 50 / float(fps))
+    assert video.times.tolist() == [index / float(fps) for index in range(50)]
+    assert video.frames_at(list(itertools.accumulate([1 / float(fps)] * 49))) == list(range(1, 50))
+
+
+def test_frames_trimmed_by_an_edit_list_are_neither_shown_nor_lost(tmp_path):
+    video = open_video(remuxed(clip_of("h264"), tmp_path / "clip.mp4", shift=-4.5), ACCESS)
+    assert (video.notes, video.times[0], numbers(video)) == ((), 0, list(range(45, 100)))
+
+
+def test_frames_before_the_first_keyframe_are_left_out(tmp_path):
+    video = open_video(remuxed(clip_of("h264"), tmp_path / "clip.mp4", skip=25), ACCESS)
+    assert (video.times[0], numbers(video)) == (0, list(range(30, 100)))
+    assert "are left out" in video.notes[0]
+
+
+@pytest.mark.parametrize("count", [1, 3, 9])
+def test_short_clips_repeat_frames_as_separate_arrays(count):
+    first, second = open_video(counter_clip(count), ACCESS).decode([count - 1] * 2)
+    first[:] = 255
+    assert (read_counter(second), second.flags.c_contiguous) == (count - 1, True)
+
+
+def test_a_gifs_delays_and_transparency_are_honoured():
+    frames = [card().convert("RGBA").rotate(angle) for angle in (90, 270, 90)]
+    data = image_bytes(frames[0], "GIF", save_all=True, append_images=frames[1:], duration=[100, 500, 200])
+    video = open_video(data, ACCESS, background=(1, 2, 3))
+    assert (video.times.tolist(), video.duration) == ([0, 0.1, 0.6], 0.8)
+    assert [frame[0, 0].tolist() for frame in video.decode([0, 2])] == [[1, 2, 3]] * 2
+    assert video.digest() != open_video(data, ACCESS).digest()
+
+
+def test_a_cut_last_packet_is_left_out_on_opening(tmp_path):
+    video = open_video(remuxed(clip_of("h264"), tmp_path / "clip.mp4", movflags="faststart")[:-3], ACCESS)
+    assert video.notes == ("1 of 100 frames are damaged or missing, and are left out",)
+    assert video.times.tolist() == [number / 10 for number in numbers(video)]
+    assert (video.fps, video.frame_count) == (10, 99)
+
+
+def test_damage_found_while_decoding_yields_a_clip_to_plan_again():
+    video = open_video(with_frames_overwritten(clip_of("h264"), [41, 71]), ACCESS)
+    with pytest.raises(FramesLost) as caught:
+        numbers(video, [0, 41])
+    rest = caught.value.video
+    assert numbers(rest) == [number for number in range(100) if number not in (41, 71)]
+    assert (rest.times[41], rest.frames_at([4.1]), rest.duration) == (4.2, [40], 10)
+    assert "2 of 100 frames" in rest.notes[0]
+    assert (video.frame_count, video.notes) == (100, ())
+    assert rest.digest() != video.digest()
+
+
+def test_a_frame_that_the_decoder_would_patch_up_counts_as_lost():
+    file = io.BytesIO()
+    intact = clip_bytes([noise(64, 48, seed=number) for number in range(10)])
+    with av.open(io.BytesIO(intact)) as source, av.open(file, "w", "mp4") as output:
+        stream = output.add_stream_from_template(source.streams.video[0])
+        *packets, last = (packet for packet in source.demux() if packet.size)
+        half = bytes(last)[4 : last.size // 2]
+        cut = av.Packet(len(half).to_bytes(4) + half)
+        cut.pts, cut.dts, cut.duration, cut.time_base = last.pts, last.dts, last.duration, last.time_base
+        for packet in [*packets, cut]:
+            packet.stream = stream
+            output.mux(packet)
+    with pytest.raises(FramesLost, match="1 of 10 frames"):
+        numbers(open_video(file.getvalue(), ACCESS))
+
+
+def test_heavy_loss_is_refused(tmp_path):
+    index_first = remuxed(clip_of("h264"), tmp_path / "clip.mp4", movflags="faststart")
+    halves = [data[: len(data) * 6 // 10] for data in (index_first, clip_of("vp9"))]
+    for data in [*halves, with_frames_overwritten(clip_of("h264"), range(30, 90))]:
+        with pytest.raises(MediaError, match="too badly damaged") as caught:
+            numbers(open_video(data, ACCESS))
+        assert not isinstance(caught.value, FramesLost)
+
+
+def audio_only_mp4():
+    file = io.BytesIO()
+    with av.open(file, "w", "mp4") as output:
+        stream = output.add_stream("aac", rate=8000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(np.zeros((1, 1024), np.float32), format="fltp", layout="mono")
+        frame.sample_rate = 8000
+        output.mux(stream.encode(frame) + stream.encode())
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (audio_only_mp4, "no video stream"),
+        (lambda: counter_clip(2, codec="ffv1", container="matroska"), "codec is ffv1"),
+        (lambda: counter_clip(2, codec="mpeg4", container="avi"), "AVI"),
+        (lambda: b"#EXTM3U\n#EXTINF:1,\nclip.mp4\n", "unknown format"),
+        (lambda: image_bytes(PIL.Image.new("L", (8, 8))), "PNG"),
+        (lambda: clip_of("h264")[:2000], "cannot read the MP4/MOV video"),
+        (lambda: with_frames_overwritten(counter_clip(3), range(3)), "no frame"),
+    ],
+)
+def test_what_is_not_a_readable_video_is_refused_by_name(make, cause):
+    with pytest.raises(MediaError, match=cause):
+        open_video(make(), ACCESS)
+
+
+@settings(max_examples=80, derandomize=True, deadline=None, database=None)
+@given(
+    st.sampled_from(["h264", "vp9", "gif", "fragmented"]),
+    st.lists(st.tuples(st.integers(0, 6000), st.integers(0, 255)), min_size=1, max_size=6),
+)
+def test_a_damaged_file_is_read_at_its_stated_size_or_refused(kind, changes):
+    data = bytearray(clip_of(kind))
+    for position, value in changes:
+        data[position % len(data)] = value
+    try:
+        video = open_video(data, MediaAccess(limits=MediaLimits(max_pixels=10**5, max_frames_walked=1000)))
+        shapes = {frame.shape for frame in video.decode([0, video.frame_count - 1])}
+        outcome = shapes == {(video.height, video.width, 3)} and (np.diff(video.times) > 0).all()
+    except MediaError as error:
+        outcome = str(error).isprintable()
+    assert outcome
+
+
+@pytest.mark.parametrize(
+    ("limit", "enough"), [("max_pixels", 64 * 48), ("max_frames", 9), ("max_frames_walked", 100)]
+)
+def test_limits_are_exact(limit, enough):
+    def nine_frames(value):
+        return numbers(
+            open_video(clip_of("h264"), MediaAccess(limits=MediaLimits(**{limit: value}))), range(9)
+        )
+
+    assert nine_frames(enough) == list(range(9))
+    with pytest.raises(MediaError, match=rf"\({limit}\)"):
+        nine_frames(enough - 1)
+
+
+def test_the_time_limit_counts_the_decoder_and_not_its_consumer(monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(limits, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    video = open_video(clip_of("h264"), ACCESS)
+    for _ in video.decode([0, 50, 99]):
+        clock.now += 10**6
+
+    monkeypatch.setattr(limits.time, "monotonic", itertools.count(step=100).__next__)
+    with pytest.raises(MediaError, match="decode_seconds"):
+        numbers(video)
+    with pytest.raises(MediaError, match="decode_seconds"):
+        open_video(clip_of("h264"), ACCESS)
+
+
+def test_yielded_frames_are_not_kept():
+    seen = []
+    for frame in open_video(clip_of("h264"), ACCESS).decode(range(0, 100, 7)):
+        seen.append(weakref.ref(frame))
+        assert sum(reference() is not None for reference in seen) == 1
+
+
+@pytest.mark.parametrize("indices", [[2, 1], [-1], [100]])
+def test_bad_indices_are_a_programming_error(indices):
+    with pytest.raises(ValueError, match="must ascend"):
+        open_video(clip_of("h264"), ACCESS).decode(indices)
+
+
+@pytest.mark.parametrize("name", ["bottle-detection.mp4", "screen-command-palette.webm"])
+def test_sample_videos_equal_plain_decoding(name):
+    path, indices = shared_file(f"media/videos/{name}"), [0, 7, 130, 301]
+    with av.open(path) as container:
+        frames = enumerate(itertools.islice(container.decode(video=0), 302))
+        expected = [(f.time, f.to_ndarray(format="rgb24")) for index, f in frames if index in indices]
+    video = open_video(path, ACCESS)
+    assert video.times[indices] == pytest.approx([time - expected[0][0] for time, _ in expected])
+    assert np.array_equal(list(video.decode(indices)), [pixels for _, pixels in expected])
