@@ -1,0 +1,52 @@
+"""foveal: a fast, exact inference engine for vision-language models.
+
+The names below are the public interface. Modules not named in the docs are private.
+"""
+
+import importlib
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from foveal.errors import (
+    CheckpointError,
+    ConfigError,
+    EngineError,
+    FovealError,
+    MediaError,
+    PromptTooLongError,
+    RequestError,
+)
+from foveal.outputs import CompletionOutput, Logprob, MediaReport, RequestMetrics, RequestOutput
+from foveal.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from foveal.engine.async_llm import AsyncLLM
+    from foveal.engine.llm import LLM
+
+__version__ = version("foveal")
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CheckpointError",
+    "CompletionOutput",
+    "ConfigError",
+    "EngineError",
+    "FovealError",
+    "Logprob",
+    "MediaError",
+    "MediaReport",
+    "PromptTooLongError",
+    "RequestError",
+    "RequestMetrics",
+    "RequestOutput",
+    "SamplingParams",
+]
+
+# These import torch, which takes seconds that `foveal --help` should not.
+_LAZY = {"LLM": "foveal.engine.llm", "AsyncLLM": "foveal.engine.async_llm"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'foveal' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)

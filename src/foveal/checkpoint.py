@@ -1,10 +1,14 @@
 """A model's files as published, in a folder or on the Hugging Face hub."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
+
+import huggingface_hub
+from tqdm.auto import tqdm
 
 from foveal.errors import CheckpointError
 
@@ -24,7 +28,7 @@ class Checkpoint:
         self._is_local = local.is_dir()
         if self._is_local and revision is not None:
             raise CheckpointError(f"revision={revision!r} applies to a hub model, but {name} is a folder.")
-        self.folder = local if self._is_local else self._download(_SETTINGS)
+        self.folder = local if self._is_local else self._download_settings()
 
     @cached_property
     def config(self) -> Json:
@@ -57,32 +61,42 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         names = sorted(set(self.json(_WEIGHT_INDEX).get("weight_map", {}).values())) or [_WEIGHTS]
-        folder = self.folder
-        if not self._is_local and not all((folder / name).is_file() for name in names):
-            folder = self._download(names)
         for name in names:
-            if Path(name).name != name or not (folder / name).is_file():
+            if Path(name).name != name:
+                raise CheckpointError(f"{_WEIGHT_INDEX} of {self.name} points outside its folder: {name}")
+            if (self.folder / name).is_file():
+                continue
+            if self._is_local:
                 raise CheckpointError(f"{self.name} has no {name}. Only safetensors weights are read.")
-        return [folder / name for name in names]
+            with _hub_errors(f"The hub did not give {name} of {self.name}"):
+                # The folder is named for its commit, so that the weights go with the settings.
+                huggingface_hub.hf_hub_download(self.name, name, revision=self.folder.name)
+        return [self.folder / name for name in names]
 
-    def _download(self, patterns: list[str]) -> Path:
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.errors import HFValidationError
-
-        try:
-            folder = snapshot_download(
-                self.name, revision=self._revision, allow_patterns=patterns, ignore_patterns="*/*"
+    def _download_settings(self) -> Path:
+        with _hub_errors(f"{self.name!r} is no folder, and the hub did not give it"):
+            folder = huggingface_hub.snapshot_download(
+                self.name,
+                revision=self._revision,
+                allow_patterns=_SETTINGS,
+                ignore_patterns="*/*",
+                tqdm_class=_NoBar,
             )
-        except HFValidationError as error:
-            raise CheckpointError(
-                f"{self.name!r} is neither a folder nor the name of a hub model."
-            ) from error
-        except Exception as error:  # the hub's client raises several libraries' errors
-            cause = " ".join(str(error).split())[:300]
-            raise CheckpointError(
-                f"{self.name!r} is no folder, and the hub did not give it: {cause}"
-            ) from error
         return Path(folder)
+
+
+class _NoBar(tqdm):  # type: ignore[type-arg]
+    def __init__(self, *args: Any, name: str | None = None, **options: Any) -> None:
+        options["disable"] = True
+        super().__init__(*args, **options)
+
+
+@contextmanager
+def _hub_errors(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub's client raises several libraries' errors
+        raise CheckpointError(f"{what}: {' '.join(str(error).split())[:300]}") from error
 
 
 def _merged(base: Json, overrides: Json) -> Json:

@@ -3,6 +3,7 @@
 import math
 import reprlib
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any, NoReturn
 
@@ -25,10 +26,11 @@ def integer(name: str, value: object, low: int, high: int | None = None) -> int:
 
 def number(name: str, value: object, low: float, high: float = math.inf, *, above: bool = False) -> float:
     """With `above`, `low` itself is refused."""
-    if isinstance(value, Real) and not isinstance(value, bool) and abs(value) < 1e300:
-        real = float(value)
-        if (real > low if above else real >= low) and real <= high:
-            return real
+    if isinstance(value, Real) and not isinstance(value, bool):
+        with suppress(OverflowError):
+            real = float(value)
+            if math.isfinite(real) and (real > low if above else real >= low) and real <= high:
+                return real
     ceiling = f" and at most {high:g}" if high < math.inf else ""
     refuse(name, f"a finite number {'above' if above else 'of at least'} {low:g}{ceiling}", value)
 

@@ -11,11 +11,11 @@ PAGE_TOKENS = 16
 
 
 class UnitRows(NamedTuple):
-    """`count` rows of a unit, from `offset`, replace the embeddings of a chunk's tokens from `at`."""
+    """`length` rows of a unit, from `offset`, replace the embeddings of a chunk's tokens from `at`."""
 
     digest: bytes
     offset: int
-    count: int
+    length: int
     at: int
 
 

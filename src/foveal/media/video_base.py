@@ -27,7 +27,7 @@ class Video(ABC):
     is_encoded: bool
     notes: tuple[str, ...]
     """What the user should be told about how the video was read."""
-    _limits: MediaLimits
+    limits: MediaLimits
 
     @abstractmethod
     def digest(self) -> bytes:
@@ -45,7 +45,7 @@ class Video(ABC):
         chosen = [int(index) for index in indices]
         if chosen != sorted(chosen) or (chosen and not 0 <= chosen[0] <= chosen[-1] < self.frame_count):
             raise ValueError(f"frame indices must ascend within 0..{self.frame_count - 1}")
-        self._limits.check_frames_kept(len(set(chosen)))
+        self.limits.check_frames_kept(len(set(chosen)))
         return self._decode(chosen) if chosen else iter(())
 
     @abstractmethod

@@ -31,7 +31,7 @@ class VideoFile(Video):
     times: NDArray[np.float64]
 
     def __init__(self, blob: Blob, limits: MediaLimits, background: Colour) -> None:
-        self._blob, self._limits, self._background = blob, limits, background
+        self._blob, self.limits, self._background = blob, limits, background
         with open_stream(blob, limits) as (container, stream):
             found = scan(blob, container, stream, limits)
             rates = [Fraction(rate) for rate in (stream.average_rate, stream.guessed_rate) if rate]
@@ -58,7 +58,7 @@ class VideoFile(Video):
         return digest_of("video file", self._background, self._blob.sha256, self._stamps.data)
 
     def _decode(self, indices: list[int]) -> Iterator[Pixels]:
-        clock = DecodeClock(self._limits)
+        clock = DecodeClock(self.limits)
         for frame in self._frames(indices, clock):
             pixels = self._to_pixels(frame)
             clock.pause()
@@ -67,7 +67,7 @@ class VideoFile(Video):
 
     def _frames(self, indices: list[int], clock: DecodeClock) -> Iterator[av.VideoFrame]:
         done = 0
-        with open_stream(self._blob, self._limits) as (container, stream):
+        with open_stream(self._blob, self.limits) as (container, stream):
             for frame in leap_to_frames(container, stream, self._stamps, self._keyframes, indices, clock):
                 yield frame
                 done += 1
@@ -78,7 +78,7 @@ class VideoFile(Video):
         """Tells a misleading index from real damage, and finds all damage so that one new plan suffices."""
         pending = self._stamps[indices[::-1]].tolist()
         sound = np.zeros(self.frame_count, bool)
-        with open_stream(self._blob, self._limits) as (container, stream):
+        with open_stream(self._blob, self.limits) as (container, stream):
             for frame in every_frame(container, stream, clock):
                 while pending[-1] == frame.pts:
                     yield frame
@@ -94,7 +94,7 @@ class VideoFile(Video):
         raise FramesLost(f"a chosen frame cannot be decoded: {rest.notes[-1]}", rest)
 
     def _to_pixels(self, frame: av.VideoFrame) -> Pixels:
-        self._limits.check_pixels(frame.width, frame.height)
+        self.limits.check_pixels(frame.width, frame.height)
         has_alpha = any(component.is_alpha for component in frame.format.components)
         width, height = self._stored_size  # Recordings of calls and windows change size midway.
         try:

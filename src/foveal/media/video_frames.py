@@ -30,7 +30,7 @@ class FrameList(Video):
     is_encoded = False
 
     def __init__(self, frames: Any, metadata: object, access: MediaAccess, background: Colour) -> None:
-        self._limits = access.limits
+        self.limits = access.limits
         self._frames = _open_frames(frames, access, background)
         self.width, self.height = self._frames[0].width, self._frames[0].height
         self.frame_count = len(self._frames)
@@ -71,7 +71,7 @@ class FrameList(Video):
         return digest_of("frames", timing, times, *digests)
 
     def _decode(self, indices: list[int]) -> Iterator[Pixels]:
-        clock = DecodeClock(self._limits)
+        clock = DecodeClock(self.limits)
         for index in indices:
             clock.check()
             with _naming_frame(index):

@@ -59,6 +59,7 @@ class Backend(ABC):
     name: str
     device: torch.device
     dtype: torch.dtype  # of activations
+    weight_bytes: int  # of one packed weight
 
     @abstractmethod
     def pack(self, weight: Tensor) -> Packed:

@@ -51,7 +51,7 @@ class _Eager:
         return torch.empty(rows, width, dtype=torch.float32).numpy()
 
     def finish(self, program: _native.Program, output: Array, batch: Batch | None = None) -> Tensor:
-        program.run(len(output), batch and _sequences(batch), torch.get_num_threads())
+        program.run(len(output), _sequences(batch) if batch else None, torch.get_num_threads())
         return torch.from_numpy(output)
 
 
@@ -87,6 +87,7 @@ class _Recorder(_Eager):
 class CpuBackend(Backend):
     device = torch.device("cpu")
     dtype = torch.float32
+    weight_bytes = 2
 
     def __init__(self, instruction_set: str) -> None:
         self.name = instruction_set
@@ -137,9 +138,9 @@ class CpuBackend(Backend):
             output,
             layer.weight.native,
             _vector(layer.bias),
-            norm and _norm_arguments(norm),
+            _norm_arguments(norm) if norm else None,
             _native.Activation[(activation or "none").upper()],
-            up and up.weight.native,
+            up.weight.native if up else None,
             _vector(up.bias) if up else None,
             None if residual is None else mode.read(residual),
         )
@@ -192,8 +193,8 @@ class CpuBackend(Backend):
             heads.query,
             heads.key_value,
             mode.read(batch.rotation),
-            query_norm and _norm_arguments(query_norm),
-            key_norm and _norm_arguments(key_norm),
+            _norm_arguments(query_norm) if query_norm else None,
+            _norm_arguments(key_norm) if key_norm else None,
         )
         return mode.finish(program, output, batch)
 

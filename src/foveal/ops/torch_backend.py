@@ -24,6 +24,7 @@ class TorchBackend(Backend):
     def __init__(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         self.device = torch.device(device)
         self.dtype = dtype
+        self.weight_bytes = dtype.itemsize
 
     def pack(self, weight: Tensor) -> Tensor:
         return weight.to(self.device, self.dtype)

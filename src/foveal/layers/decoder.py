@@ -1,0 +1,130 @@
+"""The text decoder that all families share: pre-RMSNorm, grouped-query attention, a gated MLP."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from foveal.checkpoint import Json
+from foveal.errors import CheckpointError
+from foveal.layers.activations import activation_named
+from foveal.layers.mlp import Mlp
+from foveal.layers.rotary import text_rotary
+from foveal.layers.weights import Weights
+from foveal.ops.backend import Activation, Batch, Heads, Linear, Packed, RotaryTable
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    vocab_size: int
+    width: int
+    inner_width: int
+    depth: int
+    heads: Heads
+    eps: float
+    activation: Activation
+    rotary: RotaryTable
+    max_positions: int
+    tied: bool
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    qk_norm: bool = False
+
+    @classmethod
+    def parse(cls, config: Json) -> Self:
+        """From Llama's field names, with Llama's defaults for those left out."""
+        if config.get("use_sliding_window"):
+            raise CheckpointError("use_sliding_window is not supported.")
+        width, query_heads = config.get("hidden_size", 4096), config.get("num_attention_heads", 32)
+        heads = Heads(
+            query_heads,
+            config.get("num_key_value_heads") or query_heads,
+            config.get("head_dim") or width // query_heads,
+        )
+        return cls(
+            vocab_size=config.get("vocab_size", 32000),
+            width=width,
+            inner_width=config.get("intermediate_size", 11008),
+            depth=config.get("num_hidden_layers", 32),
+            heads=heads,
+            eps=config.get("rms_norm_eps", 1e-6),
+            activation=activation_named(config.get("hidden_act", "silu")),
+            rotary=text_rotary(config, heads.dim),
+            max_positions=config.get("max_position_embeddings", 2048),
+            tied=config.get("tie_word_embeddings", False),
+            qkv_bias=config.get("attention_bias", False),
+            output_bias=config.get("attention_bias", False),
+            mlp_bias=config.get("mlp_bias", False),
+        )
+
+
+class SideFeatures(NamedTuple):
+    """`features[i]`, [len(rows), width], is added to `rows` of layer i's output."""
+
+    rows: Tensor
+    features: Sequence[Tensor]
+
+
+class _Layer:
+    def __init__(self, config: DecoderConfig, weights: Weights) -> None:
+        width, inner, heads, eps = config.width, config.inner_width, config.heads, config.eps
+        attention, mlp = weights["self_attn"], weights["mlp"]
+        query_width, key_width = heads.query * heads.dim, heads.key_value * heads.dim
+        self.norm = weights.rms_norm("input_layernorm", width, eps)
+        self.qkv = attention.fused(
+            {"q_proj": query_width, "k_proj": key_width, "v_proj": key_width}, width, bias=config.qkv_bias
+        )
+        self.query_norm = attention.rms_norm("q_norm", heads.dim, eps) if config.qk_norm else None
+        self.key_norm = attention.rms_norm("k_norm", heads.dim, eps) if config.qk_norm else None
+        self.output = attention.linear("o_proj", width, query_width, bias=config.output_bias)
+        self.mlp = Mlp(
+            norm=weights.rms_norm("post_attention_layernorm", width, eps),
+            first=mlp.linear("gate_proj", inner, width, bias=config.mlp_bias),
+            activation=config.activation,
+            up=mlp.linear("up_proj", inner, width, bias=config.mlp_bias),
+            last=mlp.linear("down_proj", width, inner, bias=config.mlp_bias),
+        )
+
+
+class Decoder:
+    def __init__(self, config: DecoderConfig, body: Weights, head: Weights) -> None:
+        """`body` has `embed_tokens`, `layers` and `norm`; `head` has the output embedding's `weight`."""
+        self.config = config
+        self._ops = body.backend
+        self._embedding, self._head = _embeddings(config, body["embed_tokens"], head)
+        self._layers = [_Layer(config, body[f"layers.{index}"]) for index in range(config.depth)]
+        self._norm = body.rms_norm("norm", config.width, config.eps)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self._ops.embed(self._embedding, token_ids)
+
+    def forward(
+        self, x: Tensor, batch: Batch, caches: Sequence[Packed], side: SideFeatures | None = None
+    ) -> Tensor:
+        """From embeddings to final hidden states, both [rows, width]."""
+        ops, heads = self._ops, self.config.heads
+        for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
+            qkv = ops.linear(x, layer.qkv, norm=layer.norm)
+            attended = ops.paged_attention(qkv, cache, heads, batch, layer.query_norm, layer.key_norm)
+            x = ops.linear(attended, layer.output, residual=x)
+            x = layer.mlp(ops, x, residual=x)
+            if side is not None and index < len(side.features):
+                x = ops.add_rows(x, side.rows, side.features[index])
+        return ops.norm(x, self._norm)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._ops.linear(hidden, self._head)
+
+
+def _embeddings(config: DecoderConfig, inputs: Weights, outputs: Weights) -> tuple[Packed, Linear]:
+    ops, shape = inputs.backend, (config.vocab_size, config.width)
+    if not config.tied:
+        return ops.pack(inputs.stored("weight", *shape)), Linear(ops.pack(outputs.stored("weight", *shape)))
+    # A tied matrix may be saved under either name, or both. Two that differ are two matrices.
+    saved = [scope.stored("weight", *shape) for scope in (inputs, outputs) if "weight" in scope]
+    first, last = (saved[0], saved[-1]) if saved else (inputs.stored("weight", *shape),) * 2
+    embedding = ops.pack(first)
+    return embedding, Linear(embedding if first is last or torch.equal(first, last) else ops.pack(last))

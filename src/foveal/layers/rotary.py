@@ -1,0 +1,41 @@
+"""Rotary tables from configs. Angles are computed from positions, so no position is too large."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from foveal.checkpoint import Json
+from foveal.errors import CheckpointError
+from foveal.ops.backend import RotaryTable
+
+
+def rotary_frequencies(dim: int, theta: float) -> Tensor:
+    """[dim / 2], rounded as in training: in float32, and as a reciprocal."""
+    return torch.reciprocal(torch.pow(theta, torch.arange(0, dim, 2, dtype=torch.float32) / dim))
+
+
+def rope_settings(config: Json) -> Json:
+    """The old layout (`rope_theta`, `rope_scaling`) and the new (`rope_parameters`), as one."""
+    settings = {"rope_theta": config.get("rope_theta") or 10_000.0}
+    return settings | (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
+
+
+def text_rotary(config: Json, head_dim: int) -> RotaryTable:
+    """Every frequency on axis 0. Families with several axes replace the table's `axes`."""
+    settings = rope_settings(config)
+    kind = settings.get("rope_type") or settings.get("type") or "default"
+    if settings.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
+        raise CheckpointError("partial_rotary_factor is not supported.")
+    frequencies = rotary_frequencies(head_dim, float(settings["rope_theta"]))
+    if kind == "linear":
+        frequencies = frequencies / settings["factor"]
+    elif kind == "llama3":
+        # Waves that turn few times in the original context are slowed, and those that turn often are kept.
+        turns = settings["original_max_position_embeddings"] * frequencies / math.tau
+        low, high = settings["low_freq_factor"], settings["high_freq_factor"]
+        kept = ((turns - low) / (high - low)).clamp(0, 1)
+        frequencies = torch.lerp(frequencies / settings["factor"], frequencies, kept)
+    elif kind not in ("default", "mrope"):
+        raise CheckpointError(f"rope_type={kind!r} is not supported (supported: default, linear, llama3).")
+    return RotaryTable(frequencies, torch.zeros(head_dim // 2, dtype=torch.int64))

@@ -1,0 +1,68 @@
+"""The vision stack that all towers share: pre-norm blocks over the packed patches of several units."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from foveal.checkpoint import Json
+from foveal.errors import CheckpointError
+from foveal.layers.mlp import Mlp
+from foveal.ops.backend import Backend, Linear, Norm
+from foveal.units import Unit
+
+_HALVES = (0.5, 0.5, 0.5)
+
+
+@dataclass(frozen=True)
+class VisionBlock:
+    norm: Norm
+    qkv: Linear
+    heads: int
+    output: Linear
+    mlp: Mlp
+
+    def __call__(
+        self, ops: Backend, x: Tensor, lengths: Sequence[int], rotation: Tensor | None = None
+    ) -> Tensor:
+        """x: [patches, width]. Attention stays within each run of `lengths` patches."""
+        query, key, value = ops.linear(x, self.qkv, norm=self.norm).chunk(3, dim=1)
+        attended = ops.attention(query, key, value, self.heads, lengths, lengths, rotation)
+        x = ops.linear(attended, self.output, residual=x)
+        return self.mlp(ops, x, residual=x)
+
+
+@dataclass(frozen=True)
+class PixelScale:
+    """A channel's 8-bit value v becomes (v / 255 - mean) / std."""
+
+    mean: Sequence[float]
+    std: Sequence[float]
+
+    @classmethod
+    def parse(cls, settings: Json, mean: Sequence[float] = _HALVES, std: Sequence[float] = _HALVES) -> Self:
+        """From an image processor's settings, with the family's defaults."""
+        for step in ("do_resize", "do_rescale", "do_normalize"):
+            if settings.get(step) is False:
+                raise CheckpointError(f"The processor setting {step}=false is not supported.")
+        if not math.isclose(settings.get("rescale_factor", 1 / 255), 1 / 255, rel_tol=1e-6):
+            raise CheckpointError("The processor setting rescale_factor must be 1/255.")
+        return cls(settings.get("image_mean") or mean, settings.get("image_std") or std)
+
+    def patches(self, ops: Backend, unit: Unit, size: int, block: int = 1) -> Tensor:
+        """[patches, channel * frame * y * x]. Patches run row by row within `block` x `block` groups, and
+        the groups row by row, so that a merger finds each group's patches side by side."""
+        pixels = torch.from_numpy(unit.pixels).to(ops.device)
+        frames, height, width, channels = pixels.shape
+        side = size * block
+        pixels = pixels[:, : height // side * side, : width // side * side]
+        pixels = pixels.reshape(frames, height // side, block, size, width // side, block, size, channels)
+        values = pixels.permute(1, 4, 2, 5, 7, 0, 3, 6).reshape(-1, channels, frames * size * size).float()
+        mean, std = (
+            torch.tensor(x, dtype=torch.float32, device=ops.device)[:, None] * 255
+            for x in (self.mean, self.std)
+        )
+        return values.sub_(mean).div_(std).flatten(1).to(ops.dtype)

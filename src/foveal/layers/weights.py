@@ -1,0 +1,115 @@
+"""Reads a checkpoint's tensors one at a time into a back end, and accounts for every one."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from foveal.errors import CheckpointError
+from foveal.ops.backend import Backend, Linear, Norm
+
+# Buffers that some exporters save, and that are computed from the config.
+_DERIVED = ("rotary_emb.inv_freq", "rotary_pos_emb.inv_freq", "embeddings.position_ids")
+
+
+class Weights:
+    """The tensors under one prefix. `weights["a"]["b"]` has those under "a.b."."""
+
+    def __init__(
+        self, files: Sequence[Path], backend: Backend, renames: Mapping[str, str] | None = None
+    ) -> None:
+        """`renames` maps other prefixes that a checkpoint may use to those that the model asks for."""
+        self.backend = backend
+        self._prefix = ""
+        self._files = ExitStack()
+        self._sources: dict[str, tuple[Any, str]] = {}  # the open file, and the name within it
+        for path in files:
+            try:
+                # A mapped file would count as resident memory beside the packed copy.
+                file = self._files.enter_context(safe_open(path, "pt", backend="pread"))
+            except (SafetensorError, OSError) as error:
+                raise CheckpointError(f"{path} is damaged or cut short: {error}") from error
+            for stored in file.keys():  # noqa: SIM118 - not a dict
+                name = _renamed(stored, renames or {})
+                if name in self._sources:
+                    raise CheckpointError(f"The checkpoint holds the tensor {name} twice.")
+                self._sources[name] = (file, stored)
+        self._unread = {name for name in self._sources if not name.endswith(_DERIVED)}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._files.close()
+
+    def __getitem__(self, name: str) -> Self:
+        scope = copy.copy(self)
+        scope._prefix = f"{self._prefix}{name}."
+        return scope
+
+    def __contains__(self, name: str) -> bool:
+        return self._prefix + name in self._sources
+
+    def parameter_count(self) -> int:
+        return sum(math.prod(file.get_slice(name).get_shape()) for file, name in self._sources.values())
+
+    def stored(self, name: str, *shape: int) -> Tensor:
+        """As the file has it, on the CPU."""
+        name = self._prefix + name
+        if name not in self._sources:
+            raise CheckpointError(f"The checkpoint lacks the tensor {name}.")
+        file, stored_name = self._sources[name]
+        tensor: Tensor = file.get_tensor(stored_name)
+        if tensor.shape != shape:
+            raise CheckpointError(
+                f"The tensor {name} is {list(tensor.shape)}, but the config implies {list(shape)}."
+            )
+        if not tensor.is_floating_point():
+            raise CheckpointError(f"The tensor {name} is {tensor.dtype}. Quantised checkpoints are not read.")
+        self._unread.discard(name)
+        return tensor
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """On the device, in the type of activations."""
+        return self.stored(name, *shape).to(self.backend.device, self.backend.dtype)
+
+    def linear(self, name: str, outputs: int, inputs: int | Sequence[int], *, bias: bool) -> Linear:
+        """`inputs` may be a convolution's kernel shape, which is flattened."""
+        return self.fused({name: outputs}, inputs, bias=bias)
+
+    def fused(self, outputs: Mapping[str, int], inputs: int | Sequence[int], *, bias: bool) -> Linear:
+        """Several layers that read the same input, as one."""
+        shape = [inputs] if isinstance(inputs, int) else inputs
+        parts = [self.stored(f"{name}.weight", size, *shape).flatten(1) for name, size in outputs.items()]
+        weight = self.backend.pack(torch.cat(parts) if len(parts) > 1 else parts[0])
+        if not bias:
+            return Linear(weight)
+        return Linear(
+            weight, torch.cat([self.tensor(f"{name}.bias", size) for name, size in outputs.items()])
+        )
+
+    def rms_norm(self, name: str, width: int, eps: float) -> Norm:
+        return Norm(self._float32(f"{name}.weight", width), None, eps, centered=False)
+
+    def layer_norm(self, name: str, width: int, eps: float) -> Norm:
+        weight, bias = (self._float32(f"{name}.{part}", width) for part in ("weight", "bias"))
+        return Norm(weight, bias, eps, centered=True)
+
+    def check_all_read(self) -> None:
+        if self._unread:
+            names = sorted(self._sources[name][1] for name in self._unread)
+            more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+            raise CheckpointError(f"The model has no place for the tensors {', '.join(names[:5])}{more}.")
+
+    def _float32(self, name: str, width: int) -> Tensor:
+        return self.stored(name, width).to(self.backend.device, torch.float32)
+
+
+def _renamed(name: str, renames: Mapping[str, str]) -> str:
+    return next((new + name.removeprefix(old) for old, new in renames.items() if name.startswith(old)), name)

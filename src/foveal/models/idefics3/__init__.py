@@ -1,0 +1,10 @@
+"""Idefics3, SmolVLM and SmolVLM2."""
+
+from foveal.models.family import Family
+from foveal.models.idefics3.model import load
+from foveal.models.idefics3.processor import Idefics3Processor, SmolVlmProcessor
+
+FAMILIES = {
+    "Idefics3ForConditionalGeneration": Family(Idefics3Processor, load),
+    "SmolVLMForConditionalGeneration": Family(SmolVlmProcessor, load),
+}

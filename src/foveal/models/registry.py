@@ -1,0 +1,36 @@
+"""Finds a checkpoint's family: among the folders here, or in a package's `foveal.families` entry points."""
+
+import importlib
+import pkgutil
+from importlib.metadata import entry_points
+
+from foveal import models
+from foveal.checkpoint import Checkpoint
+from foveal.errors import CheckpointError
+from foveal.models.family import Family
+
+_GROUP = "foveal.families"
+
+
+def _built_in() -> dict[str, Family]:
+    """Each folder's FAMILIES maps architecture names to families."""
+    folders = [module.name for module in pkgutil.iter_modules(models.__path__) if module.ispkg]
+    modules = [importlib.import_module(f"{models.__name__}.{folder}") for folder in folders]
+    return {name: family for module in modules for name, family in module.FAMILIES.items()}
+
+
+def family_of(checkpoint: Checkpoint) -> Family:
+    architectures = checkpoint.config.get("architectures") or []
+    built_in, plug_ins = _built_in(), entry_points(group=_GROUP)
+    for name in architectures:
+        if name in plug_ins.names:
+            family = plug_ins[name].load()
+            if not isinstance(family, Family):
+                raise CheckpointError(f"The entry point {plug_ins[name].value} is not a Family.")
+            return family
+        if name in built_in:
+            return built_in[name]
+    raise CheckpointError(
+        f"{checkpoint.name} has the architecture {' or '.join(architectures) or '(none named)'}, "
+        f"which is not supported. Known: {', '.join(sorted({*built_in, *plug_ins.names}))}."
+    )

@@ -1,0 +1,97 @@
+"""Chooses a video's frames, by presentation time."""
+
+import math
+from collections.abc import Sequence
+
+from foveal import checks
+from foveal.errors import RequestError
+from foveal.media.video import Video
+from foveal.prompt.processor import Clip, Options, Processor, Timeline
+
+FRAME_OPTIONS = frozenset({"fps", "num_frames", "do_sample_frames", "start", "end"})
+_SLACK = 1e-6  # ticks: 0.1 * 30 is a little over 3
+
+
+class FrameChoice:
+    def __init__(self, video: Video, options: Options, processor: Processor) -> None:
+        self._video, self._processor = video, processor
+        # vLLM writes -1 for "not set".
+        given = {name: options[name] for name in FRAME_OPTIONS & options.keys()}
+        given = {name: value for name, value in given.items() if name in ("start", "end") or value != -1}
+        self._fps = checks.number("fps", given["fps"], 1e-6, 1e4) if "fps" in given else None
+        self._ceiling = (
+            checks.integer("num_frames", given["num_frames"], 1) if "num_frames" in given else None
+        )
+        self._windowed = "start" in given or "end" in given
+
+        # Frames that are handed over have been chosen already, unless an option says otherwise. If they
+        # come without times, `fps` is the rate that they were taken at.
+        asked = self._windowed or self._ceiling is not None
+        default = asked or video.is_encoded or (self._fps is not None and video.times is not None)
+        self._samples = checks.boolean("do_sample_frames", given.get("do_sample_frames", default))
+        if asked and not self._samples:
+            raise RequestError(
+                "num_frames, start and end cannot go with do_sample_frames=False.", "do_sample_frames"
+            )
+
+        if video.times is None or video.fps is None or video.duration is None:
+            rate = self._fps or processor.bare_frames_fps
+            self._times: Sequence[float] = [index / rate for index in range(video.frame_count)]
+            duration = video.frame_count / rate
+        else:
+            self._times, duration = video.times.tolist(), video.duration
+            rate = video.frame_count / video.source_frame_count * video.fps
+        self._timeline = Timeline(video.frame_count, rate, duration)
+        self._start = checks.number("start", given.get("start", 0), 0)
+        if self._start >= duration:
+            raise RequestError(
+                f"start={self._start:g} lies past the video's end, at {duration:g} s.", "start"
+            )
+        self._end = min(duration, checks.number("end", given.get("end", duration), self._start, above=True))
+
+    @property
+    def is_flexible(self) -> bool:
+        """Whether the number of frames is the engine's to lower."""
+        return self._samples and self._fps is None and self._ceiling is None
+
+    def clip(self, ceiling: int | None = None) -> Clip:
+        """`ceiling` lowers the number of frames further than the options do."""
+        timeline = self._timeline
+        if not self._samples:
+            return self._clip(range(timeline.frames), self._fps or timeline.fps)
+        if self._windowed:
+            return self._window(ceiling)
+        if self._fps is None and self._ceiling is not None:
+            count = self._ceiling
+        else:
+            count = self._processor.count_frames(timeline, self._fps or self._processor.video_fps)
+        count = max(1, min(count, timeline.frames, self._ceiling or count, ceiling or count))
+        indices = self._processor.spread_frames(timeline, count)
+        if self._video.is_encoded:  # its frames need not be evenly spaced
+            indices = self._video.frames_at([index / timeline.fps for index in indices])
+        if self._processor.frames_per_unit == 1:  # in pairs, a repeat keeps the rest in step with the clock
+            indices = sorted(set(indices))
+        return self._clip(indices, len(indices) / timeline.frames * timeline.fps)
+
+    def _window(self, ceiling: int | None) -> Clip:
+        """Frames and units lie on a grid of the video's own clock, so that windows share units."""
+        span = self._end - self._start
+        rate = self._fps or (self._ceiling / span if self._ceiling else self._processor.video_fps)
+        rate = min(rate, self._timeline.fps)
+        ceiling = ceiling or self._ceiling
+        while ceiling is not None and len(self._ticks(rate)) > ceiling:
+            rate /= 2  # what remains stays on the same clock
+        moments = [tick / rate for tick in self._ticks(rate)] or [self._start]
+        if self._video.times is None:
+            return self._clip([int(moment * self._timeline.fps + _SLACK) for moment in moments], rate)
+        return self._clip(self._video.frames_at(moments), rate)
+
+    def _ticks(self, rate: float) -> range:
+        step = self._processor.frames_per_unit
+        first, stop = (math.ceil(moment * rate - _SLACK) for moment in (self._start, self._end))
+        return range(-(-first // step) * step, stop) or range(first, stop)
+
+    def _clip(self, indices: Sequence[int], rate: float) -> Clip:
+        self._video.limits.check_frames_kept(len(indices))
+        times = [self._times[index] for index in indices]
+        return Clip(self._video, list(indices), times, rate, self._end - self._start, self._windowed)

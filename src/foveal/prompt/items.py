@@ -1,0 +1,105 @@
+"""The media items of a request, and the options that apply to each."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from foveal import checks
+from foveal.errors import RequestError
+from foveal.media.image import Image
+from foveal.media.video import Video
+from foveal.prompt.frames import FRAME_OPTIONS
+from foveal.prompt.processor import Options, Processor
+from foveal.units import Modality
+
+BACKGROUND = "rgba_background_color"
+_IO_OPTIONS = {"image": {BACKGROUND}, "video": {BACKGROUND, *FRAME_OPTIONS}}
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """An item as the caller gave it."""
+
+    modality: Modality
+    source: object
+    options: Options = field(default_factory=dict)  # those of its own content part
+
+
+@dataclass(frozen=True)
+class Item:
+    """An item that has been probed, but not decoded."""
+
+    modality: Modality
+    ordinal: int  # among the request's items of its modality
+    media: Image | Video
+    options: Options
+
+    @property
+    def name(self) -> str:
+        return f"{self.modality} {self.ordinal + 1}"
+
+
+@dataclass(frozen=True)
+class MediaOptions:
+    """`mm_processor_kwargs` and `media_io_kwargs` of an engine, a call or a prompt."""
+
+    processor: Options = field(default_factory=dict)
+    io: Mapping[str, Options] = field(default_factory=dict)
+
+    @classmethod
+    def checked(
+        cls, processor: Processor, processor_kwargs: object, io_kwargs: object = None
+    ) -> "MediaOptions":
+        io = checks.mapping("media_io_kwargs", io_kwargs, _IO_OPTIONS)
+        return cls(
+            dict(checks.mapping("mm_processor_kwargs", processor_kwargs, option_names(processor))),
+            {
+                kind: dict(checks.mapping(f"media_io_kwargs.{kind}", io[kind], _IO_OPTIONS[kind]))
+                for kind in io
+            },
+        )
+
+    def for_item(self, modality: Modality, ordinal: int, count: int) -> dict[str, Any]:
+        options = {**self.io.get(modality, {}), **self.processor}
+        rates = options.get("fps")
+        if modality == "video" and isinstance(rates, list | tuple):  # qwen-vl-utils gives one for each video
+            if len(rates) not in (1, count):
+                raise RequestError(f"fps has {len(rates)} entries for {count} videos.", "fps")
+            options["fps"] = rates[ordinal % len(rates)]
+        return {name: value for name, value in options.items() if value is not None}
+
+
+def option_names(processor: Processor) -> frozenset[str]:
+    return processor.options | (FRAME_OPTIONS if "video" in processor.markers else frozenset())
+
+
+def attachments_of(multi_modal_data: object) -> list[Attachment]:
+    data = checks.mapping("multi_modal_data", multi_modal_data, ("image", "video"))
+    images, videos = data.get("image"), data.get("video")
+    images = [] if images is None else images if _is_list_of(images, dimensions=3) else [images]
+    videos = [] if videos is None else videos if _is_list_of_videos(videos) else [videos]
+    return [*(Attachment("image", x) for x in images), *(Attachment("video", x) for x in videos)]
+
+
+@contextmanager
+def naming(item: str) -> Iterator[None]:
+    """Says which item or prompt an error is about."""
+    try:
+        yield
+    except RequestError as error:
+        error.args = (f"{item}: {error}",)
+        raise
+
+
+def _is_list_of(value: object, dimensions: int) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) == dimensions + 1
+
+
+def _is_list_of_videos(value: Any) -> bool:
+    """A list may hold videos, or the frames of one. Decoded pictures are frames; files are videos."""
+    if not isinstance(value, Sequence) or isinstance(value, str | bytes | bytearray | memoryview):
+        return _is_list_of(value, dimensions=4)
+    if len(value) == 2 and (value[1] is None or isinstance(value[1], Mapping) or hasattr(value[1], "fps")):
+        return False  # (frames, metadata)
+    return not any(hasattr(entry, "getbands") or getattr(entry, "ndim", 0) in (2, 3) for entry in value[:1])

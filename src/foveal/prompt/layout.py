@@ -1,0 +1,135 @@
+"""Fits a prompt's media into the context, from probed sizes alone."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from foveal.errors import PromptTooLongError, RequestError
+from foveal.media.video import Video
+from foveal.prompt.frames import FrameChoice
+from foveal.prompt.items import Item, naming
+from foveal.prompt.outline import Outline, expansion
+from foveal.prompt.processor import Clip, MediaPlan, Placed, Processor
+from foveal.prompt.tokenizer import Tokenizer
+
+_SEAM_TOKENS = 2  # an expansion may tokenise differently beside its neighbours than alone
+
+
+@dataclass(frozen=True)
+class Room:
+    """What the caller wants kept free for the answer."""
+
+    max_tokens: int | None = 1
+    drop_oldest_media: bool = False
+
+
+@dataclass(frozen=True)
+class PlannedItem:
+    item: Item
+    plan: MediaPlan
+    tokens: int
+    clip: Clip | None = None
+    choice: FrameChoice | None = None
+    dropped: bool = False
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A prompt's exact tokens. Nothing has been decoded."""
+
+    outline: Outline
+    room: Room
+    items: Sequence[PlannedItem]
+    token_ids: list[int]
+    placed: Sequence[Sequence[Placed]]  # for each item
+
+
+@dataclass(frozen=True)
+class Fitter:
+    tokenizer: Tokenizer
+    processor: Processor
+    max_length: int
+
+    def lay_out(self, outline: Outline, items: Sequence[Item], room: Room) -> Layout:
+        planned = [self._plan(item) for item in items]
+        text_tokens = len(outline.fill([None] * len(items), self.tokenizer)[0]) if items else 0
+        # A caller who allows a very long answer does not mean to give up the media for it.
+        answer = max(1, min(room.max_tokens or self.max_length, self.max_length // 8))
+        left = self.max_length - answer - text_tokens
+        planned = self._thin_videos(planned, left)
+        if room.drop_oldest_media:
+            for index in range(len(planned) - 1):
+                if _tokens(planned) > left:
+                    planned[index] = replace(planned[index], dropped=True)
+        # Checked before the pads are written out, too: there could be billions.
+        if (
+            sum(slot.rows for entry in planned if not entry.dropped for slot in entry.plan.slots)
+            >= self.max_length
+        ):
+            raise self._too_long(text_tokens + _tokens(planned), planned)
+        token_ids, placed = outline.fill(
+            [None if entry.dropped else entry.plan for entry in planned], self.tokenizer
+        )
+        if not token_ids:
+            raise RequestError("The prompt is empty.", "prompt")
+        if len(token_ids) >= self.max_length:
+            raise self._too_long(len(token_ids), planned)
+        return Layout(outline, room, planned, token_ids, placed)
+
+    def _plan(self, item: Item, frame_ceiling: int | None = None) -> PlannedItem:
+        choice = clip = None
+        with naming(item.name):
+            if isinstance(item.media, Video):
+                choice = FrameChoice(item.media, item.options, self.processor)
+                clip = choice.clip(frame_ceiling)
+                plan = self.processor.plan_video(clip, item.options)
+            else:
+                plan = self.processor.plan_image(item.media, item.options, item.ordinal)
+        tokens = len(self.tokenizer.encode(expansion(plan))) + sum(slot.rows - 1 for slot in plan.slots)
+        return PlannedItem(item, plan, tokens, clip, choice)
+
+    def _thin_videos(self, planned: list[PlannedItem], left: int) -> list[PlannedItem]:
+        """Videos whose frames the caller left open share what the rest leave, the shortest first."""
+        if _tokens(planned) <= left:
+            return planned
+        flexible = [index for index, entry in enumerate(planned) if entry.choice and entry.choice.is_flexible]
+        left -= _tokens(planned) - sum(planned[index].tokens - _SEAM_TOKENS for index in flexible)
+        for done, index in enumerate(sorted(flexible, key=lambda index: planned[index].tokens)):
+            planned[index] = self._thinned(planned[index], left // (len(flexible) - done))
+            left -= planned[index].tokens
+        return planned
+
+    def _thinned(self, entry: PlannedItem, tokens: int) -> PlannedItem:
+        assert entry.clip
+        wanted, step = len(entry.clip.indices), self.processor.frames_per_unit
+        counts = range(step, wanted, step)
+        if entry.tokens <= tokens or not counts:
+            return entry
+        fitting = bisect_right(counts, tokens, key=lambda count: self._plan(entry.item, count).tokens)
+        thinned = self._plan(entry.item, counts[max(0, fitting - 1)])
+        assert thinned.clip
+        note = f"{len(thinned.clip.indices)} frames are used instead of {wanted}, to fit the context"
+        return replace(thinned, plan=replace(thinned.plan, notes=(*thinned.plan.notes, note)))
+
+    def _too_long(self, total: int, planned: Sequence[PlannedItem]) -> PromptTooLongError:
+        kept = [entry for entry in planned if not entry.dropped]
+        shares = [
+            f"text {total - _tokens(kept)}",
+            *(f"{entry.item.name}: {entry.tokens}" for entry in kept[:32]),
+        ]
+        shares += [f"{len(kept) - 32} more items: {_tokens(kept[32:])}"] if kept[32:] else []
+        advice = "Shorten the text"
+        if kept:
+            frames = "num_frames or fps, or " if any(entry.clip for entry in kept) else ""
+            advice += (
+                f", send fewer items, or in mm_processor_kwargs lower {frames}{self.processor.size_hint}"
+            )
+        return PromptTooLongError(
+            f"The prompt takes {total} tokens ({', '.join(shares)}), but max_model_len is {self.max_length} "
+            f"and the answer needs at least 1. {advice}.",
+            "prompt",
+        )
+
+
+def _tokens(planned: Sequence[PlannedItem]) -> int:
+    return sum(entry.tokens for entry in planned if not entry.dropped)

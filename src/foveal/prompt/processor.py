@@ -1,0 +1,118 @@
+"""What a family tells the planner. A processor has no weights and keeps no request's state."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import numpy as np
+
+from foveal.checkpoint import Checkpoint
+from foveal.media.image import Image
+from foveal.media.video import Video
+from foveal.units import Modality, Pixels, Positions
+
+Options: TypeAlias = Mapping[str, Any]
+Box: TypeAlias = tuple[float, float, float, float]
+WHOLE: Box = (0.0, 0.0, 1.0, 1.0)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A unit before its pixels exist."""
+
+    pad: str  # the control token that stands under each of its rows
+    grid: tuple[int, int]  # its tokens, as rows by columns
+    cost: int  # the patches that the tower reads
+    box: Box = WHOLE  # the part of the picture that it shows: left, top, right, bottom
+    time: int = 0  # its rotary position in time, from the start of its item
+
+    @property
+    def rows(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+
+@dataclass(frozen=True)
+class MediaPlan:
+    """All about one item that is known from its sizes and times alone."""
+
+    pieces: Sequence[str | Slot]  # what replaces its marker; the text may hold control tokens
+    size: tuple[int, int]  # width and height after resizing
+    cut: Callable[[], Iterable[Pixels]]  # decodes; gives [frames, height, width, 3] for each slot
+    recipe: object  # with the source and the chosen frames, its repr determines what `cut` gives
+    notes: tuple[str, ...] = ()
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [piece for piece in self.pieces if isinstance(piece, Slot)]
+
+
+class Timeline(NamedTuple):
+    """The frames that there are to choose from, as if evenly spaced."""
+
+    frames: int
+    fps: float
+    duration: float
+
+
+@dataclass(frozen=True)
+class Clip:
+    """The frames chosen from a video."""
+
+    video: Video
+    indices: Sequence[int]
+    times: Sequence[float]  # seconds, on the video's own clock
+    rate: float  # chosen frames a second
+    duration: float  # of the video, or of the window
+    windowed: bool  # if so, a frame's size must not depend on how many were chosen
+
+    def decode(self) -> Iterator[Pixels]:
+        return self.video.decode(self.indices)
+
+
+class Placed(NamedTuple):
+    start: int
+    slot: Slot
+
+
+class Processor:
+    """This base serves text models. A family overrides what it has."""
+
+    markers: ClassVar[Mapping[Modality, Sequence[str]]] = {}
+    """What stands for an item in a prompt's text. Chat uses the first spelling."""
+    options: ClassVar[frozenset[str]] = frozenset()
+    """The `mm_processor_kwargs` that it reads, apart from those that choose frames."""
+    size_hint: ClassVar[str] = ""
+    """The options that make an item take fewer tokens, for errors and warnings."""
+    low_detail: ClassVar[Options] = {}
+    """The options that make an item cheapest."""
+    control_tokens: ClassVar[Sequence[str]] = ()
+    """Those of its expansions that a tokenizer may not mark as special. Users' text cannot spell them."""
+    stop_tokens: ClassVar[Sequence[str]] = ()
+    """Those that end an answer although the generation config omits them."""
+    frames_per_unit: int = 1
+    video_fps: float = 1.0
+    """The rate at which frames are chosen by default."""
+    bare_frames_fps: float = 24.0
+    """The rate of frames that are handed over without one."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        pass
+
+    def plan_image(self, image: Image, options: Options, ordinal: int) -> MediaPlan:
+        """`ordinal` counts the prompt's images from 0."""
+        raise NotImplementedError
+
+    def plan_video(self, clip: Clip, options: Options) -> MediaPlan:
+        raise NotImplementedError
+
+    def count_frames(self, timeline: Timeline, fps: float) -> int:
+        """How many frames the family's rule takes at this rate."""
+        raise NotImplementedError
+
+    def spread_frames(self, timeline: Timeline, count: int) -> Sequence[int]:
+        """Which `count` frames of the timeline it takes."""
+        return [round(index) for index in np.linspace(0, timeline.frames - 1, count)]
+
+    def positions(self, length: int, items: Sequence[Sequence[Placed]]) -> Positions:
+        """Rotary positions for a whole prompt. Generated tokens follow the largest."""
+        return np.arange(length, dtype=np.int64)[None]

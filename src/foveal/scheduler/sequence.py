@@ -1,0 +1,59 @@
+"""One answer in the making."""
+
+import hashlib
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator
+
+import numpy as np
+
+from foveal.step import PAGE_TOKENS, Sampling
+from foveal.units import Positions, Prompt, Span
+
+
+class Sequence:
+    """Only the scheduler changes a sequence."""
+
+    def __init__(self, sequence_id: int, prompt: Prompt, sampling: Sampling, max_length: int) -> None:
+        self.id = sequence_id
+        self.prompt = prompt
+        self.sampling = sampling
+        self.max_length = max_length  # of prompt and answer together
+        self.token_ids = list(prompt.token_ids)
+        self.computed = 0  # tokens whose keys and values are in `pages`
+        self.pages: list[int] = []
+        self.pinned: set[Span] = set()  # spans whose units the ledger holds for this sequence
+        self.encoded: set[Span] = set()  # spans whose units no cache had
+        self.cached_tokens: int | None = None  # set when it first runs
+        self.preemptions = 0
+        # Rotary positions need not count tokens: a video can take more of them, an image fewer.
+        self._position_shift = int(prompt.positions.max()) + 1 - len(prompt.token_ids)
+        self._digests = [hashlib.sha256(prompt.salt).digest()]  # the root, then one for each full page
+
+    def positions(self, start: int, end: int) -> Positions:
+        known = self.prompt.positions
+        if end <= known.shape[1]:
+            return known[:, start:end]
+        generated = np.arange(max(start, known.shape[1]), end) + self._position_shift
+        return np.concatenate([known[:, start:], generated[None].repeat(len(known), axis=0)], axis=1)
+
+    def spans(self, start: int, end: int) -> Iterator[Span]:
+        """Those that overlap the tokens from `start` to `end`."""
+        spans = self.prompt.spans
+        for index in range(bisect_right(spans, start, key=lambda span: span.end), len(spans)):
+            if spans[index].start >= end:
+                return
+            yield spans[index]
+
+    def page_digest(self, page: int) -> bytes:
+        """Covers all that shapes a full page's keys and values, and through its parent all earlier pages."""
+        while len(self._digests) <= page + 1:
+            start = (len(self._digests) - 1) * PAGE_TOKENS
+            end = start + PAGE_TOKENS
+            digest = hashlib.sha256(self._digests[-1])
+            digest.update(array("q", self.token_ids[start:end]))
+            digest.update(self.positions(start, end).tobytes())
+            for span in self.spans(start, end):
+                digest.update(span.unit.digest + array("q", [span.start - start]).tobytes())
+            self._digests.append(digest.digest())
+        return self._digests[page + 1]

@@ -1,0 +1,58 @@
+"""Loads a model onto a back end, and gives it caches."""
+
+from dataclasses import dataclass
+
+from foveal.checkpoint import Checkpoint
+from foveal.config import EngineConfig
+from foveal.errors import CheckpointError, ConfigError
+from foveal.layers.weights import Weights
+from foveal.models.family import Family, Model
+from foveal.notices import notice_once
+from foveal.ops.backend import Backend
+from foveal.ops.selection import select_backend
+from foveal.worker.capacity import Capacity, plan_capacity
+from foveal.worker.memory import available_bytes
+from foveal.worker.runner import Runner
+
+
+@dataclass(frozen=True)
+class Worker:
+    runner: Runner
+    capacity: Capacity
+    vocab_size: int
+    on_cpu: bool
+
+
+def load_model(checkpoint: Checkpoint, family: Family, backend: Backend) -> Model:
+    with Weights(checkpoint.weight_files(), backend, family.renames) as weights:
+        needed, free = weights.parameter_count() * backend.weight_bytes, available_bytes(backend.device)
+        if needed > free:
+            raise ConfigError(
+                f"{checkpoint.name} needs {needed / 1e9:.2f} GB, but only {free / 1e9:.2f} GB are free."
+            )
+        try:
+            model = family.model(checkpoint, weights)
+        except (KeyError, TypeError, ZeroDivisionError) as error:
+            raise CheckpointError(
+                f"config.json of {checkpoint.name} lacks or misstates a field: {error}"
+            ) from error
+        weights.check_all_read()
+    return model
+
+
+def start_worker(config: EngineConfig, checkpoint: Checkpoint, family: Family) -> Worker:
+    backend = select_backend(config.device, config.dtype)
+    model = load_model(checkpoint, family, backend)
+    decoder, on_cpu = model.decoder.config, backend.device.type == "cpu"
+    if on_cpu and config.gpu_memory_utilization is not None:
+        notice_once("gpu_memory_utilization has no effect on a CPU; kv_cache_memory_bytes sizes the cache.")
+    capacity = plan_capacity(
+        config,
+        max_positions=decoder.max_positions,
+        page_bytes=decoder.depth * backend.page_bytes(decoder.heads),
+        row_bytes=model.planes * decoder.width * backend.dtype.itemsize if model.encode else 0,
+        free_bytes=available_bytes(backend.device, config.gpu_memory_utilization or 0.9),
+        on_cpu=on_cpu,
+    )
+    runner = Runner(model, backend, capacity.pages, capture=not config.enforce_eager)
+    return Worker(runner, capacity, decoder.vocab_size, on_cpu)
