@@ -1,14 +1,12 @@
 import pytest
 
 from foveal.errors import ConfigError
-from foveal.notices import notice_once
 from foveal.ops import selection
 from foveal.ops.selection import select_backend
 
 
 @pytest.fixture(autouse=True)
 def _fresh(monkeypatch):
-    notice_once.cache_clear()
     monkeypatch.delenv("FOVEAL_BACKEND", raising=False)
 
 

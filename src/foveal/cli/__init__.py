@@ -1,0 +1,1 @@
+"""The `foveal` command. Each subcommand imports the engine only when it runs."""

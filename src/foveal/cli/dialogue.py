@@ -1,0 +1,91 @@
+"""A conversation in a terminal: answers stream to stdout, and progress goes to stderr."""
+
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from tqdm import tqdm
+
+from foveal.engine.llm import LLM
+from foveal.engine.request import Request
+from foveal.errors import FovealError, MediaError
+from foveal.media.sources import sniff_modality
+from foveal.notices import logger
+from foveal.prompt.items import MediaOptions, naming
+from foveal.prompt.layout import Room
+from foveal.prompt.template import ChatOptions
+from foveal.sampling_params import SamplingParams
+
+_VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm")
+# A picture can make the model write anything, and a terminal would obey its escape codes.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def media_part(name: str) -> dict[str, Any]:
+    """A local file is known by its content, and a URL by its ending."""
+    if name.lower().startswith(("http://", "https://")):
+        modality = "video" if urlsplit(name).path.lower().endswith(_VIDEO_SUFFIXES) else "image"
+        return {"type": modality, modality: name}
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise MediaError(f"{name} is not a file.")
+    with naming(name):
+        modality = sniff_modality(path)
+    return {"type": modality, modality: path}
+
+
+class Dialogue:
+    def __init__(self, llm: LLM, params: SamplingParams, system: str | None) -> None:
+        self._llm, self._params = llm, params
+        self._opening: list[Mapping[str, Any]] = [{"role": "system", "content": system}] if system else []
+        self._turns: list[Mapping[str, Any]] = []
+
+    def clear(self) -> None:
+        self._turns.clear()
+
+    def ask(self, media: Sequence[Mapping[str, Any]], question: str) -> None:
+        """A turn that fails or is interrupted leaves the conversation as it was."""
+        turn = {"role": "user", "content": [*media, {"type": "text", "text": question}]}
+        engine, shown = self._llm._engine, ""
+        params = engine.checked(self._params)
+        messages = [*self._opening, *self._turns, turn]
+        planned = engine.planner.plan_chat(messages, ChatOptions(), MediaOptions(), Room(params.max_tokens))
+        try:
+            with closing(self._llm._run([(planned, params)])) as events:
+                for request in _after_encoding(events, has_media=bool(media)):
+                    answer = request.completions[0].output()
+                    text = answer.text.lstrip()
+                    new = text[len(shown) :]
+                    print(
+                        _CONTROL_CHARACTERS.sub("\ufffd", new) if sys.stdout.isatty() else new,
+                        end="",
+                        flush=True,
+                    )
+                    shown = text
+        finally:
+            if shown:
+                print()
+        if answer.finish_reason == "length":
+            full = len(answer.token_ids) != params.max_tokens
+            logger.warning("the answer was cut off by %s.", "the context's end" if full else "--max-tokens")
+        self._turns += [turn, {"role": "assistant", "content": shown}]
+
+
+def _after_encoding(
+    events: Iterator[tuple[int, Request | FovealError]], has_media: bool
+) -> Iterator[Request]:
+    """Shows a bar until the first token comes."""
+    with tqdm(desc="Encoding", unit="unit", leave=False, disable=None if has_media else True) as bar:
+        for _, event in events:
+            if isinstance(event, FovealError):
+                raise event
+            if event.has_tokens:
+                bar.close()
+                yield event
+            elif not bar.disable:
+                done, bar.total = event.units_read
+                bar.update(done - bar.n)

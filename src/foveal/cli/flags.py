@@ -1,0 +1,87 @@
+"""The engine's options as flags, which every command that loads a model takes."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import click
+
+from foveal.config import ONLY_OFF, WITHOUT_EFFECT
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+
+class Json(click.ParamType):  # type: ignore[type-arg]
+    name = "json"
+
+    def __init__(self, *, or_text: bool = False) -> None:
+        self._or_text = or_text
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return json.loads(value) if isinstance(value, str) else value
+        except ValueError as error:
+            return value if self._or_text else self.fail(f"not valid JSON: {error}", param, ctx)
+
+
+_FLAGS: Mapping[str, tuple[Any, str]] = {
+    "tokenizer": (str, "Take the tokenizer from another folder or hub model."),
+    "revision": (str, "A branch, tag or commit on the hub."),
+    "trust_remote_code": (bool, "Accepted; no remote code is ever run."),
+    "hf_overrides": (Json(), "Values that replace those of config.json."),
+    "chat_template": (str, "A Jinja template, or a file with one."),
+    "device": (str, "auto, cpu, or another PyTorch device."),
+    "dtype": (str, "auto (16-bit kernels), or float32 for full precision."),
+    "seed": (int, "Seeds requests that bring no seed."),
+    "max_model_len": (int, "The context, in tokens."),
+    "max_num_seqs": (int, "Answers generated at once."),
+    "max_num_batched_tokens": (int, "Tokens computed in one step."),
+    "gpu_memory_utilization": (float, "The share of a GPU's memory to use."),
+    "kv_cache_memory_bytes": (int, "The size of the KV cache."),
+    "enforce_eager": (bool, "Call ops one by one instead of replaying a recorded step."),
+    "enable_prefix_caching": (bool, "Reuse the keys and values of earlier prompts (on by default)."),
+    "mm_processor_cache_gb": (float, "Memory for cached tiles and frames; 0 turns that cache off."),
+    "limit_mm_per_prompt": (Json(), 'Items in a prompt, such as {"image": 4}.'),
+    "mm_processor_kwargs": (Json(), 'Resolution and frames, such as {"do_image_splitting": false}.'),
+    "media_io_kwargs": (Json(), 'How media is read, such as {"video": {"start": 10, "end": 20}}.'),
+    "media_limits": (Json(), 'Ceilings on one item, such as {"max_pixels": 50000000}.'),
+    "allowed_local_media_path": (str, "Read local media only under this folder."),
+    "allowed_media_domains": (list, "Fetch media only from this host; may be repeated."),
+}
+
+
+def engine_flags(command: _Command) -> _Command:
+    """The command gets them as keywords that `LLM` takes, None where a flag is not given."""
+    for name, (kind, text) in reversed(list(_FLAGS.items())):
+        flag = _dashed(name)
+        if kind is bool:
+            option = click.option(f"--{flag}/--no-{flag}", default=None, help=text)
+        else:
+            many = kind is list
+            option = click.option(f"--{flag}", type=str if many else kind, multiple=many, help=text)
+        command = option(command)
+    # vLLM's other flags reach the engine too, which answers each by name.
+    for name in (*ONLY_OFF, *WITHOUT_EFFECT):
+        is_switch = name.startswith(("enable_", "disable_", "skip_"))
+        kind = {"is_flag": True} if is_switch else {"type": Json(or_text=True)}
+        command = click.option(f"--{_dashed(name)}", default=None, hidden=True, **kind)(command)
+    return command
+
+
+def answer_flags(command: _Command) -> _Command:
+    """Those that `ask` and `chat` share."""
+    for option in (
+        click.option("--system", help="A system message."),
+        click.option("--temperature", default=0.0, show_default=True, help="0 takes the likeliest token."),
+        click.option("--max-tokens", default=512, show_default=True, help="The longest answer."),
+        click.option(
+            "-m", "--model", default=DEFAULT_MODEL, show_default=True, help="A hub name or a folder."
+        ),
+    ):
+        command = option(command)
+    return command
+
+
+def _dashed(name: str) -> str:
+    return name.replace("_", "-")

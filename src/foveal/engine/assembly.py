@@ -1,0 +1,128 @@
+"""Builds an engine's parts from its options."""
+
+import os
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from foveal import checks
+from foveal.checkpoint import Checkpoint, Json
+from foveal.config import EngineConfig
+from foveal.engine.core import Core
+from foveal.errors import ConfigError, RequestError
+from foveal.media.limits import MediaLimits
+from foveal.media.sources import MediaAccess
+from foveal.models.registry import family_of
+from foveal.prompt.items import MediaOptions
+from foveal.prompt.planner import Planner, PlannerSettings
+from foveal.prompt.processor import Processor
+from foveal.prompt.template import ChatTemplate, published_template
+from foveal.prompt.tokenizer import Tokenizer
+from foveal.sampling_params import SamplingParams
+from foveal.scheduler.ledger import UnitLedger
+from foveal.scheduler.pages import PagePool
+from foveal.scheduler.scheduler import Budgets, Scheduler
+from foveal.worker.loading import start_worker
+
+# Patches in a step. One tile already fills a CPU, and more would only keep streams waiting.
+_CPU_ENCODE_BUDGET, _ACCELERATOR_ENCODE_BUDGET = 1024, 16384
+_GENERATION_FIELDS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
+
+
+@dataclass(frozen=True)
+class Engine:
+    planner: Planner
+    core: Core
+    vocab_size: int
+    max_length: int
+    default_params: SamplingParams
+
+    def forget_media(self) -> None:
+        self.planner.memo.clear()
+        self.core.scheduler.units.forget()
+
+    def checked(self, params: object) -> SamplingParams:
+        """The engine's own copy, held against this model's vocabulary."""
+        params = self.default_params if params is None else params
+        if not isinstance(params, SamplingParams):
+            checks.refuse("sampling_params", "a SamplingParams", params)
+        return params._checked_copy(self.vocab_size)
+
+
+def assemble(config: EngineConfig, *, any_local_file: bool) -> Engine:
+    """Checks all that it can before it fetches and loads the weights."""
+    checkpoint = Checkpoint(config.model, config.revision, config.hf_overrides)
+    family = family_of(checkpoint)
+    processor = family.processor(checkpoint)
+    vocabulary = checkpoint if config.tokenizer in (None, config.model) else Checkpoint(str(config.tokenizer))
+    tokenizer = Tokenizer(vocabulary, processor.control_tokens)
+    try:
+        media_options = MediaOptions.checked(processor, config.mm_processor_kwargs, config.media_io_kwargs)
+        access = _media_access(config, any_local_file)
+        if (template := _given_template(config.chat_template)) is not None:
+            ChatTemplate(template, tokenizer, processor)
+    except RequestError as error:
+        raise ConfigError(str(error)) from None
+    generation = checkpoint.json("generation_config.json")
+    default_params = _default_params(generation)
+
+    worker = start_worker(config, checkpoint, family)
+    capacity = worker.capacity
+    settings = PlannerSettings(
+        max_length=capacity.max_length,
+        vocab_size=worker.vocab_size,
+        chat_template=template or published_template(vocabulary) or published_template(checkpoint),
+        media_options=media_options,
+        item_limits=config.limit_mm_per_prompt or {},
+        access=access,
+        memo_bytes=capacity.memo_bytes,
+    )
+    encode_budget = _CPU_ENCODE_BUDGET if worker.on_cpu else _ACCELERATOR_ENCODE_BUDGET
+    scheduler = Scheduler(
+        Budgets(config.max_num_seqs, config.max_num_batched_tokens, encode_budget),
+        PagePool(capacity.pages),
+        UnitLedger(capacity.unit_rows),
+        config.enable_prefix_caching,
+    )
+    core = Core(
+        scheduler,
+        worker.runner.execute,
+        tokenizer,
+        eos_ids=_eos_ids(generation or checkpoint.config, tokenizer, processor, worker.vocab_size),
+        max_length=capacity.max_length,
+        seed=config.seed,
+    )
+    return Engine(
+        Planner(tokenizer, processor, settings), core, worker.vocab_size, capacity.max_length, default_params
+    )
+
+
+def _given_template(template: str | None) -> str | None:
+    is_file = template is not None and os.path.isfile(template)  # noqa: PTH113 - Path fails on long text
+    return Path(str(template)).read_text(encoding="utf-8-sig") if is_file else template
+
+
+def _media_access(config: EngineConfig, any_local_file: bool) -> MediaAccess:
+    root = Path(config.allowed_local_media_path).expanduser() if config.allowed_local_media_path else None
+    if root is not None and not root.is_dir():
+        raise ConfigError(f"allowed_local_media_path={str(root)!r} is not a folder.")
+    limits = checks.mapping(
+        "media_limits", config.media_limits, [field.name for field in fields(MediaLimits)]
+    )
+    return MediaAccess(root, any_local_file, tuple(config.allowed_media_domains or ()), MediaLimits(**limits))
+
+
+def _default_params(generation: Json) -> SamplingParams:
+    names = {**_GENERATION_FIELDS, "max_new_tokens": "max_tokens"}
+    values = {
+        ours: generation[theirs] for theirs, ours in names.items() if generation.get(theirs) is not None
+    }
+    if generation.get("do_sample") is False:
+        values["temperature"] = 0
+    return SamplingParams(**values)
+
+
+def _eos_ids(settings: Json, tokenizer: Tokenizer, processor: Processor, vocab_size: int) -> frozenset[int]:
+    listed = settings.get("eos_token_id")
+    tokens = [tokenizer.named_tokens.get("eos_token"), *processor.stop_tokens]
+    ids = [*(listed if isinstance(listed, list) else [listed]), *(tokenizer.id_of(t) for t in tokens if t)]
+    return frozenset(token_id for token_id in ids if token_id is not None and 0 <= token_id < vocab_size)

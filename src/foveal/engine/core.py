@@ -1,0 +1,96 @@
+"""The step loop. It has no thread of its own, and one thread at a time may drive it."""
+
+import random
+import time
+from collections.abc import Callable
+from itertools import count
+
+from foveal.engine.completion import Completion
+from foveal.engine.request import Request
+from foveal.errors import EngineError
+from foveal.outputs import RequestMetrics
+from foveal.prompt.planner import Prepared
+from foveal.prompt.tokenizer import Tokenizer
+from foveal.sampling_params import SamplingParams
+from foveal.scheduler.scheduler import Scheduler
+from foveal.scheduler.sequence import Sequence
+from foveal.step import Sampling, Step, StepResult
+
+
+class Core:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        execute: Callable[[Step], StepResult],
+        tokenizer: Tokenizer,
+        *,
+        eos_ids: frozenset[int],
+        max_length: int,
+        seed: int | None,
+    ) -> None:
+        self.scheduler = scheduler
+        self._execute = execute
+        self._tokenizer = tokenizer
+        self._eos_ids = eos_ids
+        self._max_length = max_length
+        self._seeds = random.Random(seed)
+        self._sequence_ids = count()
+        self._owners: dict[int, tuple[Request, Completion]] = {}  # of the sequences that have not ended
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._owners)
+
+    def add(
+        self, request_id: str, prepared: Prepared, params: SamplingParams, arrival_time: float
+    ) -> Request:
+        request = Request(request_id, prepared, RequestMetrics(arrival_time))
+        eos_ids = frozenset() if params.ignore_eos else self._eos_ids
+        stop_ids = eos_ids.union(params.stop_token_ids or ())
+        length = len(prepared.prompt.token_ids) + (params.max_tokens or self._max_length)
+        for index in range(params.n):
+            seed = self._seeds.getrandbits(64) if params.seed is None else params.seed + index
+            sampling = Sampling(params, seed, stop_ids)
+            sequence = Sequence(
+                next(self._sequence_ids), prepared.prompt, sampling, min(length, self._max_length)
+            )
+            completion = Completion(index, params, self._tokenizer, eos_ids)
+            request.sequences.append(sequence)
+            request.completions.append(completion)
+            self._owners[sequence.id] = request, completion
+            self.scheduler.add(sequence)
+        return request
+
+    def abort(self, request: Request) -> None:
+        """Does nothing to a request that has finished."""
+        if request.finished:
+            return
+        for sequence, completion in zip(request.sequences, request.completions, strict=True):
+            completion.finish("abort")
+            self._end(sequence)
+        request.note_progress(has_token=False)
+
+    def step(self) -> list[Request]:
+        """Returns the requests that moved. One that failed has its `error`, and has ended."""
+        step, started = self.scheduler.schedule(), time.time()
+        moved: dict[Request, bool] = {}
+        for sequence, sample, error, ended in self.scheduler.commit(step, self._execute(step)):
+            if sequence.id not in self._owners:  # a sibling failed
+                continue
+            request, completion = self._owners[sequence.id]
+            request.metrics.first_scheduled_time = request.metrics.first_scheduled_time or started
+            moved[request] = moved.get(request, False) or sample is not None
+            if error is not None:
+                request.error = EngineError(error)
+                self.abort(request)
+            elif sample is not None:
+                completion.accept(sample, is_last=ended)
+                if completion.finish_reason:
+                    self._end(sequence)
+        for request, has_token in moved.items():
+            request.note_progress(has_token=has_token)
+        return list(moved)
+
+    def _end(self, sequence: Sequence) -> None:
+        self.scheduler.remove(sequence)
+        self._owners.pop(sequence.id, None)

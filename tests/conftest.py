@@ -1,0 +1,27 @@
+import pytest
+from hypothesis import settings
+
+from foveal.notices import notice_once
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _notices_not_yet_given():
+    notice_once.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    from tests.support.checkpoints import save_llama  # imports transformers, which takes seconds
+
+    return save_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def tiny_smolvlm(tmp_path_factory):
+    """Takes images and video."""
+    from tests.support.checkpoints import save_idefics3
+
+    return save_idefics3(tmp_path_factory.mktemp("smolvlm"), video=True)

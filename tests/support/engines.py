@@ -1,0 +1,63 @@
+"""Small helpers for driving an engine, and for looking inside one."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+import PIL.Image
+import torch
+
+from foveal import SamplingParams
+from foveal.worker import runner
+
+
+def greedy(max_tokens=4, **options):
+    return SamplingParams(
+        **{"temperature": 0, "max_tokens": max_tokens, "ignore_eos": True, "logprobs": 5} | options
+    )
+
+
+def noise(width=96, height=64, seed=0):
+    return PIL.Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def user(*parts):
+    """A one-turn conversation from strings, PIL images and ready-made parts."""
+    content = [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else part
+        if isinstance(part, dict)
+        else {"type": "image", "image": part}
+        for part in parts
+    ]
+    return [{"role": "user", "content": content}]
+
+
+def bits(output):
+    """All of an answer that must not depend on how it was computed."""
+    return [(answer.token_ids, answer.text, answer.logprobs) for answer in output.outputs]
+
+
+@contextmanager
+def recorded_logits():
+    """Collects the whole row of logits behind every token that any engine samples."""
+    rows, sample = [], runner.sample
+
+    def record(logits, draw):
+        rows.append(logits.clone())
+        return sample(logits, draw)
+
+    with mock.patch.object(runner, "sample", record):
+        yield rows
+
+
+def mean_kl(reference_logits, logits):
+    reference, ours = (torch.log_softmax(x.double(), dim=-1) for x in (reference_logits, logits))
+    return float((reference.exp() * (reference - ours)).sum(dim=-1).mean())
+
+
+def ledger(llm):
+    """What requests still own: sequences, pages and pinned units. All are 0 on an idle engine."""
+    scheduler = llm._engine.core.scheduler
+    return len(scheduler.running) + len(scheduler.waiting), scheduler.pages.held, scheduler.units.pinned
