@@ -2,10 +2,10 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -18,6 +18,12 @@ from foveal.ops.backend import Backend, Linear, Norm
 _DERIVED = ("rotary_emb.inv_freq", "rotary_pos_emb.inv_freq", "embeddings.position_ids")
 
 
+class _Source(NamedTuple):
+    path: Path
+    name: str  # within the file
+    size: int
+
+
 class Weights:
     """The tensors under one prefix. `weights["a"]["b"]` has those under "a.b."."""
 
@@ -27,26 +33,15 @@ class Weights:
         """`renames` maps other prefixes that a checkpoint may use to those that the model asks for."""
         self.backend = backend
         self._prefix = ""
-        self._files = ExitStack()
-        self._sources: dict[str, tuple[Any, str]] = {}  # the open file, and the name within it
+        self._sources: dict[str, _Source] = {}
         for path in files:
-            try:
-                # A mapped file would count as resident memory beside the packed copy.
-                file = self._files.enter_context(safe_open(path, "pt", backend="pread"))
-            except (SafetensorError, OSError) as error:
-                raise CheckpointError(f"{path} is damaged or cut short: {error}") from error
-            for stored in file.keys():  # noqa: SIM118 - not a dict
-                name = _renamed(stored, renames or {})
-                if name in self._sources:
-                    raise CheckpointError(f"The checkpoint holds the tensor {name} twice.")
-                self._sources[name] = (file, stored)
+            with _opened(path) as file:
+                for stored in file.keys():  # noqa: SIM118 - not a dict
+                    name = _renamed(stored, renames or {})
+                    if name in self._sources:
+                        raise CheckpointError(f"The checkpoint holds the tensor {name} twice.")
+                    self._sources[name] = _Source(path, stored, math.prod(file.get_slice(stored).get_shape()))
         self._unread = {name for name in self._sources if not name.endswith(_DERIVED)}
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._files.close()
 
     def __getitem__(self, name: str) -> Self:
         scope = copy.copy(self)
@@ -57,15 +52,16 @@ class Weights:
         return self._prefix + name in self._sources
 
     def parameter_count(self) -> int:
-        return sum(math.prod(file.get_slice(name).get_shape()) for file, name in self._sources.values())
+        return sum(source.size for source in self._sources.values())
 
     def stored(self, name: str, *shape: int) -> Tensor:
-        """As the file has it, on the CPU."""
+        """As the file has it, on the CPU. It maps the file, so pack it or copy it."""
         name = self._prefix + name
         if name not in self._sources:
             raise CheckpointError(f"The checkpoint lacks the tensor {name}.")
-        file, stored_name = self._sources[name]
-        tensor: Tensor = file.get_tensor(stored_name)
+        # Opened for each tensor: mapped pages count as resident memory until their mapping goes.
+        with _opened(self._sources[name].path) as file:
+            tensor: Tensor = file.get_tensor(self._sources[name].name)
         if tensor.shape != shape:
             raise CheckpointError(
                 f"The tensor {name} is {list(tensor.shape)}, but the config implies {list(shape)}."
@@ -77,7 +73,7 @@ class Weights:
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """On the device, in the type of activations."""
-        return self.stored(name, *shape).to(self.backend.device, self.backend.dtype)
+        return self.stored(name, *shape).to(self.backend.device, self.backend.dtype, copy=True)
 
     def linear(self, name: str, outputs: int, inputs: int | Sequence[int], *, bias: bool) -> Linear:
         """`inputs` may be a convolution's kernel shape, which is flattened."""
@@ -87,7 +83,7 @@ class Weights:
         """Several layers that read the same input, as one."""
         shape = [inputs] if isinstance(inputs, int) else inputs
         parts = [self.stored(f"{name}.weight", size, *shape).flatten(1) for name, size in outputs.items()]
-        weight = self.backend.pack(torch.cat(parts) if len(parts) > 1 else parts[0])
+        weight = self.backend.pack(*parts)
         if not bias:
             return Linear(weight)
         return Linear(
@@ -103,12 +99,21 @@ class Weights:
 
     def check_all_read(self) -> None:
         if self._unread:
-            names = sorted(self._sources[name][1] for name in self._unread)
+            names = sorted(self._sources[name].name for name in self._unread)
             more = f" and {len(names) - 5} more" if len(names) > 5 else ""
             raise CheckpointError(f"The model has no place for the tensors {', '.join(names[:5])}{more}.")
 
     def _float32(self, name: str, width: int) -> Tensor:
-        return self.stored(name, width).to(self.backend.device, torch.float32)
+        return self.stored(name, width).to(self.backend.device, torch.float32, copy=True)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(f"{path} is damaged or cut short: {error}") from error
 
 
 def _renamed(name: str, renames: Mapping[str, str]) -> str:

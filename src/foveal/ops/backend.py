@@ -62,8 +62,8 @@ class Backend(ABC):
     weight_bytes: int  # of one packed weight
 
     @abstractmethod
-    def pack(self, weight: Tensor) -> Packed:
-        """Takes [outputs, inputs] of any float type, for `linear` and `embed`."""
+    def pack(self, *parts: Tensor) -> Packed:
+        """Copies [outputs, inputs] of any float type, one part below another, for `linear` and `embed`."""
 
     @abstractmethod
     def new_cache(self, pages: int, heads: Heads) -> Packed:

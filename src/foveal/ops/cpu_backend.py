@@ -14,6 +14,7 @@ from torch import Tensor
 # After torch, so that the kernels bind to the OpenMP runtime that torch has loaded.
 from foveal.ops import _native
 from foveal.ops.backend import Activation, Backend, Batch, Forward, Heads, Linear, Norm, RotaryTable
+from foveal.ops.buffers import BufferPool
 
 Array: TypeAlias = NDArray[Any]
 
@@ -39,6 +40,7 @@ class _Eager:
 
     def __init__(self, kernels: _native.InstructionSet) -> None:
         self._kernels = kernels
+        self._pool = BufferPool()
 
     def program(self) -> _native.Program:
         return _native.Program(self._kernels)
@@ -47,8 +49,7 @@ class _Eager:
         return (x if x.stride(1) == 1 else x.contiguous()).numpy()
 
     def new_rows(self, rows: int, width: int) -> Array:
-        # From torch for its alignment: a vector that straddles two cache lines costs double.
-        return torch.empty(rows, width, dtype=torch.float32).numpy()
+        return self._pool.take(rows, width)
 
     def finish(self, program: _native.Program, output: Array, batch: Batch | None = None) -> Tensor:
         program.run(len(output), _sequences(batch) if batch else None, torch.get_num_threads())
@@ -59,6 +60,7 @@ class _Recorder(_Eager):
     """Collects ops into one program, and reuses a buffer once `forward` has let go of it."""
 
     def __init__(self, kernels: _native.InstructionSet) -> None:
+        super().__init__(kernels)
         self._program = _native.Program(kernels)
         self._buffers: dict[int, Array] = {}  # by address
         self._free: dict[tuple[int, ...], list[Array]] = defaultdict(list)  # by shape
@@ -95,13 +97,14 @@ class CpuBackend(Backend):
         self._slabs = _native.Slabs()
         self._mode = _Eager(self._kernels)
 
-    def pack(self, weight: Tensor) -> _Matrix:
-        outputs, inputs = weight.shape
+    def pack(self, *parts: Tensor) -> _Matrix:
+        outputs, inputs = sum(map(len, parts)), parts[0].shape[1]
         matrix = _native.Matrix(self._kernels, self._slabs, outputs, inputs)
-        step = max(1, _PACKED_AT_ONCE // inputs)
-        for first in range(0, outputs, step):
-            rows = weight[first : first + step].float().contiguous()
-            matrix.write_rows(first, rows.numpy(), torch.get_num_threads())
+        first = 0
+        for rows in (rows for part in parts for rows in torch.split(part, max(1, _PACKED_AT_ONCE // inputs))):
+            staged = torch.from_numpy(self._mode.new_rows(len(rows), inputs)).copy_(rows)
+            matrix.write_rows(first, staged.numpy(), torch.get_num_threads())
+            first += len(rows)
         return _Matrix(matrix, outputs, inputs)
 
     def new_cache(self, pages: int, heads: Heads) -> Array:

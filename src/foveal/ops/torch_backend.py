@@ -26,8 +26,8 @@ class TorchBackend(Backend):
         self.dtype = dtype
         self.weight_bytes = dtype.itemsize
 
-    def pack(self, weight: Tensor) -> Tensor:
-        return weight.to(self.device, self.dtype)
+    def pack(self, *parts: Tensor) -> Tensor:
+        return torch.cat([part.to(self.device, self.dtype) for part in parts])
 
     def new_cache(self, pages: int, heads: Heads) -> Tensor:
         shape = (pages * PAGE_TOKENS, 2, heads.key_value, heads.dim)  # a key and a value in each slot
