@@ -97,6 +97,10 @@ class Weights:
         weight, bias = (self._float32(f"{name}.{part}", width) for part in ("weight", "bias"))
         return Norm(weight, bias, eps, centered=True)
 
+    def leave_out(self) -> None:
+        """Accounts for the tensors under this prefix, where the config says that they are not used."""
+        self._unread.difference_update([name for name in self._unread if name.startswith(self._prefix)])
+
     def check_all_read(self) -> None:
         if self._unread:
             names = sorted(self._sources[name].name for name in self._unread)

@@ -1,0 +1,129 @@
+"""An overview and then slices for an image. A video is a run of such images."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
+
+from foveal import checks
+from foveal.checkpoint import Checkpoint
+from foveal.errors import CheckpointError, MediaError
+from foveal.media.image import Image
+from foveal.media.resize import resize_with_pillow
+from foveal.models.minicpmv.config import VisionConfig
+from foveal.models.minicpmv.slicing import Size, Slicer, Slicing
+from foveal.prompt.processor import WHOLE, Box, Clip, MediaPlan, Options, Processor, Slot, Timeline
+from foveal.units import Modality, Pixels
+
+_TOKENS = {  # by their names in the processor's settings
+    "unk": "<unk>",
+    "im_start": "<image>",
+    "im_end": "</image>",
+    "slice_start": "<slice>",
+    "slice_end": "</slice>",
+    "im_id_start": "<image_id>",
+    "im_id_end": "</image_id>",
+}
+_VIDEO_DEFAULTS = {"max_slice_nums": 2, "use_image_id": False}
+_MAX_FRAMES = 64
+# A slice is never thinner than a patch, so a hairline's has no natural bound, and attention is quadratic.
+_MAX_PATCHES = 16_384
+
+
+class MiniCpmVProcessor(Processor):
+    markers: ClassVar[Mapping[Modality, Sequence[str]]] = {
+        "image": ["(<image>./</image>)"],
+        "video": ["(<video>./</video>)"],
+    }
+    options = frozenset({"max_slice_nums", "use_image_id"})
+    size_hint = "max_slice_nums"
+    low_detail: ClassVar[Options] = {"max_slice_nums": 1}
+    control_tokens = tuple(_TOKENS.values())
+    stop_tokens = ("<|im_end|>", "<|endoftext|>")
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config, settings = VisionConfig.parse(checkpoint), checkpoint.processor_settings()
+        for name, token in _TOKENS.items():
+            if settings.get(name, token) != token:
+                raise CheckpointError(f"The processor setting {name}={settings[name]!r} is not supported.")
+        self._queries = config.queries
+        self._slicer = Slicer(settings.get("scale_resolution", 448), config.tower.patch_size)
+        self._image_defaults = {
+            "max_slice_nums": settings.get("max_slice_nums", 9),
+            "use_image_id": settings.get("use_image_id", True),
+        }
+
+    def plan_image(self, image: Image, options: Options, ordinal: int) -> MediaPlan:
+        slicing, numbered = self._read(image.width, image.height, {**self._image_defaults, **options})
+        pieces = self._picture(slicing, ordinal if numbered else None)
+        return MediaPlan(pieces, _canvas(slicing), lambda: _cut(image.decode(), slicing), recipe=slicing)
+
+    def plan_video(self, clip: Clip, options: Options) -> MediaPlan:
+        slicing, numbered = self._read(clip.video.width, clip.video.height, {**_VIDEO_DEFAULTS, **options})
+        pieces: list[str | Slot] = []
+        for index in range(len(clip.indices)):
+            pieces += ["\n", *self._picture(slicing, index if numbered else None)]
+
+        def cut() -> Iterator[Pixels]:
+            return (unit for frame in clip.decode() for unit in _cut(frame, slicing))
+
+        return MediaPlan(pieces[1:], _canvas(slicing), cut, recipe=slicing)
+
+    def count_frames(self, timeline: Timeline, fps: float) -> int:
+        return min(len(_ticks(timeline, fps)), _MAX_FRAMES)
+
+    def spread_frames(self, timeline: Timeline, count: int) -> Sequence[int]:
+        ticks = _ticks(timeline, self.video_fps)
+        if count > len(ticks):
+            return [index * timeline.frames // count for index in range(count)]
+        run = len(ticks) / count  # the middle tick of each run stands for it
+        return [ticks[int(index * run + run / 2)] for index in range(count)]
+
+    def _read(self, width: int, height: int, options: Options) -> tuple[Slicing, bool]:
+        max_slices = checks.integer("max_slice_nums", options["max_slice_nums"], 1)
+        slicing = self._slicer.slice(width, height, max_slices)
+        if self._patches(slicing.overview) > _MAX_PATCHES:
+            raise MediaError(f"at {width}x{height} it is too thin for this model")
+        return slicing, checks.boolean("use_image_id", options["use_image_id"])
+
+    def _picture(self, slicing: Slicing, number: int | None) -> list[str | Slot]:
+        pieces: list[str | Slot] = [] if number is None else [f"<image_id>{number}</image_id>"]
+        pieces += ["<image>", self._slot(slicing.overview, WHOLE), "</image>"]
+        if slicing.grid and slicing.cell:
+            columns, rows = slicing.grid
+            for row in range(rows):
+                pieces += ["\n"] if row else []
+                for column in range(columns):
+                    box = (column / columns, row / rows, (column + 1) / columns, (row + 1) / rows)
+                    pieces += ["<slice>", self._slot(slicing.cell, box), "</slice>"]
+        return pieces
+
+    def _slot(self, size: Size, box: Box) -> Slot:
+        # Every query looks at the whole slice, so the tokens form no grid.
+        return Slot(_TOKENS["unk"], (1, self._queries), self._patches(size), box)
+
+    def _patches(self, size: Size) -> int:
+        return size[0] * size[1] // self._slicer.patch**2
+
+
+def _ticks(timeline: Timeline, fps: float) -> range:
+    return range(0, timeline.frames, max(1, round(timeline.fps / fps)))
+
+
+def _canvas(slicing: Slicing) -> Size:
+    """The size of all slices together."""
+    if slicing.grid and slicing.cell:
+        return slicing.cell[0] * slicing.grid[0], slicing.cell[1] * slicing.grid[1]
+    return slicing.overview
+
+
+def _cut(pixels: Pixels, slicing: Slicing) -> Iterator[Pixels]:
+    yield _resized(pixels, slicing.overview)[None]
+    if slicing.cell:
+        canvas, (width, height) = _resized(pixels, _canvas(slicing)), slicing.cell
+        for top in range(0, canvas.shape[0], height):
+            for left in range(0, canvas.shape[1], width):
+                yield canvas[None, top : top + height, left : left + width]
+
+
+def _resized(pixels: Pixels, size: Size) -> Pixels:
+    """Width first, as the Pillow of training did. Pillow 13 picks the order by shape, and rounds between."""
+    return resize_with_pillow(resize_with_pillow(pixels, (size[0], len(pixels)), "bicubic"), size, "bicubic")
