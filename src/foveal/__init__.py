@@ -7,6 +7,7 @@ import importlib
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
+from foveal.constraints import RepetitionDetectionParams, StructuredOutputsParams
 from foveal.errors import (
     CheckpointError,
     ConfigError,
@@ -36,10 +37,12 @@ __all__ = [
     "MediaError",
     "MediaReport",
     "PromptTooLongError",
+    "RepetitionDetectionParams",
     "RequestError",
     "RequestMetrics",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
 ]
 
 # These import torch, which takes seconds that `foveal --help` should not.

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 from foveal.units import Modality
 
-FinishReason: TypeAlias = Literal["stop", "length", "abort"]
+FinishReason: TypeAlias = Literal["stop", "length", "abort", "repetition"]
 
 
 @dataclass(frozen=True)

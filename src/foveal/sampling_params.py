@@ -3,9 +3,10 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from foveal import checks
+from foveal.constraints import RepetitionDetectionParams, StructuredOutputsParams, from_dict
 from foveal.errors import RequestError
 
 MAX_SAMPLES = 128
@@ -38,8 +39,8 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     logit_bias: Mapping[int, float] | None = None
     allowed_token_ids: Sequence[int] | None = None
-    structured_outputs: Any = None
-    repetition_detection: Any = None
+    structured_outputs: StructuredOutputsParams | None = None
+    repetition_detection: RepetitionDetectionParams | None = None
 
     def __post_init__(self) -> None:
         self._check(_ANY_ID)
@@ -71,11 +72,24 @@ class SamplingParams:
             self.logprobs = checks.integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
         for name in ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output"):
             checks.boolean(name, getattr(self, name))
-        for name in ("prompt_logprobs", "structured_outputs", "repetition_detection"):
-            if getattr(self, name) is not None:
-                raise RequestError(f"{name} is not supported.", name)
+        if self.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs is not supported.", "prompt_logprobs")
+        self._check_constraints()
         self._check_stops()
         self._check_token_ids(vocab_size)
+
+    def _check_constraints(self) -> None:
+        self.repetition_detection = from_dict(
+            RepetitionDetectionParams, "repetition_detection", self.repetition_detection
+        )
+        self.structured_outputs = from_dict(
+            StructuredOutputsParams, "structured_outputs", self.structured_outputs
+        )
+        for name in ("min_tokens", "allowed_token_ids"):
+            if self.structured_outputs and getattr(self, name):
+                raise RequestError(
+                    f"{name} cannot go with structured_outputs, which it could contradict.", name
+                )
 
     def _check_stops(self) -> None:
         given = [] if self.stop is None else [self.stop] if isinstance(self.stop, str) else self.stop

@@ -34,6 +34,7 @@ class Draw(NamedTuple):
     sampling: Sampling
     token_ids: Sequence[int]
     prompt_length: int
+    allowed: bytes | None = None  # from a grammar: a bit for each token, the lowest first
 
 
 @dataclass(slots=True)

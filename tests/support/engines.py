@@ -61,3 +61,7 @@ def ledger(llm):
     """What requests still own: sequences, pages and pinned units. All are 0 on an idle engine."""
     scheduler = llm._engine.core.scheduler
     return len(scheduler.running) + len(scheduler.waiting), scheduler.pages.held, scheduler.units.pinned
+
+
+def runner_of(llm):
+    return llm._engine.core._execute.__self__

@@ -11,6 +11,7 @@ from foveal.engine.core import Core
 from foveal.errors import ConfigError, RequestError
 from foveal.media.limits import MediaLimits
 from foveal.media.sources import MediaAccess
+from foveal.models.family import Family
 from foveal.models.registry import family_of
 from foveal.prompt.items import MediaOptions
 from foveal.prompt.planner import Planner, PlannerSettings
@@ -45,20 +46,22 @@ class Engine:
         params = self.default_params if params is None else params
         if not isinstance(params, SamplingParams):
             checks.refuse("sampling_params", "a SamplingParams", params)
-        return params._checked_copy(self.vocab_size)
+        own = params._checked_copy(self.vocab_size)
+        self.core.check(own)
+        return own
 
 
-def assemble(config: EngineConfig, *, any_local_file: bool) -> Engine:
+def assemble(config: EngineConfig, *, any_local_file: bool, family: Family | None = None) -> Engine:
     """Checks all that it can before it fetches and loads the weights."""
     checkpoint = Checkpoint(config.model, config.revision, config.hf_overrides)
-    family = family_of(checkpoint)
+    family = family or family_of(checkpoint)
     processor = family.processor(checkpoint)
     vocabulary = checkpoint if config.tokenizer in (None, config.model) else Checkpoint(str(config.tokenizer))
     tokenizer = Tokenizer(vocabulary, processor.control_tokens)
     try:
         media_options = MediaOptions.checked(processor, config.mm_processor_kwargs, config.media_io_kwargs)
         access = _media_access(config, any_local_file)
-        if (template := _given_template(config.chat_template)) is not None:
+        if (template := given_template(config.chat_template)) is not None:
             ChatTemplate(template, tokenizer, processor)
     except RequestError as error:
         raise ConfigError(str(error)) from None
@@ -88,6 +91,7 @@ def assemble(config: EngineConfig, *, any_local_file: bool) -> Engine:
         worker.runner.execute,
         tokenizer,
         eos_ids=_eos_ids(generation or checkpoint.config, tokenizer, processor, worker.vocab_size),
+        vocab_size=worker.vocab_size,
         max_length=capacity.max_length,
         seed=config.seed,
     )
@@ -96,7 +100,7 @@ def assemble(config: EngineConfig, *, any_local_file: bool) -> Engine:
     )
 
 
-def _given_template(template: str | None) -> str | None:
+def given_template(template: str | None) -> str | None:
     is_file = template is not None and os.path.isfile(template)  # noqa: PTH113 - Path fails on long text
     return Path(str(template)).read_text(encoding="utf-8-sig") if is_file else template
 

@@ -1,5 +1,7 @@
 """One answer as its caller sees it: text, logprobs, and why it ended."""
 
+from foveal.engine.grammars import Matcher
+from foveal.engine.repetition import ends_in_a_loop
 from foveal.engine.text import TextStream
 from foveal.outputs import CompletionOutput, FinishReason, Logprob
 from foveal.prompt.tokenizer import Tokenizer
@@ -9,10 +11,16 @@ from foveal.step import Sample
 
 class Completion:
     def __init__(
-        self, index: int, params: SamplingParams, tokenizer: Tokenizer, eos_ids: frozenset[int]
+        self,
+        index: int,
+        params: SamplingParams,
+        tokenizer: Tokenizer,
+        eos_ids: frozenset[int],
+        matcher: Matcher | None,
     ) -> None:
         self.finish_reason: FinishReason | None = None
         self._index, self._params, self._tokenizer, self._eos_ids = index, params, tokenizer, eos_ids
+        self.matcher = matcher
         self._text = TextStream(params.stop or (), params.include_stop_str_in_output)
         self._token_ids: list[int] = []
         self._logprobs: list[dict[int, Logprob]] = []
@@ -41,6 +49,10 @@ class Completion:
             self.finish("stop", stop)
         elif stops:
             self.finish("stop", None if is_eos else token_id)
+        elif self.matcher and self.matcher.advance(token_id):
+            self.finish("stop")
+        elif params.repetition_detection and ends_in_a_loop(self._token_ids, params.repetition_detection):
+            self.finish("repetition", "repetition_detected")
         elif is_last:
             self.finish("length")
 

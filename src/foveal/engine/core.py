@@ -6,8 +6,9 @@ from collections.abc import Callable
 from itertools import count
 
 from foveal.engine.completion import Completion
+from foveal.engine.grammars import Grammars
 from foveal.engine.request import Request
-from foveal.errors import EngineError
+from foveal.errors import EngineError, FovealError, RequestError
 from foveal.outputs import RequestMetrics
 from foveal.prompt.planner import Prepared
 from foveal.prompt.tokenizer import Tokenizer
@@ -25,6 +26,7 @@ class Core:
         tokenizer: Tokenizer,
         *,
         eos_ids: frozenset[int],
+        vocab_size: int,
         max_length: int,
         seed: int | None,
     ) -> None:
@@ -32,6 +34,7 @@ class Core:
         self._execute = execute
         self._tokenizer = tokenizer
         self._eos_ids = eos_ids
+        self._grammars = Grammars(tokenizer, vocab_size, eos_ids)
         self._max_length = max_length
         self._seeds = random.Random(seed)
         self._sequence_ids = count()
@@ -40,6 +43,17 @@ class Core:
     @property
     def is_busy(self) -> bool:
         return bool(self._owners)
+
+    def check(self, params: SamplingParams) -> None:
+        """Refuses what could only fail later. It compiles the grammar, and any thread may call it."""
+        if params.structured_outputs:
+            self._grammars.start(params.structured_outputs)
+        if params.min_tokens and params.allowed_token_ids:
+            stop_ids = {*(() if params.ignore_eos else self._eos_ids), *(params.stop_token_ids or ())}
+            if stop_ids.issuperset(params.allowed_token_ids):
+                raise RequestError(
+                    "allowed_token_ids has only stop tokens, which min_tokens bans.", "min_tokens"
+                )
 
     def add(
         self, request_id: str, prepared: Prepared, params: SamplingParams, arrival_time: float
@@ -54,7 +68,8 @@ class Core:
             sequence = Sequence(
                 next(self._sequence_ids), prepared.prompt, sampling, min(length, self._max_length)
             )
-            completion = Completion(index, params, self._tokenizer, eos_ids)
+            matcher = self._grammars.start(params.structured_outputs) if params.structured_outputs else None
+            completion = Completion(index, params, self._tokenizer, eos_ids, matcher)
             request.sequences.append(sequence)
             request.completions.append(completion)
             self._owners[sequence.id] = request, completion
@@ -73,6 +88,9 @@ class Core:
     def step(self) -> list[Request]:
         """Returns the requests that moved. One that failed has its `error`, and has ended."""
         step, started = self.scheduler.schedule(), time.time()
+        for chunk in step.chunks:
+            if chunk.draw and (matcher := self._owners[chunk.sequence_id][1].matcher):
+                chunk.draw = chunk.draw._replace(allowed=matcher.allowed())
         moved: dict[Request, bool] = {}
         for sequence, sample, error, ended in self.scheduler.commit(step, self._execute(step)):
             if sequence.id not in self._owners:  # a sibling failed
@@ -80,8 +98,9 @@ class Core:
             request, completion = self._owners[sequence.id]
             request.metrics.first_scheduled_time = request.metrics.first_scheduled_time or started
             moved[request] = moved.get(request, False) or sample is not None
-            if error is not None:
-                request.error = EngineError(error)
+            failure: FovealError | None = completion.matcher.error() if completion.matcher else None
+            if failure or error is not None:
+                request.error = failure or EngineError(error)
                 self.abort(request)
             elif sample is not None:
                 completion.accept(sample, is_last=ended)

@@ -24,14 +24,22 @@ class Worker:
 
 
 def load_model(checkpoint: Checkpoint, family: Family, backend: Backend) -> Model:
+    if checkpoint.config.get("quantization_config"):
+        raise CheckpointError(
+            f"{checkpoint.name} has a quantization_config. Only float checkpoints are read."
+        )
     weights = Weights(checkpoint.weight_files(), backend, family.renames)
     needed, free = weights.parameter_count() * backend.weight_bytes, available_bytes(backend.device)
     if needed > free:
-        raise ConfigError(f"{checkpoint.name} needs {needed / 1e9:.2f} GB, but only {free / 1e9:.2f} GB are free.")
+        raise ConfigError(
+            f"{checkpoint.name} needs {needed / 1e9:.2f} GB, but only {free / 1e9:.2f} GB are free."
+        )
     try:
         model = family.model(checkpoint, weights)
     except (KeyError, TypeError, ZeroDivisionError) as error:
-        raise CheckpointError(f"config.json of {checkpoint.name} lacks or misstates a field: {error}") from error
+        raise CheckpointError(
+            f"config.json of {checkpoint.name} lacks or misstates a field: {error}"
+        ) from error
     weights.check_all_read()
     return model
 

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,7 +42,9 @@ def _adjusted(logits: Tensor, draw: Draw) -> Tensor:
     counts_output = generated and (params.presence_penalty or params.frequency_penalty)
     bans_stops = generated < params.min_tokens
     repels = params.repetition_penalty != 1
-    if not (params.logit_bias or repels or counts_output or bans_stops or params.allowed_token_ids):
+    if not (
+        params.logit_bias or repels or counts_output or bans_stops or params.allowed_token_ids or draw.allowed
+    ):
         return logits
 
     def ids(values: Sequence[int]) -> Tensor:
@@ -62,6 +65,9 @@ def _adjusted(logits: Tensor, draw: Draw) -> Tensor:
     if params.allowed_token_ids:
         allowed = ids(params.allowed_token_ids)
         scores = torch.full_like(scores, -torch.inf).index_copy_(0, allowed, scores[allowed])
+    if draw.allowed:
+        bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=len(scores), bitorder="little")
+        scores.masked_fill_(torch.from_numpy(bits == 0).to(scores.device), -torch.inf)
     return scores
 
 

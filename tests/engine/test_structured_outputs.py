@@ -1,0 +1,116 @@
+import json
+import re
+
+import jsonschema
+import pytest
+
+from foveal import LLM, RepetitionDetectionParams, RequestError, SamplingParams, StructuredOutputsParams
+from foveal.engine.repetition import ends_in_a_loop
+from tests.support.engines import bits, greedy, ledger, noise, user
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 6},
+        "size": {"type": "integer", "minimum": 3, "maximum": 40},
+        "tags": {"type": "array", "items": {"enum": ["é", "<image>"]}, "maxItems": 3},
+    },
+    "required": ["name", "size", "tags"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_smolvlm):
+    return LLM(tiny_smolvlm)
+
+
+def answers(llm, **structure):
+    params = SamplingParams(
+        n=6, seed=0, max_tokens=400, structured_outputs=StructuredOutputsParams(**structure)
+    )
+    [output] = llm.chat(user(noise(), "Describe"), params)
+    assert {answer.finish_reason for answer in output.outputs} == {"stop"}
+    return [answer.text for answer in output.outputs]
+
+
+@pytest.mark.parametrize("schema", [SCHEMA, json.dumps(SCHEMA)], ids=["dict", "text"])
+def test_random_weights_still_follow_a_schema(llm, schema):
+    texts = answers(llm, json=schema)
+    assert len(set(texts)) > 1
+    for text in texts:
+        jsonschema.validate(json.loads(text), SCHEMA)
+
+
+def test_json_object(llm):
+    close = llm.get_tokenizer().convert_tokens_to_ids("}")
+    params = greedy(50, logit_bias={close: 100}, structured_outputs={"json_object": True})
+    assert llm.generate("x", params)[0].outputs[0].text == "{}"
+
+
+@pytest.mark.parametrize(
+    ("structure", "pattern"),
+    [
+        ({"regex": r"[0-9]{2}-[a-c]{1,3}"}, r"[0-9]{2}-[a-c]{1,3}"),
+        ({"choice": ["river", "a.b", '"中"', "<end_of_utterance>"]}, r'river|a\.b|"中"|<end_of_utterance>'),
+        ({"grammar": 'root ::= "x" ("a" | "b") "y"'}, "x[ab]y"),
+        ({"grammar": 'start: "[" %json {"type": "boolean"} "]"'}, r"\[(true|false)\]"),
+    ],
+)
+def test_other_forms(llm, structure, pattern):
+    assert all(re.fullmatch(pattern, text) for text in answers(llm, **structure))
+
+
+def test_a_constrained_request_is_the_same_in_a_batch_that_preempts(llm, tiny_smolvlm):
+    params = SamplingParams(seed=3, max_tokens=70, logprobs=2, structured_outputs={"json": SCHEMA})
+    tight = LLM(tiny_smolvlm, kv_cache_memory_bytes=6 * 2**13, max_model_len=80)
+    *_, last = tight.generate(["a", "b", "c", "d"], [greedy(70), greedy(70), greedy(70), params])
+    assert last.metrics.num_preemptions
+    assert bits(last) == bits(llm.generate("d", params)[0])
+
+
+@pytest.mark.parametrize(
+    ("structure", "message"),
+    [
+        ({}, "exactly one"),
+        ({"regex": "a", "choice": ["a"]}, "exactly one"),
+        ({"choice": []}, "at least one"),
+        ({"regex": "(a"}, "structured_outputs"),
+        ({"json": "{"}, "structured_outputs.json"),
+        ({"json": {"type": "colour"}}, "colour"),
+        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"$ref": "#/nowhere"}}, "nowhere"),
+        ({"grammar": "start: missing"}, "missing"),
+        ({"regex": "a" * 2**21}, "exceeds the limit"),
+        ({"ebnf": "a"}, "'ebnf' is not supported"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_bad_grammar_is_refused_before_anything_runs(llm, structure, message):
+    with pytest.raises(RequestError, match=message):
+        llm.generate("x", SamplingParams(structured_outputs=structure))
+    assert ledger(llm) == (0, 0, 0)
+
+
+def test_a_loop_is_stopped_and_named(llm):
+    detection = RepetitionDetectionParams(max_pattern_size=3, min_count=4)
+    [answer] = llm.generate("x", greedy(50, allowed_token_ids=[70], repetition_detection=detection))[
+        0
+    ].outputs
+    assert (answer.token_ids, answer.finish_reason) == ([70] * 4, "repetition")
+
+
+@pytest.mark.parametrize(
+    ("text", "loops"),
+    [
+        ("xababab", True),
+        ("ababa", False),
+        ("abcabcabc", True),
+        ("abcdabcdabcd", False),
+        ("aaa", False),
+        ("abxabab", False),
+    ],
+)
+def test_only_whole_repeats_of_the_given_sizes_count(text, loops):
+    detection = RepetitionDetectionParams(min_pattern_size=2, max_pattern_size=3, min_count=3)
+    assert ends_in_a_loop(list(text.encode()), detection) is loops

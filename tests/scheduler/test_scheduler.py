@@ -1,0 +1,223 @@
+"""Drives the scheduler against a worker that keeps hashes where a real one keeps keys and values.
+
+Each slot's hash covers all the slots before it, so a wrong page, position or unit row anywhere changes
+every later token.
+"""
+
+import zlib
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from foveal import SamplingParams
+from foveal.scheduler.ledger import UnitLedger
+from foveal.scheduler.pages import PagePool
+from foveal.scheduler.scheduler import Budgets, Scheduler
+from foveal.scheduler.sequence import Sequence
+from foveal.step import PAGE_TOKENS, Sample, Sampling, StepResult
+from foveal.units import Prompt, Span, Unit
+
+PAD = 9
+UNITS = [Unit.of(np.full((1, 1, 1, 3), i, np.uint8), rows, rows) for i, rows in enumerate([5, 5, 16, 23])]
+
+
+def prompt_of(*pieces, salt=b""):
+    """From units, and lists of token ids."""
+    ids, spans = [], []
+    for piece in pieces:
+        if isinstance(piece, Unit):
+            spans.append(Span(len(ids), piece))
+        ids += [PAD] * piece.rows if isinstance(piece, Unit) else piece
+    return Prompt(tuple(ids), np.arange(len(ids))[None], tuple(spans), salt)
+
+
+def sequence_of(sequence_id, prompt, new_tokens=1):
+    return Sequence(sequence_id, prompt, Sampling(SamplingParams(), 0), len(prompt.token_ids) + new_tokens)
+
+
+def scheduler_of(pages=64, rows=100, sequences=8, tokens=1000, encode_cost=1000, cache=True):
+    return Scheduler(Budgets(sequences, tokens, encode_cost), PagePool(pages), UnitLedger(rows), cache)
+
+
+class HashingWorker:
+    def __init__(self):
+        self.slots, self.units = {}, {}
+
+    def execute(self, step, failing_units=(), failing_sequences=()):
+        result = StepResult()
+        for digest in step.evict:
+            self.units.pop(digest, None)
+        for unit in step.encode:
+            if unit in failing_units:
+                result.failed_units[unit.digest] = "unit"
+            else:
+                self.units[unit.digest] = unit
+        for chunk in step.chunks:
+            if chunk.sequence_id in failing_sequences or any(
+                r.digest in result.failed_units for r in chunk.unit_rows
+            ):
+                result.failed_sequences[chunk.sequence_id] = "failed"
+                continue
+            inputs = list(chunk.token_ids)
+            for digest, offset, length, at in chunk.unit_rows:
+                assert offset + length <= self.units[digest].rows
+                inputs[at : at + length] = [(digest, offset + row) for row in range(length)]
+            slots = [
+                (chunk.pages[i // PAGE_TOKENS], i % PAGE_TOKENS) for i in range(chunk.start + len(inputs))
+            ]
+            state = zlib.crc32(b"".join(self.slots[slot] for slot in slots[: chunk.start]))
+            for slot, value, position in zip(slots[chunk.start :], inputs, chunk.positions[0], strict=True):
+                self.slots[slot] = repr((state, value, int(position))).encode()
+                state = zlib.crc32(self.slots[slot], state)
+            if chunk.draw:
+                result.samples[chunk.sequence_id] = Sample(state % 1000)
+        return result
+
+
+def run(scheduler, *sequences, worker=None):
+    worker, steps = worker or HashingWorker(), []
+    for sequence in sequences:
+        scheduler.add(sequence)
+    while scheduler.running or scheduler.waiting:
+        steps.append(scheduler.schedule())
+        scheduler.commit(steps[-1], worker.execute(steps[-1]))
+    return steps
+
+
+pieces = st.one_of(st.sampled_from(UNITS), st.sampled_from([[1], [2] * 7, [3] * 16, [PAD] * 5]))
+requests = st.tuples(st.lists(pieces, min_size=1, max_size=4), st.integers(1, 36))
+events = st.lists(
+    st.one_of(
+        st.tuples(st.just("arrive"), st.lists(requests, min_size=1, max_size=3)),
+        st.tuples(st.just("steps"), st.integers(1, 12)),
+        st.tuples(st.sampled_from(["abort", "fail", "fail unit", "interrupt", "forget"]), st.integers(0, 20)),
+    ),
+    min_size=4,
+    max_size=25,
+)
+
+
+@settings(max_examples=300)
+@given(
+    events=events,
+    pages=st.integers(8, 12),
+    rows=st.sampled_from([0, 10, 100]),
+    sequences=st.sampled_from([1, 3, 8]),
+    tokens=st.sampled_from([1, 7, 16, 200]),
+    encode_cost=st.sampled_from([1, 10, 100]),
+    cache=st.booleans(),
+)
+def test_every_request_ends_once_with_its_own_answer_and_nothing_leaks(events, **limits):
+    scheduler, worker = scheduler_of(**limits), HashingWorker()
+    arrived, endings, completed = [], Counter(), []
+
+    def step(**failures):
+        planned = scheduler.schedule()
+        assert planned.chunks or not (scheduler.running or scheduler.waiting), "stalled"
+        assert sum(len(chunk.token_ids) for chunk in planned.chunks) <= limits["tokens"]
+        assert len(planned.encode) <= 1 or sum(unit.cost for unit in planned.encode) <= limits["encode_cost"]
+        assert len(scheduler.running) <= limits["sequences"]
+        for progress in scheduler.commit(planned, worker.execute(planned, **failures)):
+            endings[progress.sequence.id] += progress.ended
+            if progress.ended and not progress.error:
+                completed.append(progress.sequence)
+
+    for kind, value in events:
+        if kind == "arrive":
+            for request, new_tokens in value:
+                arrived.append(sequence_of(len(arrived), prompt_of(*request), new_tokens))
+                scheduler.add(arrived[-1])
+        elif kind == "steps":
+            for _ in range(value):
+                step()
+        elif kind == "abort" and arrived:
+            victim = arrived[value % len(arrived)]
+            scheduler.remove(victim)
+            endings[victim.id] = endings[victim.id] or 1
+        elif kind == "fail":
+            step(failing_sequences=[value % max(1, len(arrived))])
+        elif kind == "fail unit":
+            step(failing_units=[UNITS[value % len(UNITS)]])
+        elif kind == "interrupt":
+            worker.execute(scheduler.schedule())
+        elif kind == "forget":
+            scheduler.pages.forget()
+            scheduler.units.forget()
+    while scheduler.running or scheduler.waiting:
+        step()
+    step()  # delivers the last evictions
+
+    assert [endings[sequence.id] for sequence in arrived] == [1] * len(arrived)
+    assert (scheduler.pages.held, scheduler.units.pinned) == (0, 0)
+    assert sorted(scheduler.pages.allocate() for _ in range(limits["pages"])) == list(range(limits["pages"]))
+    assert set(worker.units.values()) == {unit for unit in UNITS if scheduler.units.has(unit)}
+    assert sum(unit.rows for unit in worker.units.values()) <= limits["rows"]
+    for sequence in completed:
+        alone = sequence_of(0, sequence.prompt, sequence.max_length - len(sequence.prompt.token_ids))
+        run(scheduler_of(), alone)
+        assert sequence.token_ids == alone.token_ids
+
+
+def test_units_under_a_prefix_hit_are_not_encoded_even_if_evicted():
+    scheduler, worker = scheduler_of(rows=0), HashingWorker()
+    run(scheduler, sequence_of(0, prompt_of(UNITS[2], [1] * 5)), worker=worker)
+    second = sequence_of(1, prompt_of(UNITS[2], UNITS[0]))
+    [step] = run(scheduler, second, worker=worker)
+    assert (second.cached_tokens, step.encode) == (16, [UNITS[0]])
+
+
+def test_requests_that_arrive_together_compute_their_common_prefix_once():
+    sequences = [sequence_of(i, prompt_of(UNITS[3], [1] * 10, [i])) for i in range(3)]
+    steps = run(scheduler_of(), *sequences)
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 32, 32]
+    assert sum(len(step.encode) for step in steps) == 1
+
+
+def test_a_stream_gets_a_token_in_every_step_of_another_requests_prompt():
+    stream, long = sequence_of(0, prompt_of([1]), 20), sequence_of(1, prompt_of(*UNITS))
+    steps = run(scheduler_of(tokens=12, encode_cost=1), stream, long)
+    assert len(steps) == 20
+    assert max(len(step.encode) for step in steps) == 1
+
+
+def test_the_newest_is_preempted():
+    old, new = (sequence_of(i, prompt_of([i] * 30), 30) for i in range(2))
+    run(scheduler_of(pages=4), old, new)
+    assert (old.preemptions, new.preemptions) == (0, 1)
+
+
+def test_eviction_takes_the_tail_of_a_prefix_first():
+    scheduler, worker = scheduler_of(pages=4), HashingWorker()
+    first, other, again = (
+        sequence_of(i, prompt_of(ids)) for i, ids in enumerate([[1] * 49, [2] * 17, [1] * 49])
+    )
+    for sequence in (first, other, again):
+        run(scheduler, sequence, worker=worker)
+    assert again.cached_tokens == 32
+
+
+def digest_of(prompt):
+    return sequence_of(0, prompt).page_digest(0)
+
+
+@pytest.mark.parametrize("place", range(32))
+def test_a_page_digest_covers_every_byte_of_a_units_digest(place):
+    plain = Unit(bytes(32), UNITS[2].pixels, 16, 1)
+    changed = Unit(bytes(place) + b"\1" + bytes(31 - place), UNITS[2].pixels, 16, 1)
+    assert digest_of(prompt_of(plain)) != digest_of(prompt_of(changed))
+
+
+def test_a_page_digest_covers_offsets_positions_and_the_salt():
+    unit, base = UNITS[0], prompt_of(UNITS[0], [PAD] * 11)
+    variants = [
+        base,
+        prompt_of([PAD], unit, [PAD] * 10),
+        prompt_of([PAD] * 16),
+        prompt_of(unit, [PAD] * 11, salt=b"x"),
+        Prompt(base.token_ids, base.positions * 2, base.spans),
+    ]
+    assert len({prompt.token_ids for prompt in variants}) == 1
+    assert len(set(map(digest_of, variants))) == len(variants)

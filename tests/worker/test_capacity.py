@@ -1,0 +1,68 @@
+import pytest
+
+from foveal import ConfigError
+from foveal.config import EngineConfig
+from foveal.worker.capacity import plan_capacity
+from foveal.worker.memory import available_host_bytes
+
+GB, PAGE = 2**30, 2**20
+
+
+def plan(positions=8192, free=64 * GB, **options):
+    config = EngineConfig(model="m", **options)
+    return plan_capacity(
+        config, max_positions=positions, page_bytes=PAGE, row_bytes=0, free_bytes=free, on_cpu=True
+    )
+
+
+def test_the_default_is_a_gigabyte_or_one_context_whichever_is_larger():
+    assert (plan().pages, plan().max_length) == (1024, 8192)
+    assert plan(positions=65536).pages == 4096
+
+
+def test_short_memory_shortens_the_context_and_says_so(caplog):
+    capacity = plan(positions=65536, free=GB)
+    assert capacity.pages * PAGE < GB
+    assert capacity.max_length == capacity.pages * 16
+    assert f"only {capacity.max_length} tokens" in caplog.text
+
+
+def test_a_context_that_was_asked_for_is_not_shortened():
+    with pytest.raises(ConfigError, match="max_model_len is 65536"):
+        plan(positions=65536, free=GB, max_model_len=65536)
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 8 * GB),
+        (
+            {
+                "proc/self/cgroup": "0::/pod/job",
+                "sys/fs/cgroup/pod/job/memory.max": "max",
+                "sys/fs/cgroup/pod/job/memory.current": GB,
+                "sys/fs/cgroup/pod/memory.max": 4 * GB,
+                "sys/fs/cgroup/pod/memory.current": 3 * GB,
+                "sys/fs/cgroup/pod/memory.stat": f"anon 5\ninactive_file {GB}",
+            },
+            2 * GB,
+        ),
+        (
+            {  # in a container, the group's own path is not mounted
+                "proc/self/cgroup": "5:cpu:/x\n4:memory:/docker/x",
+                "sys/fs/cgroup/memory/memory.limit_in_bytes": 4 * GB,
+                "sys/fs/cgroup/memory/memory.usage_in_bytes": GB,
+            },
+            3 * GB,
+        ),
+    ],
+    ids=["no cgroup", "version 2", "version 1"],
+)
+def test_available_memory_respects_cgroups(tmp_path, files, expected):
+    for name, content in {
+        "proc/meminfo": f"MemTotal: 1 kB\nMemAvailable: {8 * GB // 1024} kB",
+        **files,
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    assert available_host_bytes(tmp_path) == expected
