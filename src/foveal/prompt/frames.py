@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from foveal import checks
 from foveal.errors import RequestError
@@ -17,7 +18,9 @@ class FrameChoice:
         self._video, self._processor = video, processor
         # vLLM writes -1 for "not set".
         given = {name: options[name] for name in FRAME_OPTIONS & options.keys()}
-        given = {name: value for name, value in given.items() if name in ("start", "end") or value != -1}
+        for name in ("fps", "num_frames"):
+            if isinstance(given.get(name), int | float) and given[name] == -1:
+                del given[name]
         self._fps = checks.number("fps", given["fps"], 1e-6, 1e4) if "fps" in given else None
         self._ceiling = (
             checks.integer("num_frames", given["num_frames"], 1) if "num_frames" in given else None
@@ -34,6 +37,7 @@ class FrameChoice:
                 "num_frames, start and end cannot go with do_sample_frames=False.", "do_sample_frames"
             )
 
+        frames = video.frame_count
         if video.times is None or video.fps is None or video.duration is None:
             rate = self._fps or processor.bare_frames_fps
             self._times: Sequence[float] = [index / rate for index in range(video.frame_count)]
@@ -41,7 +45,9 @@ class FrameChoice:
         else:
             self._times, duration = video.times.tolist(), video.duration
             rate = video.frame_count / video.source_frame_count * video.fps
-        self._timeline = Timeline(video.frame_count, rate, duration)
+            if video.is_encoded:  # lost frames keep their places, or the clip's end would be out of reach
+                frames = max(frames, round(duration * rate))
+        self._timeline = Timeline(frames, rate, duration)
         self._start = checks.number("start", given.get("start", 0), 0)
         if self._start >= duration:
             raise RequestError(
@@ -56,16 +62,30 @@ class FrameChoice:
 
     def clip(self, ceiling: int | None = None) -> Clip:
         """`ceiling` lowers the number of frames further than the options do."""
-        timeline = self._timeline
         if not self._samples:
-            return self._clip(range(timeline.frames), self._fps or timeline.fps)
-        if self._windowed:
-            return self._window(ceiling)
+            return self._every_frame()
+        choose = self._window if self._windowed else self._spread
+        wanted = choose(self._ceiling)
+        if ceiling is None or ceiling >= len(wanted.indices):
+            return wanted
+        return replace(choose(ceiling), thinned_from=len(wanted.indices))
+
+    def _every_frame(self) -> Clip:
+        rate = self._timeline.fps
+        clip = self._clip(range(self._video.frame_count), rate)
+        if self._fps is None or math.isclose(self._fps, rate, rel_tol=0.01):
+            return clip
+        note = f"fps={self._fps:g} has no effect: every frame is taken, and their times give {rate:.3g} fps"
+        return replace(clip, notes=(note,))
+
+    def _spread(self, ceiling: int | None) -> Clip:
+        """By the family's rule, over the whole video."""
+        timeline = self._timeline
         if self._fps is None and self._ceiling is not None:
             count = self._ceiling
         else:
             count = self._processor.count_frames(timeline, self._fps or self._processor.video_fps)
-        count = max(1, min(count, timeline.frames, self._ceiling or count, ceiling or count))
+        count = max(1, min(count, self._video.frame_count, ceiling or count))
         indices = self._processor.spread_frames(timeline, count)
         if self._video.is_encoded:  # its frames need not be evenly spaced
             indices = self._video.frames_at([index / timeline.fps for index in indices])
@@ -78,9 +98,11 @@ class FrameChoice:
         span = self._end - self._start
         rate = self._fps or (self._ceiling / span if self._ceiling else self._processor.video_fps)
         rate = min(rate, self._timeline.fps)
-        ceiling = ceiling or self._ceiling
+        if ceiling is None and self.is_flexible:  # a long window is thinned, not refused
+            ceiling = int(self._video.limits.max_frames)
         while ceiling is not None and len(self._ticks(rate)) > ceiling:
             rate /= 2  # what remains stays on the same clock
+        self._video.limits.check_frames_kept(len(self._ticks(rate)))
         moments = [tick / rate for tick in self._ticks(rate)] or [self._start]
         if self._video.times is None:
             return self._clip([int(moment * self._timeline.fps + _SLACK) for moment in moments], rate)
@@ -94,4 +116,6 @@ class FrameChoice:
     def _clip(self, indices: Sequence[int], rate: float) -> Clip:
         self._video.limits.check_frames_kept(len(indices))
         times = [self._times[index] for index in indices]
-        return Clip(self._video, list(indices), times, rate, self._end - self._start, self._windowed)
+        assumed = self._video.times is None and self._fps is None
+        span = self._end - self._start
+        return Clip(self._video, list(indices), times, rate, span, self._windowed, rate_is_assumed=assumed)

@@ -64,6 +64,14 @@ class Clip:
     rate: float  # chosen frames a second
     duration: float  # of the video, or of the window
     windowed: bool  # if so, a frame's size must not depend on how many were chosen
+    thinned_from: int | None = None  # how many frames there would be, if the context had room
+    rate_is_assumed: bool = False  # the frames came without one
+    notes: tuple[str, ...] = ()
+
+    @property
+    def frames_wanted(self) -> int:
+        """The count to size frames by: were they to grow as they are thinned, no tokens would be saved."""
+        return self.thinned_from or len(self.indices)
 
     def decode(self) -> Iterator[Pixels]:
         return self.video.decode(self.indices)
@@ -79,6 +87,8 @@ class Processor:
 
     markers: ClassVar[Mapping[Modality, Sequence[str]]] = {}
     """What stands for an item in a prompt's text. Chat uses the first spelling."""
+    chat_markers: ClassVar[Mapping[Modality, str]] = {}
+    """What chat writes instead, where a marker needs tokens around it that the template would not add."""
     options: ClassVar[frozenset[str]] = frozenset()
     """The `mm_processor_kwargs` that it reads, apart from those that choose frames."""
     size_hint: ClassVar[str] = ""
