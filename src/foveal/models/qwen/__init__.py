@@ -1,0 +1,21 @@
+"""Qwen2, Qwen2.5 and Qwen3 text models."""
+
+from collections.abc import Callable
+from functools import partial
+
+from foveal.checkpoint import Checkpoint, Json
+from foveal.layers.decoder import Decoder, DecoderConfig
+from foveal.layers.weights import Weights
+from foveal.models.family import Family, Model
+from foveal.models.qwen.config import qwen2_config, qwen3_config
+from foveal.prompt.processor import Processor
+
+
+def _load(parse: Callable[[Json], DecoderConfig], checkpoint: Checkpoint, weights: Weights) -> Model:
+    return Model(Decoder(parse(checkpoint.config), weights["model"], weights["lm_head"]))
+
+
+FAMILIES = {
+    "Qwen2ForCausalLM": Family(Processor, partial(_load, qwen2_config)),
+    "Qwen3ForCausalLM": Family(Processor, partial(_load, qwen3_config)),
+}

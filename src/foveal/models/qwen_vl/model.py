@@ -1,0 +1,150 @@
+"""A tower with 2-D rotary positions over a picture of any size, a merger, and a Qwen decoder."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from foveal.checkpoint import Checkpoint
+from foveal.errors import CheckpointError
+from foveal.layers.decoder import Decoder
+from foveal.layers.mlp import Mlp
+from foveal.layers.rotary import rotary_frequencies
+from foveal.layers.vision import PixelScale, VisionBlock
+from foveal.layers.weights import Weights
+from foveal.models.family import Model
+from foveal.models.qwen_vl.config import PAIR, Generation, TowerConfig, decoder_config
+from foveal.models.qwen_vl.processor import video_settings
+from foveal.ops.backend import Norm, RotaryTable
+from foveal.units import Unit
+
+_EPS = 1e-6
+_CLIP_SCALE = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+
+
+class _Encoder:
+    def __init__(self, config: TowerConfig, checkpoint: Checkpoint, weights: Weights) -> None:
+        self._config, self._ops = config, weights.backend
+        is_third, width = config.generation == "3", config.width
+        self._image_scale = PixelScale.parse(checkpoint.processor_settings(), *_CLIP_SCALE)
+        self._video_scale = PixelScale.parse(video_settings(checkpoint), *(() if is_third else _CLIP_SCALE))
+        kernel = (3, PAIR, config.patch_size, config.patch_size)
+        self._patch = weights.linear("patch_embed.proj", width, kernel, bias=is_third)
+        self._table = weights.tensor("pos_embed.weight", config.table_side**2, width) if is_third else None
+        frequencies = rotary_frequencies(width // config.heads // 2, config.theta)
+        self._rotary = RotaryTable(frequencies.repeat(2), torch.arange(2).repeat_interleave(len(frequencies)))
+        self._blocks = [_block(config, weights[f"blocks.{index}"]) for index in range(config.depth)]
+        self._norm = _norm(config, weights["merger"], "norm" if is_third else "ln_q")
+        self._merger = _merger(config, weights["merger"], norm=None)
+        self._deepstack: dict[int, Mlp] = {}  # by the block whose output it merges
+        for index, block in enumerate(config.deepstack_blocks):
+            scope = weights[f"deepstack_merger_list.{index}"]
+            norm = scope.layer_norm("norm", width * config.merge**2, _EPS)
+            self._deepstack[block] = _merger(config, scope, norm)
+
+    def __call__(self, units: Sequence[Unit]) -> Tensor:
+        # One at a time: a unit is many rows already, and no back end's rounding can then depend on others.
+        return torch.cat([self._encode(unit) for unit in units])
+
+    def _encode(self, unit: Unit) -> Tensor:
+        ops, config = self._ops, self._config
+        rows, columns = (side // config.token_side for side in unit.pixels.shape[1:3])
+        tokens, windows = _window_order(rows, columns, config.window or max(rows, columns))
+        group = config.merge**2
+        order = (tokens[:, None] * group + torch.arange(group)).flatten()
+        window_lengths = (windows * group).tolist()
+
+        places = _patch_places(rows, columns, config.merge)[:, order]
+        rotation = ops.rotation(places, self._rotary)
+        x = ops.linear(ops.take_rows(self._patches(unit), order), self._patch, residual=self._learned(places))
+        side_planes = []
+        for index, block in enumerate(self._blocks):
+            x = block(ops, x, window_lengths if index in config.windowed_blocks else [len(x)], rotation)
+            if index in self._deepstack:
+                side_planes.append(self._deepstack[index](ops, x.view(unit.rows, -1)))
+        merged = self._merger(ops, ops.norm(x, self._norm).view(unit.rows, -1))
+        return ops.take_rows(torch.cat([merged, *side_planes], dim=1), tokens.argsort())
+
+    def _patches(self, unit: Unit) -> Tensor:
+        """[patches, channel * frame * y * x]. An image is a pair of equal frames, of which one is kept."""
+        frames, size = len(unit.pixels), self._config.patch_size
+        scale = self._video_scale if frames == PAIR else self._image_scale
+        patches = scale.patches(self._ops, unit, size, self._config.merge)
+        return patches.view(-1, 3, frames, size * size).expand(-1, -1, PAIR, -1).flatten(1)
+
+    def _learned(self, places: Tensor) -> Tensor | None:
+        """[patches, width], from the table stretched over the unit corner to corner."""
+        if self._table is None:
+            return None
+        side, (height, width) = self._config.table_side, (places.amax(dim=1) + 1).tolist()
+        table = self._table.float().view(1, side, side, -1).permute(0, 3, 1, 2)
+        stretched = functional.interpolate(table, (height, width), mode="bilinear", align_corners=True)
+        by_place = stretched[0].flatten(1).T.to(self._ops.dtype)
+        return self._ops.take_rows(by_place, places[0] * width + places[1])
+
+
+def _patch_places(rows: int, columns: int, merge: int) -> Tensor:
+    """[2, patches]: each patch's row and column, token by token."""
+    places = torch.meshgrid(torch.arange(rows * merge), torch.arange(columns * merge), indexing="ij")
+    return torch.stack(places).view(2, rows, merge, columns, merge).transpose(2, 3).flatten(1)
+
+
+def _window_order(rows: int, columns: int, side: int) -> tuple[Tensor, Tensor]:
+    """The tokens window by window, and how many each window has. Those at the edges are smaller."""
+    across = -(-columns // side)
+    windows = (torch.arange(rows)[:, None] // side * across + torch.arange(columns) // side).flatten()
+    return windows.argsort(stable=True), windows.bincount()
+
+
+def _norm(config: TowerConfig, weights: Weights, name: str) -> Norm:
+    return (weights.rms_norm if config.generation == "2.5" else weights.layer_norm)(name, config.width, _EPS)
+
+
+def _block(config: TowerConfig, weights: Weights) -> VisionBlock:
+    width, inner, mlp = config.width, config.inner_width, weights["mlp"]
+    first, up, last = {
+        "2": ("fc1", None, "fc2"),
+        "2.5": ("gate_proj", "up_proj", "down_proj"),
+        "3": ("linear_fc1", None, "linear_fc2"),
+    }[config.generation]
+    return VisionBlock(
+        norm=_norm(config, weights, "norm1"),
+        qkv=weights.linear("attn.qkv", 3 * width, width, bias=True),
+        heads=config.heads,
+        output=weights.linear("attn.proj", width, width, bias=True),
+        mlp=Mlp(
+            norm=_norm(config, weights, "norm2"),
+            first=mlp.linear(first, inner, width, bias=True),
+            activation=config.activation,
+            up=mlp.linear(up, inner, width, bias=True) if up else None,
+            last=mlp.linear(last, width, inner, bias=True),
+        ),
+    )
+
+
+def _merger(config: TowerConfig, weights: Weights, norm: Norm | None) -> Mlp:
+    """From a token's patches side by side to the decoder's width."""
+    first, last = ("linear_fc1", "linear_fc2") if config.generation == "3" else ("mlp.0", "mlp.2")
+    width = config.width * config.merge**2
+    return Mlp(
+        norm=norm,
+        first=weights.linear(first, width, width, bias=True),
+        activation="gelu",  # `hidden_act` is for the blocks only
+        last=weights.linear(last, config.output_width, width, bias=True),
+    )
+
+
+def load(generation: Generation, checkpoint: Checkpoint, weights: Weights) -> Model:
+    tower = TowerConfig.parse(generation, checkpoint.config)
+    text = decoder_config(generation, checkpoint.config)
+    if tower.output_width != text.width:
+        raise CheckpointError(f"The tower gives {tower.output_width} values a token, not {text.width}.")
+    taps = tower.deepstack_blocks
+    if len(set(taps) & set(range(tower.depth))) != len(taps) or len(taps) > text.depth:
+        raise CheckpointError(
+            f"deepstack_visual_indexes={list(taps)} must name distinct blocks of the tower's {tower.depth}, "
+            f"and no more than the decoder's {text.depth} layers."
+        )
+    decoder = Decoder(text, weights["model"], weights["lm_head"])
+    return Model(decoder, _Encoder(tower, checkpoint, weights["visual"]), planes=1 + len(taps))
