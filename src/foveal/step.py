@@ -73,3 +73,4 @@ class StepResult:
     samples: dict[int, Sample] = field(default_factory=dict)  # by sequence
     failed_sequences: dict[int, str] = field(default_factory=dict)  # with the cause
     failed_units: dict[bytes, str] = field(default_factory=dict)
+    encode_seconds: float = 0.0

@@ -2,52 +2,34 @@
 
 import asyncio
 import os
-import time
 import uuid
 import weakref
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import aclosing
+from dataclasses import dataclass
 from typing import Any, Self
 
 from foveal.engine.base import BaseLLM, refuse_adapters
+from foveal.engine.dispatcher import Dispatcher, Job
+from foveal.engine.intake import Ticket
 from foveal.engine.llm import Conversation, PromptInput
-from foveal.engine.loop_thread import LoopThread
-from foveal.errors import FovealError, RequestError
-from foveal.outputs import RequestOutput
+from foveal.engine.mailbox import Mailbox
+from foveal.errors import RequestError
+from foveal.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from foveal.prompt.items import MediaOptions
 from foveal.prompt.layout import Room
 from foveal.prompt.planner import Planned, Planner
 from foveal.prompt.template import ChatOptions
 from foveal.sampling_params import SamplingParams
 
-_PREPARING_THREADS = 4
+_Outputs = AsyncGenerator[RequestOutput, None]
 
 
-class _Mailbox:
-    """Holds only the newest snapshot, so a slow reader costs no memory and misses nothing."""
-
-    def __init__(self) -> None:
-        self.aborted = False
-        self._loop = asyncio.get_running_loop()
-        self._filled = asyncio.Event()
-        self._newest: RequestOutput | FovealError
-
-    def post(self, update: RequestOutput | FovealError) -> None:
-        """From any thread."""
-        with suppress(RuntimeError):  # the reader's loop has closed
-            self._loop.call_soon_threadsafe(self._put, update)
-
-    def _put(self, update: RequestOutput | FovealError) -> None:
-        self._newest = update
-        self._filled.set()
-
-    async def take(self) -> RequestOutput:
-        await self._filled.wait()
-        self._filled.clear()
-        if isinstance(self._newest, FovealError):
-            raise self._newest
-        return self._newest
+@dataclass(frozen=True)
+class _Stream:
+    ticket: Ticket
+    mailbox: Mailbox
+    start: asyncio.Task[tuple[RequestOutput, _Outputs]]  # ends with the first output
 
 
 class AsyncLLM(BaseLLM):
@@ -58,10 +40,9 @@ class AsyncLLM(BaseLLM):
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         super().__init__(model, **options)
-        self._mailboxes: dict[str, _Mailbox] = {}
-        self._pool = ThreadPoolExecutor(_PREPARING_THREADS, thread_name_prefix="foveal-media")
-        self._loop_thread = LoopThread(self._engine.core)
-        self._shut_down = weakref.finalize(self, _shut_down, self._loop_thread, self._pool)
+        self._streams: dict[str, _Stream] = {}
+        self._dispatcher = Dispatcher(self._engine, os.fspath(model))
+        self._shut_down = weakref.finalize(self, self._dispatcher.close)
 
     def generate(
         self,
@@ -109,16 +90,19 @@ class AsyncLLM(BaseLLM):
 
     async def abort(self, request_id: str) -> None:
         """Its stream ends with the finish reason "abort". An unknown id may just have finished."""
-        if request_id in self._mailboxes:
-            self._mailboxes[request_id].aborted = True
-            await asyncio.wrap_future(self._loop_thread.abort(request_id))
+        if (stream := self._streams.get(request_id)) is None:
+            return
+        if stream.ticket.is_waiting:
+            stream.start.cancel()
+        else:
+            await asyncio.wrap_future(self._dispatcher.loop_thread.abort(stream.mailbox))
 
     async def reset_prefix_cache(self) -> bool:
-        await asyncio.wrap_future(self._loop_thread.call(self._engine.core.scheduler.pages.forget))
+        await asyncio.wrap_future(self._dispatcher.loop_thread.call(self._engine.core.scheduler.pages.forget))
         return True
 
     async def reset_mm_cache(self) -> None:
-        await asyncio.wrap_future(self._loop_thread.call(self._engine.forget_media))
+        await asyncio.wrap_future(self._dispatcher.loop_thread.call(self._engine.forget_media))
 
     def close(self) -> None:
         """Fails the requests in flight, ends the threads, and releases the weights. So does collection."""
@@ -137,27 +121,50 @@ class AsyncLLM(BaseLLM):
         given: SamplingParams | None,
         request_id: str | None,
     ) -> AsyncGenerator[RequestOutput, None]:
-        arrival_time, planner, params = time.time(), self._engine.planner, self._engine.checked(given)
-        request_id = uuid.uuid4().hex if request_id is None else request_id
-        if request_id in self._mailboxes:
-            raise RequestError(f"The request {request_id!r} is still running.", "request_id")
-        mailbox = self._mailboxes[request_id] = _Mailbox()
-        try:
-            preparing = self._pool.submit(lambda: planner.prepare(plan(planner, params.max_tokens)))
-            added = self._loop_thread.add(
-                request_id, await asyncio.wrap_future(preparing), params, arrival_time, mailbox.post
-            )
-            if mailbox.aborted:
-                self._loop_thread.abort(request_id)
-            await asyncio.wrap_future(added)
-            while not (output := await mailbox.take()).finished:
-                yield output
-        finally:
-            del self._mailboxes[request_id]
-            self._loop_thread.abort(request_id)
+        name = uuid.uuid4().hex if request_id is None else request_id
+        if name in self._streams:
+            raise RequestError(f"The request {name!r} is still running.", "request_id")
+        samples, mailbox = given.n if isinstance(given, SamplingParams) else 1, Mailbox(streams=True)
+
+        def make_job() -> Job:
+            params = self._engine.checked(given)
+            return Job(plan(self._engine.planner, params.max_tokens), params)
+
+        async def begin(ticket: Ticket) -> tuple[RequestOutput, _Outputs]:
+            outputs = self._dispatcher.answer(ticket, await ticket.run(make_job), name, mailbox)
+            return await anext(outputs), outputs
+
+        with self._dispatcher.intake.admit() as ticket:
+            # A task of its own, so that `abort` can end the wait without cancelling the reader.
+            start = asyncio.create_task(begin(ticket))
+            self._streams[name] = _Stream(ticket, mailbox, start)
+            try:
+                await asyncio.wait([start])
+                if start.cancelled():
+                    output = _aborted(name, samples, ticket.arrival_time)
+                else:
+                    output, rest = start.result()
+                    async with aclosing(rest):
+                        while not output.finished:
+                            yield output
+                            output = await anext(rest)
+            finally:
+                del self._streams[name]
+                start.cancel()
+                self._dispatcher.loop_thread.abort(mailbox)
         yield output
 
 
-def _shut_down(loop_thread: LoopThread, pool: ThreadPoolExecutor) -> None:
-    pool.shutdown(wait=False)
-    loop_thread.stop()
+def _aborted(request_id: str, samples: int, arrival_time: float) -> RequestOutput:
+    """For a request that never reached the engine."""
+    return RequestOutput(
+        request_id=request_id,
+        prompt=None,
+        prompt_token_ids=[],
+        prompt_logprobs=None,
+        outputs=[CompletionOutput(index, "", [], None, None, "abort", None) for index in range(samples)],
+        finished=True,
+        metrics=RequestMetrics(arrival_time),
+        num_cached_tokens=0,
+        media=[],
+    )

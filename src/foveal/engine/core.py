@@ -31,6 +31,7 @@ class Core:
         seed: int | None,
     ) -> None:
         self.scheduler = scheduler
+        self.encode_seconds = 0.0  # of the last step
         self._execute = execute
         self._tokenizer = tokenizer
         self._eos_ids = eos_ids
@@ -92,7 +93,9 @@ class Core:
             if chunk.draw and (matcher := self._owners[chunk.sequence_id][1].matcher):
                 chunk.draw = chunk.draw._replace(allowed=matcher.allowed())
         moved: dict[Request, bool] = {}
-        for sequence, sample, error, ended in self.scheduler.commit(step, self._execute(step)):
+        result = self._execute(step)
+        self.encode_seconds = result.encode_seconds
+        for sequence, sample, error, ended in self.scheduler.commit(step, result):
             if sequence.id not in self._owners:  # a sibling failed
                 continue
             request, completion = self._owners[sequence.id]

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from foveal.engine.completion import Completion
 from foveal.errors import FovealError
@@ -47,7 +48,7 @@ class Request:
         return RequestOutput(
             request_id=self.id,
             prompt=self.prepared.text,
-            prompt_token_ids=list(self.prepared.prompt.token_ids),
+            prompt_token_ids=self._prompt_token_ids,
             prompt_logprobs=None,
             outputs=[completion.output() for completion in self.completions],
             finished=self.finished,
@@ -55,6 +56,11 @@ class Request:
             num_cached_tokens=self.sequences[0].cached_tokens or 0,
             media=list(self._media_reports()),
         )
+
+    @cached_property
+    def _prompt_token_ids(self) -> list[int]:
+        """One list for all snapshots: a copy for each token would cost more than the rest of them."""
+        return list(self.prepared.prompt.token_ids)
 
     def _media_reports(self) -> list[MediaReport]:
         if self._media is None or self.finished:

@@ -19,6 +19,7 @@ from foveal.errors import MediaError
 from foveal.media.addresses import Resolver, permitted_addresses
 from foveal.media.limits import ByteLimit
 from foveal.media.messages import excerpt
+from foveal.media.scope import current_scope
 
 Connector = Callable[[tuple[str, int], float], socket.socket]
 """From a numeric address with its port, and a timeout, to a connected socket."""
@@ -112,6 +113,7 @@ def _read_body(response: http.client.HTTPResponse, limit: ByteLimit) -> bytes:
     body = io.BytesIO()
     while block := response.read1(2**18):
         limit.check(body.tell() + len(block))
+        current_scope().charge(len(block))
         body.write(block)
     if response.length:
         raise http.client.HTTPException(f"the connection closed {response.length:,} bytes early")
@@ -125,6 +127,7 @@ class _Download:
     network: Network
 
     def seconds_left(self) -> float:
+        current_scope().check()
         left = self.deadline - time.monotonic()
         if left <= 0:
             raise TimeoutError
@@ -179,7 +182,8 @@ class _Download:
             timer.daemon = True
             timer.start()
             try:
-                yield
+                with current_scope().interrupted_by(cut):
+                    yield
             finally:
                 timer.cancel()
                 timer.join()

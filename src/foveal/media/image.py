@@ -18,6 +18,7 @@ from foveal.media.limits import MediaLimits
 from foveal.media.messages import blaming_input
 from foveal.media.orientation import exif_orientation, turn_upright, upright_size
 from foveal.media.pixels import WHITE, Colour, Pixels, checked_colour, depth_notes, flatten, to_eight_bits
+from foveal.media.scope import current_scope
 from foveal.media.sources import MediaAccess, is_encoded_source, open_blob
 
 _REOPENABLE_FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF")
@@ -82,6 +83,7 @@ class _FileImage(Image):
         return digest_of("image file", self._background, self._blob.sha256)
 
     def decode(self) -> Pixels:
+        current_scope().check()
         with blaming_input(f"cannot decode the {self._format} image"), self._blob.open() as file:
             picture = open_reader(file, self._format, self._limits).load()
             if picture.size != (self.width, self.height):

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, fields
 
 from foveal.errors import ConfigError, MediaError
+from foveal.media.scope import current_scope
 
 
 @dataclass(frozen=True)
@@ -81,5 +82,6 @@ class DecodeClock:
         self._since = time.monotonic()
 
     def check(self) -> None:
+        current_scope().check()
         if self._spent + time.monotonic() - self._since > self._allowed:
             raise MediaError(f"reading the video took more than {self._allowed:g} s (decode_seconds)")

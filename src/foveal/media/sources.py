@@ -14,6 +14,7 @@ from foveal.media.formats import sniff_modality
 from foveal.media.inline import decode_base64, decode_data_url, is_base64_media
 from foveal.media.limits import ByteLimit, MediaLimits
 from foveal.media.messages import excerpt
+from foveal.media.scope import current_scope
 
 __all__ = ["EncodedSource", "MediaAccess", "is_encoded_source", "open_blob", "sniff_modality"]
 
@@ -40,6 +41,7 @@ def is_encoded_source(source: object) -> TypeGuard[EncodedSource]:
 
 
 def open_blob(source: EncodedSource, access: MediaAccess, modality: Literal["image", "video"]) -> Blob:
+    current_scope().check()
     limits = access.limits
     on_disk = in_memory = limits.byte_limit(f"max_{modality}_bytes")
     if modality == "video":
@@ -57,7 +59,8 @@ def open_blob(source: EncodedSource, access: MediaAccess, modality: Literal["ima
     if scheme == "data":
         return MemoryBlob(decode_data_url(text, in_memory))
     if scheme in ("http", "https"):
-        return MemoryBlob(fetch(text.rstrip(), access.allowed_domains, in_memory, limits.fetch_seconds))
+        with current_scope().downloading():
+            return MemoryBlob(fetch(text.rstrip(), access.allowed_domains, in_memory, limits.fetch_seconds))
     if scheme == "file":
         return _local_file(_path_of_file_url(text), access, on_disk)
     if scheme is not None:

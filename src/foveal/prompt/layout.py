@@ -13,6 +13,8 @@ from foveal.prompt.processor import Clip, MediaPlan, Placed, Processor
 from foveal.prompt.tokenizer import Tokenizer
 
 _SEAM_TOKENS = 2  # an expansion may tokenise differently beside its neighbours than alone
+_ALWAYS_COUNTED = 2**20  # characters, and tokens
+_CHARACTERS_PER_TOKEN = 32  # far above any text's average
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Room:
 
     max_tokens: int | None = 1
     drop_oldest_media: bool = False
+    only_counting: bool = False  # the prompt will not run, so it may exceed the context
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Fitter:
     max_length: int
 
     def lay_out(self, outline: Outline, items: Sequence[Item], room: Room) -> Layout:
+        check_characters(outline.text or "", self.max_length)
+        limit = max(self.max_length, _ALWAYS_COUNTED) if room.only_counting else self.max_length
         planned = [self._plan(item) for item in items]
         text_tokens = len(outline.fill([None] * len(items), self.tokenizer)[0]) if items else 0
         # A caller who allows a very long answer does not mean to give up the media for it.
@@ -62,17 +67,14 @@ class Fitter:
                 if _tokens(planned) > left:
                     planned[index] = replace(planned[index], dropped=True)
         # Checked before the pads are written out, too: there could be billions.
-        if (
-            sum(slot.rows for entry in planned if not entry.dropped for slot in entry.plan.slots)
-            >= self.max_length
-        ):
+        if sum(slot.rows for entry in planned if not entry.dropped for slot in entry.plan.slots) >= limit:
             raise self._too_long(text_tokens + _tokens(planned), planned)
         token_ids, placed = outline.fill(
             [None if entry.dropped else entry.plan for entry in planned], self.tokenizer
         )
         if not token_ids:
             raise RequestError("The prompt is empty.", "prompt")
-        if len(token_ids) >= self.max_length:
+        if len(token_ids) >= limit:
             raise self._too_long(len(token_ids), planned)
         return Layout(outline, room, planned, token_ids, placed)
 
@@ -127,6 +129,15 @@ class Fitter:
         return PromptTooLongError(
             f"The prompt takes {total} tokens ({', '.join(shares)}), but max_model_len is {self.max_length} "
             f"and the answer needs at least 1. {advice}.",
+            "prompt",
+        )
+
+
+def check_characters(text: str, max_length: int) -> None:
+    """Tokenising takes a hundred bytes a character, so a text that cannot fit is refused unread."""
+    if len(text) > max(_ALWAYS_COUNTED, _CHARACTERS_PER_TOKEN * max_length):
+        raise PromptTooLongError(
+            f"The prompt has {len(text):,} characters, far more than fit in max_model_len ({max_length}).",
             "prompt",
         )
 

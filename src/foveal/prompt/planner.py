@@ -71,6 +71,10 @@ class Planner:
         self._fitter = Fitter(tokenizer, processor, settings.max_length)
         self._compile = lru_cache(maxsize=8)(lambda source: ChatTemplate(source, tokenizer, processor))
 
+    @property
+    def settings(self) -> PlannerSettings:
+        return self._settings
+
     def template(self, source: str | None = None) -> ChatTemplate:
         source = self._settings.chat_template if source is None else checks.text("chat_template", source)
         if source is None:

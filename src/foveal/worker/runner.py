@@ -1,5 +1,6 @@
 """Runs steps. A failure is confined to its request: a batch that fails is retried member by member."""
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
@@ -35,8 +36,10 @@ class Runner:
         result = StepResult()
         for digest in step.evict:
             self._units.pop(digest, None)
+        began = time.perf_counter()
         for unit, cause in _together_or_singly(self._encode, step.encode):
             result.failed_units[unit.digest] = f"Encoding media failed: {cause}"
+        result.encode_seconds = time.perf_counter() - began if step.encode else 0.0
         chunks = []
         for chunk in step.chunks:
             causes = [

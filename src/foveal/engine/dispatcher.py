@@ -1,0 +1,56 @@
+"""Takes planned prompts through decoding and the engine, for `AsyncLLM` and the server alike."""
+
+from collections.abc import AsyncGenerator
+from typing import NamedTuple
+
+from foveal.engine.assembly import Engine
+from foveal.engine.intake import Intake, Ticket
+from foveal.engine.loop_thread import LoopThread
+from foveal.engine.mailbox import Mailbox
+from foveal.engine.statistics import Statistics
+from foveal.outputs import RequestOutput
+from foveal.prompt.planner import Planned
+from foveal.sampling_params import SamplingParams
+
+DEFAULT_MEMORY_BYTES = 2 * 2**30
+
+
+class Job(NamedTuple):
+    planned: Planned
+    params: SamplingParams
+
+
+class Dispatcher:
+    def __init__(self, engine: Engine, model_name: str, memory_bytes: int = DEFAULT_MEMORY_BYTES) -> None:
+        self.statistics = statistics = Statistics(model_name)
+        self.intake = Intake(memory_bytes, engine.planner.settings.access.limits, statistics)
+        self.loop_thread = LoopThread(engine.core, statistics)
+        self._planner = engine.planner
+
+    def close(self) -> None:
+        self.intake.close()
+        self.loop_thread.stop()
+        self._planner.memo.clear()
+
+    async def answer(
+        self, ticket: Ticket, job: Job, request_id: str, mailbox: Mailbox
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Closing this aborts the request. If it does not run to its end, `ticket` must be left too."""
+        prepared, claim = await ticket.prepare(job.planned, self._planner.prepare)
+        ticket.is_waiting = False
+        self.loop_thread.add(request_id, prepared, job.params, ticket.arrival_time, mailbox)
+        del prepared  # the engine drops the pixels when the request ends, however slow its reader is
+        output = None
+        try:
+            output = await mailbox.take()
+            if claim:
+                self.intake.budget.mark_read(claim)
+            while not output.finished:
+                yield output
+                output = await mailbox.take()
+        finally:
+            if output is None or not output.finished:
+                self.loop_thread.abort(mailbox)
+        if claim:
+            self.intake.budget.release(claim)
+        yield output

@@ -1,0 +1,1 @@
+"""The HTTP server. docs/server.md describes its interface."""

@@ -1,0 +1,60 @@
+"""What the server is, and how it is doing."""
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from foveal import __version__
+from foveal.server.service import Service
+from foveal.server.wire import Json, Refusal, json_response
+
+router = APIRouter()
+
+
+@router.get("/health")
+async def health(request: Request) -> Response:
+    """200 while the engine is idle or making progress, and 503 with the cause otherwise."""
+    if trouble := _service(request).dispatcher.loop_thread.trouble():
+        raise Refusal(503, trouble)
+    return Response()
+
+
+@router.get("/version")
+async def version() -> Response:
+    return json_response({"version": __version__})
+
+
+@router.get("/metrics")
+async def metrics(request: Request) -> Response:
+    """In Prometheus's text form."""
+    registry = _service(request).dispatcher.statistics.registry
+    return Response(generate_latest(registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@router.get("/v1/models")
+async def models(request: Request) -> Response:
+    service = _service(request)
+    cards = [_card(service, name) for name in service.settings.model_names]
+    return json_response({"object": "list", "data": cards})
+
+
+@router.get("/v1/models/{name:path}")
+async def model(request: Request, name: str) -> Response:
+    service = _service(request)
+    service.check_model(name)
+    return json_response(_card(service, name or service.name))
+
+
+def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+def _card(service: Service, name: str) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "foveal",
+        "max_model_len": service.max_length,
+        "input_modalities": ["text", *service.planner.processor.markers],
+    }

@@ -1,0 +1,13 @@
+"""The server's own options, beside the engine's."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    model_names: tuple[str, ...]  # replies carry the first
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    max_num_queued_reqs: int = 512
+    max_body_bytes: int = 128 * 2**20
+    request_memory_bytes: int = 2 * 2**30
+    trust_request_chat_template: bool = False

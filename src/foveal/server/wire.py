@@ -1,0 +1,56 @@
+"""How replies, events and errors are spelt."""
+
+import json
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any, TypeAlias
+
+from fastapi import Response
+
+from foveal.engine.budget import OverloadedError
+from foveal.errors import FovealError, RequestError
+from foveal.notices import logger
+
+Json: TypeAlias = dict[str, Any]
+DONE = b"data: [DONE]\n\n"
+
+# In ASCII, since some clients split a stream at every line separator that Unicode has.
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class Refusal(FovealError):
+    """A request is turned away with a status other than 400."""
+
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param = status, param
+
+
+def event(payload: Json, name: str | None = None) -> bytes:
+    heading = f"event: {name}\n" if name else ""
+    return f"{heading}data: {_encode(payload)}\n\n".encode()
+
+
+def json_response(payload: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(_encode(payload), status, headers, "application/json")
+
+
+def describe(error: Exception) -> Json:
+    message, param = str(error), getattr(error, "param", None)
+    if isinstance(error, Refusal):
+        status = error.status
+    elif isinstance(error, FovealError):
+        status = (
+            400 if isinstance(error, RequestError) else 429 if isinstance(error, OverloadedError) else 500
+        )
+    else:
+        logger.error("A request failed.", exc_info=error)
+        status, message = 500, "The server failed; its log has the cause."
+    kind = HTTPStatus(status).phrase.title().replace(" ", "").removesuffix("Error") + "Error"
+    return {"message": message, "type": kind, "param": param, "code": status}
+
+
+def error_response(error: Exception) -> Response:
+    described = describe(error)
+    headers = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(described["code"])
+    return json_response({"error": described}, described["code"], headers)
