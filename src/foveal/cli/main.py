@@ -9,13 +9,14 @@ import click
 from foveal.cli.ask import ask
 from foveal.cli.chat import chat
 from foveal.cli.serve import serve
+from foveal.cli.verify import verify
 from foveal.errors import FovealError
 from foveal.notices import logger
 
 _INTERRUPTED = 130
 
 
-@click.group(commands=[ask, chat, serve], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(commands=[ask, chat, serve, verify], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="foveal")
 def cli() -> None:
     """Runs vision-language models."""

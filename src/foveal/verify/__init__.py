@@ -1,0 +1,1 @@
+"""Compares a checkpoint in foveal with the same checkpoint in transformers, stage by stage."""

@@ -1,0 +1,60 @@
+"""Runs one side and then the other, so that only one model is ever in memory."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from foveal.checkpoint import Checkpoint
+from foveal.config import EngineConfig
+from foveal.errors import ConfigError
+from foveal.layers.weights import Weights
+from foveal.models.registry import family_of
+from foveal.ops.torch_backend import TorchBackend
+from foveal.verify import stages
+from foveal.verify.cases import Case, drawn_cases
+from foveal.verify.reference import Reference, pixels_in
+from foveal.verify.stages import Finding
+from foveal.verify.trace import Trace, trace_cases
+from foveal.worker.memory import available_bytes
+
+
+def compare(config: EngineConfig, given: Sequence[Case]) -> list[tuple[Case, Finding]]:
+    """A text case comes first: if it passes, a later fault lies with the media."""
+    checkpoint = Checkpoint(config.model, config.revision, config.hf_overrides)
+    family = family_of(checkpoint)
+    processor = family.processor(checkpoint)
+    reference = Reference(config, checkpoint, processor)
+    _check_memory(checkpoint)
+    cases = [Case("text"), *(given or drawn_cases(processor.markers))]
+    traces = trace_cases(config, family, cases, chat=reference.has_chat_template)
+    gc.collect()  # the engine may be held by cycles
+    model, float32 = reference.load_model(), config.dtype == "float32"
+    return [(trace.case, found) for trace in traces for found in _findings(reference, model, trace, float32)]
+
+
+def _findings(reference: Reference, model: Any, trace: Trace, float32: bool) -> Iterator[Finding]:
+    try:
+        inputs = reference.inputs(trace)
+    except ValueError as error:
+        raise ConfigError(
+            f"{trace.case.name}: transformers refuses it with these options: {error}"
+        ) from error
+    yield stages.token_ids(trace.prompt.token_ids, inputs["input_ids"][0].tolist(), reference.spelled)
+    if trace.source:
+        ours = pixels_in(reference.packed(trace, as_levels=True))
+        yield stages.pixels(ours, pixels_in(inputs), at_our_size=reference.takes_our_size(trace.source))
+    outputs = reference.outputs(model, trace, inputs)
+    if trace.source:
+        yield stages.vision_features(trace.features, outputs.features, float32=float32)
+    yield stages.logits(trace.logits, outputs.logits, float32=float32)
+
+
+def _check_memory(checkpoint: Checkpoint) -> None:
+    """Before foveal's turn, which may take minutes."""
+    needed = Weights(checkpoint.weight_files(), TorchBackend()).parameter_count() * torch.float32.itemsize
+    if needed > (free := available_bytes(torch.device("cpu"))):
+        raise ConfigError(
+            f"In float32, {checkpoint.name} needs {needed / 1e9:.2f} GB, but {free / 1e9:.2f} GB are free."
+        )

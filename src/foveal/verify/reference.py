@@ -1,0 +1,177 @@
+"""The same checkpoint in transformers: float32, on the CPU, and with no remote code."""
+
+import copy
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from transformers.image_processing_backends import TorchvisionBackend
+
+from foveal.checkpoint import Checkpoint
+from foveal.config import EngineConfig
+from foveal.engine.assembly import given_template
+from foveal.errors import CheckpointError
+from foveal.media.sources import MediaAccess
+from foveal.media.video import open_video
+from foveal.prompt.processor import Clip, Processor
+from foveal.verify.trace import Decoded, Trace
+
+_hf: Any = transformers  # its automatic classes are untyped
+_LEVELS = {"do_rescale": False, "do_normalize": False}  # pixels stay 0..255
+_PIXEL_KEYS = ("pixel_values", "pixel_values_videos")
+
+
+class Outputs(NamedTuple):
+    features: list[Tensor]  # for each span, [rows, planes * width]
+    logits: Tensor
+
+
+class Reference:
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, ours: Processor) -> None:
+        """Loads no weights."""
+        self._folder, self._ours = checkpoint.folder, ours
+        self._auto = _hf.AutoModelForImageTextToText if ours.markers else _hf.AutoModelForCausalLM
+        self._config = _config_of(checkpoint, self._auto)
+        own_vocabulary = config.tokenizer in (None, config.model)
+        vocabulary = checkpoint if own_vocabulary else Checkpoint(str(config.tokenizer))
+        self._processor = self._tokenizer = _hf.AutoTokenizer.from_pretrained(
+            vocabulary.folder, trust_remote_code=False
+        )
+        if ours.markers:
+            self._processor = _hf.AutoProcessor.from_pretrained(self._folder, trust_remote_code=False)
+        self._template = given_template(config.chat_template)
+        if ours.markers and not own_vocabulary:
+            self._processor.tokenizer = self._tokenizer
+            self._template = self._template or self._tokenizer.chat_template
+        # The other options choose frames, which has been done by the time that transformers sees them.
+        given = config.mm_processor_kwargs or {}
+        self._options = {name: given[name] for name in ours.options if given.get(name) is not None}
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._template or self._processor.chat_template)
+
+    def spelled(self, token_id: int) -> str:
+        return repr(self._tokenizer.decode([token_id]))
+
+    def takes_our_size(self, source: Decoded) -> bool:
+        """Whether foveal sized a video by a rule that transformers lacks, such as Qwen's for files."""
+        if source.clip is None:
+            return False
+        known = self._processor.video_processor.valid_kwargs.__annotations__
+        options = {name: value for name, value in self._options.items() if name in known}
+        handed_over = open_video(source.frames, MediaAccess(limits=source.clip.video.limits))
+        plain = replace(source.clip, video=handed_over, windowed=False, thinned_from=None)
+        return self._ours.plan_video(plain, options).size != source.size
+
+    def inputs(self, trace: Trace) -> Mapping[str, Any]:
+        """What transformers makes of the case by itself, with pixels as levels."""
+        if not self.has_chat_template:
+            return dict(self._tokenizer(trace.case.text, return_tensors="pt"))
+        text = trace.case.text
+        content: Any = text if self._processor is self._tokenizer else [{"type": "text", "text": text}]
+        settings: dict[str, Any] = {}
+        if source := trace.source:
+            options, frames = {**copy.deepcopy(self._options), **_LEVELS}, _channels_first(source.frames)
+            if self.takes_our_size(source):
+                resizer, (width, height) = self._processor.video_processor, source.size
+                size = _hf.image_utils.SizeDict(height=height, width=width)
+                frames = TorchvisionBackend.resize(resizer, frames, size, resizer.resample)
+                options["do_resize"] = False
+            if source.clip:
+                options |= {"video_metadata": [[_metadata(source.clip)]], "do_sample_frames": False}
+            kind = "video" if source.clip else "image"
+            content.insert(0, {"type": kind, kind: frames if source.clip else frames[0]})
+            settings["processor_kwargs"] = options
+        return dict(
+            self._processor.apply_chat_template(
+                [{"role": "user", "content": content}],
+                chat_template=self._template,
+                add_generation_prompt=True,
+                tokenize=True,
+                return_dict=True,
+                return_tensors="pt",
+                **settings,
+            )
+        )
+
+    def packed(self, trace: Trace, *, as_levels: bool) -> Mapping[str, Any]:
+        """foveal's resized pixels in the layout that transformers' model reads."""
+        if trace.source is None:
+            return {}
+        units = [span.unit.pixels for span in trace.prompt.spans]
+        options = {"do_resize": False, "return_tensors": "pt", **(_LEVELS if as_levels else {})}
+        if trace.source.clip:
+            frames = _channels_first([frame for unit in units for frame in unit])
+            return dict(self._processor.video_processor(videos=[frames], do_sample_frames=False, **options))
+        if hasattr(self._processor.image_processor, "do_image_splitting"):
+            options["do_image_splitting"] = False
+        return dict(
+            self._processor.image_processor([[_channels_first(unit)[0] for unit in units]], **options)
+        )
+
+    def load_model(self) -> Any:
+        if not sys.stderr.isatty():
+            _hf.logging.disable_progress_bar()
+        return self._auto.from_pretrained(
+            self._folder,
+            config=self._config,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            use_safetensors=True,
+        ).eval()
+
+    @torch.no_grad()
+    def outputs(self, model: Any, trace: Trace, inputs: Mapping[str, Any]) -> Outputs:
+        """On foveal's ids and pixels, so that a fault in either is not counted again."""
+        ids = torch.tensor([[*trace.prompt.token_ids, *trace.answer[:-1]]])
+        arguments = {**inputs, **self.packed(trace, as_levels=False)}
+        arguments |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if "mm_token_type_ids" in arguments:
+            arguments["mm_token_type_ids"] = torch.tensor(self._processor.create_mm_token_type_ids(ids))
+        # Towers are called in many ways, but all of them end in the text decoder's arguments.
+        seen: dict[str, Any] = {}
+        with model.get_decoder().register_forward_pre_hook(
+            lambda *call: seen.update(call[2]), with_kwargs=True
+        ):
+            logits = model(**arguments, use_cache=False, logits_to_keep=len(trace.answer)).logits[0]
+        spans = trace.prompt.spans
+        if not spans:
+            return Outputs([], logits)
+        embeddings = torch.cat([seen["inputs_embeds"][0, span.start : span.end] for span in spans])
+        planes = torch.cat([embeddings, *(seen.get("deepstack_visual_embeds") or ())], dim=1)
+        return Outputs(list(torch.split(planes, [span.unit.rows for span in spans])), logits)
+
+
+def pixels_in(inputs: Mapping[str, Any]) -> Tensor:
+    pixels: Tensor = next(inputs[key] for key in _PIXEL_KEYS if key in inputs)
+    return pixels.float()
+
+
+def _config_of(checkpoint: Checkpoint, auto: Any) -> Any:
+    """From foveal's copy of config.json, which has the overrides in it."""
+    fields, known = copy.deepcopy(dict(checkpoint.config)), _hf.CONFIG_MAPPING
+    if fields.get("model_type") not in known or known[fields["model_type"]] not in auto._model_mapping:
+        raise CheckpointError(
+            f"{checkpoint.name} cannot be verified: transformers {_hf.__version__} has no implementation of "
+            f"{' or '.join(fields['architectures'])} to compare with, and remote code is never run."
+        )
+    return known[fields["model_type"]].from_dict(fields)
+
+
+def _metadata(clip: Clip) -> dict[str, Any]:
+    """transformers takes a time to be index / fps, and the rate to be fps times the share of frames taken."""
+    fps = clip.video.fps or clip.rate
+    total = len(clip.times) * fps / clip.rate if clip.windowed else clip.video.source_frame_count
+    indices = [round(moment * fps, 6) for moment in clip.times]
+    return {"fps": fps, "duration": clip.duration, "frames_indices": indices, "total_num_frames": total}
+
+
+def _channels_first(frames: Any) -> Tensor:
+    """[frames, 3, height, width]. Left to guess, transformers misreads a picture that is 3 pixels tall."""
+    return torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2)
