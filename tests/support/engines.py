@@ -8,6 +8,7 @@ import PIL.Image
 import torch
 
 from foveal import SamplingParams
+from foveal.step import Sample
 from foveal.worker import runner
 
 
@@ -40,13 +41,20 @@ def bits(output):
 
 
 @contextmanager
-def recorded_logits():
-    """Collects the whole row of logits behind every token that any engine samples."""
+def recorded_logits(forced=None):
+    """Collects the whole row of logits behind every token that any engine samples.
+
+    With `forced`, a request answers those tokens, so that a near tie cannot send it down another path.
+    """
     rows, sample = [], runner.sample
 
     def record(logits, draw):
         rows.append(logits.clone())
-        return sample(logits, draw)
+        return (
+            sample(logits, draw)
+            if forced is None
+            else Sample(forced[len(draw.token_ids) - draw.prompt_length])
+        )
 
     with mock.patch.object(runner, "sample", record):
         yield rows

@@ -1,0 +1,90 @@
+import io
+import subprocess
+import sys
+from dataclasses import fields
+
+import pytest
+
+from foveal import LLM, SamplingParams
+from foveal.cli.ask import ask
+from foveal.cli.main import main
+from foveal.config import EngineConfig
+from foveal.notices import logger
+from tests.support.engines import noise, user
+from tests.support.media_fixtures import counter_clip
+
+
+@pytest.fixture
+def foveal(monkeypatch, capsys, tmp_path):
+    """Runs the command in a folder with a picture and a clip, and gives its status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(logger, "handlers", [])
+    noise().save("a photo.PNG")
+    (tmp_path / "clip.dat").write_bytes(counter_clip(25))
+
+    def run(*arguments, typed=""):
+        logger.handlers.clear()
+        monkeypatch.setattr(sys, "argv", ["foveal", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+def answer(folder, messages):
+    return LLM(folder).chat(messages, SamplingParams(temperature=0, max_tokens=6))[0].outputs[0].text.lstrip()
+
+
+def test_ask_answers_about_images_and_videos(foveal, tiny_smolvlm):
+    status, out, err = foveal(
+        "ask", "a photo.PNG", "clip.dat", "What?", "-m", tiny_smolvlm, "--max-tokens", 6
+    )
+    assert (status, out) == (0, answer(tiny_smolvlm, user(noise(), {"video": "clip.dat"}, "What?")) + "\n")
+    assert err == "foveal: the answer was cut off by --max-tokens.\n"
+
+
+def test_chat_keeps_its_history_and_outlives_errors(foveal, tiny_smolvlm):
+    typed = (
+        "/attach missing.png\n/attach a photo.PNG\nOne\n" + "~" * 2000 + "\nTwo\n/clear\nTwo\n/quit\nThree\n"
+    )
+    status, out, err = foveal("chat", "-m", tiny_smolvlm, "--max-tokens", 6, typed=typed)
+    first = answer(tiny_smolvlm, user(noise(), "One"))
+    second = answer(
+        tiny_smolvlm, [*user(noise(), "One"), {"role": "assistant", "content": first}, *user("Two")]
+    )
+    assert (status, out) == (0, f"{first}\n{second}\n{answer(tiny_smolvlm, user('Two'))}\n")
+    assert "missing.png is not a file" in err
+    assert "max_model_len is 1024" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.jpg", "What?"], "missing.jpg is not a file"),
+        (["a photo.PNG"], "put a question after it"),
+        (["What?", "--temperature", "-1"], "temperature must be"),
+        (["What?", "--mm-processor-kwargs", "{"], "not valid JSON"),
+        (["What?", "--quantization", "awq"], "quantization"),
+        (["What?", "-m", "."], "has no config.json"),
+        (["What?", "-m", "./no/such/folder"], "is no folder"),
+        (["a photo.PNG", "What?", "--max-model-len", "50"], "image 1: "),
+    ],
+)
+def test_an_error_is_one_line(foveal, tiny_smolvlm, arguments, message):
+    status, out, err = foveal("ask", "-m", tiny_smolvlm, *arguments)
+    assert (bool(status), out, err.count("\n")) == (True, "", 1)
+    assert message in err
+
+
+def test_every_engine_option_has_a_flag():
+    assert {field.name for field in fields(EngineConfig)} <= {flag.name for flag in ask.params}
+
+
+def test_help_needs_no_torch_and_answering_no_transformers(tiny_llama):
+    script = (
+        "import sys, foveal.cli.main; assert 'torch' not in sys.modules;"
+        "foveal.LLM(sys.argv[1]).generate('x'); assert 'transformers' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script, tiny_llama], check=True)
