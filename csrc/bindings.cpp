@@ -11,7 +11,6 @@ using namespace nb::literals;
 
 NB_MODULE(_native, module) {
   module.attr("PAGE_TOKENS") = kPageTokens;
-  module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
 
   nb::enum_<Activation>(module, "Activation")
       .value("NONE", Activation::kNone)
@@ -41,14 +40,17 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::vector<int64_t>&, const std::vector<int64_t>&,
                     std::vector<std::vector<int32_t>>>());
 
+  nb::class_<Adapter>(module, "Adapter")
+      .def(nb::init<const std::vector<std::tuple<int64_t, Matrix, Matrix>>&>());
+
   nb::class_<Program>(module, "Program")
       .def(nb::init<const InstructionSet&>())
       .def("norm", &Program::norm, "input"_a, output, "norm"_a)
       .def("linear", &Program::linear, "input"_a, output, "weight"_a, "bias"_a.none(), "norm"_a.none(),
-           "activation"_a, "up"_a.none(), "up_bias"_a.none(), "residual"_a.none())
+           "activation"_a, "up"_a.none(), "up_bias"_a.none(), "residual"_a.none(), "site"_a, "up_site"_a)
       .def("attention", &Program::attention, "query"_a, "key"_a, "value"_a, output, "heads"_a,
            "query_lengths"_a, "key_lengths"_a, "rotation"_a.none())
       .def("paged_attention", &Program::paged_attention, "qkv"_a, output, "cache"_a.noconvert(), "heads"_a,
            "kv_heads"_a, "rotation"_a, "query_norm"_a.none(), "key_norm"_a.none())
-      .def("run", &Program::run, "rows"_a, "sequences"_a.none(), "threads"_a);
+      .def("run", &Program::run, "rows"_a, "sequences"_a.none(), "adapters"_a, "threads"_a);
 }

@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "team.h"
 
@@ -17,6 +18,8 @@ constexpr int kPageTokens = 16;   // tokens in a page of the KV cache
 constexpr int kMaxHeadDim = 256;  // a head is scaled as one group
 constexpr int kRunTokens = 24;    // query tokens in one task of paged attention
 constexpr int kRunQueries = 96;   // queries in one task of tower attention
+
+constexpr int kMaxRank = 1536;  // of an adapter's update to one matrix, fused parts together
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -66,6 +69,22 @@ struct LinearOp {
   Packed weight, up;
   const float *bias, *up_bias;
   Activation activation;
+  int64_t site, up_site;  // where adapters keep their updates to the two matrices; -1 for nowhere
+};
+
+// An adapter adds `expand` times `shrink` to a matrix.
+struct LowRank {
+  Packed shrink, expand;
+};
+
+// Neighbouring rows that use one adapter.
+struct AdapterRun {
+  int64_t first, count;
+  std::span<const LowRank> updates;  // by site; empty matrices where there is none
+
+  const LowRank* at(int64_t site) const {
+    return site >= 0 && site < std::ssize(updates) && updates[site].shrink.values ? &updates[site] : nullptr;
+  }
 };
 
 // At most kGroup neighbouring keys of one segment.
@@ -94,11 +113,6 @@ struct TokenRun {
   const int32_t* pages;
 };
 
-struct TokenRuns {
-  const TokenRun* runs = nullptr;
-  int64_t count = 0;
-};
-
 struct PagedAttentionOp {
   Rows<const float> qkv;       // [rows, (heads + 2 * kv_heads) * head_dim]
   Rows<const float> rotation;  // [rows, head_dim]
@@ -117,9 +131,9 @@ struct InstructionSet {
   int columns;  // of a weight panel
   void (*pack)(const Packed&, Rows<const float> source, int64_t first, int64_t count, Member&);
   void (*norm)(const NormOp&, int64_t rows, Member&);
-  void (*linear)(const LinearOp&, int64_t rows, Member&);
+  void (*linear)(const LinearOp&, int64_t rows, std::span<const AdapterRun>, Member&);
   void (*attention)(const AttentionOp&, Member&);
-  void (*paged_attention)(const PagedAttentionOp&, TokenRuns, Member&);
+  void (*paged_attention)(const PagedAttentionOp&, std::span<const TokenRun>, Member&);
   ScratchSize (*linear_scratch)(const LinearOp&);
   ScratchSize (*attention_scratch)(const AttentionOp&);
   ScratchSize (*paged_attention_scratch)(const PagedAttentionOp&);

@@ -37,6 +37,24 @@ Sequences::Sequences(const std::vector<int64_t>& starts, const std::vector<int64
   }
 }
 
+Adapter::Adapter(const std::vector<std::tuple<int64_t, Matrix, Matrix>>& updates) {
+  for (const auto& [site, shrink, expand] : updates) {
+    require(site >= 0 && site < 1 << 20, "no such site");
+    require(shrink.packed().outputs == expand.packed().inputs && expand.packed().inputs <= kMaxRank,
+            "an update's matrices must agree on a rank of at most 1536");
+    require(&shrink.kernels() == &expand.kernels() && is_packed_for(shrink.kernels()),
+            "an adapter's matrices must be packed alike");
+    matrices_.push_back(shrink);
+    matrices_.push_back(expand);
+    by_site_.resize(std::max<size_t>(by_site_.size(), site + 1));
+    by_site_[site] = {shrink.packed(), expand.packed()};
+  }
+}
+
+bool Adapter::is_packed_for(const InstructionSet& kernels) const {
+  return matrices_.empty() || &matrices_.front().kernels() == &kernels;
+}
+
 template <class T>
 Rows<T> Program::hold(const Array2<T>& array, int64_t rows, int64_t width, const char* name) {
   held_.push_back(std::make_shared<Array2<T>>(array));
@@ -73,13 +91,13 @@ void Program::norm(const Input& input, const Output& output, const NormArguments
   const NormOp op{hold(input, rows, width, "input"), hold(output, rows, width, "output"), width,
                   hold(std::optional(norm), width)};
   add(rows, {},
-      [op, kernel = kernels_.norm](int64_t count, TokenRuns, Member& member) { kernel(op, count, member); });
+      [op, kernel = kernels_.norm](const Step& step, Member& member) { kernel(op, step.rows, member); });
 }
 
 void Program::linear(const Input& input, const Output& output, const Matrix& weight,
                      const std::optional<Vector>& bias, const std::optional<NormArguments>& norm,
                      Activation activation, const Matrix* up, const std::optional<Vector>& up_bias,
-                     const std::optional<Input>& residual) {
+                     const std::optional<Input>& residual, int64_t site, int64_t up_site) {
   const int64_t rows = length(input), inputs = weight.packed().inputs, outputs = weight.packed().outputs;
   require(!up || (up->packed().inputs == inputs && up->packed().outputs == outputs),
           "a gate and its up projection differ in shape");
@@ -93,11 +111,13 @@ void Program::linear(const Input& input, const Output& output, const Matrix& wei
       .bias = hold(bias, outputs),
       .up_bias = hold(up_bias, outputs),
       .activation = activation,
+      .site = site,
+      .up_site = up_site,
   };
-  add(rows, kernels_.linear_scratch(op),
-      [op, kernel = kernels_.linear](int64_t count, TokenRuns, Member& member) {
-        kernel(op, count, member);
-      });
+  sites_.insert(sites_.end(), {{site, outputs, inputs}, {up_site, outputs, inputs}});
+  add(rows, kernels_.linear_scratch(op), [op, kernel = kernels_.linear](const Step& step, Member& member) {
+    kernel(op, step.rows, step.adapters, member);
+  });
 }
 
 void Program::attention(const Input& query, const Input& key, const Input& value, const Output& output,
@@ -141,7 +161,7 @@ void Program::attention(const Input& query, const Input& key, const Input& value
       .query_run_count = std::ssize(*query_runs),
   };
   add(queries, kernels_.attention_scratch(op),
-      [op, kernel = kernels_.attention](int64_t, TokenRuns, Member& member) { kernel(op, member); });
+      [op, kernel = kernels_.attention](const Step&, Member& member) { kernel(op, member); });
 }
 
 void Program::paged_attention(const Input& qkv, const Output& output, const Array2<uint8_t>& cache, int heads,
@@ -168,20 +188,35 @@ void Program::paged_attention(const Input& qkv, const Output& output, const Arra
   };
   cache_pages_ = std::min(cache_pages_.value_or(length(cache)), length(cache));
   add(rows, kernels_.paged_attention_scratch(op),
-      [op, kernel = kernels_.paged_attention](int64_t, TokenRuns runs, Member& member) {
-        kernel(op, runs, member);
+      [op, kernel = kernels_.paged_attention](const Step& step, Member& member) {
+        kernel(op, step.tokens, member);
       });
 }
 
-void Program::run(int64_t rows, const Sequences* sequences, int threads) const {
+void Program::run(int64_t rows, const Sequences* sequences, const std::vector<AdapterRows>& adapters,
+                  int threads) const {
   require(rows >= 0 && rows <= max_rows_, "the program was made for fewer rows");
   if (cache_pages_) {
     require(sequences && sequences->rows() == rows, "the sequences must cover the rows exactly");
     require(sequences->highest_page() < *cache_pages_, "a page lies outside the cache");
   }
-  const TokenRuns runs = sequences ? sequences->runs() : TokenRuns{};
+  std::vector<AdapterRun> runs;
+  for (const auto& [first, count, adapter] : adapters) {
+    const int64_t done = runs.empty() ? 0 : runs.back().first + runs.back().count;
+    require(first >= done && count >= 1 && first <= rows - count,
+            "adapters' rows must ascend within the batch");
+    require(adapter && adapter->is_packed_for(kernels_),
+            "the adapter was packed for another instruction set");
+    runs.push_back({first, count, adapter->updates()});
+    for (const Site& site : sites_) {
+      const LowRank* update = runs.back().at(site.index);
+      require(!update || (update->shrink.inputs == site.inputs && update->expand.outputs == site.outputs),
+              "an adapter's update does not fit its matrix");
+    }
+  }
+  const Step step{rows, sequences ? sequences->runs() : std::span<const TokenRun>{}, runs};
   run_team(threads, scratch_, [&](Member& member) {
-    for (const Op& op : ops_) op(rows, runs, member);
+    for (const Op& op : ops_) op(step, member);
   });
 }
 

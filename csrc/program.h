@@ -23,7 +23,7 @@ class Sequences {
             std::vector<std::vector<int32_t>> pages);
   Sequences(const Sequences&) = delete;
 
-  TokenRuns runs() const { return {runs_.data(), static_cast<int64_t>(runs_.size())}; }
+  std::span<const TokenRun> runs() const { return runs_; }
   int64_t rows() const { return rows_; }
   int64_t highest_page() const { return highest_page_; }
 
@@ -33,6 +33,21 @@ class Sequences {
   int64_t rows_ = 0, highest_page_ = -1;
 };
 
+// A LoRA adapter's updates, as (site, shrink, expand).
+class Adapter {
+ public:
+  explicit Adapter(const std::vector<std::tuple<int64_t, Matrix, Matrix>>& updates);
+
+  std::span<const LowRank> updates() const { return by_site_; }
+  bool is_packed_for(const InstructionSet& kernels) const;
+
+ private:
+  std::vector<Matrix> matrices_;
+  std::vector<LowRank> by_site_;
+};
+
+using AdapterRows = std::tuple<int64_t, int64_t, const Adapter*>;  // first row, count, adapter
+
 class Program {
  public:
   explicit Program(const InstructionSet& kernels) : kernels_(kernels) {}
@@ -41,7 +56,7 @@ class Program {
   void linear(const Input& input, const Output& output, const Matrix& weight,
               const std::optional<Vector>& bias, const std::optional<NormArguments>& norm,
               Activation activation, const Matrix* up, const std::optional<Vector>& up_bias,
-              const std::optional<Input>& residual);
+              const std::optional<Input>& residual, int64_t site, int64_t up_site);
   void attention(const Input& query, const Input& key, const Input& value, const Output& output, int heads,
                  const std::vector<int64_t>& query_lengths, const std::vector<int64_t>& key_lengths,
                  const std::optional<Input>& rotation);
@@ -50,10 +65,19 @@ class Program {
                        const std::optional<NormArguments>& key_norm);
 
   // Runs each op on its first `rows` rows. `attention` always covers all of its segments.
-  void run(int64_t rows, const Sequences* sequences, int threads) const;
+  void run(int64_t rows, const Sequences* sequences, const std::vector<AdapterRows>& adapters,
+           int threads) const;
 
  private:
-  using Op = std::function<void(int64_t rows, TokenRuns, Member&)>;
+  struct Step {
+    int64_t rows;
+    std::span<const TokenRun> tokens;
+    std::span<const AdapterRun> adapters;
+  };
+  struct Site {
+    int64_t index, outputs, inputs;
+  };
+  using Op = std::function<void(const Step&, Member&)>;
 
   void add(int64_t rows, ScratchSize scratch, Op op);
   template <class T>
@@ -65,6 +89,7 @@ class Program {
   const InstructionSet& kernels_;
   std::vector<Op> ops_;
   std::vector<std::shared_ptr<const void>> held_;  // all that the ops point into
+  std::vector<Site> sites_;
   ScratchSize scratch_;
   int64_t max_rows_ = std::numeric_limits<int64_t>::max();
   std::optional<int64_t> cache_pages_;  // of the smallest cache

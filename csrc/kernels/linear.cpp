@@ -8,39 +8,65 @@ namespace {
 // Rows that are rounded together and then meet every panel. Their int16 copy should stay in L2.
 constexpr int kBlockRows = 96;
 
-struct Scratch {
-  float* normalized;      // [inputs]
-  int16_t* values;        // [tiles, chunks, kTileRows, kChunk]
-  float* scales;          // [groups, kBlockRows]
-  float *sums, *up_sums;  // [kBlockRows, kColumns]
+// A block's rows as a left operand.
+struct Rounded {
+  int16_t* values;  // [tiles, chunks, kTileRows, kChunk]
+  float* scales;    // [groups, kBlockRows]
+  int64_t padded_width;
 
-  Scratch(Carver&& memory, const Packed& weight)
-      : normalized(memory.take<float>(weight.inputs)),
-        values(memory.take<int16_t>(kBlockRows * weight.padded_inputs())),
-        scales(memory.take<float>(kBlockRows * weight.groups())),
-        sums(memory.take<float>(kBlockRows * kColumns)),
-        up_sums(memory.take<float>(kBlockRows * kColumns)),
-        bytes(memory.used()) {}
-  size_t bytes;
+  Rounded(Carver& memory, int64_t width)
+      : values(memory.take<int16_t>(kBlockRows * round_up(width, kChunk))),
+        scales(memory.take<float>(kBlockRows * ceil_div(width, kGroup))),
+        padded_width(round_up(width, kChunk)) {}
+
+  int16_t* at(int row, int64_t group) const {
+    const int in_tile = row % kTileRows;
+    return values + (row - in_tile) * padded_width + group * kGroup * kTileRows + in_tile * kChunk;
+  }
+
+  void set_group(int row, int64_t group, const float* x, int count) const {
+    scales[group * kBlockRows + row] = quantize(x, count, at(row, group), kTileChunk);
+  }
 };
 
-int group_size(const Packed& weight, int64_t group) {
-  return static_cast<int>(std::min<int64_t>(kGroup, weight.inputs - group * kGroup));
+struct Scratch {
+  Rounded inputs;
+  Rounded shrunk, up_shrunk;  // the inputs after an adapter's first matrix
+  float* normalized;          // [inputs]
+  float *sums, *up_sums;      // [kBlockRows, kColumns]
+  float* shrunk_group;        // [kBlockRows, kGroup]
+  size_t bytes;
+
+  Scratch(Carver&& memory, const Packed& weight)
+      : inputs(memory, weight.inputs),
+        shrunk(memory, kMaxRank),
+        up_shrunk(memory, kMaxRank),
+        normalized(memory.take<float>(weight.inputs)),
+        sums(memory.take<float>(kBlockRows * kColumns)),
+        up_sums(memory.take<float>(kBlockRows * kColumns)),
+        shrunk_group(memory.take<float>(kBlockRows * kGroup)),
+        bytes(memory.used()) {}
+};
+
+struct Block {
+  int64_t first;
+  int rows;
+};
+
+int group_size(int64_t width, int64_t group) {
+  return static_cast<int>(std::min<int64_t>(kGroup, width - group * kGroup));
 }
 
-void quantize_block(const LinearOp& op, int64_t first_row, int rows, const Scratch& scratch) {
+void quantize_block(const LinearOp& op, Block block, const Scratch& scratch) {
   const Packed& weight = op.weight;
-  for (int row = 0; row < rows; ++row) {
-    const float* x = op.input[first_row + row];
+  for (int row = 0; row < block.rows; ++row) {
+    const float* x = op.input[block.first + row];
     if (op.norm.weight) {
       normalize(op.norm, x, weight.inputs, scratch.normalized);
       x = scratch.normalized;
     }
-    const int in_tile = row % kTileRows;
-    int16_t* out = scratch.values + (row - in_tile) * weight.padded_inputs() + in_tile * kChunk;
     for (int64_t group = 0; group < weight.groups(); ++group) {
-      scratch.scales[group * kBlockRows + row] = quantize(x + group * kGroup, group_size(weight, group),
-                                                          out + group * kGroup * kTileRows, kTileChunk);
+      scratch.inputs.set_group(row, group, x + group * kGroup, group_size(weight.inputs, group));
     }
   }
 }
@@ -60,36 +86,63 @@ struct StreamedPanel {
   }
 };
 
-void multiply_panel(const Packed& weight, int64_t panel, int rows, const Scratch& scratch, float* sums) {
-  std::fill_n(sums, rows * kColumns, 0.f);
+// Adds the products of the rows from `begin` to `end` with one panel to `sums`.
+void add_panel(const Packed& weight, int64_t panel, const Rounded& left, int begin, int end,
+               Rows<float> sums) {
   for (int64_t group = 0; group < weight.groups(); ++group) {
     const Panel right{weight.panel_values(panel) + group * kGroup * kColumns};
     const float* column_scales = weight.panel_scales(panel) + group * kColumns;
-    const int chunks = ceil_div(group_size(weight, group), kChunk);
-    for (int first = 0; first < rows; first += kTileRows) {
-      const int16_t* left = scratch.values + first * weight.padded_inputs() + group * kGroup * kTileRows;
-      const float* row_scales = scratch.scales + group * kBlockRows + first;
-      float* tile_sums = sums + first * kColumns;
+    const int chunks = ceil_div(group_size(weight.inputs, group), kChunk);
+    for (int first = begin; first < end; first = round_up(first + 1, kTileRows)) {
+      const int rows = std::min<int>(end, round_up(first + 1, kTileRows)) - first;
+      const float* row_scales = left.scales + group * kBlockRows + first;
+      const Rows<float> tile_sums{sums[first], sums.stride};
       const auto add = [=](int row, Floats low, Floats high) {
-        float* out = tile_sums + row * kColumns;
+        float* out = tile_sums[row];
         const Floats scale = splat(row_scales[row]);
         store(out, fma(low * load(column_scales), scale, load(out)));
         store(out + kLanes, fma(high * load(column_scales + kLanes), scale, load(out + kLanes)));
       };
       // Only the first tile waits for memory: the rest find this group's weights in L1.
-      if (first == 0) {
-        multiply_tile(rows, left, chunks, StreamedPanel{right}, add);
+      if (first == begin) {
+        multiply_tile(rows, left.at(first, group), chunks, StreamedPanel{right}, add);
       } else {
-        multiply_tile(rows - first, left, chunks, right, add);
+        multiply_tile(rows, left.at(first, group), chunks, right, add);
       }
     }
   }
 }
 
-void finish_panel(const LinearOp& op, int64_t panel, int64_t first_row, int rows, const Scratch& scratch) {
+// Calls visit(update, begin, end) for each run of the block's rows whose adapter updates `site`.
+template <class Visit>
+void for_updates(std::span<const AdapterRun> runs, int64_t site, Block block, Visit visit) {
+  for (const AdapterRun& run : runs) {
+    const int64_t begin = std::max<int64_t>(run.first - block.first, 0);
+    const int64_t end = std::min<int64_t>(run.first + run.count - block.first, block.rows);
+    if (begin < end && run.at(site)) visit(*run.at(site), begin, end);
+  }
+}
+
+void shrink_block(std::span<const AdapterRun> runs, int64_t site, Block block, const Scratch& scratch,
+                  const Rounded& shrunk) {
+  for_updates(runs, site, block, [&](const LowRank& update, int begin, int end) {
+    const Rows<float> sums{scratch.shrunk_group, kGroup};
+    for (int64_t group = 0; group < update.expand.groups(); ++group) {
+      const int count = group_size(update.expand.inputs, group);
+      for (int row = begin; row < end; ++row) std::fill_n(sums[row], round_up(count, kColumns), 0.f);
+      for (int column = 0; column < count; column += kColumns) {
+        const int64_t panel = (group * kGroup + column) / kColumns;
+        add_panel(update.shrink, panel, scratch.inputs, begin, end, {sums.data + column, kGroup});
+      }
+      for (int row = begin; row < end; ++row) shrunk.set_group(row, group, sums[row], count);
+    }
+  });
+}
+
+void finish_panel(const LinearOp& op, int64_t panel, Block block, const Scratch& scratch) {
   const int64_t first_column = panel * kColumns;
   const int64_t columns = std::min<int64_t>(kColumns, op.weight.outputs - first_column);
-  for (int row = 0; row < rows; ++row) {
+  for (int row = 0; row < block.rows; ++row) {
     for (int64_t i = 0; i < columns; i += kLanes) {
       const int64_t column = first_column + i, left = columns - i;
       Floats y = load(scratch.sums + row * kColumns + i);
@@ -99,8 +152,8 @@ void finish_panel(const LinearOp& op, int64_t panel, int64_t first_row, int rows
         const Floats up = load(scratch.up_sums + row * kColumns + i);
         y *= op.up_bias ? up + load_some(op.up_bias + column, left) : up;
       }
-      if (op.residual) y += load_some(op.residual[first_row + row] + column, left);
-      store_some(op.output[first_row + row] + column, y, left);
+      if (op.residual) y += load_some(op.residual[block.first + row] + column, left);
+      store_some(op.output[block.first + row] + column, y, left);
     }
   }
 }
@@ -114,7 +167,7 @@ void pack(const Packed& weight, Rows<const float> source, int64_t first, int64_t
       for (int64_t group = 0; group < weight.groups(); ++group) {
         int16_t* out = weight.panel_values(panel) + group * kGroup * kColumns + 2 * column;
         weight.panel_scales(panel)[group * kColumns + column] =
-            quantize_column(source[row] + group * kGroup, group_size(weight, group), out, kColumns);
+            quantize_column(source[row] + group * kGroup, group_size(weight.inputs, group), out, kColumns);
       }
     }
   });
@@ -126,21 +179,33 @@ void norm(const NormOp& op, int64_t rows, Member& member) {
 
 ScratchSize linear_scratch(const LinearOp& op) { return {.each = Scratch(Carver(), op.weight).bytes}; }
 
-void linear(const LinearOp& op, int64_t rows, Member& member) {
+void linear(const LinearOp& op, int64_t rows, std::span<const AdapterRun> adapters, Member& member) {
   const Scratch scratch(Carver(member.scratch()), op.weight);
   const int64_t blocks = ceil_div(rows, kBlockRows), panels = op.weight.panels();
   const int64_t tiles = ceil_div(rows, kTileRows);
-  int64_t block_held = -1;
+  int64_t held = -1;
   member.share(blocks * panels, [&](int64_t task) {
-    const int64_t block = task / panels, panel = task % panels;
-    const int64_t first_row = tiles * block / blocks * kTileRows;  // even blocks, of whole tiles
-    const int count = std::min(rows, tiles * (block + 1) / blocks * kTileRows) - first_row;
+    const int64_t index = task / panels, panel = task % panels;
+    const int64_t first = tiles * index / blocks * kTileRows;  // even blocks, of whole tiles
+    const Block block{first,
+                      static_cast<int>(std::min(rows, tiles * (index + 1) / blocks * kTileRows) - first)};
     // A thread rounds the rows that it needs itself, which is cheaper than waiting for the others.
-    if (block != block_held) quantize_block(op, first_row, count, scratch);
-    block_held = block;
-    multiply_panel(op.weight, panel, count, scratch, scratch.sums);
-    if (op.up.values) multiply_panel(op.up, panel, count, scratch, scratch.up_sums);
-    finish_panel(op, panel, first_row, count, scratch);
+    if (index != held) {
+      held = index;
+      quantize_block(op, block, scratch);
+      shrink_block(adapters, op.site, block, scratch, scratch.shrunk);
+      shrink_block(adapters, op.up_site, block, scratch, scratch.up_shrunk);
+    }
+    const auto multiply = [&](const Packed& weight, int64_t site, const Rounded& shrunk, float* sums) {
+      std::fill_n(sums, block.rows * kColumns, 0.f);
+      add_panel(weight, panel, scratch.inputs, 0, block.rows, {sums, kColumns});
+      for_updates(adapters, site, block, [&](const LowRank& update, int begin, int end) {
+        add_panel(update.expand, panel, shrunk, begin, end, {sums, kColumns});
+      });
+    };
+    multiply(op.weight, op.site, scratch.shrunk, scratch.sums);
+    if (op.up.values) multiply(op.up, op.up_site, scratch.up_shrunk, scratch.up_sums);
+    finish_panel(op, panel, block, scratch);
   });
 }
 

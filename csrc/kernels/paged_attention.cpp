@@ -153,15 +153,13 @@ ScratchSize paged_attention_scratch(const PagedAttentionOp& op) {
   return {.each = ceil_div(kRunTokens * int64_t{op.heads / op.kv_heads}, kTileRows) * sizeof(QueryTile)};
 }
 
-void paged_attention(const PagedAttentionOp& op, TokenRuns tokens, Member& member) {
+void paged_attention(const PagedAttentionOp& op, std::span<const TokenRun> runs, Member& member) {
   const Kernel kernel(op);
   QueryTile* tiles = reinterpret_cast<QueryTile*>(member.scratch());
-  const int64_t tasks = op.kv_heads * tokens.count;
+  const int64_t tasks = op.kv_heads * runs.size();
+  member.share(tasks, [&](int64_t task) { kernel.write(runs[task % runs.size()], task / runs.size()); });
   member.share(tasks,
-               [&](int64_t task) { kernel.write(tokens.runs[task % tokens.count], task / tokens.count); });
-  member.share(tasks, [&](int64_t task) {
-    kernel.attend(tokens.runs[task % tokens.count], task / tokens.count, tiles);
-  });
+               [&](int64_t task) { kernel.attend(runs[task % runs.size()], task / runs.size(), tiles); });
 }
 
 }  // namespace foveal::FOVEAL_ISA

@@ -7,9 +7,9 @@ namespace foveal::FOVEAL_ISA {
 
 void pack(const Packed&, Rows<const float> source, int64_t first, int64_t count, Member&);
 void norm(const NormOp&, int64_t rows, Member&);
-void linear(const LinearOp&, int64_t rows, Member&);
+void linear(const LinearOp&, int64_t rows, std::span<const AdapterRun>, Member&);
 void attention(const AttentionOp&, Member&);
-void paged_attention(const PagedAttentionOp&, TokenRuns, Member&);
+void paged_attention(const PagedAttentionOp&, std::span<const TokenRun>, Member&);
 ScratchSize linear_scratch(const LinearOp&);
 ScratchSize attention_scratch(const AttentionOp&);
 ScratchSize paged_attention_scratch(const PagedAttentionOp&);

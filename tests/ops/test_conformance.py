@@ -8,7 +8,7 @@ or 1.3e-5 |a||b| where one element reaches 32,767 first. ROUNDING is six such de
 import pytest
 import torch
 
-from foveal.ops.backend import Batch, Heads, Linear, Norm, RotaryTable
+from foveal.ops.backend import AdapterRows, Batch, Heads, Linear, LowRank, Norm, RotaryTable
 from foveal.ops.torch_backend import TorchBackend
 
 ROUNDING = 8e-5
@@ -99,6 +99,28 @@ def test_activations_over_their_whole_range(backend, activation):
         return ops.linear(torch.zeros(1, 1), layer, activation=activation)
 
     torch.testing.assert_close(run(backend), run(reference), atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize("rank", [1, 16, 40, 300])
+def test_linear_with_adapters_on_some_rows(backend, rank):
+    x, weights = normal(130, 300), normal(2, 45, 300) / 17
+    adapters = [
+        {site: LowRank(normal(size, 300) / 17, normal(45, size) / size**0.5) for site in sites}
+        for size, sites in [(rank, [0, 2]), (3, [2, 7])]
+    ]
+
+    def run(ops, x, runs):
+        gate, up = (Linear(ops.pack(weight), site=site) for weight, site in zip(weights, [0, 2], strict=True))
+        with ops.adapting(
+            [AdapterRows(first, length, ops.pack_adapter(adapters[i])) for first, length, i in runs]
+        ):
+            return ops.linear(x, gate, activation="silu", up=up)
+
+    runs = [(1, 1, 0), (2, 9, 1), (20, 85, 0), (110, 999, 1)]
+    actual = run(backend, x, runs)
+    assert_close_overall(actual, run(reference, x, runs))
+    assert torch.equal(actual[11:20], run(backend, x[11:20], []))
+    assert torch.equal(actual[70:73], run(backend, x[70:73], [(0, 3, 0)]))
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1e25])

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from foveal.ops import _native
-from foveal.ops.backend import Batch, Heads, Linear, Norm
+from foveal.ops.backend import AdapterRows, Batch, Heads, Linear, LowRank, Norm
 from foveal.step import PAGE_TOKENS
 from tests.support.threads import threads
 
@@ -65,7 +65,13 @@ def test_shapes_that_would_leave_a_buffer_are_refused(backend):
             x, cache, heads, Batch([start], [count], [pages], torch.ones(rotation_rows, 2))
         )
 
+    def adapted(shrink=(2, 8), expand=(4, 2), first=0):
+        adapter = backend.pack_adapter({0: LowRank(torch.ones(shrink), torch.ones(expand))})
+        with backend.adapting([AdapterRows(first, 1, adapter)]):
+            backend.linear(x, Linear(layer.weight, site=0))
+
     paged()
+    adapted()
     for message, call in [
         ("input must have the shape", lambda: backend.linear(x[:, :7], layer)),
         ("residual must have the shape", lambda: backend.linear(x, layer, residual=x[:2, :4])),
@@ -76,6 +82,9 @@ def test_shapes_that_would_leave_a_buffer_are_refused(backend):
         ("overruns the rows", lambda: backend.attention(x, x, x, 2, [3], [4])),
         ("divide the width", lambda: backend.attention(x, x, x, 3, [3], [3])),
         ("at most 256", lambda: backend.attention(*torch.ones(3, 1, 258), 1, [1], [1])),
+        ("does not fit", lambda: adapted(shrink=(2, 9))),
+        ("agree on a rank", lambda: adapted(expand=(4, 3))),
+        ("must ascend", lambda: adapted(first=-1)),
         ("overruns its pages", lambda: paged(start=14)),
         ("cover the rows", lambda: paged(count=4)),
         ("outside the cache", lambda: paged(pages=(2,))),

@@ -8,7 +8,6 @@ _Array: TypeAlias = NDArray[Any]
 _Norm: TypeAlias = tuple[_Array, _Array | None, float, bool]
 
 PAGE_TOKENS: int
-MAX_HEAD_DIM: int
 
 class Activation(enum.Enum):
     NONE = 0
@@ -37,6 +36,9 @@ class Sequences:
         self, starts: Sequence[int], counts: Sequence[int], pages: Sequence[Sequence[int]], /
     ) -> None: ...
 
+class Adapter:
+    def __init__(self, updates: Sequence[tuple[int, Matrix, Matrix]], /) -> None: ...
+
 class Program:
     def __init__(self, kernels: InstructionSet, /) -> None: ...
     def norm(self, input: _Array, output: _Array, norm: _Norm) -> None: ...
@@ -51,6 +53,8 @@ class Program:
         up: Matrix | None,
         up_bias: _Array | None,
         residual: _Array | None,
+        site: int,
+        up_site: int,
     ) -> None: ...
     def attention(
         self,
@@ -74,4 +78,10 @@ class Program:
         query_norm: _Norm | None,
         key_norm: _Norm | None,
     ) -> None: ...
-    def run(self, rows: int, sequences: Sequences | None, threads: int) -> None: ...
+    def run(
+        self,
+        rows: int,
+        sequences: Sequences | None,
+        adapters: Sequence[tuple[int, int, Adapter]],
+        threads: int,
+    ) -> None: ...

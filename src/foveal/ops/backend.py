@@ -1,16 +1,17 @@
 """The op list. Activations are [rows, width], with the rows of all requests or units packed together."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
 Packed: TypeAlias = Any
-"""A weight matrix or a layer's cache, in a form that only the back end that made it can read."""
+"""A weight matrix, an adapter or a layer's cache, in a form that only the back end that made it can read."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,20 @@ class Norm:
 class Linear:
     weight: Packed
     bias: Tensor | None = None
+    site: int = -1  # its number among the layers that adapters can update
+
+
+class LowRank(NamedTuple):
+    """Adds `expand @ shrink` to a layer's weight."""
+
+    shrink: Tensor  # [rank, inputs]
+    expand: Tensor  # [outputs, rank]
+
+
+class AdapterRows(NamedTuple):
+    first: int
+    length: int
+    adapter: Packed
 
 
 @dataclass(frozen=True)
@@ -60,10 +75,27 @@ class Backend(ABC):
     device: torch.device
     dtype: torch.dtype  # of activations
     weight_bytes: int  # of one packed weight
+    _adapted: Sequence[AdapterRows] = ()
 
     @abstractmethod
     def pack(self, *parts: Tensor) -> Packed:
         """Copies [outputs, inputs] of any float type, one part below another, for `linear` and `embed`."""
+
+    @abstractmethod
+    def pack_adapter(self, updates: Mapping[int, LowRank]) -> Packed:
+        """Takes an adapter's updates, by site."""
+
+    @contextmanager
+    def adapting(self, runs: Sequence[AdapterRows]) -> Iterator[None]:
+        """Within this, `linear` adds these adapters' updates to these rows, so models need not know of them.
+
+        The runs ascend. They may reach past an op's last row: a tower's ops differ in their rows.
+        """
+        self._adapted = runs
+        try:
+            yield
+        finally:
+            self._adapted = ()
 
     @abstractmethod
     def new_cache(self, pages: int, heads: Heads) -> Packed:

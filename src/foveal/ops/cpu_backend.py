@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -13,7 +13,18 @@ from torch import Tensor
 
 # After torch, so that the kernels bind to the OpenMP runtime that torch has loaded.
 from foveal.ops import _native
-from foveal.ops.backend import Activation, Backend, Batch, Forward, Heads, Linear, Norm, RotaryTable
+from foveal.ops.backend import (
+    Activation,
+    AdapterRows,
+    Backend,
+    Batch,
+    Forward,
+    Heads,
+    Linear,
+    LowRank,
+    Norm,
+    RotaryTable,
+)
 from foveal.ops.buffers import BufferPool
 
 Array: TypeAlias = NDArray[Any]
@@ -51,8 +62,19 @@ class _Eager:
     def new_rows(self, rows: int, width: int) -> Array:
         return self._pool.take(rows, width)
 
-    def finish(self, program: _native.Program, output: Array, batch: Batch | None = None) -> Tensor:
-        program.run(len(output), _sequences(batch) if batch else None, torch.get_num_threads())
+    def finish(
+        self,
+        program: _native.Program,
+        output: Array,
+        batch: Batch | None = None,
+        adapted: Sequence[AdapterRows] = (),
+    ) -> Tensor:
+        program.run(
+            len(output),
+            _sequences(batch) if batch else None,
+            _within(len(output), adapted),
+            torch.get_num_threads(),
+        )
         return torch.from_numpy(output)
 
 
@@ -80,7 +102,13 @@ class _Recorder(_Eager):
         self._buffers[buffer.ctypes.data] = buffer
         return buffer
 
-    def finish(self, program: _native.Program, output: Array, batch: Batch | None = None) -> Tensor:
+    def finish(
+        self,
+        program: _native.Program,
+        output: Array,
+        batch: Batch | None = None,
+        adapted: Sequence[AdapterRows] = (),
+    ) -> Tensor:
         tensor = torch.from_numpy(output)
         weakref.finalize(tensor, self._free[output.shape].append, output)
         return tensor
@@ -98,8 +126,20 @@ class CpuBackend(Backend):
         self._mode = _Eager(self._kernels)
 
     def pack(self, *parts: Tensor) -> _Matrix:
+        return self._pack(self._slabs, *parts)
+
+    def pack_adapter(self, updates: Mapping[int, LowRank]) -> _native.Adapter:
+        slabs = _native.Slabs()  # its own, which go when it does
+        return _native.Adapter(
+            [
+                (site, self._pack(slabs, shrink).native, self._pack(slabs, expand).native)
+                for site, (shrink, expand) in updates.items()
+            ]
+        )
+
+    def _pack(self, slabs: _native.Slabs, *parts: Tensor) -> _Matrix:
         outputs, inputs = sum(map(len, parts)), parts[0].shape[1]
-        matrix = _native.Matrix(self._kernels, self._slabs, outputs, inputs)
+        matrix = _native.Matrix(self._kernels, slabs, outputs, inputs)
         first = 0
         for rows in (rows for part in parts for rows in torch.split(part, max(1, _PACKED_AT_ONCE // inputs))):
             staged = torch.from_numpy(self._mode.new_rows(len(rows), inputs)).copy_(rows)
@@ -146,8 +186,10 @@ class CpuBackend(Backend):
             up.weight.native if up else None,
             _vector(up.bias) if up else None,
             None if residual is None else mode.read(residual),
+            layer.site,
+            up.site if up else -1,
         )
-        return mode.finish(program, output)
+        return mode.finish(program, output, adapted=self._adapted)
 
     def rotation(self, positions: Tensor, table: RotaryTable) -> Tensor:
         output = torch.empty(positions.shape[1], 2 * len(table.frequencies), dtype=torch.float32)
@@ -220,7 +262,7 @@ class CpuBackend(Backend):
                 return forward(x, batch)
             np.copyto(inputs[:rows], x.numpy())
             np.copyto(rotation[:rows], batch.rotation.numpy())
-            program.run(rows, _sequences(batch), torch.get_num_threads())
+            program.run(rows, _sequences(batch), _within(rows, self._adapted), torch.get_num_threads())
             return torch.from_numpy(outputs[:rows])
 
         return replay
@@ -232,6 +274,10 @@ def _vector(vector: Tensor | None) -> Array | None:
 
 def _norm_arguments(norm: Norm) -> tuple[Array, Array | None, float, bool]:
     return norm.weight.numpy(), _vector(norm.bias), norm.eps, norm.centered
+
+
+def _within(rows: int, runs: Sequence[AdapterRows]) -> list[tuple[int, int, _native.Adapter]]:
+    return [(first, min(length, rows - first), adapter) for first, length, adapter in runs if first < rows]
 
 
 def _sequences(batch: Batch) -> _native.Sequences:

@@ -1,13 +1,13 @@
 """The ops in plain PyTorch. This back end defines what is correct, and runs on any device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foveal.ops.backend import Activation, Backend, Batch, Heads, Linear, Norm, RotaryTable
+from foveal.ops.backend import Activation, Backend, Batch, Heads, Linear, LowRank, Norm, RotaryTable
 from foveal.step import PAGE_TOKENS
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -28,6 +28,9 @@ class TorchBackend(Backend):
 
     def pack(self, *parts: Tensor) -> Tensor:
         return torch.cat([part.to(self.device, self.dtype) for part in parts])
+
+    def pack_adapter(self, updates: Mapping[int, LowRank]) -> dict[int, LowRank]:
+        return {site: LowRank(*map(self.pack, update)) for site, update in updates.items()}
 
     def new_cache(self, pages: int, heads: Heads) -> Tensor:
         shape = (pages * PAGE_TOKENS, 2, heads.key_value, heads.dim)  # a key and a value in each slot
@@ -58,12 +61,19 @@ class TorchBackend(Backend):
     ) -> Tensor:
         if norm is not None:
             x = self.norm(x, norm)
-        y = functional.linear(x, layer.weight, layer.bias)
+        y = self._product(x, layer)
         if activation is not None:
             y = _ACTIVATIONS[activation](y)
         if up is not None:
-            y = y * functional.linear(x, up.weight, up.bias)
+            y = y * self._product(x, up)
         return y if residual is None else y + residual
+
+    def _product(self, x: Tensor, layer: Linear) -> Tensor:
+        y = functional.linear(x, layer.weight, layer.bias)
+        for first, length, adapter in self._adapted:
+            if (update := adapter.get(layer.site)) is not None:
+                y[first : first + length] += x[first : first + length] @ update.shrink.T @ update.expand.T
+        return y
 
     def rotation(self, positions: Tensor, table: RotaryTable) -> Tensor:
         angles = positions[table.axes].T.float() * table.frequencies

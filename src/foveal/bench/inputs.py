@@ -1,0 +1,53 @@
+"""Inputs that no cache has seen, and that are the same for every contestant."""
+
+import io
+import random
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import PIL.ImageDraw
+import PIL.ImageOps
+
+# Each is one token in the usual vocabularies.
+_WORDS = ("cloud", "forest", "harbor", "light", "number", "orange", "road", "silver", "summer", "village")
+
+
+class Inputs:
+    def __init__(self, seed: int, photo: Path | None, photo_size: tuple[int, int]) -> None:
+        self._random = random.Random(seed)
+        self._photo, self._photo_size = photo, photo_size
+
+    def words(self, count: int) -> str:
+        return " ".join(self._random.choices(_WORDS, k=count))
+
+    def photo(self) -> bytes:
+        return _encoded(self._picture(self._photo_size), "JPEG")
+
+    def screenshots(self) -> tuple[bytes, bytes]:
+        """A page, and the same page with a few words typed into one tile."""
+        page = PIL.Image.new("RGB", (2048, 1536), "white")
+        pen = PIL.ImageDraw.Draw(page)
+        for top in range(0, page.height, 48):
+            pen.text((8, top), self.words(50), "black", font_size=18)
+        before = _encoded(page, "PNG")
+        pen.text((700, 745), self.words(3), "red", font_size=18)
+        return before, _encoded(page, "PNG")
+
+    def frames(self, count: int) -> Sequence[bytes]:
+        return [_encoded(self._picture((640, 360)), "JPEG") for _ in range(count)]
+
+    def _picture(self, size: tuple[int, int]) -> PIL.Image.Image:
+        noise = np.random.default_rng(self._random.getrandbits(32))
+        if self._photo is None:
+            blots = PIL.Image.fromarray(noise.integers(0, 256, (size[1] // 16, size[0] // 16, 3), np.uint8))
+            return blots.resize(size, PIL.Image.Resampling.BICUBIC)
+        with PIL.Image.open(self._photo) as photo:
+            return PIL.ImageOps.fit(photo.convert("RGB"), size, bleed=noise.uniform(0, 0.2))
+
+
+def _encoded(picture: PIL.Image.Image, kind: str) -> bytes:
+    file = io.BytesIO()
+    picture.save(file, kind, quality=90)
+    return file.getvalue()

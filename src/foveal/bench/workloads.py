@@ -1,0 +1,97 @@
+"""What is timed. A workload asks its questions of any contestant, and gives one figure."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from foveal.bench.inputs import Inputs
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    image: bytes | None = None
+    frames: Sequence[bytes] = ()
+    tokens: int = 1  # to be generated, exactly and greedily
+
+
+class Timing(NamedTuple):
+    """Of questions asked together, in seconds from the start, which comes before any decoding of media."""
+
+    first_token: float
+    last_token: float
+    prompt_tokens: int  # of the first question: two engines did the same work only if these agree
+    encoded_units: int | None = None
+
+
+class Contestant(Protocol):
+    def ask(self, questions: Sequence[Question]) -> Timing: ...
+
+
+class Figure(NamedTuple):
+    value: float
+    timing: Timing
+
+
+@dataclass(frozen=True)
+class Workload:
+    run: Callable[[Contestant, Inputs], Figure]
+    unit: str
+    needs: str | None = None  # a modality
+
+
+def _wait(contestant: Contestant, *questions: Question) -> Figure:
+    """For the last of questions that are asked one after another."""
+    timing = [contestant.ask([question]) for question in questions][-1]
+    return Figure(timing.first_token, timing)
+
+
+def _photo(contestant: Contestant, inputs: Inputs) -> Figure:
+    return _wait(contestant, Question("Describe this image.", inputs.photo()))
+
+
+def _followup(contestant: Contestant, inputs: Inputs) -> Figure:
+    photo = inputs.photo()
+    return _wait(
+        contestant, Question("Describe this image.", photo), Question("Which colours are there?", photo)
+    )
+
+
+def _screen(contestant: Contestant, inputs: Inputs) -> Figure:
+    return _wait(contestant, *(Question("What is on the screen?", shot) for shot in inputs.screenshots()))
+
+
+def _video(contestant: Contestant, inputs: Inputs) -> Figure:
+    return _wait(contestant, Question("What happens here?", frames=inputs.frames(16)))
+
+
+def _prefill(contestant: Contestant, inputs: Inputs) -> Figure:
+    timing = contestant.ask([Question(inputs.words(1000))])
+    return Figure(timing.prompt_tokens / timing.first_token, timing)
+
+
+def _story(inputs: Inputs) -> Question:
+    return Question(f"{inputs.words(20)}. Tell a long tale that uses these words.", tokens=128)
+
+
+def _decode1(contestant: Contestant, inputs: Inputs) -> Figure:
+    question = _story(inputs)
+    timing = contestant.ask([question])
+    return Figure((question.tokens - 1) / (timing.last_token - timing.first_token), timing)
+
+
+def _decode16(contestant: Contestant, inputs: Inputs) -> Figure:
+    questions = [_story(inputs) for _ in range(16)]
+    timing = contestant.ask(questions)
+    return Figure(sum(question.tokens for question in questions) / timing.last_token, timing)
+
+
+WORKLOADS = {
+    "photo": Workload(_photo, "s", "image"),
+    "followup": Workload(_followup, "s", "image"),
+    "screen": Workload(_screen, "s", "image"),
+    "video": Workload(_video, "s", "video"),
+    "prefill": Workload(_prefill, "tokens/s"),
+    "decode1": Workload(_decode1, "tokens/s"),
+    "decode16": Workload(_decode16, "tokens/s"),
+}
