@@ -85,6 +85,7 @@ class Fitter:
                 choice = FrameChoice(item.media, item.options, self.processor)
                 clip = choice.clip(frame_ceiling)
                 plan = self.processor.plan_video(clip, item.options)
+                plan = replace(plan, notes=(*clip.notes, *plan.notes))
             else:
                 plan = self.processor.plan_image(item.media, item.options, item.ordinal)
         tokens = len(self.tokenizer.encode(expansion(plan))) + sum(slot.rows - 1 for slot in plan.slots)
