@@ -1,0 +1,20 @@
+// The settings panel. An empty field leaves the choice to the server.
+
+import { byId } from "./dom.js";
+
+const panel = byId("settings");
+panel.onsubmit = (event) => event.preventDefault();
+
+/** Null if a field is invalid; the panel then opens on it. */
+export function readSettings() {
+  if (!panel.checkValidity()) {
+    panel.togglePopover(true);
+    panel.reportValidity();
+    return null;
+  }
+  const number = (id) => (byId(id).value === "" ? undefined : byId(id).valueAsNumber);
+  return {
+    detail: byId("detail").value,
+    sampling: { max_tokens: number("max-tokens"), temperature: number("temperature") },
+  };
+}
