@@ -1,7 +1,6 @@
 """What request bodies share. Types are checked here, and ranges by the engine."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
@@ -29,8 +28,8 @@ class Fields(BaseModel):
 class Body(Fields):
     prompt_fields: ClassVar[tuple[str, ...]] = ()
     """An error that belongs to no other field is laid at the first of these that was sent."""
-    spellings: ClassVar[Mapping[str, tuple[str, ...]]] = {}
-    """For a name of the engine's, the fields that may have set it."""
+    spellings: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """A name of the engine's, and a field that may have set it."""
 
     model: str | None = None
 
@@ -44,18 +43,15 @@ class Body(Fields):
             raise RequestError(f"The body is not valid JSON: {error}") from None
         if not isinstance(given, dict):
             raise RequestError("The body must be a JSON object.")
-        return validated(cls, given)
+        return _validated(cls, given)
 
-    def field_behind(self, param: str | None) -> str | None:
+    def field_behind(self, error: RequestError) -> str | None:
         """The field of this body that an error of the engine's is about."""
-        name, sent = (param or "").removeprefix("each of ").split(".")[0], self.model_fields_set
+        name, sent = name_in(error), self.model_fields_set
+        respelt = [field for ours, field in self.spellings if ours == name]
         holders = [field for field in ("mm_processor_kwargs", "media_io_kwargs") if _has(self, field, name)]
-        candidates = (*self.spellings.get(name, ()), name, *holders, *self.prompt_fields)
+        candidates = (*respelt, name, *holders, *self.prompt_fields)
         return next((field for field in candidates if field in sent), next(iter(self.prompt_fields), None))
-
-    def error_event(self, error: Json) -> tuple[Json, str | None]:
-        """What tells a stream's reader of a failure, and the event's name."""
-        return {"error": error}, None
 
 
 class SamplingFields(Fields):
@@ -118,8 +114,11 @@ class BookkeepingFields(Fields):
     prompt_cache_retention: str | None = None
 
 
-def validated(kind: type[_Fields], given: object, path: str = "") -> _Fields:
-    """`path` says where `given` lies in the body."""
+def name_in(error: RequestError) -> str:
+    return (error.param or "").removeprefix("each of ").split(".")[0]
+
+
+def _validated(kind: type[_Fields], given: Json) -> _Fields:
     try:
         return kind.model_validate(given)
     except ValidationError as error:
@@ -128,9 +127,9 @@ def validated(kind: type[_Fields], given: object, path: str = "") -> _Fields:
         first = problems[0]["loc"][:1]
         problem = max((p for p in problems if p["loc"][:1] == first), key=lambda p: len(p["loc"]))
     steps = _steps_within(given, problem["loc"], problem["type"] == "missing")
-    where = (path + "".join(f"[{s}]" if isinstance(s, int) else f".{s[:60]}" for s in steps)).lstrip(".")
+    where = "".join(f"[{s}]" if isinstance(s, int) else f".{s[:60]}" for s in steps).removeprefix(".")
     complaint = " is not supported" if problem["type"] == "extra_forbidden" else f": {problem['msg']}"
-    raise RequestError(f"{where or 'The body'}{complaint}.", where.split(".")[0].split("[")[0] or None)
+    raise RequestError(f"{where or 'The body'}{complaint}.", str(steps[0])[:60] if steps else None)
 
 
 def _steps_within(value: Any, location: tuple[int | str, ...], is_missing: bool) -> list[int | str]:

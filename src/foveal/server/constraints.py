@@ -82,7 +82,10 @@ class ToolUse:
 
     def definitions(self) -> list[Json]:
         return [
-            {"type": "function", "function": function.model_dump(exclude_none=True, exclude={"strict"})}
+            {
+                "type": "function",
+                "function": function.model_dump(exclude_none=True, exclude={"strict", "type"}),
+            }
             for function in self.offered
         ]
 
@@ -130,7 +133,7 @@ def _schema_of(constraint: Json) -> Json:
 
 
 def _json_rule(schema: Json) -> str:
-    return f"%json {json.dumps({**schema, **_COMPACT})}"
+    return f"%json {json.dumps({**_COMPACT, **schema})}"
 
 
 def _quoted(text: str) -> str:

@@ -132,7 +132,7 @@ class _Exchange(Response, Generic[_Body]):
             else:
                 await _stream(reply, body, watched_send)
         except RequestError as error:
-            error.param = body.field_behind(error.param)
+            error.param = body.field_behind(error)
             raise
 
 
@@ -149,6 +149,6 @@ async def _stream(events: Events, body: Body, send: Send) -> None:
                     await send({"type": "http.response.body", "body": data, "more_body": True})
         except Exception as error:
             if isinstance(error, RequestError):
-                error.param = body.field_behind(error.param)
-            last = event(*body.error_event(describe(error)))
+                error.param = body.field_behind(error)
+            last = event({"error": describe(error)})
         await send({"type": "http.response.body", "body": last})

@@ -24,7 +24,7 @@ from foveal.server.settings import ServerSettings
 from foveal.server.tool_prompts import present_tools
 from foveal.server.wire import Json, Refusal
 
-MAX_PROMPTS = 1024  # in one request
+_MAX_PROMPTS = 1024  # in one request
 _BYTES_PER_TOKEN = 8  # each answer keeps a list of its prompt's ids, and the prompt itself a few more
 
 Outputs: TypeAlias = AsyncGenerator[tuple[int, RequestOutput], None]
@@ -128,6 +128,11 @@ class Service(BaseLLM):
             "Bodies, downloads and pixels that requests hold.",
             lambda: budget.input_bytes + budget.pixel_bytes,
         )
+
+
+def check_batch(count: int, field: str) -> None:
+    if not 0 < count <= _MAX_PROMPTS:
+        raise RequestError(f"{field} has {count} prompts; a request takes 1 to {_MAX_PROMPTS}.", field)
 
 
 async def _only(answer: AsyncGenerator[RequestOutput, None]) -> Outputs:

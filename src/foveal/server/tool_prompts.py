@@ -39,7 +39,7 @@ def present_tools(
 
 def _with_calls_as_text(messages: Sequence[Json]) -> list[Json]:
     """Each message keeps its place, so that errors count them as the caller does."""
-    shown = []
+    shown: list[Json] = []
     for index, message in enumerate(messages):
         with naming(f"messages[{index}]"):
             if message.get("role") == "tool":

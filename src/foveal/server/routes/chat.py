@@ -1,9 +1,8 @@
 """`/v1/chat/completions`"""
 
 import time
-from collections.abc import Mapping
 from contextlib import aclosing
-from typing import ClassVar, Literal
+from typing import Literal
 
 from fastapi import APIRouter
 from pydantic import Field
@@ -45,10 +44,12 @@ class NamedTool(Fields):
 
 class ChatBody(Body, SamplingFields, MediaFields, TemplateFields, BookkeepingFields):
     prompt_fields = ("messages",)
-    spellings: ClassVar[Mapping[str, tuple[str, ...]]] = {
-        "max_tokens": ("max_completion_tokens",),
-        "structured_outputs": ("structured_outputs", "response_format", "tools"),
-    }
+    spellings = (
+        ("max_tokens", "max_completion_tokens"),
+        ("structured_outputs", "structured_outputs"),
+        ("structured_outputs", "response_format"),
+        ("structured_outputs", "tools"),
+    )
 
     messages: list[Json]
     max_tokens: int | None = None

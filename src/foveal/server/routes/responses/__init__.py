@@ -1,0 +1,46 @@
+"""`/v1/responses`, in its stateless form."""
+
+from fastapi import APIRouter
+
+from foveal import checks
+from foveal.engine.dispatcher import Job
+from foveal.engine.intake import Ticket
+from foveal.errors import RequestError
+from foveal.prompt.layout import Room
+from foveal.sampling_params import MAX_LOGPROBS
+from foveal.server.constraints import ToolUse, format_constraint
+from foveal.server.exchange import Reply, post
+from foveal.server.routes.responses.body import ResponseBody
+from foveal.server.routes.responses.reply import ResponseReply
+from foveal.server.service import Service
+from foveal.server.wire import json_response
+
+router = APIRouter()
+
+
+@post(router, "/v1/responses", ResponseBody)
+async def responses(service: Service, ticket: Ticket, body: ResponseBody) -> Reply:
+    """Nothing is stored, so each request carries its whole conversation."""
+    job, tools = await ticket.run(lambda: _plan(service, body))
+    reply = ResponseReply(service, body, job.params, tools)
+    if body.stream:
+        return reply.events(service.stream(ticket, [job], reply.id))
+    (output,) = await service.finish(ticket, [job], reply.id)
+    return await ticket.run(lambda: json_response(reply.whole(output)))
+
+
+def _plan(service: Service, body: ResponseBody) -> tuple[Job, ToolUse]:
+    if body.n not in (None, 1):
+        raise RequestError("n must be 1: a response holds one answer.", "n")
+    top_logprobs, tools = checks.integer("top_logprobs", body.top_logprobs, 0, MAX_LOGPROBS), body.tool_use()
+    params = body.sampling(
+        service.default_params,
+        max_tokens=body.max_output_tokens,
+        logprobs=top_logprobs if top_logprobs or "message.output_text.logprobs" in body.include else None,
+        structured_outputs=tools.constraint(
+            format_constraint(body.response_format(), body.structured_outputs)
+        ),
+    )
+    params, room = service.checked(params), Room(params.max_tokens, body.drop_oldest_media)
+    planned = service.plan_chat(body.messages(), tools.definitions(), body, body, room, body.cache_salt)
+    return Job(planned, params), tools

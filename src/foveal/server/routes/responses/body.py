@@ -1,0 +1,139 @@
+"""A request for a response, and the conversation that its items spell."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from foveal import checks
+from foveal.prompt.items import naming
+from foveal.server.bodies import Body, BookkeepingFields, Fields, MediaFields, SamplingFields, TemplateFields
+from foveal.server.constraints import Function, JsonSchema, ResponseFormat, ToolUse
+from foveal.server.wire import Json
+
+# Clients send earlier output back as it came. These of its fields never reach a model.
+_OF_EARLIER_OUTPUT = (
+    "type",
+    "id",
+    "status",
+    "phase",
+    "annotations",
+    "logprobs",
+    "parsed",
+    "parsed_arguments",
+)
+_MEDIA_PARTS = {"input_image": "image_url", "input_video": "video_url"}
+
+
+class FunctionTool(Function):
+    type: Literal["function"]
+
+
+class ChosenFunction(Fields):
+    type: Literal["function"]
+    name: str
+
+
+class PlainFormat(Fields):
+    type: Literal["text", "json_object"]
+
+
+class SchemaFormat(JsonSchema):
+    type: Literal["json_schema"]
+
+
+class TextOptions(Fields):
+    format: PlainFormat | SchemaFormat = Field(default=PlainFormat(type="text"), discriminator="type")
+
+
+class ResponseStreamOptions(Fields):
+    include_obfuscation: bool = False
+
+
+class ResponseBody(Body, SamplingFields, MediaFields, TemplateFields, BookkeepingFields):
+    prompt_fields = ("input",)
+    spellings = (
+        ("max_tokens", "max_output_tokens"),
+        ("structured_outputs", "structured_outputs"),
+        ("structured_outputs", "text"),
+        ("structured_outputs", "tools"),
+        ("text", "input"),  # that of a content part
+    )
+
+    input: str | list[Json]
+    instructions: str | None = None
+    max_output_tokens: int | None = None
+    top_logprobs: int = 0
+    include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field(
+        default_factory=list
+    )
+    stream: bool = False
+    stream_options: ResponseStreamOptions | None = None
+    text: TextOptions = TextOptions()
+    tools: list[FunctionTool] = Field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | ChosenFunction = "auto"
+    parallel_tool_calls: bool = True
+    truncation: Literal["disabled"] = "disabled"
+    background: Literal[False] = False
+    cache_salt: str | None = None
+
+    def tool_use(self) -> ToolUse:
+        choice = self.tool_choice
+        mode, name = (choice, None) if isinstance(choice, str) else ("required", choice.name)
+        return ToolUse.of(self.tools, mode, name, self.parallel_tool_calls)
+
+    def response_format(self) -> ResponseFormat:
+        given = self.text.format
+        return ResponseFormat(type=given.type, json_schema=given if isinstance(given, JsonSchema) else None)
+
+    def messages(self) -> list[Json]:
+        items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        for index, item in enumerate(items):
+            with naming(f"input[{index}]"):
+                message = _message(item)
+            if "tool_calls" in message and messages and messages[-1]["role"] == "assistant":
+                messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])  # one turn made them
+            else:
+                messages.append(message)
+        return messages
+
+
+def _message(item: Json) -> Json:
+    kind = item.get("type") or "message"
+    if kind == "message":
+        fields = _own(item, "a message", "role", "content")
+        return {"role": fields.get("role"), "content": _content(fields.get("content"))}
+    if kind == "function_call":
+        fields = _own(item, "a function call", "call_id", "name", "arguments")
+        function = {name: checks.text(name, fields.get(name)) for name in ("name", "arguments")}
+        call = {"id": fields.get("call_id"), "type": "function", "function": function}
+        return {"role": "assistant", "content": "", "tool_calls": [call]}
+    if kind == "function_call_output":
+        fields = _own(item, "a function's output", "call_id", "output")
+        return {
+            "role": "tool",
+            "tool_call_id": fields.get("call_id"),
+            "content": _content(fields.get("output")),
+        }
+    return checks.refuse("an item's type", "message, function_call or function_call_output", kind)
+
+
+def _content(content: object) -> str | list[Json]:
+    return content if isinstance(content, str) else list(map(_part, checks.items("content", content)))
+
+
+def _part(given: object) -> Json:
+    part = checks.mapping("a content part", given)
+    kind = checks.text("a content part's type", part.get("type"))
+    if kind in ("input_text", "output_text"):
+        return {"type": "text", "text": _own(part, "a text part", "text").get("text")}
+    if kind not in _MEDIA_PARTS:
+        checks.refuse("a content part's type", "input_text, output_text, input_image or input_video", kind)
+    return {**part, "type": _MEDIA_PARTS[kind]}  # the planner refuses what else it has, such as file_id
+
+
+def _own(given: Any, name: str, *known: str) -> Json:
+    fields = {
+        key: value for key, value in given.items() if value is not None and key not in _OF_EARLIER_OUTPUT
+    }
+    return dict(checks.mapping(name, fields, known))

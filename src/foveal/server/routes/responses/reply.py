@@ -1,0 +1,155 @@
+"""Builds a response item by item. A whole reply is the last event of the stream that it would have been."""
+
+import time
+from collections.abc import Iterator
+from contextlib import aclosing
+from itertools import count
+
+from foveal.outputs import RequestOutput
+from foveal.sampling_params import SamplingParams
+from foveal.server.constraints import ToolUse
+from foveal.server.exchange import Events
+from foveal.server.reports import Cursor, media_field, new_id, token_logprobs
+from foveal.server.routes.responses.body import ResponseBody
+from foveal.server.service import Outputs, Service
+from foveal.server.tool_calls import ToolCall
+from foveal.server.wire import Json, describe, event
+
+_ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "truncation"}
+_ECHOED_AS_SENT = {"text", "tools", "tool_choice", "user"}
+
+
+class ResponseReply:
+    def __init__(self, service: Service, body: ResponseBody, params: SamplingParams, tools: ToolUse) -> None:
+        self.id = new_id("resp_")
+        self._tokenizer = service.planner.tokenizer
+        self._cursor, self._parser = Cursor(params.logprobs), tools.parser()
+        self._items: list[Json] = []
+        self._open_part: Json | None = None  # of the last item, while text is being added to it
+        self._unsent_logprobs: list[Json] = []  # of tokens whose text is held back
+        self._response: Json = {
+            "id": self.id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": service.name,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": self._items,
+            "usage": None,
+            "store": False,
+            "temperature": params.temperature,
+            "top_p": params.top_p,
+            **body.model_dump(include=_ECHOED),
+            **body.model_dump(include=_ECHOED_AS_SENT, by_alias=True, exclude_none=True),
+        }
+
+    def whole(self, output: RequestOutput) -> Json:
+        *_, last = self._advance(output)
+        return {**last["response"], **media_field(output)}
+
+    async def events(self, outputs: Outputs) -> Events:
+        numbers, has_begun = count(), False
+
+        def spelt(change: Json) -> bytes:
+            return event({**change, "sequence_number": next(numbers)}, change["type"])
+
+        async with aclosing(outputs):
+            try:
+                async for _, output in outputs:
+                    opening = b"" if has_begun else b"".join(map(spelt, self._begin(output)))
+                    has_begun = True
+                    yield opening + b"".join(map(spelt, self._advance(output)))
+            except Exception as error:
+                if not has_begun:
+                    raise
+                self._response["error"] = {"code": "server_error", "message": describe(error)["message"]}
+                yield spelt(self._state("failed"))
+
+    def _begin(self, output: RequestOutput) -> Iterator[Json]:
+        self._response |= media_field(output)
+        yield {"type": "response.created", "response": self._response, **media_field(output)}
+        yield self._state("in_progress")
+
+    def _advance(self, output: RequestOutput) -> Iterator[Json]:
+        """Each event must be spelt before the next is asked for, since they share the items."""
+        (answer,) = output.outputs
+        if (new := self._cursor.advance(answer)) is None:
+            return
+        self._unsent_logprobs += token_logprobs(new.scores, self._tokenizer)
+        for piece in self._parser.push(new.text, is_last=output.finished):
+            yield from self._add_call(piece) if isinstance(piece, ToolCall) else self._add_text(piece)
+        if not output.finished:
+            return
+        if not self._items or (self._open_part and self._unsent_logprobs):
+            yield from self._add_text("")
+        status = "completed" if answer.finish_reason == "stop" else "incomplete"
+        yield from self._close_message(status)
+        if status == "incomplete":
+            reason = "max_output_tokens" if answer.finish_reason == "length" else answer.finish_reason
+            self._response["incomplete_details"] = {"reason": reason}
+        self._response["usage"] = _usage(output)
+        yield self._state(status)
+
+    def _add_text(self, text: str) -> Iterator[Json]:
+        if self._open_part is None:
+            yield self._add_item(
+                {"type": "message", "id": new_id("msg_"), "role": "assistant", "content": []}
+            )
+            self._open_part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
+            self._items[-1]["content"].append(self._open_part)
+            yield self._in_item("content_part.added", content_index=0, part=self._open_part)
+        logprobs, self._unsent_logprobs = self._unsent_logprobs, []
+        self._open_part["text"] += text
+        self._open_part["logprobs"] += logprobs
+        yield self._in_item("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
+
+    def _close_message(self, status: str) -> Iterator[Json]:
+        if (part := self._open_part) is not None:
+            self._open_part = None
+            yield self._in_item(
+                "output_text.done", content_index=0, text=part["text"], logprobs=part["logprobs"]
+            )
+            yield self._in_item("content_part.done", content_index=0, part=part)
+            yield self._close_item(status)
+
+    def _add_call(self, call: ToolCall) -> Iterator[Json]:
+        yield from self._close_message("completed")
+        ids = {"id": new_id("fc_"), "call_id": new_id("call_")}
+        yield self._add_item({"type": "function_call", **ids, "name": call.name, "arguments": ""})
+        self._items[-1]["arguments"] = call.arguments
+        yield self._in_item("function_call_arguments.delta", delta=call.arguments)
+        yield self._in_item("function_call_arguments.done", **call._asdict())
+        yield self._close_item("completed")
+
+    def _add_item(self, item: Json) -> Json:
+        self._items.append({**item, "status": "in_progress"})
+        return self._of_item("added")
+
+    def _close_item(self, status: str) -> Json:
+        self._items[-1]["status"] = status
+        return self._of_item("done")
+
+    def _of_item(self, change: str) -> Json:
+        index = len(self._items) - 1
+        return {"type": f"response.output_item.{change}", "output_index": index, "item": self._items[index]}
+
+    def _in_item(self, change: str, **fields: object) -> Json:
+        place = {"item_id": self._items[-1]["id"], "output_index": len(self._items) - 1}
+        return {"type": f"response.{change}", **place, **fields}
+
+    def _state(self, status: str) -> Json:
+        self._response["status"] = status
+        return {"type": f"response.{status}", "response": self._response}
+
+
+def _usage(output: RequestOutput) -> Json:
+    read, written = len(output.prompt_token_ids), len(output.outputs[0].token_ids)
+    return {
+        "input_tokens": read,
+        # The second counts writes that are charged for.
+        "input_tokens_details": {"cached_tokens": output.num_cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": written,
+        "output_tokens_details": {"reasoning_tokens": 0},
+        "total_tokens": read + written,
+    }

@@ -1,0 +1,78 @@
+"""`/tokenize` and `/detokenize`"""
+
+from fastapi import APIRouter
+from pydantic import Field
+
+from foveal import checks
+from foveal.engine.intake import Ticket
+from foveal.errors import RequestError
+from foveal.prompt.layout import Room, check_characters
+from foveal.server.bodies import Body, MediaFields, TemplateFields
+from foveal.server.constraints import Tool, ToolUse
+from foveal.server.exchange import Reply, post
+from foveal.server.service import Service
+from foveal.server.wire import Json, json_response
+
+router = APIRouter()
+
+
+class TokenizeBody(Body, MediaFields, TemplateFields):
+    prompt_fields = ("messages", "prompt")
+
+    prompt: str | None = None
+    messages: list[Json] | None = None
+    tools: list[Tool] = Field(default_factory=list)
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    prompt_fields = ("tokens",)
+
+    tokens: list[int]
+
+
+@post(router, "/tokenize", TokenizeBody)
+async def tokenize(service: Service, ticket: Ticket, body: TokenizeBody) -> Reply:
+    """The tokens that the model would read, with media expanded. No pixels are made."""
+
+    def answer() -> Reply:
+        ids = (
+            _of_prompt(service, body) if body.messages is None else _of_messages(service, body, body.messages)
+        )
+        spelt = list(map(service.planner.tokenizer.token_of, ids)) if body.return_token_strs else None
+        return json_response(
+            {"count": len(ids), "max_model_len": service.max_length, "tokens": ids, "token_strs": spelt}
+        )
+
+    return await ticket.run(answer)
+
+
+@post(router, "/detokenize", DetokenizeBody)
+async def detokenize(service: Service, ticket: Ticket, body: DetokenizeBody) -> Reply:
+    def answer() -> Reply:
+        ids = checks.token_ids("tokens", body.tokens, service.vocab_size)
+        return json_response({"prompt": service.get_tokenizer().decode(ids)})
+
+    return await ticket.run(answer)
+
+
+def _of_prompt(service: Service, body: TokenizeBody) -> list[int]:
+    if body.prompt is None:
+        raise RequestError("Send either prompt or messages.", "messages")
+    if others := body.model_fields_set - {"model", "prompt", "add_special_tokens", "return_token_strs"}:
+        raise RequestError(f"{min(others)} goes with messages, not with prompt.", min(others))
+    check_characters(checks.text("prompt", body.prompt), service.max_length)
+    return service.get_tokenizer().encode(body.prompt, body.add_special_tokens is not False)
+
+
+def _of_messages(service: Service, body: TokenizeBody, messages: list[Json]) -> list[int]:
+    if body.prompt is not None:
+        raise RequestError("Send either prompt or messages, not both.", "prompt")
+    if body.add_special_tokens:
+        raise RequestError(
+            "add_special_tokens goes with prompt; a template adds its own.", "add_special_tokens"
+        )
+    tools = ToolUse.of([tool.function for tool in body.tools], "auto", None, parallel=True)
+    room = Room(None, body.drop_oldest_media, only_counting=True)
+    return service.plan_chat(messages, tools.definitions(), body, body, room).layout.token_ids
