@@ -48,6 +48,7 @@ async function send() {
 
 /** A question that got no answer goes back to the composer, to be changed or sent again. */
 function cutShort(turn, error) {
+  if (error) report(error); // first, while the thread still has the files that it may speak of
   if (turn.hasBegun) {
     announce(turn.end(error ? "failed" : "stopped"));
   } else {
@@ -55,7 +56,6 @@ function cutShort(turn, error) {
     composer.restoreDraft(turn.draft);
     announce("The message is back in the box.");
   }
-  if (error) report(error);
 }
 
 /** Closing the connection is what makes the server drop the request. */
@@ -64,11 +64,19 @@ function stop() {
 }
 
 function report(error) {
-  if (error.status !== 401) return showError(error.message);
+  if (error.status !== 401) return showError(withFileName(error.message));
   if (hasKey()) showError("The server did not accept that key.");
   byId("key-form").hidden = false;
   byId("key").focus();
   byId("key").select();
+}
+
+/** The server knows a file only by its place in the conversation, as in "image 2: ...". */
+function withFileName(message) {
+  return message.replace(/^(image|video) (\d+)(?=:)/, (place, modality, number) => {
+    const files = thread.attachments().filter((attachment) => attachment.modality === modality);
+    return files[number - 1]?.name ?? place;
+  });
 }
 
 byId("composer").onsubmit = (event) => {
@@ -81,7 +89,9 @@ byId("key-form").onsubmit = (event) => {
   clearError();
   connect();
 };
-byId("stop").onclick = stop;
+byId("stop").onclick = (event) => {
+  if (event.detail < 2) stop(); // the second half of a double click on Send lands here
+};
 addEventListener("keydown", (event) => {
   if (event.key === "Escape" && !event.isComposing && !document.querySelector(":popover-open")) stop();
 });

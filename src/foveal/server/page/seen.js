@@ -18,7 +18,7 @@ export function seenFigure(report, attachment) {
     ...report.notes.map((note) => element("span.note", note)),
   );
   attachment.preview.still().then((still) => {
-    if (!still) caption.append(element("span.note", "This browser cannot show the file; the model read it."));
+    if (!still) caption.append(element("span.note", "The model read it, but this browser has no preview."));
   });
   return element(`figure.seen.${report.modality}`, drawing, caption);
 }
@@ -89,7 +89,7 @@ function outline({ box: [left, top, right, bottom], cached }) {
 function legend({ num_encoded_units: encoded, num_cached_units: cached }) {
   return element(
     "span.legend",
-    encoded && element("span", element("span.swatch"), `${encoded} encoded`),
-    cached && element("span", element("span.swatch.cached"), `${cached} from the cache`),
+    encoded && element("span", `${encoded} encoded`),
+    cached && element("span.reused", `✓ ${cached} from the cache`),
   );
 }

@@ -14,7 +14,6 @@ const ENDINGS = {
 };
 
 export class Turn {
-  text = "";
   #attachments;
   #first;
   #last;
@@ -40,6 +39,10 @@ export class Turn {
     this.node = element("article.turn", question, this.#answer);
   }
 
+  get text() {
+    return this.#textNode.data;
+  }
+
   get hasBegun() {
     return this.#first !== undefined;
   }
@@ -56,8 +59,8 @@ export class Turn {
     if (!this.hasBegun) this.#begin(chunks[0].media ?? []);
     for (const choice of chunks.flatMap((chunk) => chunk.choices)) {
       const piece = choice.delta.content ?? "";
+      // A template writes its own space before an answer; a second one would miss the prefix cache.
       this.#textNode.appendData(this.#textNode.length ? piece : piece.trimStart());
-      this.text += piece;
       this.#finishReason = choice.finish_reason;
     }
     const { usage } = chunks.at(-1);
@@ -81,9 +84,11 @@ export class Turn {
       figure.classList.toggle("earlier", !this.draft.attachments.includes(attachment));
       return figure;
     });
-    const seen = figures.length ? [element("section.sight", element("h3", "What the model saw"), ...figures)] : [];
+    if (figures.length) {
+      this.#waiting.before(element("section.sight", element("h3", "What the model saw"), ...figures));
+    }
     const text = element("p.text", this.#textNode);
     text.dir = "auto";
-    this.#waiting.replaceWith(...seen, text, this.#speed);
+    this.#waiting.replaceWith(text, this.#speed);
   }
 }
