@@ -7,8 +7,10 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest import mock
 
 COMMAND = [sys.executable, "-c", "from foveal.cli.main import main; main()", "serve"]
 
@@ -73,3 +75,56 @@ def serving_here(model, settings=None, **options):
         finally:
             server.should_exit = server.force_exit = True
             thread.join()
+
+
+@contextmanager
+def latched(owner, name):
+    """Makes calls of `owner.name` wait until the block ends. Yields the list of those that have begun."""
+    original, opened, calls = getattr(owner, name), threading.Event(), []
+
+    def wait_then_call(*arguments, **options):
+        calls.append(name)
+        opened.wait(60)
+        return original(*arguments, **options)
+
+    with mock.patch.object(owner, name, wait_then_call):
+        try:
+            yield calls
+        finally:
+            opened.set()
+
+
+def holdings(dispatcher, scheduler):
+    """What requests still own, from their upload to their pages. All are 0 when none is in progress."""
+    budget = dispatcher.intake.budget
+    sequences = len(scheduler.running) + len(scheduler.waiting)
+    outside = len(dispatcher.intake.tickets), budget.input_bytes, budget.pixel_bytes
+    return (*outside, sequences, scheduler.pages.held, scheduler.units.pinned)
+
+
+class _MediaHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        if self.path in self.server.files:
+            with suppress(OSError):
+                self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n" + self.server.files[self.path])
+            return
+        self.server.stalled.append(self.path)
+        self.rfile.read()  # until the other side hangs up
+        self.server.hung_up.append(self.path)
+
+
+@contextmanager
+def media_host(files=None):
+    """Serves `files` on loopback, and stalls on any other path."""
+
+    class Host(ThreadingHTTPServer):
+        request_queue_size = 64
+
+    with Host(("127.0.0.1", 0), _MediaHandler) as host:
+        host.files, host.stalled, host.hung_up = files or {}, [], []
+        host.url = f"http://127.0.0.1:{host.server_port}"
+        threading.Thread(target=host.serve_forever, args=(0.005,), daemon=True).start()
+        try:
+            yield host
+        finally:
+            host.shutdown()

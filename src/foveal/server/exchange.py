@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from typing import Generic, TypeAlias, TypeVar
 
@@ -14,7 +14,7 @@ from foveal.engine.intake import Ticket
 from foveal.errors import RequestError
 from foveal.server.bodies import Body
 from foveal.server.service import Service
-from foveal.server.wire import Refusal, describe, error_response, event
+from foveal.server.wire import Events, Refusal, describe, error_response, event
 
 PATIENCE_SECONDS = 120.0  # for an upload, and for a client that has stopped reading
 _BODY_COPIES = 2  # the parsed text, and the media decoded from its base64
@@ -25,7 +25,6 @@ _STREAM_HEADERS = [
 ]
 
 _Body = TypeVar("_Body", bound=Body)
-Events: TypeAlias = AsyncGenerator[bytes, None]
 Reply: TypeAlias = Response | Events
 Handler: TypeAlias = Callable[[Service, Ticket, _Body], Awaitable[Reply]]
 
@@ -148,7 +147,7 @@ async def _stream(events: Events, body: Body, send: Send) -> None:
                 if data:
                     await send({"type": "http.response.body", "body": data, "more_body": True})
         except Exception as error:
-            if isinstance(error, RequestError):
+            if isinstance(error, RequestError):  # such as a later prompt of a batch that will not decode
                 error.param = body.field_behind(error)
             last = event({"error": describe(error)})
         await send({"type": "http.response.body", "body": last})

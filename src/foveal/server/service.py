@@ -3,8 +3,9 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import Any, TypeAlias
 
 from foveal.engine.base import BaseLLM
@@ -22,12 +23,12 @@ from foveal.server.bodies import MediaFields, TemplateFields
 from foveal.server.ceilings import check_ceilings
 from foveal.server.settings import ServerSettings
 from foveal.server.tool_prompts import present_tools
-from foveal.server.wire import Json, Refusal
+from foveal.server.wire import Events, Json, Refusal
 
 _MAX_PROMPTS = 1024  # in one request
-_BYTES_PER_TOKEN = 8  # each answer keeps a list of its prompt's ids, and the prompt itself a few more
+_BYTES_PER_TOKEN, _LISTS_PER_PROMPT = 8, 8  # each answer keeps one more list of its prompt's ids
 
-Outputs: TypeAlias = AsyncGenerator[tuple[int, RequestOutput], None]
+_Outputs: TypeAlias = AsyncGenerator[tuple[int, RequestOutput], None]
 
 
 class Service(BaseLLM):
@@ -89,20 +90,33 @@ class Service(BaseLLM):
     def plan_prompt(self, prompt: Mapping[str, Any], media: MediaFields, room: Room) -> Planned:
         return self._allowed(self.planner.plan_prompt(prompt, self._media(media), room))
 
-    def stream(
-        self, ticket: Ticket, jobs: Sequence[Job], request_id: str, *, streams: bool = True
-    ) -> Outputs:
-        """Each output comes with its job's index. An error in one job ends them all."""
-        ticket.charge(
-            sum(_BYTES_PER_TOKEN * len(planned.layout.token_ids) * (p.n + 8) for planned, p in jobs)
-        )
-        answers = [self.dispatcher.answer(ticket, job, request_id, Mailbox(streams=streams)) for job in jobs]
-        return _only(answers[0]) if len(answers) == 1 else _merged(answers)
+    async def stream(
+        self,
+        ticket: Ticket,
+        jobs: Sequence[Job],
+        request_id: str,
+        spell: Callable[[int, RequestOutput], bytes],
+    ) -> Events:
+        """`spell` gets a job's index and its newest output, and gives the events that tell what is new."""
+        # With logprobs, a reader that fell behind could be owed megabytes.
+        is_bulky = any(job.params.logprobs is not None for job in jobs)
+        async with aclosing(self._outputs(ticket, jobs, request_id, streams=True)) as outputs:
+            async for index, output in outputs:
+                yield await ticket.run(partial(spell, index, output)) if is_bulky else spell(index, output)
 
     async def finish(self, ticket: Ticket, jobs: Sequence[Job], request_id: str) -> list[RequestOutput]:
-        async with aclosing(self.stream(ticket, jobs, request_id, streams=False)) as outputs:
+        async with aclosing(self._outputs(ticket, jobs, request_id, streams=False)) as outputs:
             finished = {index: output async for index, output in outputs if output.finished}
         return [finished[index] for index in range(len(jobs))]
+
+    def _outputs(self, ticket: Ticket, jobs: Sequence[Job], request_id: str, *, streams: bool) -> _Outputs:
+        """An error in one job ends them all."""
+        tokens = sum(
+            len(planned.layout.token_ids) * (params.n + _LISTS_PER_PROMPT) for planned, params in jobs
+        )
+        ticket.charge(_BYTES_PER_TOKEN * tokens)
+        answers = [self.dispatcher.answer(ticket, job, request_id, Mailbox(streams=streams)) for job in jobs]
+        return _only(answers[0]) if len(answers) == 1 else _merged(answers)
 
     def _media(self, media: MediaFields) -> MediaOptions:
         return MediaOptions.checked(self.planner.processor, media.mm_processor_kwargs, media.media_io_kwargs)
@@ -135,13 +149,13 @@ def check_batch(count: int, field: str) -> None:
         raise RequestError(f"{field} has {count} prompts; a request takes 1 to {_MAX_PROMPTS}.", field)
 
 
-async def _only(answer: AsyncGenerator[RequestOutput, None]) -> Outputs:
+async def _only(answer: AsyncGenerator[RequestOutput, None]) -> _Outputs:
     async with aclosing(answer):
         async for output in answer:
             yield 0, output
 
 
-async def _merged(answers: Sequence[AsyncGenerator[RequestOutput, None]]) -> Outputs:
+async def _merged(answers: Sequence[AsyncGenerator[RequestOutput, None]]) -> _Outputs:
     newest: dict[int, RequestOutput | Exception] = {}  # a slow reader must not hold back a job's release
     moved = asyncio.Event()
 
@@ -151,7 +165,7 @@ async def _merged(answers: Sequence[AsyncGenerator[RequestOutput, None]]) -> Out
                 newest[index] = output
                 moved.set()
         except Exception as error:
-            error.args = (f"prompt {index + 1}: {error}",)
+            error.args = (f"prompt[{index}]: {error}",)
             newest[index] = error
             moved.set()
 

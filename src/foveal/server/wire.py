@@ -1,7 +1,7 @@
 """How replies, events and errors are spelt."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Mapping
 from http import HTTPStatus
 from typing import Any, TypeAlias
 
@@ -12,6 +12,7 @@ from foveal.errors import FovealError, RequestError
 from foveal.notices import logger
 
 Json: TypeAlias = dict[str, Any]
+Events: TypeAlias = AsyncGenerator[bytes, None]
 DONE = b"data: [DONE]\n\n"
 
 # In ASCII, since some clients split a stream at every line separator that Unicode has.

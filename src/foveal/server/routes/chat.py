@@ -1,7 +1,6 @@
 """`/v1/chat/completions`"""
 
 import time
-from contextlib import aclosing
 from typing import Literal
 
 from fastapi import APIRouter
@@ -24,9 +23,9 @@ from foveal.server.bodies import (
     TemplateFields,
 )
 from foveal.server.constraints import ResponseFormat, Tool, ToolUse, format_constraint
-from foveal.server.exchange import Events, Reply, post
+from foveal.server.exchange import Reply, post
 from foveal.server.reports import Cursor, media_field, new_id, token_logprobs, usage
-from foveal.server.service import Outputs, Service
+from foveal.server.service import Service
 from foveal.server.tool_calls import ToolCall
 from foveal.server.wire import DONE, Json, event, json_response
 
@@ -79,7 +78,7 @@ async def chat_completions(service: Service, ticket: Ticket, body: ChatBody) -> 
     job, tools = await ticket.run(lambda: _plan(service, body))
     reply = _Reply(service, body, job, tools)
     if body.stream:
-        return reply.chunks(service.stream(ticket, [job], reply.id))
+        return service.stream(ticket, [job], reply.id, reply.chunks)
     (output,) = await service.finish(ticket, [job], reply.id)
     return await ticket.run(lambda: json_response(reply.whole(output)))
 
@@ -105,6 +104,7 @@ class _Reply:
         self._body, self._tokenizer = body, service.planner.tokenizer
         self._head = {"id": self.id, "created": int(time.time()), "model": service.name}
         self._readers = [(Cursor(job.params.logprobs), tools.parser()) for _ in range(job.params.n)]
+        self._has_begun = False
 
     def whole(self, output: RequestOutput) -> Json:
         choices = [choice for answer in output.outputs if (choice := self._choice(answer))]
@@ -116,24 +116,19 @@ class _Reply:
         rest = {"choices": choices, "usage": usage([output]), **self._about_prompt(output)}
         return {**self._head, "object": "chat.completion", **rest}
 
-    async def chunks(self, outputs: Outputs) -> Events:
+    def chunks(self, _: int, output: RequestOutput) -> bytes:
         head, options = {**self._head, "object": "chat.completion.chunk"}, self._body.stream_options
-        is_first = True
-        async with aclosing(outputs):
-            async for _, output in outputs:
-                chunks = [
-                    {**head, "choices": [c]} for answer in output.outputs if (c := self._choice(answer))
-                ]
-                if is_first:
-                    chunks[:0] = [{**head, "choices": [_opening(answer.index)]} for answer in output.outputs]
-                    chunks[0] |= self._about_prompt(output)
-                    is_first = False
-                if options.continuous_usage_stats:
-                    so_far = usage([output])
-                    chunks = [{**chunk, "usage": so_far} for chunk in chunks]
-                if output.finished and options.include_usage:
-                    chunks.append({**head, "choices": [], "usage": usage([output])})
-                yield b"".join(map(event, chunks)) + (DONE if output.finished else b"")
+        chunks = [{**head, "choices": [c]} for answer in output.outputs if (c := self._choice(answer))]
+        if not self._has_begun:
+            self._has_begun = True
+            chunks[:0] = [{**head, "choices": [_opening(answer.index)]} for answer in output.outputs]
+            chunks[0] |= self._about_prompt(output)
+        if options.continuous_usage_stats:
+            so_far = usage([output])
+            chunks = [{**chunk, "usage": so_far} for chunk in chunks]
+        if output.finished and options.include_usage:
+            chunks.append({**head, "choices": [], "usage": usage([output])})
+        return b"".join(map(event, chunks)) + (DONE if output.finished else b"")
 
     def _about_prompt(self, output: RequestOutput) -> Json:
         ids = {"prompt_token_ids": output.prompt_token_ids} if self._body.return_token_ids else {}

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import aclosing, nullcontext
+from contextlib import nullcontext
 from typing import Literal
 
 from fastapi import APIRouter
@@ -15,9 +15,9 @@ from foveal.prompt.items import naming
 from foveal.prompt.layout import Room
 from foveal.server.bodies import Body, BookkeepingFields, MediaFields, SamplingFields, StreamOptions
 from foveal.server.constraints import ResponseFormat, format_constraint
-from foveal.server.exchange import Events, Reply, post
+from foveal.server.exchange import Reply, post
 from foveal.server.reports import Cursor, Scores, new_id, spelling, usage
-from foveal.server.service import Outputs, Service, check_batch
+from foveal.server.service import Service, check_batch
 from foveal.server.wire import DONE, Json, event, json_response
 
 router = APIRouter()
@@ -53,7 +53,7 @@ async def completions(service: Service, ticket: Ticket, body: CompletionBody) ->
     jobs, echoes = await ticket.run(lambda: _plan(service, body))
     reply = _Reply(service, body, jobs, echoes)
     if body.stream:
-        return reply.chunks(service.stream(ticket, jobs, reply.id))
+        return service.stream(ticket, jobs, reply.id, reply.chunks)
     outputs = await service.finish(ticket, jobs, reply.id)
     return await ticket.run(lambda: json_response(reply.whole(outputs)))
 
@@ -95,6 +95,7 @@ class _Reply:
         self._samples = jobs[0].params.n
         self._cursors = [Cursor(body.logprobs) for _ in range(len(jobs) * self._samples)]
         self._offsets = [0] * len(self._cursors)
+        self._finished: list[RequestOutput] = []
 
     def whole(self, outputs: Sequence[RequestOutput]) -> Json:
         choices = [
@@ -102,16 +103,15 @@ class _Reply:
         ]
         return {**self._head, "choices": choices, "usage": usage(outputs)}
 
-    async def chunks(self, outputs: Outputs) -> Events:
-        options, newest = self._body.stream_options, dict[int, RequestOutput]()
-        async with aclosing(outputs):
-            async for prompt, output in outputs:
-                newest[prompt] = output
-                so_far = {"usage": usage([output])} if options.continuous_usage_stats else {}
-                choices = self._choices(prompt, output)
-                yield b"".join(event({**self._head, "choices": [choice], **so_far}) for choice in choices)
-        total = {**self._head, "choices": [], "usage": usage(newest.values())}
-        yield (event(total) if options.include_usage else b"") + DONE
+    def chunks(self, prompt: int, output: RequestOutput) -> bytes:
+        options = self._body.stream_options
+        so_far = {"usage": usage([output])} if options.continuous_usage_stats else {}
+        chunks = [{**self._head, "choices": [choice], **so_far} for choice in self._choices(prompt, output)]
+        self._finished += [output] if output.finished else []
+        is_last = len(self._finished) * self._samples == len(self._cursors)
+        if is_last and options.include_usage:
+            chunks.append({**self._head, "choices": [], "usage": usage(self._finished)})
+        return b"".join(map(event, chunks)) + (DONE if is_last else b"")
 
     def _choices(self, prompt: int, output: RequestOutput) -> list[Json]:
         return [choice for answer in output.outputs if (choice := self._choice(prompt, output, answer))]

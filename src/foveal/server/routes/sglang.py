@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import aclosing, nullcontext
+from contextlib import nullcontext
 from typing import Any, Literal
 
 from fastapi import APIRouter
@@ -17,9 +17,9 @@ from foveal.prompt.items import naming
 from foveal.prompt.layout import Room
 from foveal.sampling_params import MAX_LOGPROBS, SamplingParams
 from foveal.server.bodies import Body, MediaFields, SamplingFields, name_in
-from foveal.server.exchange import Events, Reply, post
+from foveal.server.exchange import Reply, post
 from foveal.server.reports import Cursor, Scored, media_field, new_id
-from foveal.server.service import Outputs, Service, check_batch
+from foveal.server.service import Service, check_batch
 from foveal.server.wire import DONE, Json, event, json_response
 
 router = APIRouter()
@@ -76,7 +76,7 @@ class GenerateBody(Body, MediaFields):
         return isinstance(self.text, list) or bool(self.input_ids and isinstance(self.input_ids[0], list))
 
     def field_behind(self, error: RequestError) -> str | None:
-        if item := re.search(r"^(?:\w+\[\d+\]: )?(image|video) \d+: ", str(error)):
+        if item := re.match(r"(?:prompt\[\d+\]: )?(image|video) \d+: ", str(error)):
             return f"{item[1]}_data"
         if error.param in ("image", "video"):
             return f"{error.param}_data"
@@ -102,7 +102,7 @@ async def generate(service: Service, ticket: Ticket, body: GenerateBody) -> Repl
     jobs = await ticket.run(lambda: _plan(service, body))
     reply, request_id = _Reply(service, body, jobs), new_id("")
     if body.stream:
-        return reply.chunks(service.stream(ticket, jobs, request_id))
+        return service.stream(ticket, jobs, request_id, reply.chunks)
     outputs = await service.finish(ticket, jobs, request_id)
     return await ticket.run(lambda: json_response(reply.whole(outputs)))
 
@@ -118,7 +118,7 @@ def _plan(service: Service, body: GenerateBody) -> list[Job]:
     columns = [body.each(name, count) for name in (field, "image_data", "video_data", "sampling_params")]
     jobs = []
     for index, (prompt, images, videos, given) in enumerate(zip(*columns, strict=True)):
-        with naming(f"{field}[{index}]") if body.is_batch else nullcontext():
+        with naming(f"prompt[{index}]") if body.is_batch else nullcontext():
             logprobs = body.top_logprobs_num if body.return_logprob else None
             params = service.checked(given.ours(service.default_params, logprobs))
             media = {"image": images or None, "video": videos or None}
@@ -135,6 +135,8 @@ class _Reply:
         answers = [(prompt, sample) for prompt, job in enumerate(jobs) for sample in range(job.params.n)]
         self._indices = {answer: index for index, answer in enumerate(answers)}
         self._is_list = body.is_batch or len(answers) > 1
+        self._cursors = [Cursor(None) for _ in answers]
+        self._unfinished = len(jobs)
 
     def whole(self, outputs: Sequence[RequestOutput]) -> Json | list[Json]:
         results = [
@@ -142,18 +144,13 @@ class _Reply:
         ]
         return results if self._is_list else results[0]
 
-    async def chunks(self, outputs: Outputs) -> Events:
-        cursors = {answer: Cursor(None) for answer in self._indices}
-        async with aclosing(outputs):
-            async for prompt, output in outputs:
-                yield b"".join(
-                    event(
-                        {**self._result(prompt, output, answer), "index": self._indices[prompt, answer.index]}
-                    )
-                    for answer in output.outputs
-                    if cursors[prompt, answer.index].advance(answer)
-                )
-        yield DONE
+    def chunks(self, prompt: int, output: RequestOutput) -> bytes:
+        chunks = []
+        for answer in output.outputs:
+            if self._cursors[index := self._indices[prompt, answer.index]].advance(answer):
+                chunks.append({**self._result(prompt, output, answer), "index": index})
+        self._unfinished -= output.finished
+        return b"".join(map(event, chunks)) + (b"" if self._unfinished else DONE)
 
     def _result(self, prompt: int, output: RequestOutput, answer: CompletionOutput) -> Json:
         about: Json = {

@@ -24,7 +24,7 @@ async def responses(service: Service, ticket: Ticket, body: ResponseBody) -> Rep
     job, tools = await ticket.run(lambda: _plan(service, body))
     reply = ResponseReply(service, body, job.params, tools)
     if body.stream:
-        return reply.events(service.stream(ticket, [job], reply.id))
+        return reply.telling_failure(service.stream(ticket, [job], reply.id, reply.events))
     (output,) = await service.finish(ticket, [job], reply.id)
     return await ticket.run(lambda: json_response(reply.whole(output)))
 

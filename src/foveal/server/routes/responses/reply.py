@@ -3,17 +3,15 @@
 import time
 from collections.abc import Iterator
 from contextlib import aclosing
-from itertools import count
 
 from foveal.outputs import RequestOutput
 from foveal.sampling_params import SamplingParams
 from foveal.server.constraints import ToolUse
-from foveal.server.exchange import Events
 from foveal.server.reports import Cursor, media_field, new_id, token_logprobs
 from foveal.server.routes.responses.body import ResponseBody
-from foveal.server.service import Outputs, Service
+from foveal.server.service import Service
 from foveal.server.tool_calls import ToolCall
-from foveal.server.wire import Json, describe, event
+from foveal.server.wire import Events, Json, describe, event
 
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "truncation"}
 _ECHOED_AS_SENT = {"text", "tools", "tool_choice", "user"}
@@ -24,6 +22,7 @@ class ResponseReply:
         self.id = new_id("resp_")
         self._tokenizer = service.planner.tokenizer
         self._cursor, self._parser = Cursor(params.logprobs), tools.parser()
+        self._events_sent = 0
         self._items: list[Json] = []
         self._open_part: Json | None = None  # of the last item, while text is being added to it
         self._unsent_logprobs: list[Json] = []  # of tokens whose text is held back
@@ -48,23 +47,24 @@ class ResponseReply:
         *_, last = self._advance(output)
         return {**last["response"], **media_field(output)}
 
-    async def events(self, outputs: Outputs) -> Events:
-        numbers, has_begun = count(), False
+    def events(self, _: int, output: RequestOutput) -> bytes:
+        opening = b"" if self._events_sent else b"".join(map(self._spelt, self._begin(output)))
+        return opening + b"".join(map(self._spelt, self._advance(output)))
 
-        def spelt(change: Json) -> bytes:
-            return event({**change, "sequence_number": next(numbers)}, change["type"])
-
-        async with aclosing(outputs):
+    async def telling_failure(self, events: Events) -> Events:
+        async with aclosing(events):
             try:
-                async for _, output in outputs:
-                    opening = b"" if has_begun else b"".join(map(spelt, self._begin(output)))
-                    has_begun = True
-                    yield opening + b"".join(map(spelt, self._advance(output)))
+                async for data in events:
+                    yield data
             except Exception as error:
-                if not has_begun:
+                if not self._events_sent:
                     raise
                 self._response["error"] = {"code": "server_error", "message": describe(error)["message"]}
-                yield spelt(self._state("failed"))
+                yield self._spelt(self._state("failed"))
+
+    def _spelt(self, change: Json) -> bytes:
+        self._events_sent += 1
+        return event({**change, "sequence_number": self._events_sent - 1}, change["type"])
 
     def _begin(self, output: RequestOutput) -> Iterator[Json]:
         self._response |= media_field(output)
