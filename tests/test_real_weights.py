@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 
-from foveal import LLM
+from foveal import LLM, PoolingParams
 from tests.support.engines import bits, greedy, mean_kl, recorded_logits, user
 from tests.support.shared import shared_file
 from tests.support.threads import threads
@@ -69,9 +69,14 @@ def test_recorded_answers_from_the_files_bytes(load, name):
         assert [round(time * part["fps"]) for time in item.frame_times] == part.get("frames_indices", [])
 
 
-def test_mean_kl_from_float32_on_identical_pixels(load, sample):
+@pytest.fixture(scope="module")
+def oracle():
     model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
-    processor = transformers.AutoProcessor.from_pretrained(SMOLVLM)
+    return model.requires_grad_(False), transformers.AutoProcessor.from_pretrained(SMOLVLM)
+
+
+def test_mean_kl_from_float32_on_identical_pixels(load, oracle, sample):
+    model, processor = oracle
     fractal = PIL.Image.effect_mandelbrot((640, 480), (-2, -1, 1, 1), 40).convert("RGB")
     ours, theirs = [], []
     for image in (sample, fractal):
@@ -85,6 +90,22 @@ def test_mean_kl_from_float32_on_identical_pixels(load, sample):
             theirs.append(model(input_ids=ids, pixel_values=pixels).logits[0, -64:])
         ours += rows
     assert mean_kl(torch.cat(theirs), torch.stack(ours)) < 2e-5
+
+
+def test_hidden_states_equal_transformers_and_warm_equals_cold(load, oracle, sample):
+    model, processor = oracle
+    image, options = (
+        sample.rotate(7),
+        {"mm_processor_kwargs": UNSPLIT, "pooling_params": PoolingParams(use_activation=False)},
+    )
+    cold, warm = (load(SMOLVLM).encode(user(image, "Point at the door."), **options)[0] for _ in range(2))
+    assert cold.num_cached_tokens < 64 <= warm.num_cached_tokens
+    assert torch.equal(cold.outputs.data, warm.outputs.data)
+    pixels = processor.image_processor(image, **UNSPLIT, return_tensors="pt")["pixel_values"]
+    expected = model.model(
+        input_ids=torch.tensor([cold.prompt_token_ids]), pixel_values=pixels
+    ).last_hidden_state[0]
+    assert torch.cosine_similarity(cold.outputs.data, expected, dim=1).mean() >= 0.9999
 
 
 def test_smollm2_equals_transformers():
@@ -112,7 +133,7 @@ def test_no_batch_chunk_cache_preemption_or_thread_count_changes_a_bit(load, sam
     [alone] = load(SMOLVLM).chat(messages, params, mm_processor_kwargs=UNSPLIT)
     [cached] = load(SMOLVLM).chat(messages, params, mm_processor_kwargs=UNSPLIT)
     tight = LLM(
-        SMOLVLM, kv_cache_memory_bytes=2_800_000, max_num_batched_tokens=13, mm_processor_kwargs=UNSPLIT
+        SMOLVLM, kv_cache_memory_bytes=3_000_000, max_num_batched_tokens=13, mm_processor_kwargs=UNSPLIT
     )
     with threads(1):
         _, crowded = tight.chat([user("Hi"), messages], [greedy(60), params])

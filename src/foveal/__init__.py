@@ -17,7 +17,20 @@ from foveal.errors import (
     PromptTooLongError,
     RequestError,
 )
-from foveal.outputs import CompletionOutput, Logprob, MediaReport, RequestMetrics, RequestOutput
+from foveal.heads import Head, HeadInput
+from foveal.lora import LoRARequest
+from foveal.outputs import (
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    Logprob,
+    MediaReport,
+    PoolingOutput,
+    PoolingRequestOutput,
+    RequestMetrics,
+    RequestOutput,
+)
+from foveal.pooling_params import PoolerConfig, PoolingParams
 from foveal.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -31,11 +44,20 @@ __all__ = [
     "CheckpointError",
     "CompletionOutput",
     "ConfigError",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineError",
     "FovealError",
+    "Head",
+    "HeadInput",
+    "LoRARequest",
     "Logprob",
     "MediaError",
     "MediaReport",
+    "PoolerConfig",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "PromptTooLongError",
     "RepetitionDetectionParams",
     "RequestError",

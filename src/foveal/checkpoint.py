@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import huggingface_hub
 from tqdm.auto import tqdm
@@ -14,6 +14,7 @@ from foveal.errors import CheckpointError
 
 Json: TypeAlias = Mapping[str, Any]
 
+_Content = TypeVar("_Content")
 _SETTINGS = ["*.json", "*.jinja"]
 _WEIGHTS, _WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -38,13 +39,19 @@ class Checkpoint:
 
     def json(self, file: str) -> Json:
         """Empty if there is no such file."""
+        return self._parsed(file, dict)
+
+    def json_list(self, file: str) -> list[Json]:
+        return self._parsed(file, list)
+
+    def _parsed(self, file: str, kind: type[_Content]) -> _Content:
         text = self.text(file)
         try:
-            content = {} if text is None else json.loads(text)
+            content = kind() if text is None else json.loads(text)
         except ValueError as error:
             raise CheckpointError(f"{file} of {self.name} is not valid JSON: {error}") from error
-        if not isinstance(content, dict):
-            raise CheckpointError(f"{file} of {self.name} does not hold a JSON object.")
+        if not isinstance(content, kind):
+            raise CheckpointError(f"{file} of {self.name} does not hold a {kind.__name__}.")
         return content
 
     def text(self, file: str) -> str | None:
@@ -61,17 +68,20 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         names = sorted(set(self.json(_WEIGHT_INDEX).get("weight_map", {}).values())) or [_WEIGHTS]
-        for name in names:
-            if Path(name).name != name:
-                raise CheckpointError(f"{_WEIGHT_INDEX} of {self.name} points outside its folder: {name}")
-            if (self.folder / name).is_file():
-                continue
+        return [self.file(name) for name in names]
+
+    def file(self, name: str) -> Path:
+        """One that must exist. A hub model's is fetched now."""
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise CheckpointError(f"{self.name} names a file outside its folder: {name}")
+        if not (self.folder / name).is_file():
             if self._is_local:
-                raise CheckpointError(f"{self.name} has no {name}. Only safetensors weights are read.")
+                hint = " Only safetensors weights are read." if name.endswith(".safetensors") else ""
+                raise CheckpointError(f"{self.name} has no {name}.{hint}")
             with _hub_errors(f"The hub did not give {name} of {self.name}"):
-                # The folder is named for its commit, so that the weights go with the settings.
+                # The folder is named for its commit, so that the file goes with the settings.
                 huggingface_hub.hf_hub_download(self.name, name, revision=self.folder.name)
-        return [self.folder / name for name in names]
+        return self.folder / name
 
     def _download_settings(self) -> Path:
         with _hub_errors(f"{self.name!r} is no folder, and the hub did not give it"):

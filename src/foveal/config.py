@@ -8,6 +8,7 @@ from typing import Any, Self
 from foveal import checks
 from foveal.errors import ConfigError, RequestError
 from foveal.notices import notice_once
+from foveal.pooling_params import PoolerConfig
 
 _DTYPES = {
     "auto": "auto",
@@ -20,13 +21,7 @@ _DTYPES = {
 
 # vLLM's options for features that foveal lacks, with the values that ask for none of them.
 ONLY_OFF: Mapping[str, tuple[object, ...]] = {
-    "runner": ("auto", "generate"),
-    "convert": ("auto", "none"),
     "quantization": (),
-    "pooler_config": (),
-    "enable_mm_embeds": (False,),
-    "enable_lora": (False,),
-    "enable_tower_connector_lora": (False,),
     "tensor_parallel_size": (0, 1),  # scripts pass the number of GPUs
     "pipeline_parallel_size": (1,),
     "distributed_executor_backend": ("mp", "uni"),
@@ -38,8 +33,7 @@ WITHOUT_EFFECT = (
     "disable_custom_all_reduce",
     "disable_log_stats",
     "enable_chunked_prefill",
-    "max_lora_rank",
-    "max_loras",
+    "max_cpu_loras",
     "mm_encoder_tp_mode",
     "mm_processor_cache_type",
     "skip_mm_profiling",
@@ -74,6 +68,15 @@ class EngineConfig:
     media_limits: Mapping[str, float] | None = None
     allowed_local_media_path: str | None = None
     allowed_media_domains: Sequence[str] | None = None
+    enable_mm_embeds: bool | None = None  # None: on in a program, off in a server
+    runner: str = "auto"
+    convert: str = "auto"
+    pooler_config: PoolerConfig | Mapping[str, Any] | None = None
+    heads: Mapping[str, Any] | None = None
+    enable_lora: bool = True
+    enable_tower_connector_lora: bool = True
+    max_loras: int = 8
+    max_lora_rank: int | None = None
 
     @classmethod
     def from_options(cls, model: str | os.PathLike[str], options: Mapping[str, Any]) -> Self:
@@ -105,9 +108,21 @@ class EngineConfig:
         for name in ("tokenizer", "revision", "chat_template", "allowed_local_media_path"):
             if getattr(self, name) is not None:
                 checks.text(name, getattr(self, name))
-        for name in ("trust_remote_code", "enforce_eager", "enable_prefix_caching"):
+        for name in (
+            "trust_remote_code",
+            "enforce_eager",
+            "enable_prefix_caching",
+            "enable_lora",
+            "enable_tower_connector_lora",
+        ):
             checks.boolean(name, getattr(self, name))
-        for name in ("max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes"):
+        for name in (
+            "max_num_seqs",
+            "max_num_batched_tokens",
+            "kv_cache_memory_bytes",
+            "max_loras",
+            "max_lora_rank",
+        ):
             if getattr(self, name) is not None:
                 setattr(self, name, checks.integer(name, getattr(self, name), 1))
         if self.max_model_len is not None:  # -1 is vLLM's "as much as fits"
@@ -120,6 +135,15 @@ class EngineConfig:
             checks.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
         if self.mm_processor_cache_gb is not None:
             checks.number("mm_processor_cache_gb", self.mm_processor_cache_gb, 0)
+        if self.enable_mm_embeds is not None:
+            checks.boolean("enable_mm_embeds", self.enable_mm_embeds)
+        for name, choices in (
+            ("runner", ("auto", "generate", "pooling")),
+            ("convert", ("auto", "none", "embed")),
+        ):
+            if getattr(self, name) not in choices:
+                checks.refuse(name, f"one of {', '.join(choices)}", getattr(self, name))
+        checks.mapping("heads", self.heads)
         checks.mapping("hf_overrides", self.hf_overrides)
         limits = checks.mapping("limit_mm_per_prompt", self.limit_mm_per_prompt, ("image", "video", "audio"))
         for modality, limit in limits.items():

@@ -1,9 +1,12 @@
 """What a request returns."""
 
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from foveal.units import Modality
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FinishReason: TypeAlias = Literal["stop", "length", "abort", "repetition"]
 
@@ -40,8 +43,10 @@ class MediaReport:
     size: tuple[int, int]  # after resizing; of all tiles together where it is tiled
     spans: tuple[tuple[int, int], ...]  # for each unit, the [start, end) of its tokens in the prompt
     boxes: tuple[tuple[float, float, float, float], ...]  # for each unit, left, top, right, bottom in 0..1
+    grids: tuple[tuple[int, int], ...]  # for each unit, its tokens as rows by columns
     cached: tuple[bool, ...]  # for each unit: false if it was encoded for this request
     frame_times: tuple[float, ...]  # of a video, in seconds
+    unit_times: tuple[float, ...]  # of a video: for each unit, the mean time of its frames
     notes: tuple[str, ...]
     dropped: bool  # left out by `drop_oldest_media`
 
@@ -77,3 +82,56 @@ class RequestOutput:
     metrics: RequestMetrics
     num_cached_tokens: int
     media: list[MediaReport]
+    # What was read from the prompt's hidden states, and then any states of the answer.
+    _tensors: tuple[Any, ...] = field(default=(), repr=False, compare=False)
+
+
+@dataclass
+class PoolingOutput:
+    data: "Tensor"  # float32 on the CPU, or whatever a head gives
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass
+class _PooledRequest:
+    request_id: str
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    finished: bool
+    metrics: RequestMetrics
+    media: list[MediaReport]
+
+
+@dataclass
+class PoolingRequestOutput(_PooledRequest):
+    outputs: PoolingOutput
+
+    @classmethod
+    def _of(cls, output: RequestOutput) -> "PoolingRequestOutput":
+        return cls(*_pooled_fields(output), PoolingOutput(output._tensors[0]))
+
+
+@dataclass
+class EmbeddingRequestOutput(_PooledRequest):
+    outputs: EmbeddingOutput
+
+    @classmethod
+    def _of(cls, output: RequestOutput) -> "EmbeddingRequestOutput":
+        return cls(*_pooled_fields(output), EmbeddingOutput(output._tensors[0].tolist()))
+
+
+def _pooled_fields(
+    output: RequestOutput,
+) -> tuple[str, list[int], int, bool, RequestMetrics, list[MediaReport]]:
+    return (
+        output.request_id,
+        output.prompt_token_ids,
+        output.num_cached_tokens,
+        True,
+        output.metrics,
+        output.media,
+    )

@@ -48,6 +48,13 @@ class SamplingParams:
     def clone(self) -> Self:
         return copy.deepcopy(self)
 
+    @classmethod
+    def _without_answer(cls) -> Self:
+        """For a request that wants only its prompt's hidden states."""
+        params = cls()
+        params.max_tokens = 0
+        return params
+
     def _checked_copy(self, vocab_size: int) -> Self:
         """Fields may have been set since construction, and may be set again while the request runs."""
         params = copy.copy(self)
@@ -73,7 +80,7 @@ class SamplingParams:
         for name in ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output"):
             checks.boolean(name, getattr(self, name))
         if self.prompt_logprobs is not None:
-            raise RequestError("prompt_logprobs is not supported.", "prompt_logprobs")
+            self.prompt_logprobs = checks.integer("prompt_logprobs", self.prompt_logprobs, 0, MAX_LOGPROBS)
         self._check_constraints()
         self._check_stops()
         self._check_token_ids(vocab_size)

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+from foveal.lora import Adapter
+from foveal.outputs import MediaReport
 from foveal.sampling_params import SamplingParams
 from foveal.units import Positions, Unit
 
@@ -26,6 +28,7 @@ class Sampling:
     params: SamplingParams
     seed: int
     stop_token_ids: frozenset[int] = frozenset()  # banned until `min_tokens` are out
+    keeps_states: bool = False  # each sample brings the hidden state that it was drawn from
 
 
 class Draw(NamedTuple):
@@ -35,6 +38,27 @@ class Draw(NamedTuple):
     token_ids: Sequence[int]
     prompt_length: int
     allowed: bytes | None = None  # from a grammar: a bit for each token, the lowest first
+
+
+class Pool(NamedTuple):
+    kind: str  # "ALL" for every row, or a pooling type
+    normalize: bool
+    dimensions: int
+
+
+class HeadCall(NamedTuple):
+    name: str
+    token_ids: Sequence[int] = ()
+    media: Sequence[MediaReport] = ()
+
+
+class PromptLogprobs(NamedTuple):
+    likeliest: int
+    token_ids: Sequence[int]
+
+
+Readout: TypeAlias = Pool | HeadCall | PromptLogprobs
+"""Something to compute from all the hidden states of a prompt."""
 
 
 @dataclass(slots=True)
@@ -48,13 +72,20 @@ class Chunk:
     pages: Sequence[int]
     unit_rows: Sequence[UnitRows]
     draw: Draw | None  # set when the chunk reaches the sequence's end
+    readouts: Sequence[Readout] = ()  # given when it first reaches the prompt's end
+    adapter: Adapter | None = None
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
 
 
 @dataclass(slots=True)
 class Step:
     evict: list[bytes] = field(default_factory=list)  # encoded units to forget, before anything else
-    encode: list[Unit] = field(default_factory=list)
+    encode: list[Unit] = field(default_factory=list)  # for later steps' chunks
     chunks: list[Chunk] = field(default_factory=list)
+    encode_seconds: float | None = None  # after which encoding is left for the next step
 
 
 class RankedToken(NamedTuple):
@@ -66,11 +97,14 @@ class RankedToken(NamedTuple):
 class Sample(NamedTuple):
     token_id: int
     logprobs: Sequence[RankedToken] = ()  # where asked for: the chosen token first, then the likeliest
+    state: Any = None  # where asked for: a tensor [width]
 
 
 @dataclass(slots=True)
 class StepResult:
     samples: dict[int, Sample] = field(default_factory=dict)  # by sequence
     failed_sequences: dict[int, str] = field(default_factory=dict)  # with the cause
+    readouts: dict[int, Sequence[Any]] = field(default_factory=dict)  # by sequence
+    unfinished_units: set[bytes] = field(default_factory=set)
     failed_units: dict[bytes, str] = field(default_factory=dict)
     encode_seconds: float = 0.0

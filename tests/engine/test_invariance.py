@@ -77,7 +77,7 @@ def test_from_a_hit_that_ends_inside_a_unit(tiny_smolvlm, alone):
 @pytest.mark.parametrize("options", [{}, NO_CACHES], ids=["cached", "uncached"])
 def test_after_preemption(tiny_smolvlm, alone, options):
     probe = LLM(tiny_smolvlm)
-    page_bytes = sum(cache[0].nbytes for cache in runner_of(probe)._caches)
+    page_bytes = sum(cache[0].nbytes for cache in runner_of(probe)._caches) + 16 * 48 * 4
     pages = len(probe.chat(MESSAGES, greedy(1))[0].prompt_token_ids) // 16 + 3
     llm = LLM(tiny_smolvlm, kv_cache_memory_bytes=pages * page_bytes, **options)
     _, output = llm.chat([user("Hi"), MESSAGES], [greedy(80), PARAMS])

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from foveal import LLM, ConfigError, EngineError, MediaError, PromptTooLongError, RequestError, SamplingParams
+from foveal.worker.encoder import Encoder
 from foveal.worker.runner import Runner
 from tests.support.engines import bits, greedy, ledger, noise, runner_of, user
 
@@ -178,8 +179,8 @@ def test_a_unit_runs_whatever_the_budgets(tiny_smolvlm, llm):
 @pytest.mark.parametrize("fault", ["a row too few", "NaN", "an exception"])
 def test_a_failing_encoder_costs_only_its_own_request(fresh, llm, fault):
     conversations = [user(PIL.Image.new("RGB", (64, 64), (level,) * 3), "Hi") for level in (10, 20, 30)]
-    runner = runner_of(fresh)
-    model = runner._model
+    encoder = runner_of(fresh).encoder
+    model = encoder._model
 
     def encode(units):
         rows = model.encode(units)
@@ -189,7 +190,7 @@ def test_a_failing_encoder_costs_only_its_own_request(fresh, llm, fault):
             raise MemoryError
         return rows[1:] if fault == "a row too few" else rows.index_fill(0, torch.tensor([0]), torch.nan)
 
-    runner._model = replace(model, encode=encode)
+    encoder._model = replace(model, encode=encode)
     with pytest.raises(
         EngineError, match=r"prompts\[1\]: Encoding media failed.*2 others finished"
     ) as caught:
@@ -199,7 +200,7 @@ def test_a_failing_encoder_costs_only_its_own_request(fresh, llm, fault):
     assert (bits(first), failed, bits(third)) == (expected[0], caught.value, expected[2])
     assert ledger(fresh) == (0, 0, 0)
 
-    runner._model = model  # nothing of the failure was cached
+    encoder._model = model  # nothing of the failure was cached
     assert bits(fresh.chat(conversations[1], greedy())[0]) == expected[1]
 
 
@@ -340,17 +341,17 @@ def test_closing_releases_the_model_without_the_cycle_collector(tiny_smolvlm, wa
 
 def test_a_long_list_holds_few_prompts_pixels_at_once(tiny_smolvlm, monkeypatch):
     llm, alive, peak = LLM(tiny_smolvlm, mm_processor_cache_gb=0, max_num_seqs=2), weakref.WeakSet(), []
-    encode = Runner._encode
+    encode = Encoder._store
 
-    def watch(runner, units):
+    def watch(encoder, units):
         alive.update(
             span.unit for sequence in llm._engine.core.scheduler.waiting for span in sequence.prompt.spans
         )
         alive.update(units)
         peak.append(len(alive))
-        encode(runner, units)
+        encode(encoder, units)
 
-    monkeypatch.setattr(Runner, "_encode", watch)
+    monkeypatch.setattr(Encoder, "_store", watch)
     gc.disable()
     try:
         llm.chat([user(noise(seed=seed)) for seed in range(40)], greedy(2))

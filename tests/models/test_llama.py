@@ -72,7 +72,6 @@ def folder(tiny_llama, tmp_path):
     ("changes", "message"),
     [
         ({"model.layers.1.mlp.up_proj.weight": None}, "lacks the tensor model.layers.1.mlp.up_proj.weight"),
-        ({"lm_head.weight": None}, "lacks the tensor lm_head.weight"),
         (
             {"model.layers.0.self_attn.q_proj.bias": torch.zeros(48)},
             "no place for.*layers.0.self_attn.q_proj.bias",

@@ -100,7 +100,7 @@ def test_position_buckets_slip_where_the_originals_do():
 @needs_kernels
 def test_a_slice_is_encoded_alike_in_any_company(folder, llm):
     checkpoint = Checkpoint(str(folder))
-    model = load_model(checkpoint, family_of(checkpoint), select_backend("cpu", "auto"))
+    model, _ = load_model(checkpoint, family_of(checkpoint), select_backend("cpu", "auto"))
     units = [span.unit for span in prompt_of(llm, CONVERSATIONS["two images and a video"]).spans]
     assert len({unit.cost for unit in units}) > 1
     assert torch.equal(model.encode(units), torch.cat([model.encode([unit]) for unit in units]))

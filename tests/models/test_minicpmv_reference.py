@@ -125,7 +125,7 @@ def test_case(exact, native, name):
 
 def test_the_resamplers_output(exact):
     checkpoint = Checkpoint(str(reference("checkpoint")))
-    model = load_model(checkpoint, family_of(checkpoint), TorchBackend())
+    model, _ = load_model(checkpoint, family_of(checkpoint), TorchBackend())
     [span] = prompt_of(exact, messages_of(case_named("small"))).spans
     expected = load_file(reference("resampler_small.safetensors"))["resampler_output"][0]
     torch.testing.assert_close(model.encode([span.unit]), expected, atol=1e-4, rtol=0)

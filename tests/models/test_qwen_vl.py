@@ -168,7 +168,7 @@ def test_preemption_changes_nothing(generation, folder, engine, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "auto"])
 def test_a_units_rows_do_not_depend_on_its_company(generation, folder, dtype):
     checkpoint, side = Checkpoint(str(folder)), 32 if generation == "3" else 28
-    model = load_model(checkpoint, family_of(checkpoint), select_backend("cpu", dtype))
+    model, _ = load_model(checkpoint, family_of(checkpoint), select_backend("cpu", dtype))
     units = [
         Unit.of(frames(count, columns * side, rows * side), rows * columns, 4 * rows * columns)
         for count, rows, columns in ((1, 3, 5), (2, 1, 1), (2, 4, 2))

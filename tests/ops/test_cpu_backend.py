@@ -65,9 +65,9 @@ def test_shapes_that_would_leave_a_buffer_are_refused(backend):
             x, cache, heads, Batch([start], [count], [pages], torch.ones(rotation_rows, 2))
         )
 
-    def adapted(shrink=(2, 8), expand=(4, 2), first=0):
+    def adapted(shrink=(2, 8), expand=(4, 2), runs=1):
         adapter = backend.pack_adapter({0: LowRank(torch.ones(shrink), torch.ones(expand))})
-        with backend.adapting([AdapterRows(first, 1, adapter)]):
+        with backend.adapting([AdapterRows(0, 1, adapter)] * runs):
             backend.linear(x, Linear(layer.weight, site=0))
 
     paged()
@@ -84,7 +84,7 @@ def test_shapes_that_would_leave_a_buffer_are_refused(backend):
         ("at most 256", lambda: backend.attention(*torch.ones(3, 1, 258), 1, [1], [1])),
         ("does not fit", lambda: adapted(shrink=(2, 9))),
         ("agree on a rank", lambda: adapted(expand=(4, 3))),
-        ("must ascend", lambda: adapted(first=-1)),
+        ("must ascend", lambda: adapted(runs=2)),
         ("overruns its pages", lambda: paged(start=14)),
         ("cover the rows", lambda: paged(count=4)),
         ("outside the cache", lambda: paged(pages=(2,))),

@@ -46,19 +46,19 @@ class HashingWorker:
     def __init__(self):
         self.slots, self.units = {}, {}
 
-    def execute(self, step, failing_units=(), failing_sequences=()):
+    def execute(self, step, failing_units=(), failing_sequences=(), out_of_time=False):
         result = StepResult()
         for digest in step.evict:
             self.units.pop(digest, None)
         for unit in step.encode:
             if unit in failing_units:
                 result.failed_units[unit.digest] = "unit"
+            elif out_of_time:
+                result.unfinished_units.add(unit.digest)
             else:
                 self.units[unit.digest] = unit
         for chunk in step.chunks:
-            if chunk.sequence_id in failing_sequences or any(
-                r.digest in result.failed_units for r in chunk.unit_rows
-            ):
+            if chunk.sequence_id in failing_sequences:
                 result.failed_sequences[chunk.sequence_id] = "failed"
                 continue
             inputs = list(chunk.token_ids)
@@ -93,7 +93,9 @@ events = st.lists(
     st.one_of(
         st.tuples(st.just("arrive"), st.lists(requests, min_size=1, max_size=3)),
         st.tuples(st.just("steps"), st.integers(1, 12)),
-        st.tuples(st.sampled_from(["abort", "fail", "fail unit", "interrupt", "forget"]), st.integers(0, 20)),
+        st.tuples(
+            st.sampled_from(["abort", "fail", "fail unit", "slow", "interrupt", "forget"]), st.integers(0, 20)
+        ),
     ),
     min_size=4,
     max_size=25,
@@ -114,9 +116,9 @@ def test_every_request_ends_once_with_its_own_answer_and_nothing_leaks(events, *
     scheduler, worker = scheduler_of(**limits), HashingWorker()
     arrived, endings, completed = [], Counter(), []
 
-    def step(**failures):
-        planned = scheduler.schedule()
-        assert planned.chunks or not (scheduler.running or scheduler.waiting), "stalled"
+    def step(prompt_tokens=None, **failures):
+        planned = scheduler.schedule(prompt_tokens)
+        assert planned.chunks or planned.encode or not (scheduler.running or scheduler.waiting), "stalled"
         assert sum(len(chunk.token_ids) for chunk in planned.chunks) <= limits["tokens"]
         assert len(planned.encode) <= 1 or sum(unit.cost for unit in planned.encode) <= limits["encode_cost"]
         assert len(scheduler.running) <= limits["sequences"]
@@ -141,6 +143,8 @@ def test_every_request_ends_once_with_its_own_answer_and_nothing_leaks(events, *
             step(failing_sequences=[value % max(1, len(arrived))])
         elif kind == "fail unit":
             step(failing_units=[UNITS[value % len(UNITS)]])
+        elif kind == "slow":
+            step(prompt_tokens=value, out_of_time=True)
         elif kind == "interrupt":
             worker.execute(scheduler.schedule())
         elif kind == "forget":
@@ -165,8 +169,8 @@ def test_units_under_a_prefix_hit_are_not_encoded_even_if_evicted():
     scheduler, worker = scheduler_of(rows=0), HashingWorker()
     run(scheduler, sequence_of(0, prompt_of(UNITS[2], [1] * 5)), worker=worker)
     second = sequence_of(1, prompt_of(UNITS[2], UNITS[0]))
-    [step] = run(scheduler, second, worker=worker)
-    assert (second.cached_tokens, step.encode) == (16, [UNITS[0]])
+    steps = run(scheduler, second, worker=worker)
+    assert (second.cached_tokens, [step.encode for step in steps]) == (16, [[UNITS[0]], []])
 
 
 def test_requests_that_arrive_together_compute_their_common_prefix_once():
@@ -181,6 +185,30 @@ def test_a_stream_gets_a_token_in_every_step_of_another_requests_prompt():
     steps = run(scheduler_of(tokens=12, encode_cost=1), stream, long)
     assert len(steps) == 20
     assert max(len(step.encode) for step in steps) == 1
+
+
+def test_prompts_are_paced_only_while_a_stream_waits():
+    scheduler, worker = scheduler_of(), HashingWorker()
+    scheduler.add(sequence_of(0, prompt_of([1] * 50), 9))
+    sizes = []
+    for sequence_id in (1, 2):
+        step = scheduler.schedule(prompt_tokens=8)
+        sizes.append([len(chunk.token_ids) for chunk in step.chunks])
+        scheduler.commit(step, worker.execute(step))
+        scheduler.add(sequence_of(sequence_id, prompt_of([2] * 50)))
+    assert sizes == [[50], [1, 8]]
+
+
+def test_text_does_not_wait_for_an_earlier_requests_encoding():
+    scheduler = scheduler_of(encode_cost=1)
+    for sequence_id, pieces in enumerate([UNITS[:2], [[1] * 5], UNITS[2:]]):
+        scheduler.add(sequence_of(sequence_id, prompt_of(*pieces)))
+    step = scheduler.schedule()
+    assert (step.encode, [chunk.sequence_id for chunk in step.chunks], len(scheduler.waiting)) == (
+        [UNITS[0]],
+        [1],
+        1,
+    )
 
 
 def test_the_newest_is_preempted():

@@ -10,13 +10,13 @@ from urllib.parse import urlsplit
 
 from tqdm import tqdm
 
+from foveal.engine.jobs import chat_plan, generation_job
 from foveal.engine.llm import LLM
 from foveal.engine.request import Request
 from foveal.errors import FovealError, MediaError
 from foveal.media.sources import sniff_modality
 from foveal.notices import logger
-from foveal.prompt.items import MediaOptions, naming
-from foveal.prompt.layout import Room
+from foveal.prompt.items import naming
 from foveal.prompt.template import ChatOptions
 from foveal.sampling_params import SamplingParams
 
@@ -50,12 +50,10 @@ class Dialogue:
     def ask(self, media: Sequence[Mapping[str, Any]], question: str) -> None:
         """A turn that fails or is interrupted leaves the conversation as it was."""
         turn = {"role": "user", "content": [*media, {"type": "text", "text": question}]}
-        engine, shown = self._llm._engine, ""
-        params = engine.checked(self._params)
-        messages = [*self._opening, *self._turns, turn]
-        planned = engine.planner.plan_chat(messages, ChatOptions(), MediaOptions(), Room(params.max_tokens))
+        messages, shown = [*self._opening, *self._turns, turn], ""
+        job = generation_job(self._llm._engine, chat_plan(messages, ChatOptions()), self._params, None)
         try:
-            with closing(self._llm._run([(planned, params)])) as events:
+            with closing(self._llm._run([job])) as events:
                 for request in _after_encoding(events, has_media=bool(media)):
                     answer = request.completions[0].output()
                     text = answer.text.lstrip()
@@ -70,7 +68,7 @@ class Dialogue:
             if shown:
                 print()
         if answer.finish_reason == "length":
-            full = len(answer.token_ids) != params.max_tokens
+            full = len(answer.token_ids) != job.params.max_tokens
             logger.warning("the answer was cut off by %s.", "the context's end" if full else "--max-tokens")
         self._turns += [turn, {"role": "assistant", "content": shown}]
 

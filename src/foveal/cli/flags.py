@@ -48,6 +48,15 @@ _FLAGS: Mapping[str, tuple[Any, str]] = {
     "media_limits": (Json(), 'Ceilings on one item, such as {"max_pixels": 50000000}.'),
     "allowed_local_media_path": (str, "Read local media only under this folder."),
     "allowed_media_domains": (list, "Fetch media only from this host; may be repeated."),
+    "enable_mm_embeds": (bool, "Accept precomputed image_embeds."),
+    "runner": (str, "auto, generate or pooling; one engine serves both."),
+    "convert": (str, "auto, none or embed; never needed."),
+    "pooler_config": (Json(), 'Defaults for embeddings, such as {"pooling_type": "MEAN"}.'),
+    "heads": (Json(), 'Custom heads by import path, such as {"pointer": "my_package:head"}.'),
+    "enable_lora": (bool, "Accept LoRA adapters (on by default)."),
+    "enable_tower_connector_lora": (bool, "Accept adapters that update the vision side (on by default)."),
+    "max_loras": (int, "Adapters kept in memory between requests."),
+    "max_lora_rank": (int, "Refuse adapters of a higher rank."),
 }
 
 

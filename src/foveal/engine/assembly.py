@@ -7,7 +7,9 @@ from pathlib import Path
 from foveal import checks
 from foveal.checkpoint import Checkpoint, Json
 from foveal.config import EngineConfig
+from foveal.engine.adapter_store import AdapterStore
 from foveal.engine.core import Core
+from foveal.engine.pooler import Pooler, pooler_config_of, published_pooling
 from foveal.errors import ConfigError, RequestError
 from foveal.media.limits import MediaLimits
 from foveal.media.sources import MediaAccess
@@ -22,6 +24,8 @@ from foveal.sampling_params import SamplingParams
 from foveal.scheduler.ledger import UnitLedger
 from foveal.scheduler.pages import PagePool
 from foveal.scheduler.scheduler import Budgets, Scheduler
+from foveal.worker.encoder import Encoder
+from foveal.worker.heads import HeadSet
 from foveal.worker.loading import start_worker
 
 # Patches in a step. One tile already fills a CPU, and more would only keep streams waiting.
@@ -36,6 +40,10 @@ class Engine:
     vocab_size: int
     max_length: int
     default_params: SamplingParams
+    pooler: Pooler
+    adapters: AdapterStore
+    encoder: Encoder
+    missing_head: str | None
 
     def forget_media(self) -> None:
         self.planner.memo.clear()
@@ -43,6 +51,10 @@ class Engine:
 
     def checked(self, params: object) -> SamplingParams:
         """The engine's own copy, held against this model's vocabulary."""
+        if self.missing_head:
+            raise RequestError(
+                f"This model cannot generate: its checkpoint lacks the tensor {self.missing_head}."
+            )
         params = self.default_params if params is None else params
         if not isinstance(params, SamplingParams):
             checks.refuse("sampling_params", "a SamplingParams", params)
@@ -54,21 +66,23 @@ class Engine:
 def assemble(config: EngineConfig, *, any_local_file: bool, family: Family | None = None) -> Engine:
     """Checks all that it can before it fetches and loads the weights."""
     checkpoint = Checkpoint(config.model, config.revision, config.hf_overrides)
-    family = family or family_of(checkpoint)
+    heads = HeadSet(config.heads or {}, checkpoint)
+    family = family or family_of(checkpoint, heads.architectures)
     processor = family.processor(checkpoint)
     vocabulary = checkpoint if config.tokenizer in (None, config.model) else Checkpoint(str(config.tokenizer))
     tokenizer = Tokenizer(vocabulary, processor.control_tokens)
     try:
         media_options = MediaOptions.checked(processor, config.mm_processor_kwargs, config.media_io_kwargs)
         access = _media_access(config, any_local_file)
+        pooler_config = pooler_config_of(config.pooler_config)
         if (template := given_template(config.chat_template)) is not None:
             ChatTemplate(template, tokenizer, processor)
     except RequestError as error:
         raise ConfigError(str(error)) from None
     generation = checkpoint.json("generation_config.json")
-    default_params = _default_params(generation)
+    default_params, pooling = _default_params(generation), published_pooling(checkpoint)
 
-    worker = start_worker(config, checkpoint, family)
+    worker = start_worker(config, checkpoint, family, heads)
     capacity = worker.capacity
     settings = PlannerSettings(
         max_length=capacity.max_length,
@@ -78,6 +92,9 @@ def assemble(config: EngineConfig, *, any_local_file: bool, family: Family | Non
         item_limits=config.limit_mm_per_prompt or {},
         access=access,
         memo_bytes=capacity.memo_bytes,
+        unit_width=worker.unit_width,
+        takes_embeddings=any_local_file if config.enable_mm_embeds is None else config.enable_mm_embeds,
+        patch_size=checkpoint.processor_settings().get("patch_size"),
     )
     encode_budget = _CPU_ENCODE_BUDGET if worker.on_cpu else _ACCELERATOR_ENCODE_BUDGET
     scheduler = Scheduler(
@@ -96,7 +113,15 @@ def assemble(config: EngineConfig, *, any_local_file: bool, family: Family | Non
         seed=config.seed,
     )
     return Engine(
-        Planner(tokenizer, processor, settings), core, worker.vocab_size, capacity.max_length, default_params
+        planner=Planner(tokenizer, processor, settings),
+        core=core,
+        vocab_size=worker.vocab_size,
+        max_length=capacity.max_length,
+        default_params=default_params,
+        pooler=Pooler(pooler_config, pooling, worker.head_names, worker.width),
+        adapters=AdapterStore(config, worker.sites),
+        encoder=worker.runner.encoder,
+        missing_head=worker.missing_head,
     )
 
 

@@ -9,16 +9,16 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, Self
 
-from foveal.engine.base import BaseLLM, refuse_adapters
-from foveal.engine.dispatcher import Dispatcher, Job
+from foveal.engine.base import BaseLLM
+from foveal.engine.dispatcher import Dispatcher
 from foveal.engine.intake import Ticket
+from foveal.engine.jobs import Job, Plan, chat_plan, generation_job, pooling_job, pooling_plan, raw_plan
 from foveal.engine.llm import Conversation, PromptInput
 from foveal.engine.mailbox import Mailbox
 from foveal.errors import RequestError
-from foveal.outputs import CompletionOutput, RequestMetrics, RequestOutput
-from foveal.prompt.items import MediaOptions
-from foveal.prompt.layout import Room
-from foveal.prompt.planner import Planned, Planner
+from foveal.lora import LoRARequest
+from foveal.outputs import CompletionOutput, PoolingRequestOutput, RequestMetrics, RequestOutput
+from foveal.pooling_params import PoolingParams
 from foveal.prompt.template import ChatOptions
 from foveal.sampling_params import SamplingParams
 
@@ -50,15 +50,12 @@ class AsyncLLM(BaseLLM):
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
-        lora_request: object = None,
+        lora_request: LoRARequest | None = None,
         drop_oldest_media: bool = False,
     ) -> AsyncGenerator[RequestOutput, None]:
-        refuse_adapters(lora_request)
-
-        def plan(planner: Planner, max_tokens: int | None) -> Planned:
-            return planner.plan_prompt(prompt, MediaOptions(), Room(max_tokens, drop_oldest_media))
-
-        return self._stream(plan, sampling_params, request_id)
+        return self._generate(
+            raw_plan(prompt, None, drop_oldest_media), sampling_params, request_id, lora_request
+        )
 
     def chat(
         self,
@@ -66,7 +63,7 @@ class AsyncLLM(BaseLLM):
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
-        lora_request: object = None,
+        lora_request: LoRARequest | None = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -77,16 +74,31 @@ class AsyncLLM(BaseLLM):
         cache_salt: str | None = None,
         drop_oldest_media: bool = False,
     ) -> AsyncGenerator[RequestOutput, None]:
-        refuse_adapters(lora_request)
         chat = ChatOptions(
             chat_template, add_generation_prompt, continue_final_message, tools, chat_template_kwargs
         )
+        plan = chat_plan(messages, chat, mm_processor_kwargs, drop_oldest_media, media_io_kwargs, cache_salt)
+        return self._generate(plan, sampling_params, request_id, lora_request)
 
-        def plan(planner: Planner, max_tokens: int | None) -> Planned:
-            media = MediaOptions.checked(planner.processor, mm_processor_kwargs, media_io_kwargs)
-            return planner.plan_chat(messages, chat, media, Room(max_tokens, drop_oldest_media), cache_salt)
-
-        return self._stream(plan, sampling_params, request_id)
+    async def encode(
+        self,
+        prompt: PromptInput | Conversation,
+        pooling_params: PoolingParams | None = None,
+        request_id: str | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = False,
+    ) -> AsyncGenerator[PoolingRequestOutput, None]:
+        """Yields one output, as in vLLM, or none if the request is aborted."""
+        plan = pooling_plan(prompt, add_generation_prompt, mm_processor_kwargs)
+        outputs = self._stream(
+            lambda: pooling_job(self._engine, plan, pooling_params, None, lora_request), 1, request_id
+        )
+        async with aclosing(outputs):
+            async for output in outputs:
+                if output._tensors:
+                    yield PoolingRequestOutput._of(output)
 
     async def abort(self, request_id: str) -> None:
         """Its stream ends with the finish reason "abort". An unknown id may just have finished."""
@@ -115,20 +127,17 @@ class AsyncLLM(BaseLLM):
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
 
-    async def _stream(
-        self,
-        plan: Callable[[Planner, int | None], Planned],
-        given: SamplingParams | None,
-        request_id: str | None,
-    ) -> AsyncGenerator[RequestOutput, None]:
+    def _generate(
+        self, plan: Plan, params: SamplingParams | None, request_id: str | None, adapter: object
+    ) -> _Outputs:
+        samples = params.n if isinstance(params, SamplingParams) else 1
+        return self._stream(lambda: generation_job(self._engine, plan, params, adapter), samples, request_id)
+
+    async def _stream(self, make_job: Callable[[], Job], samples: int, request_id: str | None) -> _Outputs:
         name = uuid.uuid4().hex if request_id is None else request_id
         if name in self._streams:
             raise RequestError(f"The request {name!r} is still running.", "request_id")
-        samples, mailbox = given.n if isinstance(given, SamplingParams) else 1, Mailbox(streams=True)
-
-        def make_job() -> Job:
-            params = self._engine.checked(given)
-            return Job(plan(self._engine.planner, params.max_tokens), params)
+        mailbox = Mailbox(streams=True)
 
         async def begin(ticket: Ticket) -> tuple[RequestOutput, _Outputs]:
             outputs = self._dispatcher.answer(ticket, await ticket.run(make_job), name, mailbox)

@@ -6,7 +6,7 @@ from typing import Any
 from foveal.config import EngineConfig
 from foveal.engine.assembly import Engine, assemble
 from foveal.engine.public_tokenizer import PublicTokenizer
-from foveal.errors import EngineError, RequestError
+from foveal.errors import EngineError
 from foveal.sampling_params import SamplingParams
 
 
@@ -29,8 +29,3 @@ class BaseLLM:
     def get_default_sampling_params(self) -> SamplingParams:
         """The model's generation config, which a request gets if it passes no parameters."""
         return self._engine.default_params.clone()
-
-
-def refuse_adapters(lora_request: object) -> None:
-    if lora_request is not None:
-        raise RequestError("lora_request is not supported.", "lora_request")

@@ -1,12 +1,21 @@
 """One answer as its caller sees it: text, logprobs, and why it ended."""
 
+from collections.abc import Iterable
+
 from foveal.engine.grammars import Matcher
 from foveal.engine.repetition import ends_in_a_loop
 from foveal.engine.text import TextStream
 from foveal.outputs import CompletionOutput, FinishReason, Logprob
 from foveal.prompt.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
-from foveal.step import Sample
+from foveal.step import RankedToken, Sample
+
+
+def named_logprobs(tokens: Iterable[RankedToken], tokenizer: Tokenizer) -> dict[int, Logprob]:
+    return {
+        token_id: Logprob(logprob, rank, tokenizer.bytes_of(token_id).decode(errors="replace"))
+        for token_id, logprob, rank in tokens
+    }
 
 
 class Completion:
@@ -32,12 +41,7 @@ class Completion:
         self._token_ids.append(token_id)
         if sample.logprobs:
             self._cumulative_logprob += sample.logprobs[0].logprob
-            self._logprobs.append(
-                {
-                    ranked_id: Logprob(logprob, rank, tokenizer.bytes_of(ranked_id).decode(errors="replace"))
-                    for ranked_id, logprob, rank in sample.logprobs
-                }
-            )
+            self._logprobs.append(named_logprobs(sample.logprobs, tokenizer))
 
         is_eos = token_id in self._eos_ids
         stops = is_eos or token_id in (params.stop_token_ids or ())

@@ -2,11 +2,13 @@
 
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import count
+from typing import Any
 
-from foveal.engine.completion import Completion
+from foveal.engine.completion import Completion, named_logprobs
 from foveal.engine.grammars import Grammars
+from foveal.engine.pacing import STEP_SECONDS, Pacer
 from foveal.engine.request import Request
 from foveal.errors import EngineError, FovealError, RequestError
 from foveal.outputs import RequestMetrics
@@ -15,7 +17,7 @@ from foveal.prompt.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
 from foveal.scheduler.scheduler import Scheduler
 from foveal.scheduler.sequence import Sequence
-from foveal.step import Sampling, Step, StepResult
+from foveal.step import HeadCall, PromptLogprobs, Readout, Sample, Sampling, Step, StepResult
 
 
 class Core:
@@ -38,12 +40,14 @@ class Core:
         self._grammars = Grammars(tokenizer, vocab_size, eos_ids)
         self._max_length = max_length
         self._seeds = random.Random(seed)
+        self._pacer = Pacer()
+        self._left_unfinished = False  # the worker holds part of an encode, which takes a step to drop
         self._sequence_ids = count()
         self._owners: dict[int, tuple[Request, Completion]] = {}  # of the sequences that have not ended
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._owners)
+        return bool(self._owners) or self._left_unfinished
 
     def check(self, params: SamplingParams) -> None:
         """Refuses what could only fail later. It compiles the grammar, and any thread may call it."""
@@ -62,12 +66,20 @@ class Core:
         request = Request(request_id, prepared, RequestMetrics(arrival_time))
         eos_ids = frozenset() if params.ignore_eos else self._eos_ids
         stop_ids = eos_ids.union(params.stop_token_ids or ())
-        length = len(prepared.prompt.token_ids) + (params.max_tokens or self._max_length)
+        length = len(prepared.prompt.token_ids) + (
+            self._max_length if params.max_tokens is None else params.max_tokens
+        )
         for index in range(params.n):
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed + index
-            sampling = Sampling(params, seed, stop_ids)
+            sampling = Sampling(
+                params, seed, stop_ids, keeps_states=index == 0 and prepared.readout is not None
+            )
             sequence = Sequence(
-                next(self._sequence_ids), prepared.prompt, sampling, min(length, self._max_length)
+                next(self._sequence_ids),
+                prepared.prompt,
+                sampling,
+                min(length, self._max_length),
+                _readouts(prepared, params) if index == 0 else (),
             )
             matcher = self._grammars.start(params.structured_outputs) if params.structured_outputs else None
             completion = Completion(index, params, self._tokenizer, eos_ids, matcher)
@@ -86,21 +98,30 @@ class Core:
             self._end(sequence)
         request.note_progress(has_token=False)
 
-    def step(self) -> list[Request]:
-        """Returns the requests that moved. One that failed has its `error`, and has ended."""
-        step, started = self.scheduler.schedule(), time.time()
+    def step(self, *, paced: bool = False) -> list[Request]:
+        """Returns the requests that moved. One that failed has its `error`, and has ended.
+
+        A `paced` step is kept short, for callers who stream, abort or add requests meanwhile.
+        """
+        step, started = self.scheduler.schedule(self._pacer.prompt_tokens if paced else None), time.time()
+        step.encode_seconds = STEP_SECONDS if paced else None
         for chunk in step.chunks:
             if chunk.draw and (matcher := self._owners[chunk.sequence_id][1].matcher):
                 chunk.draw = chunk.draw._replace(allowed=matcher.allowed())
         moved: dict[Request, bool] = {}
+        self._left_unfinished = False
         result = self._execute(step)
+        self._left_unfinished = bool(result.unfinished_units)
         self.encode_seconds = result.encode_seconds
-        for sequence, sample, error, ended in self.scheduler.commit(step, result):
+        prompt_tokens = sum(len(chunk.token_ids) - 1 for chunk in step.chunks)
+        self._pacer.observe(prompt_tokens, time.time() - started - result.encode_seconds)
+        for sequence, sample, error, ended, readouts in self.scheduler.commit(step, result):
             if sequence.id not in self._owners:  # a sibling failed
                 continue
             request, completion = self._owners[sequence.id]
             request.metrics.first_scheduled_time = request.metrics.first_scheduled_time or started
-            moved[request] = moved.get(request, False) or sample is not None
+            moved[request] = moved.get(request, False) or sample is not None or bool(readouts)
+            self._keep(request, readouts, sample)
             failure: FovealError | None = completion.matcher.error() if completion.matcher else None
             if failure or error is not None:
                 request.error = failure or EngineError(error)
@@ -109,10 +130,30 @@ class Core:
                 completion.accept(sample, is_last=ended)
                 if completion.finish_reason:
                     self._end(sequence)
+            elif ended:  # it wanted no answer
+                completion.finish("stop")
+                self._end(sequence)
         for request, has_token in moved.items():
             request.note_progress(has_token=has_token)
         return list(moved)
 
+    def _keep(self, request: Request, readouts: Collection[Any], sample: Sample | None) -> None:
+        for asked, given in zip(request.sequences[0].readouts, readouts, strict=False):
+            if isinstance(asked, PromptLogprobs):  # nothing comes before the first token
+                request.prompt_logprobs = [None, *(named_logprobs(row, self._tokenizer) for row in given)]
+            else:
+                request.tensors.append(given)
+        if sample and sample.state is not None and not readouts:  # the first is the prompt's last row
+            request.tensors.append(sample.state)
+
     def _end(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
         self._owners.pop(sequence.id, None)
+
+
+def _readouts(prepared: Prepared, params: SamplingParams) -> tuple[Readout, ...]:
+    token_ids, readout = prepared.prompt.token_ids, prepared.readout
+    if isinstance(readout, HeadCall):
+        readout = readout._replace(token_ids=token_ids, media=prepared.media)
+    logprobs = None if params.prompt_logprobs is None else PromptLogprobs(params.prompt_logprobs, token_ids)
+    return tuple(each for each in (readout, logprobs) if each is not None)

@@ -1,23 +1,16 @@
 """Takes planned prompts through decoding and the engine, for `AsyncLLM` and the server alike."""
 
 from collections.abc import AsyncGenerator
-from typing import NamedTuple
 
 from foveal.engine.assembly import Engine
 from foveal.engine.intake import Intake, Ticket
+from foveal.engine.jobs import Job
 from foveal.engine.loop_thread import LoopThread
 from foveal.engine.mailbox import Mailbox
 from foveal.engine.statistics import Statistics
 from foveal.outputs import RequestOutput
-from foveal.prompt.planner import Planned
-from foveal.sampling_params import SamplingParams
 
 DEFAULT_MEMORY_BYTES = 2 * 2**30
-
-
-class Job(NamedTuple):
-    planned: Planned
-    params: SamplingParams
 
 
 class Dispatcher:

@@ -6,25 +6,40 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing, nullcontext
+from functools import partial
 from itertools import count
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, TypeVar
 
+import torch
 from tqdm.auto import tqdm
 
-from foveal.engine.base import BaseLLM, refuse_adapters
+from foveal.engine.base import BaseLLM
+from foveal.engine.jobs import (
+    Job,
+    Plan,
+    chat_plan,
+    generation_job,
+    is_conversation,
+    pooling_job,
+    pooling_plan,
+    raw_plan,
+)
 from foveal.engine.request import Request
 from foveal.errors import FovealError, RequestError
-from foveal.outputs import RequestOutput
-from foveal.prompt.items import MediaOptions, naming
-from foveal.prompt.layout import Room
-from foveal.prompt.planner import Planned
+from foveal.lora import LoRARequest
+from foveal.outputs import EmbeddingRequestOutput, PoolingRequestOutput, RequestOutput
+from foveal.pooling_params import PoolingParams
+from foveal.prompt.items import naming
 from foveal.prompt.template import ChatOptions
 from foveal.sampling_params import SamplingParams
 
 PromptInput: TypeAlias = str | Mapping[str, Any]
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 _Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
-_Job: TypeAlias = tuple[Planned, SamplingParams]
+_PoolingInputs: TypeAlias = PromptInput | Sequence[PromptInput | Conversation]
+_PoolingParams: TypeAlias = PoolingParams | Sequence[PoolingParams] | None
+_Adapters: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
+_Output = TypeVar("_Output")
 
 
 class LLM(BaseLLM):
@@ -41,22 +56,13 @@ class LLM(BaseLLM):
         sampling_params: _Params = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: object = None,
+        lora_request: _Adapters = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         drop_oldest_media: bool = False,
     ) -> list[RequestOutput]:
         """Continues raw prompts, in which control tokens and media markers are meant as written."""
-        refuse_adapters(lora_request)
-        planner = self._engine.planner
-        media = MediaOptions.checked(planner.processor, mm_processor_kwargs)
-        jobs = self._plan(
-            prompts if isinstance(prompts, list | tuple) else [prompts],
-            sampling_params,
-            lambda prompt, max_tokens: planner.plan_prompt(
-                prompt, media, Room(max_tokens, drop_oldest_media)
-            ),
-        )
-        return self._collect(jobs, use_tqdm)
+        plans = [raw_plan(prompt, mm_processor_kwargs, drop_oldest_media) for prompt in _listed(prompts)]
+        return self._generate(plans, sampling_params, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -64,7 +70,7 @@ class LLM(BaseLLM):
         sampling_params: _Params = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: object = None,
+        lora_request: _Adapters = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -74,21 +80,65 @@ class LLM(BaseLLM):
         drop_oldest_media: bool = False,
     ) -> list[RequestOutput]:
         """Answers one conversation or many. Whatever the messages say stays text."""
-        refuse_adapters(lora_request)
-        planner = self._engine.planner
-        media = MediaOptions.checked(planner.processor, mm_processor_kwargs)
         chat = ChatOptions(
             chat_template, add_generation_prompt, continue_final_message, tools, chat_template_kwargs
         )
         is_many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        jobs = self._plan(
-            messages if is_many else [messages],
-            sampling_params,
-            lambda turns, max_tokens: planner.plan_chat(
-                turns, chat, media, Room(max_tokens, drop_oldest_media)
-            ),
+        conversations = messages if is_many else [messages]
+        plans = [chat_plan(turns, chat, mm_processor_kwargs, drop_oldest_media) for turns in conversations]
+        return self._generate(plans, sampling_params, lora_request, use_tqdm)
+
+    def encode(
+        self,
+        prompts: _PoolingInputs,
+        pooling_params: _PoolingParams = None,
+        *,
+        pooling_task: str | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: _Adapters = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = False,
+    ) -> list[PoolingRequestOutput]:
+        """Gives every token's hidden state, or what `pooling_task` makes of them. Takes conversations too."""
+        jobs = self._pooling_jobs(
+            prompts, pooling_params, pooling_task, lora_request, mm_processor_kwargs, add_generation_prompt
         )
-        return self._collect(jobs, use_tqdm)
+        return self._collect(jobs, use_tqdm, PoolingRequestOutput._of)
+
+    def embed(
+        self,
+        prompts: _PoolingInputs,
+        *,
+        pooling_params: _PoolingParams = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: _Adapters = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = False,
+    ) -> list[EmbeddingRequestOutput]:
+        """Gives one vector for each prompt or conversation."""
+        jobs = self._pooling_jobs(
+            prompts, pooling_params, "embed", lora_request, mm_processor_kwargs, add_generation_prompt
+        )
+        return self._collect(jobs, use_tqdm, EmbeddingRequestOutput._of)
+
+    def image_embeds(
+        self,
+        image: object,
+        *,
+        lora_request: LoRARequest | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> dict[str, torch.Tensor]:
+        """Encodes an image. The result can stand for it in any prompt that has the same options."""
+        engine = self._engine
+        prompt = {"multi_modal_data": {"image": [image]}}
+        job = pooling_job(engine, raw_plan(prompt, mm_processor_kwargs), None, "token_embed", lora_request)
+        prepared = engine.planner.prepare(job.planned)
+        with self._lock, torch.no_grad():
+            rows = [engine.encoder.encode([span.unit])[0].flatten(1) for span in prepared.prompt.spans]
+        return {
+            "image_embeds": torch.cat(rows).float().cpu(),
+            "image_size": torch.tensor(prepared.media[0].source_size),
+        }
 
     def reset_prefix_cache(self) -> bool:
         with self._lock:
@@ -110,24 +160,37 @@ class LLM(BaseLLM):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _plan(
-        self, inputs: Sequence[object], params: _Params, plan: Callable[[object, int | None], Planned]
-    ) -> list[_Job]:
-        """Every prompt is checked before any runs, so a refusal wastes no work."""
-        each = params if isinstance(params, list | tuple) else [params] * len(inputs)
-        if len(each) != len(inputs):
-            raise RequestError(
-                f"There are {len(each)} sampling_params for {len(inputs)} prompts.", "sampling_params"
-            )
-        jobs = []
-        for index, (prompt, given) in enumerate(zip(inputs, each, strict=True)):
-            with naming(f"prompts[{index}]") if len(inputs) > 1 else nullcontext():
-                checked = self._engine.checked(given)
-                jobs.append((plan(prompt, checked.max_tokens), checked))
-        return jobs
+    def _generate(
+        self, plans: Sequence[Plan], params: _Params, adapters: _Adapters, use_tqdm: bool | Callable[..., Any]
+    ) -> list[RequestOutput]:
+        make = partial(generation_job, self._engine)
+        return self._collect(
+            _jobs(make, plans, "sampling_params", params, adapters), use_tqdm, lambda output: output
+        )
 
-    def _collect(self, jobs: Sequence[_Job], use_tqdm: bool | Callable[..., Any]) -> list[RequestOutput]:
-        outputs: dict[int, RequestOutput] = {}
+    def _pooling_jobs(
+        self,
+        prompts: object,
+        params: _PoolingParams,
+        task: str | None,
+        adapters: _Adapters,
+        media: object,
+        add_generation_prompt: bool,
+    ) -> list[Job]:
+        def make(plan: Plan, own: object, adapter: object) -> Job:
+            return pooling_job(self._engine, plan, own, task, adapter)
+
+        listed = [prompts] if is_conversation(prompts) else _listed(prompts)
+        plans = [pooling_plan(prompt, add_generation_prompt, media) for prompt in listed]
+        return _jobs(make, plans, "pooling_params", params, adapters)
+
+    def _collect(
+        self,
+        jobs: Sequence[Job],
+        use_tqdm: bool | Callable[..., Any],
+        present: Callable[[RequestOutput], _Output],
+    ) -> list[_Output]:
+        outputs: dict[int, _Output] = {}
         errors: dict[int, FovealError] = {}
         make_bar = use_tqdm if callable(use_tqdm) else tqdm
         # With disable=None, the bar shows on a terminal only.
@@ -137,7 +200,7 @@ class LLM(BaseLLM):
                 if isinstance(event, FovealError):
                     errors[index] = event
                 elif event.finished:
-                    outputs[index] = event.output()
+                    outputs[index] = present(event.output())
                 else:
                     continue
                 bar.update()
@@ -149,7 +212,7 @@ class LLM(BaseLLM):
             first.args = (f"prompts[{min(errors)}]: {first} ({len(outputs)} others finished: see .results)",)
         raise first
 
-    def _run(self, jobs: Sequence[_Job]) -> Generator[tuple[int, Request | FovealError], None, None]:
+    def _run(self, jobs: Sequence[Job]) -> Generator[tuple[int, Request | FovealError], None, None]:
         """Yields a job's index whenever it moves. Closing this aborts whatever is left."""
         with self._lock:
             planner, core = self._engine.planner, self._engine.core
@@ -176,3 +239,31 @@ class LLM(BaseLLM):
             finally:
                 for request in indices:
                     core.abort(request)
+
+
+def _listed(prompts: object) -> Sequence[object]:
+    return prompts if isinstance(prompts, list | tuple) else [prompts]
+
+
+def _jobs(
+    make: Callable[[Plan, object, object], Job],
+    plans: Sequence[Plan],
+    params_name: str,
+    params: object,
+    adapters: object,
+) -> list[Job]:
+    """Every prompt is checked before any runs, so a refusal wastes no work."""
+
+    def for_each(name: str, value: object) -> Sequence[object]:
+        each = value if isinstance(value, list | tuple) else [value] * len(plans)
+        if len(each) != len(plans):
+            raise RequestError(f"{name} has {len(each)} entries for {len(plans)} prompts.", name)
+        return each
+
+    jobs: list[Job] = []
+    for arguments in zip(
+        plans, for_each(params_name, params), for_each("lora_request", adapters), strict=True
+    ):
+        with naming(f"prompts[{len(jobs)}]") if len(plans) > 1 else nullcontext():
+            jobs.append(make(*arguments))
+    return jobs

@@ -120,7 +120,7 @@ class LoopThread:
 
     def _step(self) -> None:
         due = []
-        for request in self._core.step():
+        for request in self._core.step(paced=True):
             self._statistics.note(request)
             if request.finished or (request.has_tokens and request not in self._started):
                 due.append(request)

@@ -3,10 +3,11 @@
 import time
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from foveal.engine.completion import Completion
 from foveal.errors import FovealError
-from foveal.outputs import MediaReport, RequestMetrics, RequestOutput
+from foveal.outputs import Logprob, MediaReport, RequestMetrics, RequestOutput
 from foveal.prompt.planner import Prepared
 from foveal.scheduler.sequence import Sequence
 
@@ -19,6 +20,8 @@ class Request:
     sequences: list[Sequence] = field(default_factory=list)
     completions: list[Completion] = field(default_factory=list)
     error: FovealError | None = None
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    tensors: list[Any] = field(default_factory=list)  # the readout, and then any states of the answer
     _media: list[MediaReport] | None = None
 
     @property
@@ -49,12 +52,13 @@ class Request:
             request_id=self.id,
             prompt=self.prepared.text,
             prompt_token_ids=self._prompt_token_ids,
-            prompt_logprobs=None,
+            prompt_logprobs=self.prompt_logprobs,
             outputs=[completion.output() for completion in self.completions],
             finished=self.finished,
             metrics=replace(self.metrics, num_preemptions=sum(each.preemptions for each in self.sequences)),
             num_cached_tokens=self.sequences[0].cached_tokens or 0,
             media=list(self._media_reports()),
+            _tensors=tuple(self.tensors) if self.finished else (),
         )
 
     @cached_property

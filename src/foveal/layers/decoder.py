@@ -94,9 +94,17 @@ class Decoder:
         """`body` has `embed_tokens`, `layers` and `norm`; `head` has the output embedding's `weight`."""
         self.config = config
         self._ops = body.backend
-        self._embedding, self._head = _embeddings(config, body["embed_tokens"], head)
+        earlier = set(body.sites.by_name.values())
+        self._embedding, output = _embeddings(config, body["embed_tokens"], head)
+        self._head = (
+            None
+            if output is None
+            else Linear(output, site=head.new_site({"": config.vocab_size}, config.width))
+        )
+        self.missing_head = None if self._head else head.name_of("weight")  # embedding models have none
         self._layers = [_Layer(config, body[f"layers.{index}"]) for index in range(config.depth)]
         self._norm = body.rms_norm("norm", config.width, config.eps)
+        body.sites.of_decoder.update(site.index for site in set(body.sites.by_name.values()) - earlier)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self._ops.embed(self._embedding, token_ids)
@@ -116,15 +124,24 @@ class Decoder:
         return ops.norm(x, self._norm)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._ops.linear(hidden, self._head)
+        return self._ops.linear(hidden, self._language_head())
+
+    def output_embeddings(self, token_ids: Tensor) -> Tensor:
+        return self._ops.embed(self._language_head().weight, token_ids)
+
+    def _language_head(self) -> Linear:
+        if self._head is None:
+            raise CheckpointError(f"The checkpoint lacks the tensor {self.missing_head}.")
+        return self._head
 
 
-def _embeddings(config: DecoderConfig, inputs: Weights, outputs: Weights) -> tuple[Packed, Linear]:
+def _embeddings(config: DecoderConfig, inputs: Weights, outputs: Weights) -> tuple[Packed, Packed | None]:
     ops, shape = inputs.backend, (config.vocab_size, config.width)
     if not config.tied:
-        return ops.pack(inputs.stored("weight", *shape)), Linear(ops.pack(outputs.stored("weight", *shape)))
+        embedding = ops.pack(inputs.stored("weight", *shape))
+        return embedding, ops.pack(outputs.stored("weight", *shape)) if "weight" in outputs else None
     # A tied matrix may be saved under either name, or both. Two that differ are two matrices.
     saved = [scope.stored("weight", *shape) for scope in (inputs, outputs) if "weight" in scope]
     first, last = (saved[0], saved[-1]) if saved else (inputs.stored("weight", *shape),) * 2
     embedding = ops.pack(first)
-    return embedding, Linear(embedding if first is last or torch.equal(first, last) else ops.pack(last))
+    return embedding, embedding if first is last or torch.equal(first, last) else ops.pack(last)

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -24,20 +25,54 @@ class _Source(NamedTuple):
     size: int
 
 
+@dataclass(frozen=True)
+class Site:
+    """Where a checkpoint's linear layer lies in the model's, which may be several of them fused."""
+
+    index: int
+    first: int  # of the fused layer's outputs
+    outputs: int
+    fused_outputs: int
+    inputs: int
+
+
+@dataclass
+class Sites:
+    """The layers that adapters can update."""
+
+    renames: Mapping[str, str]
+    by_name: dict[str, Site] = field(default_factory=dict)
+    of_decoder: set[int] = field(default_factory=set)
+
+    def find(self, module: str) -> Site | None:
+        return self.by_name.get(_renamed(module + ".", self.renames)[:-1])
+
+
 class Weights:
     """The tensors under one prefix. `weights["a"]["b"]` has those under "a.b."."""
 
     def __init__(
-        self, files: Sequence[Path], backend: Backend, renames: Mapping[str, str] | None = None
+        self,
+        files: Sequence[Path],
+        backend: Backend,
+        renames: Mapping[str, str] | None = None,
+        *,
+        bare: bool = False,
     ) -> None:
-        """`renames` maps other prefixes that a checkpoint may use to those that the model asks for."""
+        """`renames` maps other prefixes that a checkpoint may use to those that the model asks for.
+
+        A `bare` checkpoint was saved from beneath a language head, and so lacks the prefix "model.".
+        """
         self.backend = backend
+        self.sites = Sites(renames or {})
         self._prefix = ""
         self._sources: dict[str, _Source] = {}
         for path in files:
             with _opened(path) as file:
                 for stored in file.keys():  # noqa: SIM118 - not a dict
-                    name = _renamed(stored, renames or {})
+                    name = _renamed(
+                        f"model.{stored.removeprefix('model.')}" if bare else stored, renames or {}
+                    )
                     if name in self._sources:
                         raise CheckpointError(f"The checkpoint holds the tensor {name} twice.")
                     self._sources[name] = _Source(path, stored, math.prod(file.get_slice(stored).get_shape()))
@@ -51,10 +86,26 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in self._sources
 
+    def has_any(self) -> bool:
+        return any(name.startswith(self._prefix) for name in self._sources)
+
+    def name_of(self, name: str) -> str:
+        return self._prefix + name
+
+    def new_site(self, outputs: Mapping[str, int], inputs: int) -> int:
+        """Lets adapters update the named layers, which are one in the model. "" names this prefix itself."""
+        index, first = len(self.sites.by_name), 0
+        for name, size in outputs.items():
+            self.sites.by_name[(self._prefix + name).rstrip(".")] = Site(
+                index, first, size, sum(outputs.values()), inputs
+            )
+            first += size
+        return index
+
     def parameter_count(self) -> int:
         return sum(source.size for source in self._sources.values())
 
-    def stored(self, name: str, *shape: int) -> Tensor:
+    def stored(self, name: str, *shape: int, floats: bool = True) -> Tensor:
         """As the file has it, on the CPU. It maps the file, so pack it or copy it."""
         name = self._prefix + name
         if name not in self._sources:
@@ -66,7 +117,7 @@ class Weights:
             raise CheckpointError(
                 f"The tensor {name} is {list(tensor.shape)}, but the config implies {list(shape)}."
             )
-        if not tensor.is_floating_point():
+        if floats and not tensor.is_floating_point():
             raise CheckpointError(f"The tensor {name} is {tensor.dtype}. Quantised checkpoints are not read.")
         self._unread.discard(name)
         return tensor
@@ -84,11 +135,8 @@ class Weights:
         shape = [inputs] if isinstance(inputs, int) else inputs
         parts = [self.stored(f"{name}.weight", size, *shape).flatten(1) for name, size in outputs.items()]
         weight = self.backend.pack(*parts)
-        if not bias:
-            return Linear(weight)
-        return Linear(
-            weight, torch.cat([self.tensor(f"{name}.bias", size) for name, size in outputs.items()])
-        )
+        biases = [self.tensor(f"{name}.bias", size) for name, size in outputs.items() if bias]
+        return Linear(weight, torch.cat(biases) if bias else None, self.new_site(outputs, math.prod(shape)))
 
     def rms_norm(self, name: str, width: int, eps: float) -> Norm:
         return Norm(self._float32(f"{name}.weight", width), None, eps, centered=False)

@@ -28,3 +28,5 @@ class Family:
     """Must read every tensor of the checkpoint."""
     renames: Mapping[str, str] = field(default_factory=dict)
     """From other prefixes that checkpoints use for their tensors to those that `model` reads."""
+    bare: bool = False
+    """Set by the registry for a checkpoint that was saved from beneath its language head."""

@@ -2,6 +2,8 @@
 
 import importlib
 import pkgutil
+from collections.abc import Mapping
+from dataclasses import replace
 from importlib.metadata import entry_points
 
 from foveal import models
@@ -19,10 +21,11 @@ def _built_in() -> dict[str, Family]:
     return {name: family for module in modules for name, family in module.FAMILIES.items()}
 
 
-def family_of(checkpoint: Checkpoint) -> Family:
+def family_of(checkpoint: Checkpoint, aliases: Mapping[str, str] | None = None) -> Family:
+    """`aliases` maps the architecture names of fine-tuned checkpoints to known ones."""
     architectures = checkpoint.config.get("architectures") or []
     built_in, plug_ins = _built_in(), entry_points(group=_GROUP)
-    for name in architectures:
+    for name in ((aliases or {}).get(name, name) for name in architectures):
         if name in plug_ins.names:
             family = plug_ins[name].load()
             if not isinstance(family, Family):
@@ -30,6 +33,9 @@ def family_of(checkpoint: Checkpoint) -> Family:
             return family
         if name in built_in:
             return built_in[name]
+        for suffix in ("ForCausalLM", "ForConditionalGeneration"):
+            if name.endswith("Model") and (whole := built_in.get(name.removesuffix("Model") + suffix)):
+                return replace(whole, bare=True)
     raise CheckpointError(
         f"{checkpoint.name} has the architecture {' or '.join(architectures) or '(none named)'}, "
         f"which is not supported. Known: {', '.join(sorted({*built_in, *plug_ins.names}))}."

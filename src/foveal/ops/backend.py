@@ -76,6 +76,7 @@ class Backend(ABC):
     dtype: torch.dtype  # of activations
     weight_bytes: int  # of one packed weight
     _adapted: Sequence[AdapterRows] = ()
+    _pause: Callable[[], None] | None = None
 
     @abstractmethod
     def pack(self, *parts: Tensor) -> Packed:
@@ -96,6 +97,19 @@ class Backend(ABC):
             yield
         finally:
             self._adapted = ()
+
+    @contextmanager
+    def pausing(self, pause: Callable[[], None]) -> Iterator[None]:
+        """Within this, `linear` and `attention` call `pause` before each piece of their work."""
+        self._pause = pause
+        try:
+            yield
+        finally:
+            self._pause = None
+
+    def _may_pause(self) -> None:
+        if self._pause is not None:
+            self._pause()
 
     @abstractmethod
     def new_cache(self, pages: int, heads: Heads) -> Packed:

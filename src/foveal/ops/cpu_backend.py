@@ -1,8 +1,9 @@
 """The native CPU back end: int16 kernels whose results no batch, chunk or thread count changes."""
 
+import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -31,6 +32,7 @@ Array: TypeAlias = NDArray[Any]
 
 # Beyond this many rows the kernels dwarf the cost of calling them one by one.
 _CAPTURED_ROWS = 256
+_PIECE_PRODUCTS = 1 << 32  # multiplications between two chances to pause: some tens of milliseconds
 _PACKED_AT_ONCE = 1 << 20  # weights converted to float32 at a time
 
 
@@ -62,19 +64,18 @@ class _Eager:
     def new_rows(self, rows: int, width: int) -> Array:
         return self._pool.take(rows, width)
 
-    def finish(
+    def run(
         self,
         program: _native.Program,
-        output: Array,
+        rows: int,
         batch: Batch | None = None,
         adapted: Sequence[AdapterRows] = (),
-    ) -> Tensor:
+    ) -> None:
         program.run(
-            len(output),
-            _sequences(batch) if batch else None,
-            _within(len(output), adapted),
-            torch.get_num_threads(),
+            rows, _sequences(batch) if batch else None, _within(rows, adapted), torch.get_num_threads()
         )
+
+    def result(self, output: Array) -> Tensor:
         return torch.from_numpy(output)
 
 
@@ -102,13 +103,16 @@ class _Recorder(_Eager):
         self._buffers[buffer.ctypes.data] = buffer
         return buffer
 
-    def finish(
+    def run(
         self,
         program: _native.Program,
-        output: Array,
+        rows: int,
         batch: Batch | None = None,
         adapted: Sequence[AdapterRows] = (),
-    ) -> Tensor:
+    ) -> None:
+        """The rows, the batch and the adapters are those of each replay."""
+
+    def result(self, output: Array) -> Tensor:
         tensor = torch.from_numpy(output)
         weakref.finalize(tensor, self._free[output.shape].append, output)
         return tensor
@@ -162,7 +166,8 @@ class CpuBackend(Backend):
         mode = self._mode
         program, output = mode.program(), mode.new_rows(*x.shape)
         program.norm(mode.read(x), output, _norm_arguments(norm))
-        return mode.finish(program, output)
+        mode.run(program, len(x))
+        return mode.result(output)
 
     def linear(
         self,
@@ -175,21 +180,25 @@ class CpuBackend(Backend):
         residual: Tensor | None = None,
     ) -> Tensor:
         mode = self._mode
-        program, output = mode.program(), mode.new_rows(len(x), layer.weight.outputs)
-        program.linear(
-            mode.read(x),
-            output,
-            layer.weight.native,
-            _vector(layer.bias),
-            _norm_arguments(norm) if norm else None,
-            _native.Activation[(activation or "none").upper()],
-            up.weight.native if up else None,
-            _vector(up.bias) if up else None,
-            None if residual is None else mode.read(residual),
-            layer.site,
-            up.site if up else -1,
-        )
-        return mode.finish(program, output, adapted=self._adapted)
+        inputs, output = mode.read(x), mode.new_rows(len(x), layer.weight.outputs)
+        residuals = None if residual is None else mode.read(residual)
+        for rows in self._pieces(len(x), layer.weight.inputs * layer.weight.outputs * (2 if up else 1)):
+            program = mode.program()
+            program.linear(
+                inputs[rows],
+                output[rows],
+                layer.weight.native,
+                _vector(layer.bias),
+                _norm_arguments(norm) if norm else None,
+                _native.Activation[(activation or "none").upper()],
+                up.weight.native if up else None,
+                _vector(up.bias) if up else None,
+                None if residuals is None else residuals[rows],
+                layer.site,
+                up.site if up else -1,
+            )
+            mode.run(program, len(output[rows]), adapted=_from_row(rows.start or 0, self._adapted))
+        return mode.result(output)
 
     def rotation(self, positions: Tensor, table: RotaryTable) -> Tensor:
         output = torch.empty(positions.shape[1], 2 * len(table.frequencies), dtype=torch.float32)
@@ -207,18 +216,24 @@ class CpuBackend(Backend):
         rotation: Tensor | None = None,
     ) -> Tensor:
         mode = self._mode
-        program, output = mode.program(), mode.new_rows(*query.shape)
-        program.attention(
-            mode.read(query),
-            mode.read(key),
-            mode.read(value),
-            output,
-            heads,
-            query_lengths,
-            key_lengths,
-            None if rotation is None else mode.read(rotation),
-        )
-        return mode.finish(program, output)
+        arrays = [*map(mode.read, (query, key, value)), mode.new_rows(*query.shape)]
+        angles, dim = None if rotation is None else mode.read(rotation), query.shape[1] // heads
+        for piece in self._pieces(heads, 2 * dim * sum(map(operator.mul, query_lengths, key_lengths))):
+            columns = slice(piece.start and piece.start * dim, piece.stop and piece.stop * dim)
+            queries, keys, values, output = (array[:, columns] for array in arrays)
+            program = mode.program()
+            program.attention(
+                queries, keys, values, output, len(range(heads)[piece]), query_lengths, key_lengths, angles
+            )
+            mode.run(program, len(query))
+        return mode.result(arrays[-1])
+
+    def _pieces(self, count: int, products_each: int) -> Iterator[slice]:
+        """Even slices of an op's rows or heads, where its caller may want to pause between them."""
+        pieces = min(count, -(-count * products_each // _PIECE_PRODUCTS)) if self._pause else 1
+        for index in range(max(1, pieces)):
+            self._may_pause()
+            yield slice(count * index // pieces, count * (index + 1) // pieces) if pieces > 1 else slice(None)
 
     def paged_attention(
         self,
@@ -241,7 +256,8 @@ class CpuBackend(Backend):
             _norm_arguments(query_norm) if query_norm else None,
             _norm_arguments(key_norm) if key_norm else None,
         )
-        return mode.finish(program, output, batch)
+        mode.run(program, len(qkv), batch)
+        return mode.result(output)
 
     def capture(self, forward: Forward, width: int, head_dim: int) -> Forward:
         """Records `forward` once; a step then replays it as one native call, without the GIL."""
@@ -274,6 +290,14 @@ def _vector(vector: Tensor | None) -> Array | None:
 
 def _norm_arguments(norm: Norm) -> tuple[Array, Array | None, float, bool]:
     return norm.weight.numpy(), _vector(norm.bias), norm.eps, norm.centered
+
+
+def _from_row(row: int, runs: Sequence[AdapterRows]) -> list[AdapterRows]:
+    return [
+        AdapterRows(max(0, first - row), length - max(0, row - first), adapter)
+        for first, length, adapter in runs
+        if first + length > row
+    ]
 
 
 def _within(rows: int, runs: Sequence[AdapterRows]) -> list[tuple[int, int, _native.Adapter]]:

@@ -69,6 +69,7 @@ class TorchBackend(Backend):
         return y if residual is None else y + residual
 
     def _product(self, x: Tensor, layer: Linear) -> Tensor:
+        self._may_pause()
         y = functional.linear(x, layer.weight, layer.bias)
         for first, length, adapter in self._adapted:
             if (update := adapter.get(layer.site)) is not None:
@@ -89,6 +90,7 @@ class TorchBackend(Backend):
         key_lengths: Sequence[int],
         rotation: Tensor | None = None,
     ) -> Tensor:
+        self._may_pause()
         query, key, value = (torch.unflatten(x, 1, (heads, -1)) for x in (query, key, value))
         if rotation is not None:
             query, key = _rotate(query, rotation), _rotate(key, rotation)

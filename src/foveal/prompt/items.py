@@ -9,6 +9,7 @@ from foveal import checks
 from foveal.errors import RequestError
 from foveal.media.image import Image
 from foveal.media.video import Video
+from foveal.prompt.embeddings import precomputed_images
 from foveal.prompt.frames import FRAME_OPTIONS
 from foveal.prompt.processor import Options, Processor
 from foveal.units import Modality
@@ -74,10 +75,11 @@ def option_names(processor: Processor) -> frozenset[str]:
     return processor.options | (FRAME_OPTIONS if "video" in processor.markers else frozenset())
 
 
-def attachments_of(multi_modal_data: object) -> list[Attachment]:
+def attachments_of(multi_modal_data: object, unit_width: int) -> list[Attachment]:
     data = checks.mapping("multi_modal_data", multi_modal_data, ("image", "video"))
     images, videos = data.get("image"), data.get("video")
     images = [] if images is None else images if _is_list_of(images, dimensions=3) else [images]
+    images = [image for given in images for image in precomputed_images(given, unit_width) or [given]]
     videos = [] if videos is None else videos if _is_list_of_videos(videos) else [videos]
     return [*(Attachment("image", x) for x in images), *(Attachment("video", x) for x in videos)]
 

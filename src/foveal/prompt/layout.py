@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from foveal.errors import PromptTooLongError, RequestError
 from foveal.media.video import Video
+from foveal.prompt.embeddings import EmbeddedImage
 from foveal.prompt.frames import FrameChoice
 from foveal.prompt.items import Item, naming
 from foveal.prompt.outline import Outline, expansion
@@ -21,7 +22,7 @@ _CHARACTERS_PER_TOKEN = 32  # far above any text's average
 class Room:
     """What the caller wants kept free for the answer."""
 
-    max_tokens: int | None = 1
+    max_tokens: int | None = 1  # 0 if there is to be no answer
     drop_oldest_media: bool = False
     only_counting: bool = False  # the prompt will not run, so it may exceed the context
 
@@ -56,10 +57,13 @@ class Fitter:
     def lay_out(self, outline: Outline, items: Sequence[Item], room: Room) -> Layout:
         check_characters(outline.text or "", self.max_length)
         limit = max(self.max_length, _ALWAYS_COUNTED) if room.only_counting else self.max_length
+        limit += room.max_tokens == 0
         planned = [self._plan(item) for item in items]
         text_tokens = len(outline.fill([None] * len(items), self.tokenizer)[0]) if items else 0
         # A caller who allows a very long answer does not mean to give up the media for it.
-        answer = max(1, min(room.max_tokens or self.max_length, self.max_length // 8))
+        answer = min(
+            self.max_length if room.max_tokens is None else room.max_tokens, max(1, self.max_length // 8)
+        )
         left = self.max_length - answer - text_tokens
         planned = self._thin_videos(planned, left)
         if room.drop_oldest_media:
@@ -88,6 +92,9 @@ class Fitter:
                 plan = replace(plan, notes=(*clip.notes, *plan.notes))
             else:
                 plan = self.processor.plan_image(item.media, item.options, item.ordinal)
+            if isinstance(item.media, EmbeddedImage):
+                item.media.check_rows(sum(slot.rows for slot in plan.slots))
+                plan = replace(plan, notes=())  # they are about the cost of encoding
         tokens = len(self.tokenizer.encode(expansion(plan))) + sum(slot.rows - 1 for slot in plan.slots)
         return PlannedItem(item, plan, tokens, clip, choice)
 
@@ -129,7 +136,7 @@ class Fitter:
             )
         return PromptTooLongError(
             f"The prompt takes {total} tokens ({', '.join(shares)}), but max_model_len is {self.max_length} "
-            f"and the answer needs at least 1. {advice}.",
+            f"and an answer needs at least 1. {advice}.",
             "prompt",
         )
 

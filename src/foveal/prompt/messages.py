@@ -7,6 +7,7 @@ from typing import Any
 
 from foveal import checks
 from foveal.errors import RequestError
+from foveal.prompt.embeddings import Precomputed
 from foveal.prompt.items import Attachment, naming, option_names
 from foveal.prompt.processor import Processor
 from foveal.units import Modality
@@ -16,6 +17,7 @@ _MODALITY_OF: dict[str, Modality] = {
     "image": "image",
     "image_url": "image",
     "image_pil": "image",
+    "image_embeds": "image",
     "video": "video",
     "video_url": "video",
 }
@@ -78,7 +80,9 @@ def _part(given: object, processor: Processor) -> str | Attachment:
 
     part.pop("uuid", None)  # caches go by content, so a name adds nothing
     source = part.pop(next((key for key in ("url", "path") if key in part), kind), None)
-    if isinstance(source, Mapping):
+    if kind == "image_embeds":
+        source = Precomputed(source)
+    elif isinstance(source, Mapping):
         part = {**source, **part}
         source = checks.text(f"{kind}.url", part.pop("url", None))
     detail = part.pop("detail", None) or "auto"

@@ -4,15 +4,21 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import accumulate
+from statistics import fmean
 from typing import Any
+
+import numpy as np
 
 from foveal import checks
 from foveal.errors import RequestError
-from foveal.media.image import open_image
+from foveal.lora import Adapter
+from foveal.media.image import Image, open_image
 from foveal.media.sources import MediaAccess
-from foveal.media.video import FramesLost, open_video
+from foveal.media.video import FramesLost, Video, open_video
 from foveal.notices import notice_once
 from foveal.outputs import MediaReport
+from foveal.prompt.embeddings import EmbeddedImage, Precomputed
 from foveal.prompt.escapes import escape_marks
 from foveal.prompt.items import BACKGROUND, Attachment, Item, MediaOptions, attachments_of, naming
 from foveal.prompt.layout import Fitter, Layout, PlannedItem, Room
@@ -22,6 +28,7 @@ from foveal.prompt.outline import Outline
 from foveal.prompt.processor import Placed, Processor
 from foveal.prompt.template import ChatOptions, ChatTemplate
 from foveal.prompt.tokenizer import Tokenizer
+from foveal.step import HeadCall, Pool
 from foveal.units import Prompt, Span, Unit
 
 _DEFAULT_ITEM_LIMIT = 999
@@ -45,12 +52,17 @@ class PlannerSettings:
     item_limits: Mapping[str, int]
     access: MediaAccess
     memo_bytes: int
+    unit_width: int
+    takes_embeddings: bool
+    patch_size: int | None  # of the grids that come with precomputed embeddings
 
 
 @dataclass(frozen=True)
 class Planned:
     layout: Layout
     salt: bytes
+    adapter: Adapter | None = None
+    readout: Pool | HeadCall | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +70,7 @@ class Prepared:
     prompt: Prompt
     text: str | None
     media: Sequence[MediaReport]  # `cached` is for the engine to fill in
+    readout: Pool | HeadCall | None = None
 
 
 class Planner:
@@ -109,14 +122,15 @@ class Planner:
         fields = checks.mapping(
             "prompt", {"prompt": prompt} if isinstance(prompt, str) else prompt, _PROMPT_KEYS
         )
+        attachments = attachments_of(fields.get("multi_modal_data"), self._settings.unit_width)
+        self._check_counts(attachments)
         if fields.get("prompt_token_ids") is not None:  # beside ids, `prompt` is only their label, as in vLLM
             ids = checks.token_ids("prompt_token_ids", fields["prompt_token_ids"], self._settings.vocab_size)
             outline = Outline.of_ids(ids, self.processor, self.tokenizer)
         else:
-            text = escape_marks(checks.text("prompt", fields.get("prompt")))
+            alone = "".join(self.processor.chat_marker(attachment.modality) for attachment in attachments)
+            text = escape_marks(checks.text("prompt", fields.get("prompt") or alone or fields.get("prompt")))
             outline = Outline.of_text(text, self.processor, add_special_tokens=True)
-        attachments = attachments_of(fields.get("multi_modal_data"))
-        self._check_counts(attachments)
         outline.check_holes([attachment.modality for attachment in attachments], self.processor)
         own = MediaOptions.checked(
             self.processor, fields.get("mm_processor_kwargs"), fields.get("media_io_kwargs")
@@ -128,7 +142,7 @@ class Planner:
         spans: list[Span] = []
         for entry, placed in zip(layout.items, layout.placed, strict=True):
             try:
-                units = [] if entry.dropped else self._units(entry, planned.salt)
+                units = [] if entry.dropped else self._units(entry, planned.salt, planned.adapter)
             except FramesLost as lost:  # the prompt may state the frames' times, so it is laid out again
                 items = [replace(e.item, media=lost.video) if e is entry else e.item for e in layout.items]
                 return self.prepare(
@@ -136,8 +150,10 @@ class Planner:
                 )
             spans += [Span(place.start, unit) for place, unit in zip(placed, units, strict=True)]
         positions = self.processor.positions(len(layout.token_ids), layout.placed)
-        prompt = Prompt(tuple(layout.token_ids), positions, tuple(spans), planned.salt)
-        return Prepared(prompt, layout.outline.text, list(map(_report, layout.items, layout.placed)))
+        prompt = Prompt(tuple(layout.token_ids), positions, tuple(spans), planned.salt, planned.adapter)
+        return Prepared(
+            prompt, layout.outline.text, list(map(self._report, layout.items, layout.placed)), planned.readout
+        )
 
     def _check_counts(self, attachments: Sequence[Attachment]) -> None:
         for modality, count in Counter(attachment.modality for attachment in attachments).items():
@@ -166,13 +182,9 @@ class Planner:
                 options |= layer.for_item(modality, ordinal, len(of_its_kind))
             options |= of_its_kind[ordinal].options
             with naming(f"{modality} {ordinal + 1}"):
-                if of_its_kind[ordinal].source is None:
-                    raise RequestError("it has no data; media is cached by content, not by uuid", modality)
-                opened = (open_image if modality == "image" else open_video)(
-                    of_its_kind[ordinal].source,
-                    self._settings.access,
-                    background=options.get(BACKGROUND, (255, 255, 255)),
-                )
+                opened = self._open(of_its_kind[ordinal], options)
+            if isinstance(opened, EmbeddedImage) and not opened.has_size:
+                options |= self.processor.low_detail
             items.append(Item(modality, ordinal, opened, options))
         layout = self._fitter.lay_out(outline, items, room)
         if max(layout.token_ids) >= self._settings.vocab_size:
@@ -180,33 +192,53 @@ class Planner:
             raise RequestError(f"The tokenizer knows {token}, but the model's embedding does not.", "prompt")
         return Planned(layout, salt_bytes)
 
-    def _units(self, entry: PlannedItem, salt: bytes) -> Sequence[Unit]:
+    def _open(self, attachment: Attachment, options: Mapping[str, Any]) -> Image | Video:
+        source, settings = attachment.source, self._settings
+        if source is None:
+            raise RequestError("it has no data; media is cached by content, not by uuid", attachment.modality)
+        if isinstance(source, Precomputed):
+            if not settings.takes_embeddings:
+                raise RequestError("image_embeds is off; enable_mm_embeds turns it on", "image_embeds")
+            return EmbeddedImage(source, settings.unit_width, settings.patch_size, settings.access.limits)
+        opener = open_image if attachment.modality == "image" else open_video
+        return opener(source, settings.access, background=options.get(BACKGROUND, (255, 255, 255)))
+
+    def _units(self, entry: PlannedItem, salt: bytes, adapter: Adapter | None) -> Sequence[Unit]:
         item, plan = entry.item, entry.plan
         for note in (*item.media.notes, *plan.notes):
             notice_once(f"{item.name}: {note}.")
+        if isinstance(item.media, EmbeddedImage):
+            ends = list(accumulate(slot.rows for slot in plan.slots))
+            return [Unit.precomputed(rows, salt) for rows in np.split(item.media.rows, ends[:-1])]
+        adapter = (
+            adapter if adapter and adapter.tower_digest else None
+        )  # the others share the base model's units
         with naming(item.name):
             key = None
             if self.memo.capacity_bytes:
                 frames = tuple(entry.clip.indices) if entry.clip else None
-                key = (item.media.digest(), frames, repr(plan.recipe), salt)
+                key = (item.media.digest(), frames, repr(plan.recipe), salt, adapter and adapter.tower_digest)
                 if (known := self.memo.get(key)) is not None:
                     return known
             cuts = zip(plan.cut(), plan.slots, strict=True)
-            units = [Unit.of(pixels, slot.rows, slot.cost, salt) for pixels, slot in cuts]
+            units = [Unit.of(pixels, slot.rows, slot.cost, salt, adapter) for pixels, slot in cuts]
         self.memo.put(key, units)
         return units
 
-
-def _report(entry: PlannedItem, placed: Sequence[Placed]) -> MediaReport:
-    media = entry.item.media
-    return MediaReport(
-        modality=entry.item.modality,
-        source_size=(media.width, media.height),
-        size=entry.plan.size,
-        spans=tuple((start, start + slot.rows) for start, slot in placed),
-        boxes=tuple(slot.box for _, slot in placed),
-        cached=(),
-        frame_times=tuple(entry.clip.times) if entry.clip and not entry.dropped else (),
-        notes=(*media.notes, *entry.plan.notes),
-        dropped=entry.dropped,
-    )
+    def _report(self, entry: PlannedItem, placed: Sequence[Placed]) -> MediaReport:
+        media, step = entry.item.media, self.processor.frames_per_unit
+        times = tuple(entry.clip.times) if entry.clip and not entry.dropped else ()
+        moments = [fmean(times[first : first + step]) for first in range(0, len(times), step)]
+        return MediaReport(
+            modality=entry.item.modality,
+            source_size=(media.width, media.height),
+            size=entry.plan.size,
+            spans=tuple((start, start + slot.rows) for start, slot in placed),
+            boxes=tuple(slot.box for _, slot in placed),
+            grids=tuple(slot.grid for _, slot in placed),
+            cached=(),
+            frame_times=times,
+            unit_times=tuple(moment for moment in moments for _ in range(len(placed) // len(moments))),
+            notes=(*media.notes, *entry.plan.notes),
+            dropped=entry.dropped,
+        )

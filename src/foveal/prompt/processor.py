@@ -108,6 +108,9 @@ class Processor:
     def __init__(self, checkpoint: Checkpoint) -> None:
         pass
 
+    def chat_marker(self, modality: Modality) -> str:
+        return self.chat_markers.get(modality) or self.markers[modality][0]
+
     def plan_image(self, image: Image, options: Options, ordinal: int) -> MediaPlan:
         """`ordinal` counts the prompt's images from 0."""
         raise NotImplementedError

@@ -51,7 +51,7 @@ class ChatTemplate:
                 "chat_template is no file, nor a template that uses `messages`.", "chat_template"
             )
         self._named_tokens = tokenizer.named_tokens
-        self._markers, self._chat_markers = processor.markers, processor.chat_markers
+        self._markers, self._chat_marker = processor.markers, processor.chat_marker
         spellings = [marker for markers in processor.markers.values() for marker in markers]
         self._escape = Escaper([*tokenizer.control_tokens, *spellings])
 
@@ -113,7 +113,7 @@ class ChatTemplate:
     def _text(self, part: str | Attachment) -> str:
         if isinstance(part, str):
             return self._escape(part)
-        return self._chat_markers.get(part.modality) or self._markers[part.modality][0]
+        return self._chat_marker(part.modality)
 
     def _escaped(self, value: Any, depth: int = 0) -> Any:
         if depth > _MAX_DEPTH:

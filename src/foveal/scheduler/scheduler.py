@@ -1,8 +1,9 @@
 """Continuous batching. There are no phases: each step moves sequences toward their ends, within budgets."""
 
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from foveal.scheduler.ledger import UnitLedger
 from foveal.scheduler.pages import PagePool
@@ -25,6 +26,7 @@ class Progress(NamedTuple):
     sample: Sample | None = None
     error: str | None = None
     ended: bool = False
+    readouts: Collection[Any] = ()
 
 
 @dataclass
@@ -35,8 +37,15 @@ class _Draft:
     encode_cost: int
     chunks: list[Chunk] = field(default_factory=list)
     encode: dict[bytes, Unit] = field(default_factory=dict)
-    filling: set[bytes] = field(default_factory=set)  # digests of the prompt pages that it computes
-    prompt_cut_short: bool = False
+
+    def take(self, unit: Unit) -> bool:
+        if unit.digest not in self.encode:
+            if self.encode and unit.cost > self.encode_cost:
+                self.encode_cost = 0  # or smaller units could keep this one waiting
+                return False
+            self.encode[unit.digest] = unit
+            self.encode_cost -= unit.cost
+        return True
 
 
 class Scheduler:
@@ -69,16 +78,19 @@ class Scheduler:
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def schedule(self) -> Step:
-        draft = _Draft(self._budgets.tokens, self._budgets.encode_cost)
+    def schedule(self, prompt_tokens: int | None = None) -> Step:
+        """`prompt_tokens` is all that prompts may take of a step that streams are waiting for."""
         had_room = True
-        # Only the newest can still be in its prompt, so streams get their token before it takes the rest.
         for sequence in list(self.running.values()):
             while sequence.id in self.running and not self._grow(sequence):
                 self._preempt(self.running[next(reversed(self.running))])
                 had_room = False
-            if sequence.id in self.running:
-                self._advance(sequence, draft)
+        draft = _Draft(self._budgets.tokens, self._budgets.encode_cost)
+        streams = sum(sequence.is_streaming for sequence in self.running.values())
+        if streams and prompt_tokens is not None:
+            draft.tokens = min(draft.tokens, streams + prompt_tokens)
+        for sequence in sorted(self.running.values(), key=lambda sequence: not sequence.is_streaming):
+            self._advance(sequence, draft)
         while had_room and self.waiting and self._admit(self.waiting[0], draft):
             self._advance(self.waiting.popleft(), draft)
         return Step(list(self.units.evicted), list(draft.encode.values()), draft.chunks)
@@ -86,18 +98,34 @@ class Scheduler:
     def commit(self, step: Step, result: StepResult) -> list[Progress]:
         del self.units.evicted[: len(step.evict)]
         for unit in step.encode:
-            if unit.digest not in result.failed_units:
+            if unit.digest not in result.failed_units and unit.digest not in result.unfinished_units:
                 self.units.mark_encoded(unit)
-        return [self._commit_chunk(chunk, result) for chunk in step.chunks]
+        failures = dict(result.failed_sequences)
+        for digest, cause in result.failed_units.items():
+            readers = (
+                s for s in self.running.values() if any(span.unit.digest == digest for span in s.pinned)
+            )
+            failures.update((sequence.id, cause) for sequence in readers)
+        progress = [
+            self._commit_chunk(chunk, result) for chunk in step.chunks if chunk.sequence_id not in failures
+        ]
+        for sequence_id, cause in failures.items():
+            progress.append(Progress(self.running[sequence_id], error=cause, ended=True))
+            self._release(self.running[sequence_id])
+        return progress
 
     def _admit(self, sequence: Sequence, draft: _Draft) -> bool:
-        if len(self.running) >= self._budgets.sequences or not draft.tokens or draft.prompt_cut_short:
+        if len(self.running) >= self._budgets.sequences or not draft.tokens:
             return False
         # The last token is always computed, for its logits.
-        reusable = (len(sequence.token_ids) - 1) // PAGE_TOKENS if self._cache_prefixes else 0
+        length = len(sequence.token_ids)
+        reusable = (length - 1) // PAGE_TOKENS if self._cache_prefixes else 0
         hit = self.pages.find(sequence.page_digest(page) for page in range(reusable))
-        if len(hit) < reusable and sequence.page_digest(len(hit)) in draft.filling:
-            return False  # one step on, that page is a hit too
+        if len(hit) < reusable and self._is_coming(len(hit), sequence.page_digest(len(hit))):
+            return False
+        units = (span.unit for span in sequence.spans(len(hit) * PAGE_TOKENS, length))
+        if draft.encode_cost <= 0 and not all(map(self.units.has, units)):
+            return False  # it would only hold pages
         if _pages_for(sequence) - len(hit) > self.pages.available - self.pages.count_idle(hit):
             return False
         for page in hit:
@@ -108,6 +136,14 @@ class Scheduler:
         self.running[sequence.id] = sequence
         return self._grow(sequence)
 
+    def _is_coming(self, page: int, digest: bytes) -> bool:
+        """Whether a running sequence is about to compute this page, so that waiting makes it a hit."""
+        end = (page + 1) * PAGE_TOKENS
+        return any(
+            s.computed < end <= len(s.token_ids) and s.page_digest(page) == digest
+            for s in self.running.values()
+        )
+
     def _grow(self, sequence: Sequence) -> bool:
         missing = _pages_for(sequence) - len(sequence.pages)
         if missing > self.pages.available:
@@ -116,15 +152,21 @@ class Scheduler:
         return True
 
     def _advance(self, sequence: Sequence, draft: _Draft) -> None:
-        start, length = sequence.computed, len(sequence.token_ids)
-        end, unit_rows = self._claim_units(sequence, start, min(length, start + draft.tokens), draft)
-        draft.prompt_cut_short |= end < length
+        start, length, prompt_length = (
+            sequence.computed,
+            len(sequence.token_ids),
+            len(sequence.prompt.token_ids),
+        )
+        end = min(self._claim_units(sequence, draft), start + draft.tokens)
         if end == start:
             return
         draft.tokens -= end - start
-        if self._cache_prefixes:
-            draft.filling.update(map(sequence.page_digest, range(start // PAGE_TOKENS, end // PAGE_TOKENS)))
-        draw = Draw(sequence.sampling, sequence.token_ids, len(sequence.prompt.token_ids))
+        unit_rows = [
+            UnitRows(span.unit.digest, first - span.start, min(span.end, end) - first, first - start)
+            for span in sequence.spans(start, end)
+            for first in [max(span.start, start)]
+        ]
+        draw = Draw(sequence.sampling, sequence.token_ids, prompt_length)
         draft.chunks.append(
             Chunk(
                 sequence_id=sequence.id,
@@ -133,48 +175,42 @@ class Scheduler:
                 positions=sequence.positions(start, end),
                 pages=sequence.pages,
                 unit_rows=unit_rows,
-                draw=draw if end == length else None,
+                draw=draw if end == length < sequence.max_length else None,
+                readouts=sequence.readouts if end == length == prompt_length else (),
+                adapter=sequence.prompt.adapter,
             )
         )
 
-    def _claim_units(
-        self, sequence: Sequence, start: int, end: int, draft: _Draft
-    ) -> tuple[int, list[UnitRows]]:
-        """Pins the units under the tokens, and ends the chunk before one that is too costly to encode now."""
-        unit_rows: list[UnitRows] = []
-        for span in sequence.spans(start, end) if start < end else ():
-            unit, first = span.unit, max(span.start, start)
-            if not self.units.has(unit) and unit.digest not in draft.encode:
-                if draft.encode and unit.cost > draft.encode_cost:
-                    return first, unit_rows
-                draft.encode[unit.digest] = unit
-                draft.encode_cost -= unit.cost
-                sequence.encoded.add(span)
+    def _claim_units(self, sequence: Sequence, draft: _Draft) -> int:
+        """Pins the units ahead and has the missing ones encoded. Gives the token where those begin."""
+        ready = len(sequence.token_ids)
+        for span in sequence.spans(sequence.computed, sequence.computed + self._budgets.tokens):
+            if not self.units.has(span.unit):
+                ready = min(ready, max(span.start, sequence.computed))
+                is_new = span.unit.digest not in draft.encode
+                if not draft.take(span.unit):
+                    break
+                if is_new:
+                    sequence.encoded.add(span)
             if span not in sequence.pinned:
                 sequence.pinned.add(span)
-                self.units.pin(unit)
-            unit_rows.append(
-                UnitRows(unit.digest, first - span.start, min(span.end, end) - first, first - start)
-            )
-        return end, unit_rows
+                self.units.pin(span.unit)
+        return ready
 
     def _commit_chunk(self, chunk: Chunk, result: StepResult) -> Progress:
         sequence = self.running[chunk.sequence_id]
-        if sequence.id in result.failed_sequences:
-            self._release(sequence)
-            return Progress(sequence, error=result.failed_sequences[sequence.id], ended=True)
-        sequence.computed = end = chunk.start + len(chunk.token_ids)
+        sequence.computed = chunk.end
         if self._cache_prefixes:
-            for page in range(chunk.start // PAGE_TOKENS, end // PAGE_TOKENS):
+            for page in range(chunk.start // PAGE_TOKENS, chunk.end // PAGE_TOKENS):
                 sequence.pages[page] = self.pages.publish(sequence.pages[page], sequence.page_digest(page))
-        self._unpin(sequence, before=end)
-        if chunk.draw is None:
+        self._unpin(sequence, before=chunk.end)
+        if chunk.end < len(sequence.token_ids):
             return Progress(sequence)
-        sample = result.samples[sequence.id]
-        sequence.token_ids.append(sample.token_id)
+        if sample := result.samples.get(sequence.id):
+            sequence.token_ids.append(sample.token_id)
         if ended := len(sequence.token_ids) >= sequence.max_length:
             self._release(sequence)
-        return Progress(sequence, sample, ended=ended)
+        return Progress(sequence, sample, ended=ended, readouts=result.readouts.get(sequence.id, ()))
 
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)

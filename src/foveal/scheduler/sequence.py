@@ -7,18 +7,26 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from foveal.step import PAGE_TOKENS, Sampling
+from foveal.step import PAGE_TOKENS, Readout, Sampling
 from foveal.units import Positions, Prompt, Span
 
 
 class Sequence:
     """Only the scheduler changes a sequence."""
 
-    def __init__(self, sequence_id: int, prompt: Prompt, sampling: Sampling, max_length: int) -> None:
+    def __init__(
+        self,
+        sequence_id: int,
+        prompt: Prompt,
+        sampling: Sampling,
+        max_length: int,
+        readouts: tuple[Readout, ...] = (),
+    ) -> None:
         self.id = sequence_id
         self.prompt = prompt
         self.sampling = sampling
         self.max_length = max_length  # of prompt and answer together
+        self.readouts = readouts
         self.token_ids = list(prompt.token_ids)
         self.computed = 0  # tokens whose keys and values are in `pages`
         self.pages: list[int] = []
@@ -28,7 +36,13 @@ class Sequence:
         self.preemptions = 0
         # Rotary positions need not count tokens: a video can take more of them, an image fewer.
         self._position_shift = int(prompt.positions.max()) + 1 - len(prompt.token_ids)
-        self._digests = [hashlib.sha256(prompt.salt).digest()]  # the root, then one for each full page
+        root = repr((prompt.salt, prompt.adapter and prompt.adapter.digest)).encode()
+        self._digests = [hashlib.sha256(root).digest()]  # the root, then one for each full page
+
+    @property
+    def is_streaming(self) -> bool:
+        """Whether its last token is all that it has left to compute."""
+        return len(self.prompt.token_ids) <= self.computed == len(self.token_ids) - 1
 
     def positions(self, start: int, end: int) -> Positions:
         known = self.prompt.positions

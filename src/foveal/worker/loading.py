@@ -1,16 +1,19 @@
 """Loads a model onto a back end, and gives it caches."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from foveal.checkpoint import Checkpoint
 from foveal.config import EngineConfig
 from foveal.errors import CheckpointError, ConfigError
-from foveal.layers.weights import Weights
+from foveal.layers.weights import Sites, Weights
 from foveal.models.family import Family, Model
 from foveal.notices import notice_once
 from foveal.ops.backend import Backend
 from foveal.ops.selection import select_backend
+from foveal.step import PAGE_TOKENS
 from foveal.worker.capacity import Capacity, plan_capacity
+from foveal.worker.heads import HeadSet
 from foveal.worker.memory import available_bytes
 from foveal.worker.runner import Runner
 
@@ -20,15 +23,20 @@ class Worker:
     runner: Runner
     capacity: Capacity
     vocab_size: int
+    width: int
+    unit_width: int  # of a unit's row, with all its planes
+    sites: Sites
+    head_names: Sequence[str]
+    missing_head: str | None  # the tensor without which the model cannot generate
     on_cpu: bool
 
 
-def load_model(checkpoint: Checkpoint, family: Family, backend: Backend) -> Model:
+def load_model(checkpoint: Checkpoint, family: Family, backend: Backend) -> tuple[Model, Weights]:
     if checkpoint.config.get("quantization_config"):
         raise CheckpointError(
             f"{checkpoint.name} has a quantization_config. Only float checkpoints are read."
         )
-    weights = Weights(checkpoint.weight_files(), backend, family.renames)
+    weights = Weights(checkpoint.weight_files(), backend, family.renames, bare=family.bare)
     needed, free = weights.parameter_count() * backend.weight_bytes, available_bytes(backend.device)
     if needed > free:
         raise ConfigError(
@@ -40,23 +48,41 @@ def load_model(checkpoint: Checkpoint, family: Family, backend: Backend) -> Mode
         raise CheckpointError(
             f"config.json of {checkpoint.name} lacks or misstates a field: {error}"
         ) from error
-    weights.check_all_read()
-    return model
+    return model, weights
 
 
-def start_worker(config: EngineConfig, checkpoint: Checkpoint, family: Family) -> Worker:
+def start_worker(config: EngineConfig, checkpoint: Checkpoint, family: Family, head_set: HeadSet) -> Worker:
     backend = select_backend(config.device, config.dtype)
-    model = load_model(checkpoint, family, backend)
+    model, weights = load_model(checkpoint, family, backend)
+    heads = head_set.load(weights)
+    weights.check_all_read()
+    if (missing := model.decoder.missing_head) and config.runner == "generate":
+        raise CheckpointError(f"The checkpoint lacks the tensor {missing}.")
+    if missing and config.runner != "pooling" and not family.bare:
+        notice_once(
+            f"The checkpoint lacks the tensor {missing}, so it gives hidden states but cannot generate."
+        )
     decoder, on_cpu = model.decoder.config, backend.device.type == "cpu"
     if on_cpu and config.gpu_memory_utilization is not None:
         notice_once("gpu_memory_utilization has no effect on a CPU; kv_cache_memory_bytes sizes the cache.")
+    state_bytes = decoder.width * backend.dtype.itemsize
     capacity = plan_capacity(
         config,
         max_positions=decoder.max_positions,
-        page_bytes=decoder.depth * backend.page_bytes(decoder.heads),
-        row_bytes=model.planes * decoder.width * backend.dtype.itemsize if model.encode else 0,
+        page_bytes=decoder.depth * backend.page_bytes(decoder.heads) + PAGE_TOKENS * state_bytes,
+        row_bytes=model.planes * state_bytes if model.encode else 0,
         free_bytes=available_bytes(backend.device, config.gpu_memory_utilization or 0.9),
         on_cpu=on_cpu,
     )
-    runner = Runner(model, backend, capacity.pages, capture=not config.enforce_eager)
-    return Worker(runner, capacity, decoder.vocab_size, on_cpu)
+    runner = Runner(model, backend, capacity.pages, heads, capture=not config.enforce_eager)
+    return Worker(
+        runner=runner,
+        capacity=capacity,
+        vocab_size=decoder.vocab_size,
+        width=decoder.width,
+        unit_width=model.planes * decoder.width,
+        sites=weights.sites,
+        head_names=list(heads),
+        missing_head=missing,
+        on_cpu=on_cpu,
+    )

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from foveal.sampling_params import SamplingParams
 from foveal.step import Draw, RankedToken, Sample
+from foveal.worker.isolation import require_finite
 
 _GREEDY_BELOW = 1e-5
 _FIRST_GUESS = 128  # tokens that top_p looks at before it looks at more
@@ -18,8 +19,7 @@ def sample(logits: Tensor, draw: Draw) -> Sample:
     """logits: [vocabulary]."""
     params = draw.sampling.params
     logits = logits.float()
-    if not torch.stack(torch.aminmax(logits)).isfinite().all():
-        raise ValueError("the logits are not finite")
+    require_finite(logits, "a row of logits")
     scores = _adjusted(logits, draw)
     best = _argmax(scores)
     if scores is not logits and scores[best] == -torch.inf:
@@ -29,7 +29,7 @@ def sample(logits: Tensor, draw: Draw) -> Sample:
     else:
         uniform = _uniform(draw.sampling.seed, len(draw.token_ids) - draw.prompt_length)
         token_id = _choose((scores - scores[best]) / min(params.temperature, 1e30), params, uniform)
-    return Sample(token_id, () if params.logprobs is None else _ranked(logits, token_id, params.logprobs))
+    return Sample(token_id, () if params.logprobs is None else ranked(logits, token_id, params.logprobs))
 
 
 def _argmax(scores: Tensor) -> int:
@@ -105,7 +105,7 @@ def _nucleus(weights: Tensor, share: float) -> tuple[Tensor, Tensor]:
         count *= 8
 
 
-def _ranked(logits: Tensor, token_id: int, count: int) -> list[RankedToken]:
+def ranked(logits: Tensor, token_id: int, count: int) -> list[RankedToken]:
     logprobs = torch.log_softmax(logits, dim=0)
     values, indices = logprobs.topk(min(count, len(logprobs)))
     likeliest = [

@@ -1,0 +1,61 @@
+"""Turns a `LoRARequest` into the adapter that its files hold now."""
+
+import os
+import threading
+from collections import OrderedDict
+from pathlib import Path
+
+from foveal import checks
+from foveal.checkpoint import Checkpoint
+from foveal.config import EngineConfig
+from foveal.engine.peft import MAX_RANK, read_adapter
+from foveal.errors import CheckpointError, RequestError
+from foveal.layers.weights import Sites
+from foveal.lora import Adapter, LoRARequest
+
+_SETTINGS, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
+
+
+class AdapterStore:
+    """Keeps the latest `max_loras` in memory. Safe to call from several threads."""
+
+    def __init__(self, config: EngineConfig, sites: Sites) -> None:
+        self._config, self._sites = config, sites
+        self._kept: OrderedDict[str, tuple[Checkpoint, object, Adapter]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, request: object) -> Adapter | None:
+        if request is None:
+            return None
+        if not isinstance(request, LoRARequest):
+            checks.refuse("lora_request", "a LoRARequest", request)
+        if not self._config.enable_lora:
+            raise RequestError("lora_request cannot be used, as enable_lora is false.", "lora_request")
+        try:
+            with self._lock:
+                return self._current(os.fspath(request.lora_path))
+        except (CheckpointError, OSError) as error:
+            raise RequestError(
+                f"The adapter {request.lora_name!r} was not loaded: {error}", "lora_request"
+            ) from error
+
+    def _current(self, path: str) -> Adapter:
+        source, stamp, adapter = self._kept.pop(path, None) or (Checkpoint(path), None, None)
+        files = [source.file(name) for name in (_SETTINGS, _TENSORS)]
+        now = list(map(_stamp, files))
+        if adapter is None or stamp != now:
+            rank = min(MAX_RANK, self._config.max_lora_rank or MAX_RANK)
+            adapter = read_adapter(source.json(_SETTINGS), files[1], self._sites, rank)
+        if adapter.tower_digest and not self._config.enable_tower_connector_lora:
+            raise CheckpointError(
+                "it updates the tower or the connector, and enable_tower_connector_lora is false"
+            )
+        self._kept[path] = source, now, adapter
+        if len(self._kept) > self._config.max_loras:
+            self._kept.popitem(last=False)
+        return adapter
+
+
+def _stamp(file: Path) -> tuple[int, ...]:
+    status = file.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

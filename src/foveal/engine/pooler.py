@@ -1,0 +1,104 @@
+"""Works out what a pooling request asks for, from its parameters, the engine's and the checkpoint's."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+from typing import TypeVar
+
+from foveal import checks
+from foveal.checkpoint import Checkpoint
+from foveal.errors import RequestError
+from foveal.pooling_params import PoolerConfig, PoolingParams
+from foveal.step import HeadCall, Pool
+from foveal.worker.heads import BUILT_IN_TASKS
+
+_MODES = {
+    "lasttoken": "LAST",
+    "mean": "MEAN",
+    "mean_tokens": "MEAN",
+    "cls": "CLS",
+    "cls_token": "CLS",
+}
+_Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True)
+class Published:
+    """What a checkpoint's sentence-transformers files say of its embeddings."""
+
+    pooling_type: str = "LAST"
+    normalize: bool = True
+    unsupported: str | None = None
+
+
+def published_pooling(checkpoint: Checkpoint) -> Published:
+    modules = checkpoint.json_list("modules.json")
+    paths = {str(module.get("type")).rpartition(".")[2]: module.get("path") for module in modules}
+    if "Pooling" not in paths and not (checkpoint.folder / "1_Pooling/config.json").is_file():
+        return Published()
+    file = f"{paths.get('Pooling', '1_Pooling')}/config.json"
+    checkpoint.file(file)
+    settings = checkpoint.json(file)
+    named = settings.get("pooling_mode") or [
+        key.removeprefix("pooling_mode_")
+        for key in settings
+        if key.startswith("pooling_mode_") and settings[key]
+    ]
+    mode = named if isinstance(named, str) else " and ".join(named)
+    others = [f"the module {kind}" for kind in paths if kind not in ("Transformer", "Pooling", "Normalize")]
+    others += [] if mode in _MODES else [f"the pooling mode {mode}"]
+    return Published(
+        _MODES.get(mode, "LAST"), "Normalize" in paths or not modules, " and ".join(others) or None
+    )
+
+
+def pooler_config_of(value: object) -> PoolerConfig:
+    if isinstance(value, PoolerConfig):
+        return value
+    given = dict(
+        checks.mapping("pooler_config", value, [*(field.name for field in fields(PoolerConfig)), "normalize"])
+    )
+    if "normalize" in given:  # its older name
+        given.setdefault("use_activation", given.pop("normalize"))
+    return PoolerConfig(**given)
+
+
+@dataclass(frozen=True)
+class Pooler:
+    config: PoolerConfig
+    published: Published
+    heads: Collection[str]
+    width: int
+
+    def readout(self, params: object, task: str | None) -> Pool | HeadCall:
+        params = PoolingParams() if params is None else params
+        if not isinstance(params, PoolingParams):
+            checks.refuse("pooling_params", "a PoolingParams", params)
+        if None not in (task, params.task) and task != params.task:
+            raise RequestError(f"The task is {task!r}, but pooling_params says {params.task!r}.", "task")
+        task = _first(task, params.task, default="token_embed")
+        if task not in (tasks := [*BUILT_IN_TASKS, *self.heads]):
+            checks.refuse("task", f"one of {', '.join(tasks)}", task)
+        if task in self.heads:
+            for name in ("dimensions", "use_activation"):
+                if getattr(params, name) is not None:
+                    raise RequestError(f"{name} does not apply to the head {task!r}.", name)
+            return HeadCall(task)
+
+        config, published = self.config, self.published
+        dimensions = checks.integer(
+            "dimensions", params.dimensions or config.dimensions or self.width, 1, self.width
+        )
+        if task == "token_embed":
+            return Pool("ALL", _first(params.use_activation, config.use_activation, default=True), dimensions)
+        if published.unsupported and config.pooling_type is None:
+            raise RequestError(
+                f"This checkpoint's embeddings need {published.unsupported}, which is not supported. "
+                "To pool without it, set pooling_type in pooler_config.",
+                "task",
+            )
+        normalize = _first(params.use_activation, config.use_activation, default=published.normalize)
+        return Pool(config.pooling_type or published.pooling_type, normalize, dimensions)
+
+
+def _first(*values: _Value | None, default: _Value) -> _Value:
+    return next((value for value in values if value is not None), default)

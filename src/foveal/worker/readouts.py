@@ -1,0 +1,85 @@
+"""The final hidden state of every cached token, and what requests compute from those of their prompts."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from foveal.heads import HeadFunction, HeadInput
+from foveal.layers.decoder import Decoder
+from foveal.ops.backend import Backend
+from foveal.step import PAGE_TOKENS, Chunk, HeadCall, Pool, PromptLogprobs, RankedToken, Readout
+from foveal.worker.sampler import ranked
+
+_LOGIT_ROWS = 96  # at a time: a row is as long as the vocabulary
+
+
+class HiddenStates:
+    """One more plane of each page, so that a prefix hit loses no row."""
+
+    def __init__(
+        self, decoder: Decoder, backend: Backend, pages: int, heads: Mapping[str, HeadFunction]
+    ) -> None:
+        self._decoder, self._ops, self._heads = decoder, backend, heads
+        shape = (pages * PAGE_TOKENS, decoder.config.width)
+        self._rows = torch.empty(shape, device=backend.device, dtype=backend.dtype)
+
+    def write(self, chunks: Sequence[Chunk], hidden: Tensor) -> None:
+        slots = [slot for chunk in chunks for slot in _slots(chunk.pages, chunk.start, chunk.end)]
+        self._rows.index_copy_(0, torch.tensor(slots, device=self._ops.device), hidden)
+
+    def read_out(self, chunk: Chunk, readout: Readout) -> object:
+        """`chunk` is the one that ends the prompt."""
+        first, end = 0, chunk.end
+        if isinstance(readout, Pool) and readout.kind in ("LAST", "CLS"):
+            first, end = (end - 1, end) if readout.kind == "LAST" else (0, 1)
+        states = self._ops.take_rows(self._rows, torch.tensor(_slots(chunk.pages, first, end)))
+        if isinstance(readout, Pool):
+            return _pooled(states, readout)
+        if isinstance(readout, PromptLogprobs):
+            return self._logprobs(states, readout)
+        return self._call_head(states, readout)
+
+    def _logprobs(self, states: Tensor, readout: PromptLogprobs) -> list[list[RankedToken]]:
+        rows = (
+            row
+            for block in torch.split(states[:-1], _LOGIT_ROWS)
+            if len(block)
+            for row in self._decoder.logits(block)
+        )
+        return [
+            ranked(row.float(), token_id, readout.likeliest)
+            for row, token_id in zip(rows, readout.token_ids[1:], strict=True)
+        ]
+
+    def _call_head(self, states: Tensor, call: HeadCall) -> Tensor:
+        def output_embeddings(token_ids: Sequence[int]) -> Tensor:
+            return self._decoder.output_embeddings(
+                torch.as_tensor(token_ids, dtype=torch.int64).cpu()
+            ).float()
+
+        token_ids = torch.tensor(call.token_ids, device=states.device)
+        try:
+            output = self._heads[call.name](
+                HeadInput(states.float(), token_ids, call.media, output_embeddings)
+            )
+        except Exception as error:
+            raise RuntimeError(f"the head {call.name!r} raised {error!r}") from error
+        if not isinstance(output, Tensor):
+            raise TypeError(f"the head {call.name!r} gave a {type(output).__name__}, not a tensor")
+        return output.detach().to("cpu", copy=True)
+
+
+def _slots(pages: Sequence[int], start: int, end: int) -> list[int]:
+    return [pages[index // PAGE_TOKENS] * PAGE_TOKENS + index % PAGE_TOKENS for index in range(start, end)]
+
+
+def _pooled(states: Tensor, pool: Pool) -> Tensor:
+    """In NumPy, whose sums do not depend on the number of threads."""
+    values = states[:, : pool.dimensions].float().cpu().numpy()
+    if pool.kind != "ALL":
+        values = values.mean(axis=0, dtype=np.float64)
+    if pool.normalize:
+        values = values / np.maximum(np.linalg.norm(values, axis=-1, keepdims=True), 1e-12)
+    return torch.from_numpy(np.ascontiguousarray(values, np.float32))
