@@ -9,8 +9,9 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from foveal.engine.base import BaseLLM
-from foveal.engine.dispatcher import Dispatcher, Job
+from foveal.engine.dispatcher import Dispatcher
 from foveal.engine.intake import Ticket
+from foveal.engine.jobs import Job
 from foveal.engine.mailbox import Mailbox
 from foveal.errors import RequestError
 from foveal.outputs import RequestOutput

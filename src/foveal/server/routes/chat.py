@@ -7,8 +7,8 @@ from fastapi import APIRouter
 from pydantic import Field
 
 from foveal import checks
-from foveal.engine.dispatcher import Job
 from foveal.engine.intake import Ticket
+from foveal.engine.jobs import Job
 from foveal.errors import RequestError
 from foveal.outputs import CompletionOutput, RequestOutput
 from foveal.prompt.layout import Room

@@ -3,8 +3,8 @@
 from fastapi import APIRouter
 
 from foveal import checks
-from foveal.engine.dispatcher import Job
 from foveal.engine.intake import Ticket
+from foveal.engine.jobs import Job
 from foveal.errors import RequestError
 from foveal.prompt.layout import Room
 from foveal.sampling_params import MAX_LOGPROBS
