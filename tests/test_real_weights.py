@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from foveal import LLM, PoolingParams
-from tests.support.engines import bits, greedy, mean_kl, recorded_logits, user
+from tests.support.engines import bits, greedy, mean_kl, page_bytes, recorded_logits, user
 from tests.support.shared import shared_file
 from tests.support.threads import threads
 
@@ -133,7 +133,10 @@ def test_no_batch_chunk_cache_preemption_or_thread_count_changes_a_bit(load, sam
     [alone] = load(SMOLVLM).chat(messages, params, mm_processor_kwargs=UNSPLIT)
     [cached] = load(SMOLVLM).chat(messages, params, mm_processor_kwargs=UNSPLIT)
     tight = LLM(
-        SMOLVLM, kv_cache_memory_bytes=3_000_000, max_num_batched_tokens=13, mm_processor_kwargs=UNSPLIT
+        SMOLVLM,
+        kv_cache_memory_bytes=7 * page_bytes(load(SMOLVLM)),
+        max_num_batched_tokens=13,
+        mm_processor_kwargs=UNSPLIT,
     )
     with threads(1):
         _, crowded = tight.chat([user("Hi"), messages], [greedy(60), params])

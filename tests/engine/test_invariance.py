@@ -5,7 +5,7 @@ import pytest
 
 from foveal import LLM, SamplingParams
 from foveal.ops.cpu_backend import instruction_sets
-from tests.support.engines import bits, greedy, ledger, noise, runner_of, user
+from tests.support.engines import bits, greedy, ledger, noise, page_bytes, user
 from tests.support.threads import threads
 
 MESSAGES = user("Compare", noise(seed=1), "with", noise(30, 90, seed=2), "in detail.")
@@ -77,9 +77,8 @@ def test_from_a_hit_that_ends_inside_a_unit(tiny_smolvlm, alone):
 @pytest.mark.parametrize("options", [{}, NO_CACHES], ids=["cached", "uncached"])
 def test_after_preemption(tiny_smolvlm, alone, options):
     probe = LLM(tiny_smolvlm)
-    page_bytes = sum(cache[0].nbytes for cache in runner_of(probe)._caches) + 16 * 48 * 4
     pages = len(probe.chat(MESSAGES, greedy(1))[0].prompt_token_ids) // 16 + 3
-    llm = LLM(tiny_smolvlm, kv_cache_memory_bytes=pages * page_bytes, **options)
+    llm = LLM(tiny_smolvlm, kv_cache_memory_bytes=pages * page_bytes(probe), **options)
     _, output = llm.chat([user("Hi"), MESSAGES], [greedy(80), PARAMS])
     assert output.metrics.num_preemptions
     assert bits(output) == alone

@@ -6,7 +6,7 @@ import pytest
 
 from foveal import LLM, RepetitionDetectionParams, RequestError, SamplingParams, StructuredOutputsParams
 from foveal.engine.repetition import ends_in_a_loop
-from tests.support.engines import bits, greedy, ledger, noise, user
+from tests.support.engines import bits, greedy, ledger, noise, page_bytes, user
 
 SCHEMA = {
     "type": "object",
@@ -63,7 +63,7 @@ def test_other_forms(llm, structure, pattern):
 
 def test_a_constrained_request_is_the_same_in_a_batch_that_preempts(llm, tiny_smolvlm):
     params = SamplingParams(seed=3, max_tokens=70, logprobs=2, structured_outputs={"json": SCHEMA})
-    tight = LLM(tiny_smolvlm, kv_cache_memory_bytes=9 * 2**13, max_model_len=80)
+    tight = LLM(tiny_smolvlm, kv_cache_memory_bytes=6 * page_bytes(llm), max_model_len=80)
     *_, last = tight.generate(["a", "b", "c", "d"], [greedy(70), greedy(70), greedy(70), params])
     assert last.metrics.num_preemptions
     assert bits(last) == bits(llm.generate("d", params)[0])

@@ -148,6 +148,7 @@ def test_reads_exactly_the_published_tensors(monkeypatch):
         return torch.empty(shape, device="meta")
 
     monkeypatch.setattr(Weights, "stored", stored)
+    monkeypatch.setattr(Weights, "__contains__", lambda *_: True)
     family = family_of(checkpoint)
     family.processor(checkpoint)
     family.model(checkpoint, Weights([], TorchBackend("meta")))

@@ -18,7 +18,7 @@ from foveal.models.registry import family_of
 from foveal.ops.selection import select_backend
 from foveal.units import Unit
 from foveal.worker.loading import load_model
-from tests.support.engines import bits, greedy, ledger, mean_kl, noise, recorded_logits, user
+from tests.support.engines import bits, greedy, ledger, mean_kl, noise, page_bytes, recorded_logits, user
 from tests.support.qwen import (
     GENERATIONS,
     IMAGE,
@@ -149,11 +149,7 @@ def test_preemption_changes_nothing(generation, folder, engine, dtype):
     ]
     roomy = [engine(dtype=dtype).generate(prompt, text_only(40))[0] for prompt in prompts]
     pages = 2 * -(-(len(roomy[0].prompt_token_ids) + 3) // 16)  # both start, but cannot both finish
-    backend = select_backend("cpu", dtype)
-    config = decoder_config(generation, Checkpoint(str(folder)).config)
-    llm = LLM(
-        folder, dtype=dtype, kv_cache_memory_bytes=pages * config.depth * backend.page_bytes(config.heads)
-    )
+    llm = LLM(folder, dtype=dtype, kv_cache_memory_bytes=pages * page_bytes(engine(dtype=dtype)))
     with recorded_logits() as rows:
         outputs = llm.generate(prompts, text_only(40))
     assert outputs[1].metrics.num_preemptions > 0

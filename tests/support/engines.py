@@ -8,7 +8,7 @@ import PIL.Image
 import torch
 
 from foveal import SamplingParams
-from foveal.step import Sample
+from foveal.step import PAGE_TOKENS, Sample
 from foveal.worker import runner
 
 
@@ -73,3 +73,9 @@ def ledger(llm):
 
 def runner_of(llm):
     return llm._engine.core._execute.__self__
+
+
+def page_bytes(llm):
+    """What one page takes of `kv_cache_memory_bytes`: keys and values of all layers, and hidden states."""
+    ops, config = runner_of(llm)._ops, runner_of(llm)._decoder.config
+    return config.depth * ops.page_bytes(config.heads) + PAGE_TOKENS * config.width * ops.dtype.itemsize
