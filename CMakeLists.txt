@@ -16,7 +16,7 @@ install(TARGETS _native LIBRARY DESTINATION foveal/ops)
 # Add the sets oldest first: the linker keeps the first copy of an inline function that they share.
 function(add_instruction_set name)
   add_library(${name} OBJECT csrc/kernels/attention.cpp csrc/kernels/linear.cpp
-                             csrc/kernels/paged_attention.cpp csrc/kernels/table.cpp)
+                             csrc/kernels/pack.cpp csrc/kernels/paged_attention.cpp csrc/kernels/table.cpp)
   target_include_directories(${name} PRIVATE csrc csrc/${name})
   target_compile_definitions(${name} PRIVATE FOVEAL_ISA=${name})
   # Left to fuse multiplies and adds, the compiler could round a row differently in tiles of two heights.

@@ -11,6 +11,7 @@ using namespace nb::literals;
 
 NB_MODULE(_native, module) {
   module.attr("PAGE_TOKENS") = kPageTokens;
+  module.attr("BAND_ROWS") = kBand;
 
   nb::enum_<Activation>(module, "Activation")
       .value("NONE", Activation::kNone)
@@ -32,7 +33,8 @@ NB_MODULE(_native, module) {
   nb::class_<Slabs>(module, "Slabs").def(nb::init<>());
 
   nb::class_<Matrix>(module, "Matrix")
-      .def(nb::init<const InstructionSet&, Slabs&, int64_t, int64_t>())
+      .def(nb::init<const InstructionSet&, Slabs&, int64_t, int64_t, int>())
+      .def_static("bytes", &Matrix::bytes)
       .def("write_rows", &Matrix::write_rows)
       .def("read_rows", &Matrix::read_rows, "indices"_a, output);
 

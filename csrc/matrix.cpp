@@ -7,6 +7,37 @@
 #include "threads.h"
 
 namespace foveal {
+namespace {
+
+Packed unplaced(const InstructionSet& kernels, int64_t outputs, int64_t inputs, int bits) {
+  require(std::min(outputs, inputs) >= 1 && std::max(outputs, inputs) <= 1 << 24,
+          "a matrix has between 1 and 2^24 rows and columns");
+  require(bits == 16 || bits == 8 || bits == 4, "a weight has 16, 8 or 4 bits");
+  return {.outputs = outputs, .inputs = inputs, .columns = kernels.columns, .bits = bits};
+}
+
+size_t lay_out(Packed& packed, Carver carver) {
+  packed.scales = carver.take<float>(packed.panels() * packed.groups() * packed.columns);
+  if (packed.bits == 4)
+    packed.gains = carver.take<int16_t>(ceil_div(packed.outputs, kBand) * packed.padded_inputs());
+  packed.values = carver.take<int16_t>(packed.panels() * packed.panel_words());
+  return carver.used();
+}
+
+int signed_field(int16_t word, int bits, int index) {
+  return static_cast<int16_t>(word << (16 - bits * (index + 1))) >> (16 - bits);
+}
+
+// The integer that a narrow matrix holds at one place.
+int widened(const Packed& packed, int64_t output, int64_t input) {
+  const int lanes = packed.columns / 2, half = output / lanes % 2, fields = 16 / packed.bits;
+  const int16_t* words = packed.span_values(output / packed.columns, input) + output % lanes * 2 + input % 2;
+  const int index = input % kSpan / 2 * 2 + half;
+  const int code = signed_field(words[(1 + index / fields) * packed.columns], packed.bits, index % fields);
+  return code * signed_field(words[0], 8, half) * (packed.gains ? packed.band_gains(output)[input] : 1);
+}
+
+}  // namespace
 
 std::shared_ptr<std::byte> Slabs::take(size_t bytes) {
   constexpr size_t kSlabBytes = 64 << 20, kHugePage = 2 << 20;
@@ -26,23 +57,23 @@ std::shared_ptr<std::byte> Slabs::take(size_t bytes) {
   return {slab_, slab_.get() + used_ - bytes};
 }
 
-Matrix::Matrix(const InstructionSet& kernels, Slabs& slabs, int64_t outputs, int64_t inputs)
-    : kernels_(kernels), packed_{.outputs = outputs, .inputs = inputs, .columns = kernels.columns} {
-  require(std::min(outputs, inputs) >= 1 && std::max(outputs, inputs) <= 1 << 24,
-          "a matrix has between 1 and 2^24 rows and columns");
-  const auto lay_out = [&](Carver carver) {
-    const int64_t padded_outputs = packed_.panels() * packed_.columns;
-    packed_.scales = carver.take<float>(padded_outputs * packed_.groups());
-    packed_.values = carver.take<int16_t>(padded_outputs * packed_.padded_inputs());
-    return carver.used();
-  };
-  memory_ = slabs.take(lay_out(Carver()));
-  lay_out(Carver(memory_.get()));
+Matrix::Matrix(const InstructionSet& kernels, Slabs& slabs, int64_t outputs, int64_t inputs, int bits)
+    : kernels_(kernels), packed_(unplaced(kernels, outputs, inputs, bits)) {
+  memory_ = slabs.take(lay_out(packed_, Carver()));
+  lay_out(packed_, Carver(memory_.get()));
+}
+
+size_t Matrix::bytes(const InstructionSet& kernels, int64_t outputs, int64_t inputs, int bits) {
+  Packed packed = unplaced(kernels, outputs, inputs, bits);
+  return lay_out(packed, Carver());
 }
 
 void Matrix::write_rows(int64_t first, const Array2<const float>& rows, int threads) {
   const int64_t count = length(rows);
   require(first >= 0 && first <= packed_.outputs - count, "the rows lie outside the matrix");
+  require(
+      packed_.bits == 16 || (first % kBand == 0 && (count % kBand == 0 || first + count == packed_.outputs)),
+      "narrow rows must come in whole bands");
   const Rows<const float> source = rows_of(rows, count, packed_.inputs, "rows");
   run_team(threads, {}, [&](Member& member) { kernels_.pack(packed_, source, first, count, member); });
 }
@@ -56,7 +87,8 @@ void Matrix::read_rows(const Array1<const int64_t>& indices, const Array2<float>
     const int16_t* values = packed_.panel_values(index / columns) + index % columns * 2;
     const float* scales = packed_.panel_scales(index / columns) + index % columns;
     for (int64_t i = 0; i < packed_.inputs; ++i) {
-      out[row][i] = values[i / 2 * 2 * columns + i % 2] * scales[i / kGroup * columns];
+      const int value = packed_.bits == 16 ? values[i / 2 * 2 * columns + i % 2] : widened(packed_, index, i);
+      out[row][i] = value * scales[i / kGroup * columns];
     }
   }
 }

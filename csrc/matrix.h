@@ -20,9 +20,11 @@ class Slabs {
 
 class Matrix {
  public:
-  Matrix(const InstructionSet& kernels, Slabs& slabs, int64_t outputs, int64_t inputs);
+  Matrix(const InstructionSet& kernels, Slabs& slabs, int64_t outputs, int64_t inputs, int bits);
 
-  // Rows arrive in pieces, so that a large matrix is never held in float32.
+  static size_t bytes(const InstructionSet& kernels, int64_t outputs, int64_t inputs, int bits);
+
+  // Rows arrive in pieces, so that a large matrix is never held in float32. Narrow ones come in whole bands.
   void write_rows(int64_t first, const Array2<const float>& rows, int threads);
   void read_rows(const Array1<const int64_t>& indices, const Array2<float>& output) const;
 

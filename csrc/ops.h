@@ -4,6 +4,7 @@
 // runs in one fixed order. Batches, chunks and thread counts therefore change no bit.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -32,17 +33,37 @@ struct Rows {
   explicit operator bool() const { return data != nullptr; }
 };
 
-// A weight matrix [outputs, inputs] in int16, cut into panels of `columns` outputs.
+constexpr int kSpan = 64;   // inputs whose narrow weights share two multipliers: the even's, and the odd's
+constexpr int kBand = 128;  // outputs whose 4-bit weights share a gain for each input
+
+constexpr int span_lines(int bits) { return 1 + kSpan * bits / 16; }
+
+// A weight matrix [outputs, inputs] of integers under float scales, cut into panels of `columns` outputs.
+//
+// The integers are int16, or narrow: a code of 8 or 4 bits, times an 8-bit multiplier, times (at 4 bits) a
+// gain of 1 to 16. A narrow panel is [spans, span_lines, columns / 2, 2] words, so that shifts alone widen
+// it. A word serves one column in each half of the panel, for the even or for the odd inputs. The first
+// line holds the multipliers; the rest hold the codes, as fields [pairs, halves] from the lowest bits up.
 struct Packed {
-  int16_t* values = nullptr;  // [panels, padded inputs / 2, columns, 2]
+  int16_t* values = nullptr;  // at 16 bits, [panels, padded inputs / 2, columns, 2]
   float* scales = nullptr;    // [panels, groups, columns]
+  int16_t* gains = nullptr;   // [bands, padded inputs]
   int64_t outputs = 0, inputs = 0, columns = 0;
+  int bits = 16;
 
   int64_t panels() const { return ceil_div(outputs, columns); }
   int64_t groups() const { return ceil_div(inputs, kGroup); }
-  int64_t padded_inputs() const { return round_up(inputs, kChunk); }
-  int16_t* panel_values(int64_t panel) const { return values + panel * padded_inputs() * columns; }
+  int group_size(int64_t group) const { return std::min<int64_t>(kGroup, inputs - group * kGroup); }
+  int64_t padded_inputs() const { return round_up(inputs, bits == 16 ? kChunk : kSpan); }
+  int64_t panel_words() const {
+    return (bits == 16 ? padded_inputs() : ceil_div(inputs, kSpan) * span_lines(bits)) * columns;
+  }
+  int16_t* panel_values(int64_t panel) const { return values + panel * panel_words(); }
+  int16_t* span_values(int64_t panel, int64_t input) const {
+    return panel_values(panel) + input / kSpan * span_lines(bits) * columns;
+  }
   float* panel_scales(int64_t panel) const { return scales + panel * groups() * columns; }
+  int16_t* band_gains(int64_t output) const { return gains + output / kBand * padded_inputs(); }
 };
 
 struct Norm {

@@ -1,6 +1,7 @@
-// Weight packing, norms, and the matmul with all that is fused around it.
+// Norms, and the matmul with all that is fused around it.
 #include "kernels/quantize.h"
 #include "kernels/table.h"
+#include "kernels/widen.h"
 
 namespace foveal::FOVEAL_ISA {
 namespace {
@@ -53,10 +54,6 @@ struct Block {
   int rows;
 };
 
-int group_size(int64_t width, int64_t group) {
-  return static_cast<int>(std::min<int64_t>(kGroup, width - group * kGroup));
-}
-
 void quantize_block(const LinearOp& op, Block block, const Scratch& scratch) {
   const Packed& weight = op.weight;
   for (int row = 0; row < block.rows; ++row) {
@@ -66,51 +63,72 @@ void quantize_block(const LinearOp& op, Block block, const Scratch& scratch) {
       x = scratch.normalized;
     }
     for (int64_t group = 0; group < weight.groups(); ++group) {
-      scratch.inputs.set_group(row, group, x + group * kGroup, group_size(weight.inputs, group));
+      scratch.inputs.set_group(row, group, x + group * kGroup, weight.group_size(group));
     }
   }
 }
 
-// A panel that asks for the weights some way ahead of those being read.
+// A panel that is read from memory.
 struct StreamedPanel {
-  static constexpr int kAheadBytes = 4096;
   Panel panel;
   Strips operator()(int chunk) const {
     const Strips strips = panel(chunk);
-    const uintptr_t ahead = reinterpret_cast<uintptr_t>(strips.low) + kAheadBytes;
-#pragma GCC unroll 16
-    for (int offset = 0; offset < kChunk * kColumns * 2; offset += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead + offset));
-    }
+    prefetch_ahead<kChunk * kColumns * 2>(strips.low);
     return strips;
   }
 };
 
-// Adds the products of the rows from `begin` to `end` with one panel to `sums`.
-void add_panel(const Packed& weight, int64_t panel, const Rounded& left, int begin, int end,
-               Rows<float> sums) {
+// Adds a tile's scaled products to its rows' sums.
+struct AddScaled {
+  const float *row_scales, *column_scales;
+  Rows<float> sums;
+
+  void operator()(int row, Floats low, Floats high) const {
+    float* out = sums[row];
+    const Floats scale = splat(row_scales[row]);
+    store(out, fma(low * load(column_scales), scale, load(out)));
+    store(out + kLanes, fma(high * load(column_scales + kLanes), scale, load(out + kLanes)));
+  }
+};
+
+// Widening in registers takes some from the sums.
+constexpr int kNarrowTileRows = kTileRows * 2 / 3;
+
+template <int Bits>
+void add_groups(const Packed& weight, int64_t panel, const Rounded& left, int begin, int end,
+                Rows<float> sums) {
+  alignas(64) int16_t widened[Bits < 16 ? kGroup * kColumns : 1];
   for (int64_t group = 0; group < weight.groups(); ++group) {
-    const Panel right{weight.panel_values(panel) + group * kGroup * kColumns};
-    const float* column_scales = weight.panel_scales(panel) + group * kColumns;
-    const int chunks = ceil_div(group_size(weight.inputs, group), kChunk);
+    const int chunks = ceil_div(weight.group_size(group), kChunk);
+    Panel right{widened};
     for (int first = begin; first < end; first = round_up(first + 1, kTileRows)) {
       const int rows = std::min<int>(end, round_up(first + 1, kTileRows)) - first;
-      const float* row_scales = left.scales + group * kBlockRows + first;
-      const Rows<float> tile_sums{sums[first], sums.stride};
-      const auto add = [=](int row, Floats low, Floats high) {
-        float* out = tile_sums[row];
-        const Floats scale = splat(row_scales[row]);
-        store(out, fma(low * load(column_scales), scale, load(out)));
-        store(out + kLanes, fma(high * load(column_scales + kLanes), scale, load(out + kLanes)));
-      };
-      // Only the first tile waits for memory: the rest find this group's weights in L1.
-      if (first == begin) {
-        multiply_tile(rows, left.at(first, group), chunks, StreamedPanel{right}, add);
+      const int16_t* inputs = left.at(first, group);
+      const AddScaled add{left.scales + group * kBlockRows + first,
+                          weight.panel_scales(panel) + group * kColumns,
+                          {sums[first], sums.stride}};
+      // Only the first tile waits for memory: the rest find this group's weights in L1, as int16.
+      if (first != begin) {
+        multiply_tile(rows, inputs, chunks, right, add);
+      } else if constexpr (Bits == 16) {
+        right = {weight.panel_values(panel) + group * kGroup * kColumns};
+        multiply_tile(rows, inputs, chunks, StreamedPanel{right}, add);
+      } else if (const NarrowPanel<Bits> narrow(weight, panel, group);
+                 first + rows == end && rows <= kNarrowTileRows) {
+        multiply_tile<kNarrowTileRows>(rows, inputs, chunks, narrow, add);
       } else {
-        multiply_tile(rows, left.at(first, group), chunks, right, add);
+        narrow.widen(chunks, widened);
+        multiply_tile(rows, inputs, chunks, right, add);
       }
     }
   }
+}
+
+// Adds the products of the rows from `begin` to `end` with one panel to `sums`.
+void add_panel(const Packed& weight, int64_t panel, const Rounded& left, int begin, int end,
+               Rows<float> sums) {
+  const auto add = weight.bits == 4 ? add_groups<4> : weight.bits == 8 ? add_groups<8> : add_groups<16>;
+  add(weight, panel, left, begin, end, sums);
 }
 
 // Calls visit(update, begin, end) for each run of the block's rows whose adapter updates `site`.
@@ -128,7 +146,7 @@ void shrink_block(std::span<const AdapterRun> runs, int64_t site, Block block, c
   for_updates(runs, site, block, [&](const LowRank& update, int begin, int end) {
     const Rows<float> sums{scratch.shrunk_group, kGroup};
     for (int64_t group = 0; group < update.expand.groups(); ++group) {
-      const int count = group_size(update.expand.inputs, group);
+      const int count = update.expand.group_size(group);
       for (int row = begin; row < end; ++row) std::fill_n(sums[row], round_up(count, kColumns), 0.f);
       for (int column = 0; column < count; column += kColumns) {
         const int64_t panel = (group * kGroup + column) / kColumns;
@@ -159,19 +177,6 @@ void finish_panel(const LinearOp& op, int64_t panel, Block block, const Scratch&
 }
 
 }  // namespace
-
-void pack(const Packed& weight, Rows<const float> source, int64_t first, int64_t count, Member& member) {
-  member.share(ceil_div(count, kColumns), [&](int64_t task) {
-    for (int64_t row = task * kColumns; row < std::min(count, (task + 1) * kColumns); ++row) {
-      const int64_t panel = (first + row) / kColumns, column = (first + row) % kColumns;
-      for (int64_t group = 0; group < weight.groups(); ++group) {
-        int16_t* out = weight.panel_values(panel) + group * kGroup * kColumns + 2 * column;
-        weight.panel_scales(panel)[group * kColumns + column] =
-            quantize_column(source[row] + group * kGroup, group_size(weight.inputs, group), out, kColumns);
-      }
-    }
-  });
-}
 
 void norm(const NormOp& op, int64_t rows, Member& member) {
   member.share(rows, [&](int64_t row) { normalize(op.norm, op.input[row], op.width, op.output[row]); });

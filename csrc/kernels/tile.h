@@ -9,10 +9,18 @@ constexpr int kColumns = 2 * kLanes;
 // The left operand is laid out [chunks, kTileRows, kChunk], so that one pointer reaches all its rows.
 constexpr int kTileChunk = kTileRows * kChunk;
 
+// The int16 weights of two neighbouring inputs, for the low and the high half of the columns.
+struct PairWeights {
+  Ints low, high;
+};
+
 // One chunk of the right operand: two vectors of int16 pairs, and the distance to the next pair's.
 struct Strips {
   const int16_t *low, *high;
   int64_t stride;
+  PairWeights operator[](int pair) const {
+    return {load<Ints>(low + pair * stride), load<Ints>(high + pair * stride)};
+  }
 };
 
 // The chunks of a right operand that is laid out [pairs, kColumns, 2].
@@ -24,15 +32,25 @@ struct Panel {
   }
 };
 
+// Asks for weights some way ahead of those being read.
+template <int Bytes>
+inline void prefetch_ahead(const void* reading) {
+  constexpr int kAheadBytes = 4096;
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(reading) + kAheadBytes;
+#pragma GCC unroll 16
+  for (int offset = 0; offset < Bytes; offset += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + offset));
+  }
+}
+
 template <int Height, class Right, class Finish>
 [[gnu::noinline]] void multiply_rows(const int16_t* left, int chunks, Right right, Finish finish) {
   Ints low[Height] = {}, high[Height] = {};
   for (int chunk = 0; chunk < chunks; ++chunk, left += kTileChunk) {
-    const Strips strips = right(chunk);
+    const auto strips = right(chunk);
 #pragma GCC unroll 8
     for (int pair = 0; pair < kChunk / 2; ++pair) {
-      const Ints right_low = load<Ints>(strips.low + pair * strips.stride);
-      const Ints right_high = load<Ints>(strips.high + pair * strips.stride);
+      const auto [right_low, right_high] = strips[pair];
 #pragma GCC unroll 16
       for (int row = 0; row < Height; ++row) {
         const Ints inputs = splat_pair(left + row * kChunk + 2 * pair);

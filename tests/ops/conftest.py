@@ -11,6 +11,16 @@ def backend(request):
     return CpuBackend(request.param)
 
 
+@pytest.fixture(params=[8, 4], ids="int{}".format)
+def bits(request):
+    return request.param
+
+
+@pytest.fixture
+def narrow(backend, bits):
+    return CpuBackend(backend.name, f"int{bits}")
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

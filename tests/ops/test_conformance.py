@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from foveal.ops.backend import AdapterRows, Batch, Heads, Linear, LowRank, Norm, RotaryTable
+from foveal.ops.cpu_backend import CpuBackend
 from foveal.ops.torch_backend import TorchBackend
 
 ROUNDING = 8e-5
@@ -170,6 +171,97 @@ def test_taking_and_adding_rows(backend):
     added = backend.add_rows(x, rows, values)
     assert torch.equal(backend.take_rows(added, rows), x[rows] + values)
     assert torch.equal(added[[0, 2, 3]], x[[0, 2, 3]])
+
+
+def rounding_up(rows, width):
+    """Beside each block's peak, weights just over half a 4-bit step, which rounding lengthens most."""
+    is_peak = (torch.arange(width) // 2 + torch.arange(rows)[:, None]) % 32 == 0  # so that no input is quiet
+    return torch.where(is_peak, 1, 0.55 / 8)
+
+
+NARROW_SHAPES = [(1, 1), (33, 17), (7, 255), (129, 65), (31, 257), (300, 588), (40, 18944)]
+
+
+def restored(ops, packed):
+    return ops.embed(packed, torch.arange(packed.outputs))
+
+
+@pytest.mark.parametrize("values", [*VALUES, rounding_up])
+@pytest.mark.parametrize(("outputs", "inputs"), NARROW_SHAPES)
+def test_narrow_weights_lie_within_half_a_step(narrow, bits, values, outputs, inputs):
+    """At 4 bits a block may be clipped, but only where its error as a whole is the less for it."""
+    weight = values(outputs, inputs)
+    errors, top = restored(narrow, narrow.pack_quantized(weight)) - weight, 2 ** (bits - 1) - 1
+
+    def patches(x):  # [rows, spans, 32, 2]: the blocks run along the third axis
+        x = torch.nn.functional.pad(x, (0, -inputs % 64))
+        return [patch.unflatten(1, (-1, 32, 2)) for band in x.split(128) for patch in band.split(256, dim=1)]
+
+    def peak(x):
+        return x.abs().amax((1, 2, 3), keepdim=True)
+
+    for exact, error, used in zip(*map(patches, (weight, errors, torch.ones_like(weight))), strict=True):
+        length = exact.square().sum((1, 2, 3), keepdim=True).sqrt()
+        int16_step = torch.maximum(length / 46300, peak(exact) / 32767).clamp(min=1e-30)
+        least_gain = most_gain = 1
+        if bits == 4:
+            energy = (exact / int16_step).round().square().sum(0)
+            gain = (16 * (energy * used[0].sum() / energy.sum()).sqrt()).nan_to_num(16)
+            least_gain, most_gain = (gain - 0.51).clamp(1, 16), (gain + 0.51).clamp(1, 16)
+        reach = (exact.abs() + int16_step / 2) / least_gain
+        unit = torch.maximum(2 * int16_step, peak(reach) / top / 127)  # what a multiplier counts
+        bound = (reach.amax(2, keepdim=True) / top + unit + int16_step) / 2
+        if bits == 4:
+            error = (error / most_gain).square().mean(2, keepdim=True).sqrt()
+        assert (error.abs() <= bound).all()
+
+
+def test_four_bits_beat_any_fixed_step_on_normal_weights(backend):
+    ops, weight = CpuBackend(backend.name, "int4"), normal(256, 1024)
+    steps = torch.linspace(0.2, 0.5, 16)
+    fixed = min(((weight / step).round().clamp(-8, 7) * step - weight).norm() for step in steps)
+    assert (restored(ops, ops.pack_quantized(weight)) - weight).norm() < 0.85 * fixed
+
+
+def test_four_bits_keep_an_input_whose_weights_are_all_small(backend):
+    ops, weight = CpuBackend(backend.name, "int4"), normal(256, 512)
+    weight[:, 77] /= 16  # one step for all would round these to zero
+    error = restored(ops, ops.pack_quantized(weight)) - weight
+    assert error[:, 77].norm() < 0.15 * weight[:, 77].norm()
+
+
+@pytest.mark.parametrize("values", [*VALUES, rounding_up])
+@pytest.mark.parametrize(("outputs", "inputs"), NARROW_SHAPES)
+def test_linear_with_narrow_weights(narrow, values, outputs, inputs):
+    """Only activations are rounded further. The last rows are the weights' own, so nearest to overflow."""
+    packed = narrow.pack_quantized(values(outputs, inputs))
+    weight = restored(narrow, packed)
+    for x in (values(3, inputs), torch.cat([values(13, inputs), weight[:5]])):
+        # Weights on a grid can all round one way, so this takes the worst case: 0.5 in each of 256.
+        bound = 0.5 * 16 / 32767 * x.norm(dim=1)[:, None] * weight.norm(dim=1)
+        assert_within(narrow.linear(x, Linear(packed)), (x.double() @ weight.double().T).float(), bound)
+
+
+def test_narrow_weights_with_everything_fused_and_an_adapter(narrow):
+    x, residual, norm, bias = normal(30, 300), normal(30, 45), some_norm(300), normal(45)
+    packed = [narrow.pack_quantized(normal(45, 300) / 17) for _ in range(2)]
+    updates = {site: LowRank(normal(8, 300) / 17, normal(45, 8) / 3) for site in range(2)}
+
+    def run(ops, weights):
+        gate, up = (Linear(weight, bias, site) for site, weight in enumerate(weights))
+        with ops.adapting([AdapterRows(2, 17, ops.pack_adapter(updates))]):
+            return ops.linear(x, gate, norm=norm, activation="silu", up=up, residual=residual)
+
+    assert_close_overall(run(narrow, packed), run(reference, [restored(narrow, one) for one in packed]))
+
+
+@pytest.mark.parametrize("poison", [float("nan"), float("inf")])
+def test_a_zero_or_non_finite_narrow_row_spoils_no_other(narrow, poison):
+    weight = normal(20, 300)
+    weight[1], weight[2, 299] = 0, poison
+    y = narrow.linear(normal(3, 300), Linear(narrow.pack_quantized(weight)))
+    assert (y[:, 1] == 0).all()
+    assert y.isfinite().all(0).tolist() == [column != 2 for column in range(20)]
 
 
 def attention_bound(query, key, value, dim):

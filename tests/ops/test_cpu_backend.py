@@ -4,6 +4,7 @@ import torch
 
 from foveal.ops import _native
 from foveal.ops.backend import AdapterRows, Batch, Heads, Linear, LowRank, Norm
+from foveal.ops.cpu_backend import instruction_sets
 from foveal.step import PAGE_TOKENS
 from tests.support.threads import threads
 
@@ -24,6 +25,37 @@ def test_a_row_is_the_same_in_any_batch_on_any_threads(backend):
         with threads(count):
             parts = [backend.linear(part, layer, **options) for part in x.split(rows)]
         assert torch.equal(torch.cat(parts), whole)
+
+
+def test_narrow_weights_give_a_row_the_same_in_any_batch_on_any_threads(narrow):
+    x, weight = torch.randn(211, 300), torch.randn(270, 300)
+    whole = narrow.linear(x, Linear(narrow.pack_quantized(weight)))
+    for rows in [*range(1, 14), 100]:  # widened in registers, and then through memory
+        with threads(1 + rows % 3):
+            layer = Linear(narrow.pack_quantized(weight))
+            assert torch.equal(torch.cat([narrow.linear(part, layer) for part in x.split(rows)]), whole)
+
+
+def test_parts_and_pieces_pack_as_the_whole_does(narrow, monkeypatch):
+    weight, ids = torch.randn(400, 70), torch.arange(400)
+    whole = narrow.embed(narrow.pack_quantized(weight), ids)
+    monkeypatch.setattr("foveal.ops.cpu_backend._PACKED_AT_ONCE", 1)
+    assert torch.equal(narrow.embed(narrow.pack_quantized(*weight.split([5, 260, 1, 134])), ids), whole)
+
+
+def test_the_size_of_a_narrow_matrix(narrow, bits):
+    multipliers, scales, gains = 8 / 32, 32 / 256, 16 / 128 if bits == 4 else 0
+    assert 8 * narrow.quantized_bytes(1024, 2048) / (1024 * 2048) == bits + multipliers + scales + gains
+
+
+def test_narrow_rows_that_would_leave_a_band_are_refused(backend):
+    kernels = instruction_sets()[backend.name]
+    with pytest.raises(ValueError, match="16, 8 or 4 bits"):
+        _native.Matrix(kernels, _native.Slabs(), 200, 8, 5)
+    matrix = _native.Matrix(kernels, _native.Slabs(), 200, 8, 4)
+    for first, count in [(199, 1), (0, 127), (128, 128)]:
+        with pytest.raises(ValueError, match=r"whole bands|outside the matrix"):
+            matrix.write_rows(first, np.ones((count, 8), np.float32), 1)
 
 
 def test_a_segment_is_the_same_beside_any_other_on_any_threads(backend):

@@ -31,6 +31,14 @@ def test_torch_stands_in_and_says_so_once(monkeypatch, caplog):
     assert caplog.text.count("stands in") == 1
 
 
+def test_the_torch_back_end_refuses_quantization(monkeypatch):
+    with pytest.raises(ConfigError, match=r"quantization='int8'.*dtype='float32'"):
+        select_backend("cpu", "float32", "int8")
+    monkeypatch.setenv("FOVEAL_BACKEND", "torch")
+    with pytest.raises(ConfigError, match="quantization='int4'"):
+        select_backend("cpu", "auto", "int4")
+
+
 def test_unknown_names_are_refused(monkeypatch):
     with pytest.raises(ConfigError, match="device='abacus'"):
         select_backend("abacus", "auto")

@@ -8,6 +8,7 @@ _Array: TypeAlias = NDArray[Any]
 _Norm: TypeAlias = tuple[_Array, _Array | None, float, bool]
 
 PAGE_TOKENS: int
+BAND_ROWS: int
 
 class Activation(enum.Enum):
     NONE = 0
@@ -27,7 +28,11 @@ def rotation(positions: _Array, frequencies: _Array, axes: _Array, output: _Arra
 class Slabs: ...
 
 class Matrix:
-    def __init__(self, kernels: InstructionSet, slabs: Slabs, outputs: int, inputs: int, /) -> None: ...
+    def __init__(
+        self, kernels: InstructionSet, slabs: Slabs, outputs: int, inputs: int, bits: int, /
+    ) -> None: ...
+    @staticmethod
+    def bytes(kernels: InstructionSet, outputs: int, inputs: int, bits: int, /) -> int: ...
     def write_rows(self, first: int, rows: _Array, threads: int, /) -> None: ...
     def read_rows(self, indices: _Array, output: _Array) -> None: ...
 

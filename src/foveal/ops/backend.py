@@ -82,6 +82,14 @@ class Backend(ABC):
     def pack(self, *parts: Tensor) -> Packed:
         """Copies [outputs, inputs] of any float type, one part below another, for `linear` and `embed`."""
 
+    def pack_quantized(self, *parts: Tensor) -> Packed:
+        """As `pack`, but in the narrow format that the back end was made with, if any."""
+        return self.pack(*parts)
+
+    def quantized_bytes(self, outputs: int, inputs: int) -> int:
+        """The size of what `pack_quantized` makes."""
+        return outputs * inputs * self.weight_bytes
+
     @abstractmethod
     def pack_adapter(self, updates: Mapping[int, LowRank]) -> Packed:
         """Takes an adapter's updates, by site."""

@@ -34,6 +34,7 @@ Array: TypeAlias = NDArray[Any]
 _CAPTURED_ROWS = 256
 _PIECE_PRODUCTS = 1 << 32  # multiplications between two chances to pause: some tens of milliseconds
 _PACKED_AT_ONCE = 1 << 20  # weights converted to float32 at a time
+_BITS = {None: 16, "int8": 8, "int4": 4}
 
 
 def instruction_sets() -> dict[str, _native.InstructionSet]:
@@ -123,14 +124,21 @@ class CpuBackend(Backend):
     dtype = torch.float32
     weight_bytes = 2
 
-    def __init__(self, instruction_set: str) -> None:
+    def __init__(self, instruction_set: str, quantization: str | None = None) -> None:
         self.name = instruction_set
+        self._quantized_bits = _BITS[quantization]
         self._kernels = instruction_sets()[instruction_set]
         self._slabs = _native.Slabs()
         self._mode = _Eager(self._kernels)
 
     def pack(self, *parts: Tensor) -> _Matrix:
         return self._pack(self._slabs, *parts)
+
+    def pack_quantized(self, *parts: Tensor) -> _Matrix:
+        return self._pack(self._slabs, *parts, bits=self._quantized_bits)
+
+    def quantized_bytes(self, outputs: int, inputs: int) -> int:
+        return _native.Matrix.bytes(self._kernels, outputs, inputs, self._quantized_bits)
 
     def pack_adapter(self, updates: Mapping[int, LowRank]) -> _native.Adapter:
         slabs = _native.Slabs()  # its own, which go when it does
@@ -141,14 +149,14 @@ class CpuBackend(Backend):
             ]
         )
 
-    def _pack(self, slabs: _native.Slabs, *parts: Tensor) -> _Matrix:
+    def _pack(self, slabs: _native.Slabs, *parts: Tensor, bits: int = 16) -> _Matrix:
         outputs, inputs = sum(map(len, parts)), parts[0].shape[1]
-        matrix = _native.Matrix(self._kernels, slabs, outputs, inputs)
-        first = 0
-        for rows in (rows for part in parts for rows in torch.split(part, max(1, _PACKED_AT_ONCE // inputs))):
-            staged = torch.from_numpy(self._mode.new_rows(len(rows), inputs)).copy_(rows)
-            matrix.write_rows(first, staged.numpy(), torch.get_num_threads())
-            first += len(rows)
+        matrix = _native.Matrix(self._kernels, slabs, outputs, inputs, bits)
+        step = max(1, _PACKED_AT_ONCE // inputs // _native.BAND_ROWS) * _native.BAND_ROWS
+        for first in range(0, outputs, step):
+            staged = self._mode.new_rows(min(step, outputs - first), inputs)
+            _copy_rows(parts, first, torch.from_numpy(staged))
+            matrix.write_rows(first, staged, torch.get_num_threads())
         return _Matrix(matrix, outputs, inputs)
 
     def new_cache(self, pages: int, heads: Heads) -> Array:
@@ -282,6 +290,14 @@ class CpuBackend(Backend):
             return torch.from_numpy(outputs[:rows])
 
         return replay
+
+
+def _copy_rows(parts: Sequence[Tensor], first: int, target: Tensor) -> None:
+    """Fills `target` from row `first` on of the parts, taken one below another."""
+    for part in parts:
+        rows = part[first : first + len(target)]
+        target[: len(rows)] = rows
+        first, target = max(0, first - len(part)), target[len(rows) :]
 
 
 def _vector(vector: Tensor | None) -> Array | None:

@@ -13,8 +13,18 @@ from foveal.ops.torch_backend import TorchBackend
 _OVERRIDE = "FOVEAL_BACKEND"
 
 
-def select_backend(device: str, dtype: str) -> Backend:
-    """`dtype` is "auto", "float32", "bfloat16" or "float16"."""
+def select_backend(device: str, dtype: str, quantization: str | None = None) -> Backend:
+    """`dtype` is "auto", "float32", "bfloat16" or "float16"; `quantization` is "int8" or "int4"."""
+    backend = _select(device, dtype, quantization)
+    if quantization and isinstance(backend, TorchBackend):
+        raise ConfigError(
+            f"quantization={quantization!r} needs the native CPU kernels, "
+            f"but the torch back end runs here (device={device!r}, dtype={dtype!r})."
+        )
+    return backend
+
+
+def _select(device: str, dtype: str, quantization: str | None) -> Backend:
     try:
         target = torch.device("cpu" if device == "auto" else device)
         torch.empty(0, device=target)
@@ -34,4 +44,4 @@ def select_backend(device: str, dtype: str) -> Backend:
         return TorchBackend()
     if dtype != "auto":
         notice_once(f"On a CPU, dtype={dtype!r} selects the 16-bit integer kernels, which are more exact.")
-    return CpuBackend(wanted or available[0])
+    return CpuBackend(wanted or available[0], quantization)

@@ -1,0 +1,75 @@
+// Reading 8- and 4-bit weights as the int16 that the matmul tile multiplies. `Packed` gives the layout.
+#pragma once
+
+#include "kernels/tile.h"
+
+namespace foveal::FOVEAL_ISA {
+
+using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
+using Words = uint16_t __attribute__((vector_size(sizeof(Ints))));
+
+// The signed field number `index` of each word, counted from the lowest bits.
+template <int Bits>
+inline Shorts field(Words words, int index) {
+  return (Shorts)(words << (16 - Bits * (index + 1))) >> (16 - Bits);
+}
+
+// One chunk of a narrow panel, widened in registers.
+template <int Bits>
+struct NarrowStrips {
+  static constexpr int kPairsInWord = 8 / Bits;
+  const int16_t *codes, *gains;
+  Shorts low_multipliers, high_multipliers;
+
+  PairWeights operator[](int pair) const {
+    const Words words = load<Words>(codes + pair / kPairsInWord * kColumns);
+    const int first = pair % kPairsInWord * 2;
+    Shorts low = field<Bits>(words, first) * low_multipliers;
+    Shorts high = field<Bits>(words, first + 1) * high_multipliers;
+    if constexpr (Bits == 4) {
+      const Shorts gain = (Shorts)((Ints{} + load<int32_t>(gains + 2 * pair)));
+      low *= gain;
+      high *= gain;
+    }
+    return {(Ints)low, (Ints)high};
+  }
+};
+
+// The chunks of one group of a narrow panel.
+template <int Bits>
+class NarrowPanel {
+ public:
+  NarrowPanel(const Packed& weight, int64_t panel, int64_t group)
+      : spans_(weight.span_values(panel, group * kGroup)),
+        gains_(Bits == 4 ? weight.band_gains(panel * kColumns) + group * kGroup : nullptr) {}
+
+  NarrowStrips<Bits> operator()(unsigned chunk) const {
+    constexpr int kChunksInSpan = kSpan / kChunk, kChunkWords = kChunk * kColumns * Bits / 16;
+    const int16_t* span = spans_ + chunk / kChunksInSpan * span_lines(Bits) * kColumns;
+    const int16_t* codes = span + kColumns + chunk % kChunksInSpan * kChunkWords;
+    // One line more than the codes fill, or the multipliers between them would leave gaps.
+    prefetch_ahead<(kChunkWords + kColumns) * 2>(codes);
+    const Words multipliers = load<Words>(span);
+    return {codes, Bits == 4 ? gains_ + chunk * kChunk : nullptr, field<8>(multipliers, 0),
+            field<8>(multipliers, 1)};
+  }
+
+  // Writes the first chunks as a `Panel` reads them.
+  void widen(int chunks, int16_t* out) const {
+    const NarrowPanel panel = *this;  // a copy, which the stores cannot alias
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      const NarrowStrips<Bits> strips = panel(chunk);
+#pragma GCC unroll 8
+      for (int pair = 0; pair < kChunk / 2; ++pair, out += 2 * kColumns) {
+        const PairWeights weights = strips[pair];
+        store(out, weights.low);
+        store(out + kColumns, weights.high);
+      }
+    }
+  }
+
+ private:
+  const int16_t *spans_, *gains_;
+};
+
+}  // namespace foveal::FOVEAL_ISA
