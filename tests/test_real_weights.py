@@ -108,6 +108,28 @@ def test_hidden_states_equal_transformers_and_warm_equals_cold(load, oracle, sam
     assert torch.cosine_similarity(cold.outputs.data, expected, dim=1).mean() >= 0.9999
 
 
+def test_mean_kl_of_quantized_weights(load, sample):
+    """From the default format, which lies a hundred times closer to float32 than either bound."""
+    fractal = PIL.Image.effect_mandelbrot((640, 480), (-2, -1, 1, 1), 40).convert("RGB")
+    chats = [user(image, "Describe this image in detail.") for image in (sample, fractal)]
+    chats += [user("Why is the sky blue?"), user("Write a short story about a lighthouse.")]
+
+    def logits(llm, answers):
+        rows = []
+        for chat, forced in zip(chats, answers, strict=True):
+            params = greedy(len(forced) if forced else 64, ignore_eos=False)
+            with recorded_logits(forced) as own:
+                llm.chat(chat, params, mm_processor_kwargs=UNSPLIT)
+            rows.append(torch.stack(own))
+        return rows
+
+    expected = logits(load(SMOLVLM), [None] * len(chats))
+    answers = [rows.argmax(1).tolist() for rows in expected]
+    for quantization, bound in [("int8", 0.003), ("int4", 0.2)]:
+        actual = logits(LLM(SMOLVLM, quantization=quantization), answers)
+        assert 0 < mean_kl(torch.cat(expected), torch.cat(actual)) < bound
+
+
 def test_smollm2_equals_transformers():
     name, messages = (
         "HuggingFaceTB/SmolLM2-135M-Instruct",

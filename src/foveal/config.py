@@ -21,7 +21,6 @@ _DTYPES = {
 
 # vLLM's options for features that foveal lacks, with the values that ask for none of them.
 ONLY_OFF: Mapping[str, tuple[object, ...]] = {
-    "quantization": (),
     "tensor_parallel_size": (0, 1),  # scripts pass the number of GPUs
     "pipeline_parallel_size": (1,),
     "distributed_executor_backend": ("mp", "uni"),
@@ -53,6 +52,7 @@ class EngineConfig:
     chat_template: str | None = None
     device: str = "auto"
     dtype: str = "auto"
+    quantization: str | None = None
     seed: int | None = None
     max_model_len: int | None = None
     max_num_seqs: int = 64
@@ -104,6 +104,8 @@ class EngineConfig:
     def _check(self) -> None:
         self.device, dtype = str(self.device), str(self.dtype).removeprefix("torch.")
         self.dtype = _DTYPES.get(dtype) or checks.refuse("dtype", f"one of {', '.join(_DTYPES)}", self.dtype)
+        if self.quantization not in (None, "int8", "int4"):
+            checks.refuse("quantization", "int8 or int4", self.quantization)
         checks.text("model", self.model)
         for name in ("tokenizer", "revision", "chat_template", "allowed_local_media_path"):
             if getattr(self, name) is not None:

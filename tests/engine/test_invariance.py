@@ -1,5 +1,7 @@
 """A cache, a batch, a chunk or a thread count changes speed and nothing else, to the bit."""
 
+from functools import partial
+
 import PIL.Image
 import pytest
 
@@ -90,6 +92,17 @@ def test_after_preemption(tiny_smolvlm, alone, options):
 def test_on_any_number_of_threads(tiny_smolvlm, alone, count):
     with threads(count):
         assert bits(LLM(tiny_smolvlm).chat(MESSAGES, PARAMS)[0]) == alone
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_with_quantized_weights(tiny_smolvlm, alone, quantization):
+    load = partial(LLM, tiny_smolvlm, quantization=quantization)
+    expected = bits(load(enforce_eager=True, **NO_CACHES).chat(MESSAGES, PARAMS)[0])
+    assert expected != alone
+    for count, size in [(1, 1), (3, 7), (2, 1024)]:
+        with threads(count):
+            outputs = load(max_num_batched_tokens=size).chat([*[user("Hello")] * 9, MESSAGES], PARAMS)
+        assert bits(outputs[-1]) == expected
 
 
 def test_lookalike_images_do_not_share_a_cache_entry(tiny_smolvlm):

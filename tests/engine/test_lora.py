@@ -101,6 +101,16 @@ def test_adapters_and_the_base_model_share_a_batch(tiny_smolvlm, adapters, dtype
         assert dtype == "float32" or bits(ours) == bits(expected)
 
 
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_adapters_update_quantized_weights(tiny_smolvlm, adapters, quantization):
+    requests = [request_for(adapters / "all"), None, request_for(adapters / "decoder")]
+    mixed = LLM(tiny_smolvlm, quantization=quantization).chat([MESSAGES] * 3, greedy(), lora_request=requests)
+    eager = LLM(tiny_smolvlm, quantization=quantization, enforce_eager=True)
+    alone = [bits(eager.chat(MESSAGES, greedy(), lora_request=each)[0]) for each in requests]
+    assert len(set(map(repr, alone))) == 3
+    assert [bits(output) for output in mixed] == alone
+
+
 def test_caches_go_by_what_an_adapter_changes(tiny_smolvlm, adapters, tmp_path):
     llm = LLM(tiny_smolvlm)
     llm.chat(MESSAGES, greedy())

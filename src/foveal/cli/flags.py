@@ -33,6 +33,7 @@ _FLAGS: Mapping[str, tuple[Any, str]] = {
     "chat_template": (str, "A Jinja template, or a file with one."),
     "device": (str, "auto, cpu, or another PyTorch device."),
     "dtype": (str, "auto (16-bit kernels), or float32 for full precision."),
+    "quantization": (str, "int8 or int4: round the decoder's weights as they load, to decode faster."),
     "seed": (int, "Seeds requests that bring no seed."),
     "max_model_len": (int, "The context, in tokens."),
     "max_num_seqs": (int, "Answers generated at once."),

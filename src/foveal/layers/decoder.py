@@ -71,7 +71,7 @@ class SideFeatures(NamedTuple):
 class _Layer:
     def __init__(self, config: DecoderConfig, weights: Weights) -> None:
         width, inner, heads, eps = config.width, config.inner_width, config.heads, config.eps
-        attention, mlp = weights["self_attn"], weights["mlp"]
+        attention, mlp = weights["self_attn"].quantized(), weights["mlp"].quantized()
         query_width, key_width = heads.query * heads.dim, heads.key_value * heads.dim
         self.norm = weights.rms_norm("input_layernorm", width, eps)
         self.qkv = attention.fused(
@@ -139,9 +139,11 @@ def _embeddings(config: DecoderConfig, inputs: Weights, outputs: Weights) -> tup
     ops, shape = inputs.backend, (config.vocab_size, config.width)
     if not config.tied:
         embedding = ops.pack(inputs.stored("weight", *shape))
-        return embedding, ops.pack(outputs.stored("weight", *shape)) if "weight" in outputs else None
+        if "weight" not in outputs:
+            return embedding, None
+        return embedding, ops.pack_quantized(outputs.stored("weight", *shape))
     # A tied matrix may be saved under either name, or both. Two that differ are two matrices.
     saved = [scope.stored("weight", *shape) for scope in (inputs, outputs) if "weight" in scope]
     first, last = (saved[0], saved[-1]) if saved else (inputs.stored("weight", *shape),) * 2
-    embedding = ops.pack(first)
-    return embedding, embedding if first is last or torch.equal(first, last) else ops.pack(last)
+    head = ops.pack_quantized(last)
+    return head if first is last or torch.equal(first, last) else ops.pack(first), head

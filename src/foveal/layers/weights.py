@@ -22,7 +22,7 @@ _DERIVED = ("rotary_emb.inv_freq", "rotary_pos_emb.inv_freq", "embeddings.positi
 class _Source(NamedTuple):
     path: Path
     name: str  # within the file
-    size: int
+    shape: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Weights:
         """
         self.backend = backend
         self.sites = Sites(renames or {})
-        self._prefix = ""
+        self._prefix, self._pack = "", backend.pack
         self._sources: dict[str, _Source] = {}
         for path in files:
             with _opened(path) as file:
@@ -75,7 +75,7 @@ class Weights:
                     )
                     if name in self._sources:
                         raise CheckpointError(f"The checkpoint holds the tensor {name} twice.")
-                    self._sources[name] = _Source(path, stored, math.prod(file.get_slice(stored).get_shape()))
+                    self._sources[name] = _Source(path, stored, file.get_slice(stored).get_shape())
         self._unread = {name for name in self._sources if not name.endswith(_DERIVED)}
 
     def __getitem__(self, name: str) -> Self:
@@ -102,8 +102,17 @@ class Weights:
             first += size
         return index
 
+    def quantized(self) -> Self:
+        """The same tensors, whose linear layers take the back end's narrow format if it has one."""
+        scope = copy.copy(self)
+        scope._pack = self.backend.pack_quantized
+        return scope
+
     def parameter_count(self) -> int:
-        return sum(source.size for source in self._sources.values())
+        return sum(math.prod(source.shape) for source in self._sources.values())
+
+    def shapes(self) -> dict[str, Sequence[int]]:
+        return {name: source.shape for name, source in self._sources.items()}
 
     def stored(self, name: str, *shape: int, floats: bool = True) -> Tensor:
         """As the file has it, on the CPU. It maps the file, so pack it or copy it."""
@@ -134,7 +143,7 @@ class Weights:
         """Several layers that read the same input, as one."""
         shape = [inputs] if isinstance(inputs, int) else inputs
         parts = [self.stored(f"{name}.weight", size, *shape).flatten(1) for name, size in outputs.items()]
-        weight = self.backend.pack(*parts)
+        weight = self._pack(*parts)
         biases = [self.tensor(f"{name}.bias", size) for name, size in outputs.items() if bias]
         return Linear(weight, torch.cat(biases) if bias else None, self.new_site(outputs, math.prod(shape)))
 

@@ -13,6 +13,7 @@ from foveal.ops.backend import Backend
 from foveal.ops.selection import select_backend
 from foveal.step import PAGE_TOKENS
 from foveal.worker.capacity import Capacity, plan_capacity
+from foveal.worker.footprint import packed_bytes
 from foveal.worker.heads import HeadSet
 from foveal.worker.memory import available_bytes
 from foveal.worker.runner import Runner
@@ -37,7 +38,7 @@ def load_model(checkpoint: Checkpoint, family: Family, backend: Backend) -> tupl
             f"{checkpoint.name} has a quantization_config. Only float checkpoints are read."
         )
     weights = Weights(checkpoint.weight_files(), backend, family.renames, bare=family.bare)
-    needed, free = weights.parameter_count() * backend.weight_bytes, available_bytes(backend.device)
+    needed, free = packed_bytes(weights.shapes(), backend), available_bytes(backend.device)
     if needed > free:
         raise ConfigError(
             f"{checkpoint.name} needs {needed / 1e9:.2f} GB, but only {free / 1e9:.2f} GB are free."
@@ -52,7 +53,7 @@ def load_model(checkpoint: Checkpoint, family: Family, backend: Backend) -> tupl
 
 
 def start_worker(config: EngineConfig, checkpoint: Checkpoint, family: Family, head_set: HeadSet) -> Worker:
-    backend = select_backend(config.device, config.dtype)
+    backend = select_backend(config.device, config.dtype, config.quantization)
     model, weights = load_model(checkpoint, family, backend)
     heads = head_set.load(weights)
     weights.check_all_read()
