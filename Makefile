@@ -25,7 +25,7 @@ format: .venv/installed-dev
 	$(BIN)/clang-format -i $(NATIVE)
 
 bench: .venv/installed-dev
-	$(BIN)/python benchmarks/against_transformers.py
+	$(BIN)/foveal bench --transformers
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
