@@ -4,6 +4,7 @@ from foveal import ConfigError
 from foveal.config import EngineConfig
 from foveal.worker.capacity import plan_capacity
 from foveal.worker.memory import available_host_bytes
+from tests.support.files import write_files
 
 GB, PAGE = 2**30, 2**20
 
@@ -59,10 +60,5 @@ def test_a_context_that_was_asked_for_is_not_shortened():
     ids=["no cgroup", "version 2", "version 1"],
 )
 def test_available_memory_respects_cgroups(tmp_path, files, expected):
-    for name, content in {
-        "proc/meminfo": f"MemTotal: 1 kB\nMemAvailable: {8 * GB // 1024} kB",
-        **files,
-    }.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{content}\n")
+    write_files(tmp_path, {"proc/meminfo": f"MemTotal: 1 kB\nMemAvailable: {8 * GB // 1024} kB", **files})
     assert available_host_bytes(tmp_path) == expected

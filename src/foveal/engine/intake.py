@@ -1,7 +1,6 @@
 """A request before the engine has it: bounded threads, deadlines, and one place that releases everything."""
 
 import asyncio
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from foveal.errors import EngineError, MediaError, RequestError
 from foveal.media.limits import MediaLimits
 from foveal.media.scope import Scope, WouldDownload
 from foveal.prompt.planner import Planned, Prepared
+from foveal.worker.cores import usable_cores
 
 _PLANNING_THREADS, _DOWNLOADING_THREADS = 4, 32
 _DECODER_BYTES_PER_PIXEL = 12  # the decoder's buffer, an upright copy, and the array made of that
@@ -28,7 +28,7 @@ class Intake:
         self.limits = limits
         self.statistics = statistics
         self.tickets: set[Ticket] = set()
-        decoders = min(8, max(2, (os.cpu_count() or 1) // 2))  # the model needs the cores too
+        decoders = min(8, max(2, usable_cores() // 2))  # the model needs the cores too
         self.planning = ThreadPoolExecutor(_PLANNING_THREADS, "foveal-plan")
         self.downloading = ThreadPoolExecutor(_DOWNLOADING_THREADS, "foveal-download")
         self.decoding = ThreadPoolExecutor(decoders, "foveal-decode")

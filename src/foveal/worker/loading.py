@@ -13,6 +13,7 @@ from foveal.ops.backend import Backend
 from foveal.ops.selection import select_backend
 from foveal.step import PAGE_TOKENS
 from foveal.worker.capacity import Capacity, plan_capacity
+from foveal.worker.cores import fit_threads_to_cores
 from foveal.worker.heads import HeadSet
 from foveal.worker.memory import available_bytes
 from foveal.worker.runner import Runner
@@ -52,6 +53,7 @@ def load_model(checkpoint: Checkpoint, family: Family, backend: Backend) -> tupl
 
 
 def start_worker(config: EngineConfig, checkpoint: Checkpoint, family: Family, head_set: HeadSet) -> Worker:
+    fit_threads_to_cores()
     backend = select_backend(config.device, config.dtype)
     model, weights = load_model(checkpoint, family, backend)
     heads = head_set.load(weights)
