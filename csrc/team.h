@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <thread>
+#include <vector>
 
 namespace foveal {
 
@@ -15,17 +16,19 @@ struct alignas(64) Counter {
 struct Team {
   Counter arrived;
   Counter round;
-  Counter* taken;  // [2, threads]: tasks taken from each thread's share, for even and odd loops
+  Counter* taken;             // [2, threads]: tasks taken from each thread's share, for even and odd loops
+  std::byte* const* scratch;  // [threads]
   std::byte* shared_scratch;
 };
 
 // One thread's view of its team.
 class Member {
  public:
-  Member(Team& team, int index, int size, std::byte* scratch)
-      : team_(team), index_(index), size_(size), scratch_(scratch) {}
+  Member(Team& team, int index, int size) : team_(team), index_(index), size_(size) {}
 
-  std::byte* scratch() const { return scratch_; }
+  int team_size() const { return size_; }
+  std::byte* scratch() const { return scratch_of(index_); }
+  std::byte* scratch_of(int member) const { return team_.scratch[member]; }
   std::byte* shared_scratch() const { return team_.shared_scratch; }
 
   // Runs tasks 0..count on the team, and returns when all are done. A thread takes its own contiguous
@@ -58,15 +61,30 @@ class Member {
       if (spins > 2000) std::this_thread::yield();
 #if defined(__x86_64__)
       __builtin_ia32_pause();
+#elif defined(__aarch64__)
+      asm volatile("yield");
 #endif
     }
   }
 
   Team& team_;
   const int index_, size_;
-  std::byte* const scratch_;
   int64_t loops_ = 0;
 };
+
+// Calls work(member) on the calling thread and on `size` - 1 new ones. Those that have started would wait
+// for ever for one that cannot, so failing to start a thread ends the process, as it does in OpenMP.
+template <class Work>
+void run_on_new_threads(Team& team, int size, Work&& work) noexcept {
+  const auto take_part = [&](int index) {
+    Member member(team, index, size);
+    work(member);
+  };
+  std::vector<std::thread> others;
+  for (int index = 1; index < size; ++index) others.emplace_back(take_part, index);
+  take_part(0);
+  for (std::thread& other : others) other.join();
+}
 
 // Cuts cache-aligned arrays from scratch memory. Given no memory it only counts, so that one
 // function both sizes a kernel's scratch and lays it out.

@@ -1,4 +1,5 @@
 // Starts a team on OpenMP's threads, which PyTorch also uses: two pools would fight for the cores.
+// A build without OpenMP starts threads for each call, and so leaves none spinning between calls.
 #pragma once
 
 #ifdef _OPENMP
@@ -35,17 +36,18 @@ void run_team(int threads, ScratchSize scratch, Work&& work) {
   const size_t each = round_up(scratch.each, 64);
   std::byte* memory = scratch_memory(threads * each + scratch.shared);
   std::vector<Counter> taken(2 * threads);
-  Team team{.taken = taken.data(), .shared_scratch = memory + threads * each};
+  std::vector<std::byte*> own(threads);
+  for (int index = 0; index < threads; ++index) own[index] = memory + index * each;
+  Team team{.taken = taken.data(), .scratch = own.data(), .shared_scratch = memory + threads * each};
   nb::gil_scoped_release release;
 #ifdef _OPENMP
 #pragma omp parallel num_threads(threads)
   {
-    Member member(team, omp_get_thread_num(), omp_get_num_threads(), memory + omp_get_thread_num() * each);
+    Member member(team, omp_get_thread_num(), omp_get_num_threads());
     work(member);
   }
 #else
-  Member member(team, 0, 1, memory);
-  work(member);
+  run_on_new_threads(team, threads, work);
 #endif
 }
 

@@ -7,6 +7,8 @@ namespace {
 
 // Rows that are rounded together and then meet every panel. Their int16 copy should stay in L2.
 constexpr int kBlockRows = 96;
+// From this many rows, and threads to a block, rounding each row once is worth one more wait.
+constexpr int kMinSharedRows = 16, kMinSharers = 4;
 
 // A block's rows as a left operand.
 struct Rounded {
@@ -57,17 +59,15 @@ int group_size(int64_t width, int64_t group) {
   return static_cast<int>(std::min<int64_t>(kGroup, width - group * kGroup));
 }
 
-void quantize_block(const LinearOp& op, Block block, const Scratch& scratch) {
+void quantize_row(const LinearOp& op, Block block, int row, float* normalized, const Rounded& rounded) {
   const Packed& weight = op.weight;
-  for (int row = 0; row < block.rows; ++row) {
-    const float* x = op.input[block.first + row];
-    if (op.norm.weight) {
-      normalize(op.norm, x, weight.inputs, scratch.normalized);
-      x = scratch.normalized;
-    }
-    for (int64_t group = 0; group < weight.groups(); ++group) {
-      scratch.inputs.set_group(row, group, x + group * kGroup, group_size(weight.inputs, group));
-    }
+  const float* x = op.input[block.first + row];
+  if (op.norm.weight) {
+    normalize(op.norm, x, weight.inputs, normalized);
+    x = normalized;
+  }
+  for (int64_t group = 0; group < weight.groups(); ++group) {
+    rounded.set_group(row, group, x + group * kGroup, group_size(weight.inputs, group));
   }
 }
 
@@ -180,19 +180,39 @@ void norm(const NormOp& op, int64_t rows, Member& member) {
 ScratchSize linear_scratch(const LinearOp& op) { return {.each = Scratch(Carver(), op.weight).bytes}; }
 
 void linear(const LinearOp& op, int64_t rows, std::span<const AdapterRun> adapters, Member& member) {
-  const Scratch scratch(Carver(member.scratch()), op.weight);
+  Scratch scratch(Carver(member.scratch()), op.weight);
   const int64_t blocks = ceil_div(rows, kBlockRows), panels = op.weight.panels();
   const int64_t tiles = ceil_div(rows, kTileRows);
+  const auto block_at = [&](int64_t index) {
+    const int64_t first = tiles * index / blocks * kTileRows;  // even blocks, of whole tiles
+    return Block{first, static_cast<int>(std::min(rows, tiles * (index + 1) / blocks * kTileRows) - first)};
+  };
+  // A thread rounds the rows that it needs itself, which is cheaper than waiting for the others, unless
+  // many need the same block. Then they round it together, into the scratch of the member of its number.
+  const bool together = rows >= kMinSharedRows && member.team_size() >= kMinSharers * blocks;
+  const auto shared_inputs = [&](int64_t index) {
+    return Scratch(Carver(member.scratch_of(index)), op.weight).inputs;
+  };
+  if (together) {
+    const int64_t tallest = std::min<int64_t>(rows, kBlockRows);
+    member.share(blocks * tallest, [&](int64_t task) {
+      const int64_t index = task / tallest, row = task % tallest;
+      if (row < block_at(index).rows)
+        quantize_row(op, block_at(index), row, scratch.normalized, shared_inputs(index));
+    });
+  }
   int64_t held = -1;
   member.share(blocks * panels, [&](int64_t task) {
     const int64_t index = task / panels, panel = task % panels;
-    const int64_t first = tiles * index / blocks * kTileRows;  // even blocks, of whole tiles
-    const Block block{first,
-                      static_cast<int>(std::min(rows, tiles * (index + 1) / blocks * kTileRows) - first)};
-    // A thread rounds the rows that it needs itself, which is cheaper than waiting for the others.
+    const Block block = block_at(index);
     if (index != held) {
       held = index;
-      quantize_block(op, block, scratch);
+      if (together) {
+        scratch.inputs = shared_inputs(index);
+      } else {
+        for (int row = 0; row < block.rows; ++row)
+          quantize_row(op, block, row, scratch.normalized, scratch.inputs);
+      }
       shrink_block(adapters, op.site, block, scratch, scratch.shrunk);
       shrink_block(adapters, op.up_site, block, scratch, scratch.up_shrunk);
     }

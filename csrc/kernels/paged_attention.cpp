@@ -3,6 +3,7 @@
 // Each cached key and value has its own scale, and blocks start at fixed places in the sequence, so a
 // token's result does not depend on the chunk that it came in.
 #include <array>
+#include <utility>
 
 #include "kernels/query_tile.h"
 #include "kernels/table.h"
@@ -18,6 +19,10 @@ static_assert(kPageTokens == kChunk, "a page of values is one chunk of a right o
 // max|value| * sum(weights) instead: 16,383 * (131,000 + 64 from rounding) < 2^31.
 constexpr float kMaxValue = 16383.f;
 constexpr float kMaxWeightSum = 131000.f;
+
+// A step with more rows has tasks enough, and would only pay for storing its blocks' parts.
+constexpr int kMaxSplitRows = 64;
+constexpr size_t kPartsBytes = 16 << 20;  // one token of 32 heads of 128, at a context of about 120,000
 
 // One head's part of a page.
 struct PageLayout {
@@ -103,32 +108,50 @@ class Kernel {
   }
 
   // The tiles' rows run over (token, query head of this key head).
-  void attend(const TokenRun& run, int kv_head, QueryTile* tiles) const {
-    const int rows = run.count * group_, tile_count = ceil_div(rows, kTileRows);
-    for (int t = 0; t < tile_count; ++t) tiles[t].reset(std::min(kTileRows, rows - t * kTileRows), dim_);
-    for (int i = 0; i < rows; ++i) {
+  void reset(const TokenRun& run, QueryTile* tiles) const {
+    const int rows = run.count * group_;
+    for (int first = 0; first < rows; first += kTileRows) {
+      tiles[first / kTileRows].reset(std::min(kTileRows, rows - first), dim_);
+    }
+  }
+
+  void set_queries(const TokenRun& run, int kv_head, QueryTile* tiles) const {
+    reset(run, tiles);
+    for (int i = 0; i < run.count * group_; ++i) {
       const int64_t row = run.first_row + i / group_;
       float buffer[kMaxHeadDim];
       const float* query = head(row, kv_head * group_ + i % group_);
       tiles[i / kTileRows].set_query(i % kTileRows,
                                      prepare_head(query, dim_, op_.query_norm, op_.rotation[row], buffer));
     }
-    const int64_t length = run.first_index + run.count;
-    for (int64_t first = 0; first < length; first += kBlockKeys) {
-      PageBlock block{layout_, {}};
-      for (int p = 0; p < kBlockPages; ++p) {
-        block.pages[p] = page_of(run, std::min(first + p * kPageTokens, length - 1), kv_head);
-      }
-      for (int t = 0; t < tile_count; ++t) {
-        int visible[kTileRows];
-        for (int r = 0; r < tiles[t].rows(); ++r) {
-          const int64_t index = run.first_index + (t * kTileRows + r) / group_;
-          visible[r] = std::clamp<int64_t>(index + 1 - first, 0, kBlockKeys);
-        }
-        if (visible[tiles[t].rows() - 1] > 0) tiles[t].attend(block, visible);
-      }
+  }
+
+  PageBlock block(const TokenRun& run, int kv_head, int64_t index) const {
+    const int64_t last = run.first_index + run.count - 1;
+    PageBlock block{layout_, {}};
+    for (int p = 0; p < kBlockPages; ++p) {
+      block.pages[p] = page_of(run, std::min(index * kBlockKeys + p * kPageTokens, last), kv_head);
     }
-    for (int i = 0; i < rows; ++i) {
+    return block;
+  }
+
+  // Calls visit(tile, keys visible to each row) for the tiles that see any of a block.
+  template <class Visit>
+  void for_tiles(const TokenRun& run, int64_t block, Visit visit) const {
+    const int rows = run.count * group_;
+    for (int first = 0; first < rows; first += kTileRows) {
+      const int height = std::min(kTileRows, rows - first);
+      int visible[kTileRows];
+      for (int r = 0; r < height; ++r) {
+        const int64_t index = run.first_index + (first + r) / group_;
+        visible[r] = std::clamp<int64_t>(index + 1 - block * kBlockKeys, 0, kBlockKeys);
+      }
+      if (visible[height - 1] > 0) visit(first / kTileRows, visible);
+    }
+  }
+
+  void write_output(const TokenRun& run, int kv_head, const QueryTile* tiles) const {
+    for (int i = 0; i < run.count * group_; ++i) {
       float* out = op_.output[run.first_row + i / group_] + (kv_head * group_ + i % group_) * dim_;
       tiles[i / kTileRows].write(i % kTileRows, out);
     }
@@ -145,21 +168,88 @@ class Kernel {
   const int dim_, group_;
 };
 
+int64_t blocks_of(const TokenRun& run) { return ceil_div(run.first_index + run.count, kBlockKeys); }
+
+// Whether a step gives each block of keys a task of its own, and where those leave their parts.
+struct Split {
+  int64_t blocks = 0, tiles;  // the most that any run has
+  size_t part_bytes;
+  bool pays;
+
+  Split(const PagedAttentionOp& op, std::span<const TokenRun> runs, int threads) {
+    int64_t rows = 0, most_tokens = 0, work = 0, most_work = 0;
+    for (const TokenRun& run : runs) {
+      rows += run.count;
+      work += op.kv_heads * run.count * blocks_of(run);
+      most_tokens = std::max(most_tokens, run.count);
+      most_work = std::max(most_work, run.count * blocks_of(run));
+      blocks = std::max(blocks, blocks_of(run));
+    }
+    const int64_t queries = most_tokens * (op.heads / op.kv_heads);
+    tiles = ceil_div(queries, kTileRows);
+    part_bytes = QueryTile::part_bytes(std::min<int64_t>(queries, kTileRows), op.head_dim);
+    // Unsplit, the longest task would be over half of a thread's share, and others would wait for it.
+    pays = threads > 1 && blocks > 1 && 2 * most_work * threads > work && rows <= kMaxSplitRows &&
+           offset(op.kv_heads * runs.size(), 0, 0) <= kPartsBytes;
+  }
+
+  size_t offset(int64_t task, int64_t block, int tile) const {
+    return ((task * blocks + block) * tiles + tile) * part_bytes;
+  }
+};
+
 }  // namespace
 
 int64_t head_page_bytes(int head_dim) { return PageLayout(head_dim).bytes(); }
 
 ScratchSize paged_attention_scratch(const PagedAttentionOp& op) {
-  return {.each = ceil_div(kRunTokens * int64_t{op.heads / op.kv_heads}, kTileRows) * sizeof(QueryTile)};
+  return {.each = ceil_div(kRunTokens * int64_t{op.heads / op.kv_heads}, kTileRows) * sizeof(QueryTile),
+          .shared = kPartsBytes};
 }
 
 void paged_attention(const PagedAttentionOp& op, std::span<const TokenRun> runs, Member& member) {
   const Kernel kernel(op);
   QueryTile* tiles = reinterpret_cast<QueryTile*>(member.scratch());
   const int64_t tasks = op.kv_heads * runs.size();
-  member.share(tasks, [&](int64_t task) { kernel.write(runs[task % runs.size()], task / runs.size()); });
-  member.share(tasks,
-               [&](int64_t task) { kernel.attend(runs[task % runs.size()], task / runs.size(), tiles); });
+  const auto locate = [&](int64_t task) {
+    return std::pair<TokenRun, int>(runs[task % runs.size()], task / runs.size());
+  };
+  member.share(tasks, [&](int64_t task) {
+    const auto [run, kv_head] = locate(task);
+    kernel.write(run, kv_head);
+  });
+
+  const Split split(op, runs, member.team_size());
+  std::byte* parts = member.shared_scratch();
+  if (split.pays) {
+    int64_t held = -1;
+    member.share(tasks * split.blocks, [&](int64_t piece) {
+      const int64_t task = piece / split.blocks, index = piece % split.blocks;
+      const auto [run, kv_head] = locate(task);
+      if (index >= blocks_of(run)) return;
+      if (std::exchange(held, task) != task) kernel.set_queries(run, kv_head, tiles);
+      const PageBlock block = kernel.block(run, kv_head, index);
+      kernel.for_tiles(run, index, [&](int tile, const int* visible) {
+        tiles[tile].write_part(block, visible, parts + split.offset(task, index, tile));
+      });
+    });
+  }
+  member.share(tasks, [&](int64_t task) {
+    const auto [run, kv_head] = locate(task);
+    split.pays ? kernel.reset(run, tiles) : kernel.set_queries(run, kv_head, tiles);
+    for (int64_t index = 0; index < blocks_of(run); ++index) {
+      if (split.pays) {
+        kernel.for_tiles(run, index, [&](int tile, const int*) {
+          tiles[tile].add_part(parts + split.offset(task, index, tile));
+        });
+      } else {
+        const PageBlock block = kernel.block(run, kv_head, index);
+        kernel.for_tiles(run, index,
+                         [&](int tile, const int* visible) { tiles[tile].attend(block, visible); });
+      }
+    }
+    kernel.write_output(run, kv_head, tiles);
+  });
 }
 
 }  // namespace foveal::FOVEAL_ISA

@@ -9,15 +9,21 @@
 #pragma once
 
 #include <limits>
+#include <new>
 
 #include "kernels/quantize.h"
 
 namespace foveal::FOVEAL_ISA {
 
-static_assert(kTileRows <= kLanes, "a tile keeps one number a row in the lanes of one vector");
+constexpr int kRowLanes = round_up(kTileRows, kLanes);  // one number a row, in whole vectors
 
 struct Spread {
   Floats peak{}, total{};
+};
+
+// Each row's softmax over one block alone, and the factor at which its probabilities were rounded.
+struct alignas(64) Softmax {
+  float peaks[kRowLanes] = {}, sums[kRowLanes] = {}, multipliers[kRowLanes] = {};
 };
 
 class alignas(64) QueryTile {
@@ -26,8 +32,8 @@ class alignas(64) QueryTile {
     rows_ = rows;
     dim_ = dim;
     padded_dim_ = round_up(dim, kColumns);
-    max_ = splat(std::numeric_limits<float>::lowest());
-    sum_ = Floats{};
+    std::fill_n(max_, kRowLanes, std::numeric_limits<float>::lowest());
+    std::fill_n(sum_, kRowLanes, 0.f);
     std::fill_n(output_, rows * padded_dim_, 0.f);
   }
 
@@ -42,13 +48,64 @@ class alignas(64) QueryTile {
   // Row r attends to the first visible[r] keys of the block. The last row sees the most.
   template <class Block>
   void attend(const Block& block, const int* visible) {
-    alignas(64) float scores[kTileRows][kGroup];
     alignas(64) int16_t weights[kGroup * kTileRows];
+    const Shares shares = merge(weigh(block, visible, weights));
+    mix(block, visible, weights, [&shares, output = output_, stride = padded_dim_](int row, int i, Floats x) {
+      shares.add(row, x, output + row * stride + i);
+    });
+  }
+
+  // `attend` in two halves that give the same bits. The first needs no earlier block, so any thread can
+  // write a block's part; the second must then take the parts in order.
+  static size_t part_bytes(int rows, int dim) {
+    return sizeof(Softmax) + round_up(rows * round_up(dim, kColumns) * sizeof(float), 64);
+  }
+
+  template <class Block>
+  void write_part(const Block& block, const int* visible, std::byte* part) const {
+    alignas(64) int16_t weights[kGroup * kTileRows];
+    new (part) Softmax(weigh(block, visible, weights));
+    float* mixed = reinterpret_cast<float*>(part + sizeof(Softmax));  // [rows, padded_dim]
+    mix(block, visible, weights,
+        [mixed, stride = padded_dim_](int row, int i, Floats x) { store(mixed + row * stride + i, x); });
+  }
+
+  void add_part(const std::byte* part) {
+    const Shares shares = merge(*reinterpret_cast<const Softmax*>(part));
+    const float* mixed = reinterpret_cast<const float*>(part + sizeof(Softmax));
+    for (int row = 0; row < rows_; ++row) {
+      for (int i = row * padded_dim_; i < (row + 1) * padded_dim_; i += kLanes) {
+        shares.add(row, load(mixed + i), output_ + i);
+      }
+    }
+  }
+
+  void write(int row, float* out) const {
+    const float inverse = 1.f / sum_[row];
+    for (int i = 0; i < dim_; i += kLanes) {
+      store_some(out + i, load(output_ + row * padded_dim_ + i) * inverse, dim_ - i);
+    }
+  }
+
+ private:
+  // What the earlier blocks and the new one each count for in a row.
+  struct alignas(64) Shares {
+    float earlier[kRowLanes], block[kRowLanes];
+    void add(int row, Floats x, float* out) const {
+      store(out, fma(x, splat(block[row]), load(out) * earlier[row]));
+    }
+  };
+
+  // Fills `weights`, a left operand, with the rounded probabilities.
+  template <class Block>
+  Softmax weigh(const Block& block, const int* visible, int16_t* weights) const {
+    alignas(64) float scores[kTileRows][kGroup];
     const int keys = visible[rows_ - 1];
     score(block, keys, scores);
 
     // Three loops, so that one row's reductions overlap with the next row's work.
-    alignas(64) float peaks[kLanes] = {}, sums[kLanes] = {}, multipliers[kLanes] = {};
+    Softmax softmax;
+    auto& [peaks, sums, multipliers] = softmax;
     for (int row = 0; row < rows_; ++row) peaks[row] = peak(scores[row], visible[row]);
     for (int row = 0; row < rows_; ++row) {
       Floats sum{};
@@ -67,25 +124,23 @@ class alignas(64) QueryTile {
         store_int16(weights + key / kChunk * kTileChunk + row * kChunk + key % kChunk, to_ints(p));
       }
     }
-
-    // The block was scaled to its own peak; bring it and the earlier blocks to their common one.
-    const Floats top = max(max_, load(peaks)), old_share = exp2(max_ - top), share = exp2(load(peaks) - top);
-    sum_ = fma(load(sums), share, sum_ * old_share);
-    max_ = top;
-    alignas(64) float old_scales[kLanes], scales[kLanes];
-    store(old_scales, old_share);
-    store(scales, share / load(multipliers));
-    accumulate(block, keys, weights, old_scales, scales);
+    return softmax;
   }
 
-  void write(int row, float* out) const {
-    const float inverse = 1.f / sum_[row];
-    for (int i = 0; i < dim_; i += kLanes) {
-      store_some(out + i, load(output_ + row * padded_dim_ + i) * inverse, dim_ - i);
+  // The block was scaled to its own peak; bring it and the earlier blocks to their common one.
+  Shares merge(const Softmax& block) {
+    Shares shares;
+    for (int row = 0; row < rows_; row += kLanes) {
+      const Floats old_peaks = load(max_ + row), peaks = load(block.peaks + row), top = max(old_peaks, peaks);
+      const Floats old_share = exp2(old_peaks - top), share = exp2(peaks - top);
+      store(sum_ + row, fma(load(block.sums + row), share, load(sum_ + row) * old_share));
+      store(max_ + row, top);
+      store(shares.earlier + row, old_share);
+      store(shares.block + row, share / load(block.multipliers + row));
     }
+    return shares;
   }
 
- private:
   template <class Block>
   void score(const Block& block, int keys, float (*scores)[kGroup]) const {
     for (int first = 0; first < keys; first += kColumns) {
@@ -112,27 +167,22 @@ class alignas(64) QueryTile {
     return max_lane(peaks);
   }
 
-  template <class Block>
-  void accumulate(const Block& block, int keys, const int16_t* weights, const float* old_scales,
-                  const float* scales) {
+  // Calls take(row, first dimension, vector) with the weighted sums of the block's values.
+  template <class Block, class Take>
+  void mix(const Block& block, const int* visible, const int16_t* weights, Take take) const {
     for (int first = 0; first < padded_dim_; first += kColumns) {
       const float* value_scales = block.value_scales(first);
-      float* output = output_ + first;
-      const int stride = padded_dim_;
-      multiply_tile(rows_, weights, ceil_div(keys, kChunk), block.values(first / kColumns),
+      multiply_tile(rows_, weights, ceil_div(visible[rows_ - 1], kChunk), block.values(first / kColumns),
                     [=](int row, Floats low, Floats high) {
-                      float* out = output + row * stride;
-                      const Floats scale = splat(scales[row]), old = splat(old_scales[row]);
-                      store(out, fma(low * load(value_scales), scale, load(out) * old));
-                      store(out + kLanes,
-                            fma(high * load(value_scales + kLanes), scale, load(out + kLanes) * old));
+                      take(row, first, low * load(value_scales));
+                      take(row, first + kLanes, high * load(value_scales + kLanes));
                     });
     }
   }
 
-  Floats max_, sum_;                          // a lane for each row
-  float output_[kTileRows * kMaxHeadDim];     // [rows, padded_dim]
-  int16_t queries_[kTileRows * kMaxHeadDim];  // a left operand
+  float max_[kRowLanes], sum_[kRowLanes];
+  alignas(64) float output_[kTileRows * kMaxHeadDim];  // [rows, padded_dim]
+  int16_t queries_[kTileRows * kMaxHeadDim];           // a left operand
   float query_scales_[kTileRows];
   int rows_, dim_, padded_dim_;
 };
