@@ -6,6 +6,7 @@ import pytest
 from foveal import LLM, SamplingParams
 from foveal.ops.cpu_backend import instruction_sets
 from tests.support.engines import bits, greedy, ledger, noise, runner_of, user
+from tests.support.instruction_sets import BUILT_SETS
 from tests.support.threads import threads
 
 MESSAGES = user("Compare", noise(seed=1), "with", noise(30, 90, seed=2), "in detail.")
@@ -13,7 +14,7 @@ PARAMS = SamplingParams(seed=5, top_p=0.9, max_tokens=24, ignore_eos=True, logpr
 NO_CACHES = {"enable_prefix_caching": False, "mm_processor_cache_gb": 0}
 
 
-@pytest.fixture(scope="module", params=["avx2", "avx512"], autouse=True)
+@pytest.fixture(scope="module", params=BUILT_SETS, autouse=True)
 def _instruction_set(request):
     if request.param not in instruction_sets():
         pytest.skip(f"this processor lacks {request.param}")
@@ -88,8 +89,9 @@ def test_after_preemption(tiny_smolvlm, alone, options):
 
 @pytest.mark.parametrize("count", [1, 3, 8])
 def test_on_any_number_of_threads(tiny_smolvlm, alone, count):
+    llm = LLM(tiny_smolvlm)  # first, as it lowers the count to the machine's cores
     with threads(count):
-        assert bits(LLM(tiny_smolvlm).chat(MESSAGES, PARAMS)[0]) == alone
+        assert bits(llm.chat(MESSAGES, PARAMS)[0]) == alone
 
 
 def test_lookalike_images_do_not_share_a_cache_entry(tiny_smolvlm):

@@ -2,9 +2,10 @@ import pytest
 import torch
 
 from foveal.ops.cpu_backend import CpuBackend, instruction_sets
+from tests.support.instruction_sets import BUILT_SETS
 
 
-@pytest.fixture(params=["avx2", "avx512"])
+@pytest.fixture(params=BUILT_SETS)
 def backend(request):
     if request.param not in instruction_sets():
         pytest.skip(f"this processor lacks {request.param}")

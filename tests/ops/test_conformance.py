@@ -10,6 +10,7 @@ import torch
 
 from foveal.ops.backend import AdapterRows, Batch, Heads, Linear, LowRank, Norm, RotaryTable
 from foveal.ops.torch_backend import TorchBackend
+from tests.support.threads import threads
 
 ROUNDING = 8e-5
 reference = TorchBackend()
@@ -273,3 +274,12 @@ def test_paged_attention_is_the_same_in_any_chunks(backend, chunk):
     qkv = heavy_tailed(1, 270, 400)
     steps = [(min(chunk, 270 - start),) for start in range(0, 270, chunk)]
     assert torch.equal(run_paged(backend, qkv, heads, steps), run_paged(backend, qkv, heads, [(270,)]))
+
+
+@pytest.mark.parametrize("count", [2, 7])
+def test_paged_attention_is_the_same_when_threads_share_a_long_context(backend, count):
+    heads, qkv = Heads(14, 2, 40), heavy_tailed(2, 500, 720)
+    whole = run_paged(backend, qkv, heads, [(500, 130)])
+    with threads(count):
+        steps = [(370, 126), (1, 1), (30, 2), (1, 0), (60, 1), (37, 0), (1, 0)]
+        assert torch.equal(run_paged(backend, qkv, heads, steps), whole)

@@ -31,6 +31,14 @@ def test_torch_stands_in_and_says_so_once(monkeypatch, caplog):
     assert caplog.text.count("stands in") == 1
 
 
+@pytest.mark.parametrize(("names", "notices"), [(["portable"], 1), (["fast", "portable"], 0)])
+def test_the_portable_kernels_stand_in_last_and_say_so_once(monkeypatch, caplog, names, notices):
+    monkeypatch.setattr(selection, "instruction_sets", lambda: dict.fromkeys(names))
+    monkeypatch.setattr(selection, "CpuBackend", str)
+    assert [select_backend("auto", "auto") for _ in range(2)] == [names[0]] * 2
+    assert caplog.text.count("portable kernels") == notices
+
+
 def test_unknown_names_are_refused(monkeypatch):
     with pytest.raises(ConfigError, match="device='abacus'"):
         select_backend("abacus", "auto")

@@ -32,8 +32,9 @@ class BufferPool:
             self._free.remove(memory)
         else:
             memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-            with suppress(OSError):  # not every kernel has them
-                memory.madvise(mmap.MADV_HUGEPAGE)
+            if hasattr(mmap, "MADV_HUGEPAGE"):  # only Linux has huge pages, and not in every kernel
+                with suppress(OSError):
+                    memory.madvise(mmap.MADV_HUGEPAGE)
         flat = np.frombuffer(memory, np.float32, rows * width)  # NumPy's views all refer back to this one
         weakref.finalize(flat, self._free.append, memory)
         return flat.reshape(rows, width)

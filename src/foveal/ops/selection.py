@@ -30,8 +30,10 @@ def select_backend(device: str, dtype: str) -> Backend:
     if dtype == "float32" or wanted == "torch":
         return TorchBackend()
     if not available:
-        notice_once("The native kernels need x86-64 Linux with AVX2, so the slower torch back end stands in.")
+        notice_once("This build has no native kernels, so the slower torch back end stands in.")
         return TorchBackend()
+    if available == ["portable"] and not wanted:
+        notice_once("This processor has neither AVX2 nor NEON, so the slower portable kernels stand in.")
     if dtype != "auto":
         notice_once(f"On a CPU, dtype={dtype!r} selects the 16-bit integer kernels, which are more exact.")
     return CpuBackend(wanted or available[0])
