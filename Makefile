@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := $(shell find csrc -type f)
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE)
+KERNELS := $(shell find csrc -type f)
+NATIVE := $(KERNELS) $(wildcard tests/native/*)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(KERNELS)
+CONFIGURE_KERNEL_TESTS := cmake -S . -G Ninja --log-level=WARNING -DFOVEAL_KERNEL_TESTS=ON
 
-.PHONY: demo test lint format bench
+.PHONY: demo test test-arm test-sanitized lint format bench
 
 demo: .venv/installed
 	$(BIN)/python examples/draw_sample.py build/sample.png
@@ -11,6 +13,20 @@ demo: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest
+
+# Needs cmake, ninja, and Debian's g++-aarch64-linux-gnu and qemu-user.
+test-arm:
+	$(CONFIGURE_KERNEL_TESTS) -B build/arm -DCMAKE_BUILD_TYPE=Release -DCMAKE_EXE_LINKER_FLAGS=-static \
+		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	cmake --build build/arm
+	qemu-aarch64 -cpu cortex-a53 build/arm/test_kernels neon portable
+
+# Unoptimised, which keeps the build short and every access checked.
+test-sanitized:
+	$(CONFIGURE_KERNEL_TESTS) -B build/sanitized \
+		-DCMAKE_CXX_FLAGS="-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+	cmake --build build/sanitized
+	build/sanitized/test_kernels portable
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,0 +1,216 @@
+#include <deque>
+
+#include "harness.h"
+#include "inputs.h"
+#include "reference.h"
+
+namespace foveal::testing {
+namespace {
+
+// A matrix in both its forms.
+struct Weight {
+  Table floats;
+  Packed packed;
+  std::vector<int16_t> values;
+  std::vector<float> scales;
+
+  Weight(const InstructionSet& kernels, Table table)
+      : floats(std::move(table)),
+        packed{.outputs = floats.rows, .inputs = floats.width, .columns = kernels.columns},
+        values(packed.panels() * packed.columns * packed.padded_inputs()),
+        scales(packed.panels() * packed.columns * packed.groups()) {
+    packed.values = values.data();
+    packed.scales = scales.data();
+    Threads(2, {}).run([&](Member& member) { kernels.pack(packed, floats.in(), 0, floats.rows, member); });
+  }
+  Weight(const Weight&) = delete;
+};
+
+struct Bounded {
+  double value, error;
+};
+
+Bounded product(const Doubles& x, const Weight& weight, int64_t output, double rounding = kRounding) {
+  const float* row = weight.floats[output];
+  return {dot(x.data(), row, x.size()), rounding * length(x.data(), x.size()) * length(row, x.size())};
+}
+
+// Runs `op` on the rows of `x`, `chunk` at a time.
+Table run(const InstructionSet& kernels, LinearOp op, const Table& x, int threads = 1, int64_t chunk = 1000,
+          std::vector<AdapterRun> adapters = {}) {
+  Table y(x.rows, op.weight.outputs);
+  const Threads team(threads, kernels.linear_scratch(op));
+  for (int64_t first = 0; first < x.rows; first += chunk) {
+    LinearOp part = op;
+    part.input = x.in(first);
+    part.output = y.out(first);
+    if (op.residual) part.residual.data = op.residual[first];
+    team.run(
+        [&](Member& member) { kernels.linear(part, std::min(chunk, x.rows - first), adapters, member); });
+    for (AdapterRun& adapter : adapters) adapter.first -= chunk;
+  }
+  return y;
+}
+
+LinearOp plain(const Weight& weight) { return {.weight = weight.packed, .site = -1, .up_site = -1}; }
+
+void test_product(const InstructionSet& kernels, Kind kind, int rows, int outputs, int inputs,
+                  float scale = 1) {
+  const Table x = draw(kind, rows, inputs, scale);
+  const Weight weight(kernels, draw(kind, outputs, inputs));
+  const Table y = run(kernels, plain(weight), x);
+  bool close = true;
+  for (int row = 0; row < rows; ++row) {
+    const Doubles input(x[row], x[row + 1]);
+    for (int output = 0; output < outputs; ++output) {
+      const Bounded expected =
+          product(input, weight, output, kind == kAllEqual ? kAlignedRounding : kRounding);
+      close &= std::abs(y[row][output] - expected.value) <= expected.error;
+    }
+  }
+  expect(close, label("linear of kind and shape", {kind, rows, outputs, inputs}));
+}
+
+// Norm, biases, activation, gate and residual, with an adapter of `rank` on the middle rows.
+class Fused {
+ public:
+  Fused(const InstructionSet& kernels, int rows, int inputs, int rank, Activation activation, bool centered)
+      : kernels_(kernels), x_(draw(kNormal, rows, inputs)), residual_(draw(kNormal, rows, kOutputs)) {
+    for (float& value : x_.values) value += 2;
+    for (int site = 0; site < 2; ++site) {
+      norm_[site] = draw(kNormal, 1, inputs);
+      biases_[site] = draw(kNormal, 1, kOutputs);
+      weights_.emplace_back(kernels, draw(kNormal, kOutputs, inputs, 1 / std::sqrt(inputs)));
+      shrinks_.emplace_back(kernels, draw(kNormal, rank, inputs, 1 / std::sqrt(inputs)));
+      expands_.emplace_back(kernels, draw(kNormal, kOutputs, rank, 1 / std::sqrt(rank)));
+      updates_.push_back({shrinks_[site].packed, expands_[site].packed});
+    }
+    adapted_ = {1, rows - 3, updates_};
+    op_ = {.residual = residual_.in(),
+           .norm = {norm_[0][0], centered ? norm_[1][0] : nullptr, 1e-5f, centered},
+           .weight = weights_[0].packed,
+           .up = weights_[1].packed,
+           .bias = biases_[0][0],
+           .up_bias = biases_[1][0],
+           .activation = activation,
+           .site = 0,
+           .up_site = 1};
+  }
+
+  Table result(int threads = 1, int64_t chunk = 1000) const {
+    return run(kernels_, op_, x_, threads, chunk, {adapted_});
+  }
+
+  bool matches_reference() const {
+    constexpr double kSteepestActivation = 1.13;
+    const Table y = result();
+    bool close = true;
+    for (int64_t row = 0; row < x_.rows; ++row) {
+      const std::vector<Bounded> gates = project(row, 0), ups = project(row, 1);
+      for (int i = 0; i < kOutputs; ++i) {
+        const double gate = activated(op_.activation, gates[i].value);
+        const double error = kSteepestActivation * gates[i].error * (std::abs(ups[i].value) + ups[i].error) +
+                             std::abs(gate) * ups[i].error;
+        close &= std::abs(y[row][i] - (gate * ups[i].value + residual_[row][i])) <= error;
+      }
+    }
+    return close;
+  }
+
+ private:
+  static constexpr int kOutputs = 37;
+
+  std::vector<Bounded> project(int64_t row, int site) const {
+    const Doubles x = normalized(x_[row], x_.width, op_.norm);
+    Doubles shrunk, errors;
+    if (row >= adapted_.first && row < adapted_.first + adapted_.count) {
+      for (int64_t i = 0; i < shrinks_[site].floats.rows; ++i) {
+        const Bounded element = product(x, shrinks_[site], i);
+        shrunk.push_back(element.value);
+        errors.push_back(element.error);
+      }
+    }
+    std::vector<Bounded> outputs;
+    for (int i = 0; i < kOutputs; ++i) {
+      const Bounded base = product(x, weights_[site], i), update = product(shrunk, expands_[site], i);
+      const double carried = product(errors, expands_[site], i, 1).error;  // by Cauchy-Schwarz
+      outputs.push_back(
+          {base.value + update.value + biases_[site][0][i], base.error + update.error + carried});
+    }
+    return outputs;
+  }
+
+  const InstructionSet& kernels_;
+  Table x_, residual_, norm_[2], biases_[2];
+  std::deque<Weight> weights_, shrinks_, expands_;  // by site: the gate's, then the up projection's
+  std::vector<LowRank> updates_;
+  AdapterRun adapted_;
+  LinearOp op_;
+};
+
+// Through the bias, which is not rounded.
+void test_activation(const InstructionSet& kernels, Activation activation) {
+  std::vector<float> inputs = {-1e4, -90, 90, 1e4, NAN};
+  for (float x = -12; x < 12; x += 0.09f) inputs.push_back(x);
+  const Weight zeros(kernels, draw(kAllEqual, inputs.size(), 1, 0));
+  LinearOp op = plain(zeros);
+  op.bias = inputs.data();
+  op.activation = activation;
+  const Table y = run(kernels, op, draw(kAllEqual, 1, 1));
+  bool close = true;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const double expected = activated(activation, inputs[i]);
+    close &= std::isnan(expected) ? std::isnan(y[0][i])
+                                  : std::abs(y[0][i] - expected) <= 1e-6 * (1 + std::abs(expected));
+  }
+  expect(close, label("activation", {static_cast<int>(activation)}));
+}
+
+void test_not_finite(const InstructionSet& kernels, float poison) {
+  const Weight weight(kernels, draw(kNormal, 9, 299));
+  Table x = draw(kNormal, 4, 299);
+  const Table clean = run(kernels, plain(weight), x);
+  std::fill(x[1], x[3], 0.f);
+  x[2][0] = x[3][298] = poison;
+  const Table y = run(kernels, plain(weight), x);
+  expect(same_bits(y, clean, 0, 1), "a row is unharmed by its neighbours");
+  expect(std::all_of(y[1], y[2], [](float value) { return value == 0; }), "a row of zeros gives zeros");
+  expect(std::all_of(y[2], y[4], [](float value) { return std::isnan(value); }),
+         "a row that is not finite gives NaN");
+}
+
+}  // namespace
+
+void test_linear(const InstructionSet& kernels) {
+  constexpr int kShapes[][3] = {{1, 1, 1},     {1, 33, 17},  {5, 7, 255},
+                                {13, 65, 256}, {97, 3, 257}, {2, 3, 18944}};
+  for (Kind kind : kKinds) {
+    for (auto [rows, outputs, inputs] : kShapes) test_product(kernels, kind, rows, outputs, inputs);
+  }
+  for (int rows = 1; rows <= 12; ++rows) test_product(kernels, kNormal, rows, 9, 35);  // every tile height
+  for (float scale : {1e-25f, 1e25f}) test_product(kernels, kNormal, 3, 9, 70, scale);
+  for (float poison : kNotFinite) test_not_finite(kernels, poison);
+
+  using enum Activation;
+  for (Activation activation : {kNone, kSilu, kGelu, kGeluTanh, kQuickGelu}) {
+    test_activation(kernels, activation);
+    for (bool centered : {false, true}) {
+      expect(Fused(kernels, 15, 75, 5, activation, centered).matches_reference(),
+             label("fused linear with activation and centring", {static_cast<int>(activation), centered}));
+    }
+  }
+  for (int rank : {1, 300, kMaxRank}) {
+    expect(Fused(kernels, 5, 19, rank, kSilu, false).matches_reference(), label("adapter of rank", {rank}));
+  }
+
+  const Fused fused(kernels, 111, 261, 3, kGelu, true);
+  const Table whole = fused.result();
+  constexpr int kSchedules[][2] = {
+      {1, 1}, {2, 7}, {3, 111}, {4, 50}, {9, 111}};  // the last two round together
+  for (auto [threads, chunk] : kSchedules) {
+    expect(same_bits(fused.result(threads, chunk), whole),
+           label("linear on threads, in chunks", {threads, chunk}));
+  }
+}
+
+}  // namespace foveal::testing
