@@ -39,6 +39,14 @@ def test_the_torch_back_end_refuses_quantization(monkeypatch):
         select_backend("cpu", "auto", "int4")
 
 
+@pytest.mark.parametrize(("names", "notices"), [(["portable"], 1), (["fast", "portable"], 0)])
+def test_the_portable_kernels_stand_in_last_and_say_so_once(monkeypatch, caplog, names, notices):
+    monkeypatch.setattr(selection, "instruction_sets", lambda: dict.fromkeys(names))
+    monkeypatch.setattr(selection, "CpuBackend", lambda name, _: name)
+    assert [select_backend("auto", "auto") for _ in range(2)] == [names[0]] * 2
+    assert caplog.text.count("portable kernels") == notices
+
+
 def test_unknown_names_are_refused(monkeypatch):
     with pytest.raises(ConfigError, match="device='abacus'"):
         select_backend("abacus", "auto")
