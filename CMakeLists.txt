@@ -37,7 +37,7 @@ target_link_libraries(${product} PRIVATE Threads::Threads)
 # The kernels are one source, compiled once for each instruction set against that set's simd.h.
 # Add the sets oldest first: the linker keeps the first copy of an inline function that they share.
 function(add_instruction_set name)
-  add_library(${name} OBJECT csrc/kernels/attention.cpp csrc/kernels/linear.cpp
+  add_library(${name} OBJECT csrc/kernels/attention.cpp csrc/kernels/linear.cpp csrc/kernels/peak.cpp
                              csrc/kernels/pack.cpp csrc/kernels/paged_attention.cpp csrc/kernels/table.cpp)
   target_include_directories(${name} PRIVATE csrc csrc/${name})
   target_compile_definitions(${name} PRIVATE FOVEAL_ISA=${name})

@@ -1,4 +1,4 @@
-"""What serving costs: the decode rate against the offline engine's, and /health while photos are encoded.
+"""What serving costs: decoding against the offline engine, and /health and a stream during photos.
 
     python benchmarks/server.py [MODEL] [--streams 16] [--tokens 128] [--repeats 5] [--photos 3]
 
@@ -123,6 +123,22 @@ def health_waits(port: int, photos: int) -> list[float]:
     return waits
 
 
+def longest_pause(port: int) -> float:
+    """In seconds, between the chunks of a stream while another request's photo is answered."""
+    body, arrivals = chat_body(unseen_photo(), 1), []
+    with ThreadPoolExecutor(1) as pool, closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        tale = chat_body(unseen_conversations(1)[0], 4000)
+        connection.request("POST", "/v1/chat/completions", tale, {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        photo = pool.submit(stream, port, body)
+        for _ in response:
+            arrivals.append(time.perf_counter())
+            if photo.done():
+                break
+    photo.result()
+    return float(np.diff(arrivals).max())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -152,6 +168,8 @@ def main() -> None:
                 f"/health during {options.photos} photos: median {statistics.median(waits) * 1e3:.1f} ms, "
                 f"worst {max(waits) * 1e3:.0f} ms, of {len(waits)} probes"
             )
+            pauses = [longest_pause(port) for _ in range(options.photos)]
+            print(f"a stream's longest pause during {options.photos} photos: {max(pauses) * 1e3:.0f} ms")
 
 
 if __name__ == "__main__":

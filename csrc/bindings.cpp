@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "dispatch.h"
+#include "peak.h"
 #include "program.h"
 
 using namespace foveal;
@@ -25,6 +26,8 @@ NB_MODULE(_native, module) {
       .def("head_page_bytes",
            [](const InstructionSet& kernels, int dim) { return kernels.head_page_bytes(dim); });
   module.def("supported_instruction_sets", supported_instruction_sets, nb::rv_policy::reference);
+
+  module.def("measure_limits", measure_limits);
 
   // Outputs are never converted: a kernel would fill the copy.
   const auto output = "output"_a.noconvert();

@@ -159,6 +159,7 @@ struct InstructionSet {
   ScratchSize (*attention_scratch)(const AttentionOp&);
   ScratchSize (*paged_attention_scratch)(const PagedAttentionOp&);
   int64_t (*head_page_bytes)(int head_dim);
+  int64_t (*multiply_in_cache)(int64_t rounds);  // gives the operations that it did
 };
 
 }  // namespace foveal

@@ -19,6 +19,7 @@ constinit const InstructionSet kInstructionSet = {
     .attention_scratch = attention_scratch,
     .paged_attention_scratch = paged_attention_scratch,
     .head_page_bytes = head_page_bytes,
+    .multiply_in_cache = multiply_in_cache,
 };
 
 }  // namespace foveal::FOVEAL_ISA

@@ -14,6 +14,7 @@ ScratchSize linear_scratch(const LinearOp&);
 ScratchSize attention_scratch(const AttentionOp&);
 ScratchSize paged_attention_scratch(const PagedAttentionOp&);
 int64_t head_page_bytes(int head_dim);
+int64_t multiply_in_cache(int64_t rounds);
 
 extern const InstructionSet kInstructionSet;
 

@@ -15,6 +15,13 @@ class Question:
     tokens: int = 1  # to be generated, exactly and greedily
 
 
+class Work(NamedTuple):
+    """The least that the machine had to do."""
+
+    operations: float  # multiplications and additions
+    bytes_read: float  # of weights, once for each token of an answer after its first
+
+
 class Timing(NamedTuple):
     """Of questions asked together, in seconds from the start, which comes before any decoding of media."""
 
@@ -31,6 +38,8 @@ class Contestant(Protocol):
 class Figure(NamedTuple):
     value: float
     timing: Timing
+    seconds: float  # that the value rests on
+    work: Work | None = None
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,7 @@ class Workload:
 def _wait(contestant: Contestant, *questions: Question) -> Figure:
     """For the last of questions that are asked one after another."""
     timing = [contestant.ask([question]) for question in questions][-1]
-    return Figure(timing.first_token, timing)
+    return Figure(timing.first_token, timing, timing.first_token)
 
 
 def _photo(contestant: Contestant, inputs: Inputs) -> Figure:
@@ -67,7 +76,7 @@ def _video(contestant: Contestant, inputs: Inputs) -> Figure:
 
 def _prefill(contestant: Contestant, inputs: Inputs) -> Figure:
     timing = contestant.ask([Question(inputs.words(1000))])
-    return Figure(timing.prompt_tokens / timing.first_token, timing)
+    return Figure(timing.prompt_tokens / timing.first_token, timing, timing.first_token)
 
 
 def _story(inputs: Inputs) -> Question:
@@ -77,13 +86,16 @@ def _story(inputs: Inputs) -> Question:
 def _decode1(contestant: Contestant, inputs: Inputs) -> Figure:
     question = _story(inputs)
     timing = contestant.ask([question])
-    return Figure((question.tokens - 1) / (timing.last_token - timing.first_token), timing)
+    seconds = timing.last_token - timing.first_token
+    return Figure((question.tokens - 1) / seconds, timing, seconds)
 
 
 def _decode16(contestant: Contestant, inputs: Inputs) -> Figure:
     questions = [_story(inputs) for _ in range(16)]
     timing = contestant.ask(questions)
-    return Figure(sum(question.tokens for question in questions) / timing.last_token, timing)
+    return Figure(
+        sum(question.tokens for question in questions) / timing.last_token, timing, timing.last_token
+    )
 
 
 WORKLOADS = {

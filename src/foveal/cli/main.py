@@ -7,6 +7,7 @@ import sys
 import click
 
 from foveal.cli.ask import ask
+from foveal.cli.bench import bench
 from foveal.cli.chat import chat
 from foveal.cli.serve import serve
 from foveal.cli.verify import verify
@@ -16,7 +17,9 @@ from foveal.notices import logger
 _INTERRUPTED = 130
 
 
-@click.group(commands=[ask, chat, serve, verify], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[ask, bench, chat, serve, verify], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="foveal")
 def cli() -> None:
     """Runs vision-language models."""

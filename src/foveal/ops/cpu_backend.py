@@ -159,6 +159,11 @@ class CpuBackend(Backend):
             matrix.write_rows(first, staged, torch.get_num_threads())
         return _Matrix(matrix, outputs, inputs)
 
+    def measure_limits(self) -> tuple[int, float, float]:
+        """The threads, and their peak rates: int16 operations, and bytes read from memory."""
+        threads = torch.get_num_threads()
+        return threads, *_native.measure_limits(self._kernels, threads)
+
     def new_cache(self, pages: int, heads: Heads) -> Array:
         return torch.empty(pages, self.page_bytes(heads), dtype=torch.uint8).numpy()
 

@@ -1,0 +1,81 @@
+"""An OpenAI-compatible server as a contestant."""
+
+import base64
+import json
+import time
+import urllib.request
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from foveal.bench.workloads import Question, Timing
+from foveal.errors import ConfigError
+
+_PATIENCE_SECONDS = 3600
+
+
+class Peer:
+    def __init__(self, url: str) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise ConfigError(f"--peer takes an http or https URL, not {url!r}.")
+        self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({})
+        )  # a proxy would be timed too
+        try:
+            with self._opener.open(f"{self._url}/models", timeout=30) as response:
+                self._model = json.load(response)["data"][0]["id"]
+        except (OSError, ValueError, LookupError) as error:
+            raise ConfigError(f"{url} did not list its models: {error}") from None
+
+    def ask(self, questions: Sequence[Question]) -> Timing:
+        bodies, start = list(map(self._body, questions)), time.perf_counter()
+        with ThreadPoolExecutor(len(bodies)) as pool:
+            timings = list(pool.map(self._stream, bodies, questions))
+        first, last = min(t.first_token for t in timings), max(t.last_token for t in timings)
+        return Timing(first - start, last - start, timings[0].prompt_tokens)
+
+    def _body(self, question: Question) -> bytes:
+        parts: list[Any] = []
+        if question.image:
+            kind = "png" if question.image.startswith(b"\x89PNG") else "jpeg"
+            parts.append(
+                {"type": "image_url", "image_url": {"url": _data_url(f"image/{kind}", [question.image])}}
+            )
+        if question.frames:
+            parts.append(
+                {"type": "video_url", "video_url": {"url": _data_url("video/jpeg", question.frames)}}
+            )
+        body = {
+            "model": self._model,
+            "messages": [{"role": "user", "content": [*parts, {"type": "text", "text": question.text}]}],
+            "temperature": 0,
+            "max_tokens": question.tokens,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        return json.dumps(body).encode()
+
+    def _stream(self, body: bytes, question: Question) -> Timing:
+        request = urllib.request.Request(
+            f"{self._url}/chat/completions", body, {"Content-Type": "application/json"}
+        )
+        arrivals, usage = [], dict[str, int]()
+        try:
+            with self._opener.open(request, timeout=_PATIENCE_SECONDS) as response:
+                for chunk in (json.loads(line[5:]) for line in response if line.startswith(b"data: {")):
+                    usage = chunk.get("usage") or usage
+                    if any(
+                        c["delta"].get("content") or c.get("finish_reason") for c in chunk.get("choices", ())
+                    ):
+                        arrivals.append(time.perf_counter())
+        except OSError as error:
+            raise ConfigError(f"{self._url} failed: {error}") from None
+        if usage.get("completion_tokens") != question.tokens or not arrivals:
+            raise ConfigError(f"{self._url} was asked for {question.tokens} tokens, but reported {usage}.")
+        return Timing(arrivals[0], arrivals[-1], usage["prompt_tokens"])
+
+
+def _data_url(kind: str, files: Sequence[bytes]) -> str:
+    return f"data:{kind};base64," + ",".join(base64.b64encode(file).decode() for file in files)

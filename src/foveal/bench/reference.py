@@ -1,0 +1,90 @@
+"""transformers in float32 as a contestant."""
+
+import io
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+
+from foveal.bench.workloads import Question, Timing
+from foveal.errors import ConfigError
+
+
+class _Clock:
+    """A streamer, which hears of the prompt and then of each step."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, _: object) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+class Transformers:
+    def __init__(self, model: str, options: Mapping[str, Any]) -> None:
+        try:
+            import transformers
+        except ImportError as error:
+            raise ConfigError('--transformers needs the extra "verify" of foveal.') from error
+        library: Any = transformers
+        library.logging.set_verbosity_error()
+        library.logging.disable_progress_bar()
+        source = {"pretrained_model_name_or_path": model, "revision": options.get("revision")}
+        source["trust_remote_code"] = False
+        self._sees = hasattr(library.AutoConfig.from_pretrained(**source), "vision_config")
+        kind = library.AutoModelForImageTextToText if self._sees else library.AutoModelForCausalLM
+        self._model = kind.from_pretrained(**source, dtype=torch.float32)
+        self._processor = (library.AutoProcessor if self._sees else library.AutoTokenizer).from_pretrained(
+            **source
+        )
+        tokenizer = getattr(self._processor, "tokenizer", self._processor)
+        tokenizer.padding_side, tokenizer.pad_token = "left", tokenizer.pad_token or tokenizer.eos_token
+        self._media_options = options.get("mm_processor_kwargs") or {}
+
+    def ask(self, questions: Sequence[Question]) -> Timing:
+        start, clock, tokens = time.perf_counter(), _Clock(), questions[0].tokens
+        inputs = self._inputs(questions)
+        limits = {"max_new_tokens": tokens, "min_new_tokens": tokens}
+        self._model.generate(**inputs, **limits, do_sample=False, use_cache=True, streamer=clock)
+        return Timing(clock.times[1] - start, clock.times[-1] - start, int(inputs["attention_mask"][0].sum()))
+
+    def _inputs(self, questions: Sequence[Question]) -> Any:
+        """Only the first question has media."""
+        media: dict[str, Any] = {}
+        parts, (image, frames) = [], (questions[0].image, questions[0].frames)
+        if image:
+            parts, media = [{"type": "image"}], {"images": [[_decoded(image)]], **self._media_options}
+        elif frames:
+            count = len(frames)
+            timing = {
+                "fps": 1,
+                "duration": count,
+                "total_num_frames": count,
+                "frames_indices": list(range(count)),
+            }
+            parts = [{"type": "video"}]
+            media = {"videos": [[np.stack(list(map(_decoded, frames)))]], "video_metadata": [[timing]]}
+            media |= {"do_sample_frames": False, **self._media_options}
+        conversations = [
+            [
+                {
+                    "role": "user",
+                    "content": [*parts, {"type": "text", "text": each.text}] if self._sees else each.text,
+                }
+            ]
+            for each in questions
+        ]
+        texts = self._processor.apply_chat_template(conversations, add_generation_prompt=True, tokenize=False)
+        return self._processor(
+            text=texts, **media, padding=True, add_special_tokens=False, return_tensors="pt"
+        )
+
+
+def _decoded(data: bytes) -> Any:
+    return PIL.Image.open(io.BytesIO(data)).convert("RGB")

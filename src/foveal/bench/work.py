@@ -1,0 +1,64 @@
+"""Counts the arithmetic in a request, by running the model on tensors that have only shapes."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from foveal.bench.workloads import Work
+from foveal.checkpoint import Checkpoint
+from foveal.layers.weights import Weights
+from foveal.models.registry import family_of
+from foveal.ops.backend import Linear
+from foveal.ops.selection import select_backend
+from foveal.ops.torch_backend import TorchBackend
+from foveal.outputs import RequestOutput
+from foveal.units import Unit
+
+
+class _Counter(TorchBackend):
+    products = 0
+
+    def linear(self, x: Tensor, layer: Linear, **fused: Any) -> Tensor:
+        self.products += len(x) * layer.weight.numel() * (2 if fused.get("up") else 1)
+        return super().linear(x, layer, **fused)
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        heads: int,
+        query_lengths: Sequence[int],
+        key_lengths: Sequence[int],
+        rotation: Tensor | None = None,
+    ) -> Tensor:
+        self.products += 2 * query.shape[1] * sum(map(operator.mul, query_lengths, key_lengths))
+        return query
+
+
+class WorkCounter:
+    def __init__(self, checkpoint: Checkpoint, quantization: str | None) -> None:
+        family, self._ops = family_of(checkpoint), _Counter("meta")
+        weights = Weights(checkpoint.weight_files(), self._ops, family.renames)
+        self._model = family.model(checkpoint, weights)
+        config, sites = self._model.decoder.config, weights.sites
+        shapes = [(s.outputs, s.inputs) for s in sites.by_name.values() if s.index in sites.of_decoder]
+        native = select_backend("cpu", "auto", quantization)
+        self._bytes = sum(native.quantized_bytes(*shape) for shape in shapes)
+        self._weights = sum(outputs * inputs for outputs, inputs in shapes)
+        self._head = config.vocab_size * config.width
+        self._per_key = 2 * config.depth * config.heads.query * config.heads.dim
+
+    def work(self, outputs: Sequence[RequestOutput], encoded: Sequence[Unit]) -> Work:
+        """Of requests that ran together."""
+        self._ops.products = 0
+        if encoded and self._model.encode:
+            self._model.encode(encoded)
+        products, drawn = self._ops.products, len(outputs[0].outputs[0].token_ids)
+        for output in outputs:
+            first, end = output.num_cached_tokens, len(output.prompt_token_ids) + drawn - 1
+            products += (end - first) * (self._weights - self._head + self._per_key * (first + end + 1) // 2)
+            products += drawn * self._head
+        return Work(2 * products, (drawn - 1) * self._bytes)

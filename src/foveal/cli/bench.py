@@ -1,0 +1,61 @@
+"""`foveal bench`"""
+
+import re
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import click
+
+from foveal.cli.flags import engine_flags
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
+@click.option(
+    "--only", default="", help="Some of photo, followup, screen, video, prefill, decode1, decode16."
+)
+@click.option("--repeats", default=3, type=click.IntRange(min=1), help="Each figure is the median of these.")
+@click.option("--transformers", is_flag=True, help="Also time transformers in float32.")
+@click.option("--peer", multiple=True, metavar="[NAME=]URL", help="Also time an OpenAI-compatible server.")
+@click.option("--photo", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Crop this file.")
+@click.option("--photo-size", default="1600x1200", metavar="WxH", help="The size of each photo.")
+@engine_flags
+def bench(
+    model: str,
+    only: str,
+    repeats: int,
+    transformers: bool,
+    peer: tuple[str, ...],
+    photo: Path | None,
+    photo_size: str,
+    **options: Any,
+) -> None:
+    """Times standard workloads, beside other engines and against the machine's measured peak.
+
+    A figure in brackets says how many times as fast foveal is.
+    """
+    from foveal.bench.entrants import Entrant
+    from foveal.bench.race import race
+    from foveal.bench.table import table
+    from foveal.bench.workloads import WORKLOADS
+
+    names = only.replace(",", " ").split()
+    if unknown := [name for name in names if name not in WORKLOADS]:
+        raise click.UsageError(f"--only: {', '.join(unknown)} is not among {', '.join(WORKLOADS)}.")
+    if not (size := re.fullmatch(r"([1-9]\d{1,4})x([1-9]\d{1,4})", photo_size)):
+        raise click.UsageError(f"--photo-size must be like 1024x768, not {photo_size!r}.")
+
+    entrants = [Entrant("foveal", "foveal", model, options)]
+    if transformers:
+        entrants.append(Entrant("transformers", "transformers", model, options))
+    for given in peer:
+        name, _, url = given.partition("=") if re.match(r"[^/]*=", given) else (given, "", given)
+        entrants.append(Entrant(name, "peer", url, {}))
+    if len({entrant.name for entrant in entrants}) < len(entrants):
+        raise click.UsageError("--peer: each contestant needs a name of its own.")
+    native = options["device"] in (None, "auto", "cpu") and options["dtype"] not in ("float", "float32")
+    with ExitStack() as stack:
+        for entrant in entrants:
+            stack.enter_context(closing(entrant))
+        click.echo(table(race(entrants, names, repeats, photo, (int(size[1]), int(size[2])), native)))

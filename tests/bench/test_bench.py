@@ -1,0 +1,74 @@
+"""That the benchmark runs and counts rightly. Nothing here judges a time."""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+
+from click.testing import CliRunner
+
+from foveal import LLM, SamplingParams
+from foveal.bench.work import WorkCounter
+from foveal.checkpoint import Checkpoint
+from foveal.cli.main import cli
+from tests.support.engines import greedy, noise, user
+from tests.support.minicpmv import prompt_of
+from tests.support.server import serving
+
+
+def test_all_contestants_get_the_same_prompts(tiny_smolvlm, caplog):
+    with serving(tiny_smolvlm) as url:
+        flags = [
+            "--only",
+            "followup,video,decode1",
+            "--repeats",
+            "1",
+            "--transformers",
+            "--peer",
+            f"served={url}",
+        ]
+        result = CliRunner().invoke(cli, ["bench", str(tiny_smolvlm), *flags], catch_exceptions=False)
+    header, _, *rows = (
+        [cell.strip() for cell in line.split("|")[1:-1]] for line in result.stdout.splitlines() if "|" in line
+    )
+    assert header[2:] == ["foveal", "Share of peak", "transformers", "served"]
+    assert [row[0] for row in rows[:3]] == ["followup, s", "video, s", "decode1, tokens/s"]
+    assert rows[0][1].endswith("(0 units encoded)")
+    assert rows[1][1].endswith("(16 units encoded)")
+    assert all(cell.endswith("x)") for row in rows[:3] for cell in row[4:])
+    assert "followup: the prompts differ" not in caplog.text
+    assert "decode1: the prompts differ" not in caplog.text
+
+
+def test_work_is_counted_as_by_hand(tiny_smolvlm):
+    llm, messages = LLM(tiny_smolvlm), user({"image": noise(), "do_image_splitting": False})
+    [output], [span] = llm.chat(messages, greedy(1)), prompt_of(llm, messages).spans
+    tokens = len(output.prompt_token_ids)
+    tower = 64 * (48 * 40 + 2 * (4 * 40 * 40 + 2 * 40 * 56 + 2 * 64 * 40)) + 16 * 160 * 48
+    layers = tokens * 2 * (48 * 96 + 48 * 48 + 3 * 48 * 80 + 2 * 48 * (tokens + 1) // 2)
+    work = WorkCounter(Checkpoint(str(tiny_smolvlm)), None).work([output], [span.unit])
+    assert work == (2 * (tower + layers + 48 * llm._engine.vocab_size), 0)
+
+
+def test_the_question_script_scores_answers(tiny_smolvlm, tmp_path, monkeypatch, capsys):
+    script = runpy.run_path(Path(__file__).parents[2] / "benchmarks/questions.py")
+    for answer, target, right in [
+        (" 52", "50", 1),
+        ("53", "50", 0),
+        ("17%", "0.17", 1),
+        ("0.01", "0", 0),
+        ("YES ", "Yes", 1),
+    ]:
+        assert script["is_right"](answer, target) == right
+
+    noise().save(tmp_path / "a.png")
+    [output] = LLM(tiny_smolvlm).chat(user(noise(), "Q: Why?"), SamplingParams(temperature=0, max_tokens=32))
+    rows = [
+        {"id": i, "image": "a.png", "question": "Why?", "answers": [a]}
+        for i, a in enumerate([output.outputs[0].text, "no"])
+    ]
+    (tmp_path / "questions.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "prompt.txt").write_text("Q: {question}\n")
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path), "--model", str(tiny_smolvlm)])
+    script["main"]()
+    assert capsys.readouterr().out == "right: 1 of 2 (50.0%)\n"
