@@ -2,6 +2,7 @@ import pytest
 from hypothesis import settings
 
 from foveal.notices import notice_once
+from tests.support.ray import local_ray  # noqa: F401 - a fixture
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -1,0 +1,71 @@
+"""Starts a local Ray, or joins a cluster."""
+
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+from foveal.errors import ConfigError
+
+_NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
+# Despite its name, this is the switch that keeps all of Ray's processes on loopback, on Linux too.
+_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_CONNECT_SECONDS = 10.0
+
+
+@contextmanager
+def connected(address: str | None) -> Iterator[None]:
+    """Without `address` or RAY_ADDRESS, a local Ray lasts as long as the block. Import `ray` inside it.
+
+    A connection that this process already has is used, and left open.
+    """
+    if find_spec("ray") is None:
+        raise ConfigError("This needs Ray, which is not installed: pip install 'foveal[ray]'")
+    import ray
+
+    if ray.is_initialized():
+        current = ray.get_runtime_context().gcs_address
+        if address not in (None, "auto", current):
+            raise ConfigError(f"Cannot join Ray at {address}: this process has joined the one at {current}.")
+        yield
+        return
+    address = address or os.environ.get("RAY_ADDRESS") or "local"
+    with ExitStack() as stack:
+        stack.enter_context(patch.dict(os.environ, _NO_REPORTS))
+        if address == "local":
+            _keep_to_this_machine(stack)
+        else:
+            _check_reachable(address)
+        stack.callback(ray.shutdown, wait_for_processes=True)
+        try:
+            ray.init(address, include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
+        except (OSError, ValueError, RuntimeError) as error:
+            action = "start a local Ray" if address == "local" else f"join Ray at {address}"
+            raise ConfigError(f"Cannot {action}: {error}") from error
+        yield
+
+
+def _keep_to_this_machine(stack: ExitStack) -> None:
+    """Ray has no options for these. A patch fails loudly if a release moves its target."""
+    stack.enter_context(patch.dict(os.environ, _LOOPBACK_ONLY))
+    stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))  # read at import
+    # With the dashboard and reports both off, Ray would still start the dashboard's process, whose usage
+    # module asks the metadata addresses of three clouds where it is running.
+    stack.enter_context(patch("ray._private.services.start_api_server", return_value=("", None)))
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would keep trying for minutes."""
+    if address == "auto":
+        return
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if not (parts.hostname and parts.port):
+            raise ValueError("it must be HOST:PORT, or auto")
+        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot join Ray at {address}: {error}.") from None
