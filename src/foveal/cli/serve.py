@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from foveal.cli import lora_modules
 from foveal.cli.flags import engine_flags
 from foveal.notices import notice_once
 from foveal.server.listening import listen
@@ -12,7 +13,7 @@ from foveal.server.settings import ServerSettings
 _POSITIVE = click.IntRange(min=1)
 
 
-@click.command(context_settings={"show_default": True})
+@click.command(cls=lora_modules.CommandWithModules, context_settings={"show_default": True})
 @click.argument("model")
 @click.option("--host", default="127.0.0.1", help="The address to listen on.")
 @click.option("--port", default=8000, type=click.IntRange(0, 65535), help="0 takes any free port.")
@@ -42,6 +43,17 @@ _POSITIVE = click.IntRange(min=1)
     help="What all requests together may hold: half as bodies and downloads, half as pixels.",
 )
 @click.option("--trust-request-chat-template", is_flag=True, help="Let requests bring a chat template.")
+@click.option(
+    lora_modules.FLAG,
+    "adapter_paths",
+    multiple=True,
+    metavar="NAME=PATH ...",
+    callback=lora_modules.paths_by_name,
+    help="LoRA adapters, which requests choose by sending NAME as their model.",
+)
+@click.option(
+    "--allow-runtime-lora-updating", is_flag=True, help="Let requests load and unload LoRA adapters."
+)
 @click.option("--enable-auto-tool-choice", is_flag=True, hidden=True)
 @click.option("--tool-call-parser", type=click.Choice(["hermes"]), hidden=True)
 @engine_flags
@@ -55,6 +67,8 @@ def serve(
     max_body_bytes: int,
     request_memory_bytes: int,
     trust_request_chat_template: bool,
+    adapter_paths: dict[str, str],
+    allow_runtime_lora_updating: bool,
     enable_auto_tool_choice: bool,
     tool_call_parser: str | None,
     **options: Any,
@@ -71,6 +85,8 @@ def serve(
         max_body_bytes=max_body_bytes,
         request_memory_bytes=request_memory_bytes,
         trust_request_chat_template=trust_request_chat_template,
+        lora_modules=adapter_paths,
+        allow_runtime_lora_updating=allow_runtime_lora_updating,
     )
     with listen(host, port) as listener:
         from foveal.server.app import run

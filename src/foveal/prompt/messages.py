@@ -53,7 +53,7 @@ def _message(message: Mapping[str, Any], processor: Processor) -> Message:
     if not isinstance(content, str | list | tuple):
         checks.refuse("content", "a string or a list of parts", content)
     parts = [content] if isinstance(content, str) else content or [""]
-    return Message(role, [_part(part, processor) for part in parts], extras)
+    return Message(role, [read_part(part, processor) for part in parts], extras)
 
 
 def _tool_call(call: object) -> Mapping[str, Any]:
@@ -68,7 +68,7 @@ def _tool_call(call: object) -> Mapping[str, Any]:
         checks.refuse("a tool call's arguments", "JSON", function["arguments"])
 
 
-def _part(given: object, processor: Processor) -> str | Attachment:
+def read_part(given: object, processor: Processor) -> str | Attachment:
     if isinstance(given, str):
         return checks.text("content", given)
     part = {key: value for key, value in checks.mapping("a content part", given).items() if value is not None}

@@ -23,10 +23,10 @@ from foveal.prompt.escapes import escape_marks
 from foveal.prompt.items import BACKGROUND, Attachment, Item, MediaOptions, attachments_of, naming
 from foveal.prompt.layout import Fitter, Layout, PlannedItem, Room
 from foveal.prompt.memo import UnitMemo
-from foveal.prompt.messages import read_messages
+from foveal.prompt.messages import read_messages, read_part
 from foveal.prompt.outline import Outline
 from foveal.prompt.processor import Placed, Processor
-from foveal.prompt.template import ChatOptions, ChatTemplate
+from foveal.prompt.template import ChatOptions, ChatTemplate, text_escaper
 from foveal.prompt.tokenizer import Tokenizer
 from foveal.step import HeadCall, Pool
 from foveal.units import Prompt, Span, Unit
@@ -82,6 +82,7 @@ class Planner:
         self.memo = UnitMemo(settings.memo_bytes)
         self._settings = settings
         self._fitter = Fitter(tokenizer, processor, settings.max_length)
+        self._escape = text_escaper(tokenizer, processor)
         self._compile = lru_cache(maxsize=8)(lambda source: ChatTemplate(source, tokenizer, processor))
 
     @property
@@ -114,6 +115,20 @@ class Planner:
             raise RequestError(
                 "The chat template does not show each image or video of these messages.", "messages"
             )
+        return self._plan(outline, attachments, [media], room, cache_salt)
+
+    def plan_parts(
+        self, content: Sequence[object], media: MediaOptions, room: Room, cache_salt: object = None
+    ) -> Planned:
+        """Content parts one after another, with no template around them. Their text stays text."""
+        parts = [read_part(part, self.processor) for part in content]
+        attachments = [part for part in parts if not isinstance(part, str)]
+        self._check_counts(attachments)
+        marker = self.processor.chat_marker
+        text = "".join(
+            self._escape(part) if isinstance(part, str) else marker(part.modality) for part in parts
+        )
+        outline = Outline.of_text(text, self.processor, add_special_tokens=True)
         return self._plan(outline, attachments, [media], room, cache_salt)
 
     def plan_prompt(self, prompt: object, media: MediaOptions, room: Room) -> Planned:

@@ -42,6 +42,11 @@ def published_template(checkpoint: Checkpoint) -> str | None:
     return template
 
 
+def text_escaper(tokenizer: Tokenizer, processor: Processor) -> Escaper:
+    spellings = [marker for markers in processor.markers.values() for marker in markers]
+    return Escaper([*tokenizer.control_tokens, *spellings])
+
+
 class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer, processor: Processor) -> None:
         self._source = source
@@ -52,8 +57,7 @@ class ChatTemplate:
             )
         self._named_tokens = tokenizer.named_tokens
         self._markers, self._chat_marker = processor.markers, processor.chat_marker
-        spellings = [marker for markers in processor.markers.values() for marker in markers]
-        self._escape = Escaper([*tokenizer.control_tokens, *spellings])
+        self._escape = text_escaper(tokenizer, processor)
 
     def shows(self, field: str) -> bool:
         """Whether the template mentions a variable or a message's field."""

@@ -15,11 +15,22 @@ from foveal.notices import logger
 from foveal.server.exchange import BODIES
 from foveal.server.keys import KeyGuard
 from foveal.server.listening import url_of
-from foveal.server.routes import chat, completions, page, responses, sglang, status, tokens
+from foveal.server.routes import (
+    adapters,
+    chat,
+    completions,
+    page,
+    pooling,
+    responses,
+    sglang,
+    sglang_encode,
+    status,
+    tokens,
+)
 from foveal.server.service import Service
 from foveal.server.wire import Refusal, error_response
 
-_ROUTE_GROUPS = (chat, completions, responses, sglang, tokens, status, page)
+_ROUTE_GROUPS = (chat, completions, responses, pooling, sglang, sglang_encode, tokens, adapters, status, page)
 
 
 def create_server(service: Service) -> uvicorn.Server:

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from foveal.outputs import CompletionOutput, Logprob, RequestOutput
 from foveal.prompt.tokenizer import Tokenizer
-from foveal.server.wire import Json
-
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+from foveal.sampling_params import SamplingParams
+from foveal.server.wire import LOWEST_LOGPROB, Json
 
 
 class Scored(NamedTuple):
@@ -83,6 +82,17 @@ def media_field(output: RequestOutput) -> Json:
     return {"media": reports} if reports else {}
 
 
+def prompt_scores(output: RequestOutput, count: int, start: int = 0) -> list[Scores]:
+    """Of the prompt's tokens after the one at `start`."""
+    pairs = list(zip(output.prompt_token_ids, output.prompt_logprobs or (), strict=True))[start + 1 :]
+    return [_scores(token_id, row, count) for token_id, row in pairs if row]
+
+
+def is_early(output: RequestOutput, params: SamplingParams) -> bool:
+    """The first answer brings the prompt's logprobs, and another may have begun before it."""
+    return params.prompt_logprobs is not None and output.prompt_logprobs is None
+
+
 def token_logprobs(steps: Iterable[Scores], tokenizer: Tokenizer) -> Iterator[Json]:
     """In the form of chat completions and of responses."""
 
@@ -104,5 +114,5 @@ def spelling(token_id: int, tokenizer: Tokenizer) -> str:
 
 def _scores(token_id: int, row: dict[int, Logprob], count: int) -> Scores:
     ranked = sorted(row, key=lambda candidate: (row[candidate].rank, candidate))[:count]
-    chosen, *likeliest = (Scored(i, max(row[i].logprob, _LOWEST_LOGPROB)) for i in (token_id, *ranked))
+    chosen, *likeliest = (Scored(i, max(LOWEST_LOGPROB, row[i].logprob)) for i in (token_id, *ranked))
     return Scores(chosen, likeliest)

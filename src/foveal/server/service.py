@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -13,21 +14,25 @@ from foveal.engine.dispatcher import Dispatcher
 from foveal.engine.intake import Ticket
 from foveal.engine.jobs import Job
 from foveal.engine.mailbox import Mailbox
-from foveal.errors import RequestError
+from foveal.errors import ConfigError, RequestError
+from foveal.lora import Adapter
 from foveal.outputs import RequestOutput
 from foveal.prompt.items import MediaOptions
 from foveal.prompt.layout import Room
 from foveal.prompt.planner import Planned
 from foveal.prompt.template import ChatOptions
 from foveal.sampling_params import SamplingParams
+from foveal.server.adapters import ServedAdapters
 from foveal.server.bodies import MediaFields, TemplateFields
 from foveal.server.ceilings import check_ceilings
 from foveal.server.settings import ServerSettings
 from foveal.server.tool_prompts import present_tools
-from foveal.server.wire import Events, Json, Refusal
+from foveal.server.wire import Events, Json
+from foveal.step import HeadCall, Pool
 
 _MAX_PROMPTS = 1024  # in one request
 _BYTES_PER_TOKEN, _LISTS_PER_PROMPT = 8, 8  # each answer keeps one more list of its prompt's ids
+_BYTES_PER_LOGPROB = 400  # as an object, and as text
 
 _Outputs: TypeAlias = AsyncGenerator[tuple[int, RequestOutput], None]
 
@@ -47,6 +52,13 @@ class Service(BaseLLM):
         self.max_length = engine.max_length
         self.vocab_size = engine.vocab_size
         self.default_params = engine.default_params
+        self.pooler = engine.pooler
+        self.adapters = ServedAdapters(engine.adapters, settings.model_names)
+        try:
+            for name, path in settings.lora_modules.items():
+                self.adapters.offer(name, self.adapters.read(name, path))
+        except RequestError as error:
+            raise ConfigError(f"--lora-modules: {error}") from None
         self.dispatcher = Dispatcher(engine, self.name, settings.request_memory_bytes)
         self._add_gauges()
 
@@ -58,11 +70,18 @@ class Service(BaseLLM):
         return self.dispatcher.intake.admit(self.settings.max_num_queued_reqs)
 
     def check_model(self, name: str | None) -> None:
-        if name and name not in self.settings.model_names:
-            raise Refusal(404, f"The model {name!r:.200} is not served here; {self.name!r} is.", "model")
+        self.adapters.for_model(name)
 
-    def checked(self, params: SamplingParams) -> SamplingParams:
-        return self._engine.checked(params)
+    def name_for(self, model: str | None) -> str:
+        """That which a reply carries."""
+        return model if model and model not in self.settings.model_names else self.name
+
+    def checked(self, params: SamplingParams, *, answers: bool = True) -> SamplingParams:
+        """Without `answers`, the request wants only what is read from its prompt."""
+        own = self._engine.checked(params)
+        if not answers:
+            own.max_tokens = 0
+        return own
 
     def plan_chat(
         self,
@@ -91,6 +110,11 @@ class Service(BaseLLM):
     def plan_prompt(self, prompt: Mapping[str, Any], media: MediaFields, room: Room) -> Planned:
         return self._allowed(self.planner.plan_prompt(prompt, self._media(media), room))
 
+    def plan_parts(
+        self, parts: Sequence[object], media: MediaFields, room: Room, cache_salt: str | None
+    ) -> Planned:
+        return self._allowed(self.planner.plan_parts(parts, self._media(media), room, cache_salt))
+
     async def stream(
         self,
         ticket: Ticket,
@@ -99,8 +123,11 @@ class Service(BaseLLM):
         spell: Callable[[int, RequestOutput], bytes],
     ) -> Events:
         """`spell` gets a job's index and its newest output, and gives the events that tell what is new."""
-        # With logprobs, a reader that fell behind could be owed megabytes.
-        is_bulky = any(job.params.logprobs is not None for job in jobs)
+        # With logprobs or states, a reader could be owed megabytes.
+        is_bulky = any(
+            planned.readout or (params.logprobs, params.prompt_logprobs) != (None, None)
+            for planned, params in jobs
+        )
         async with aclosing(self._outputs(ticket, jobs, request_id, streams=True)) as outputs:
             async for index, output in outputs:
                 yield await ticket.run(partial(spell, index, output)) if is_bulky else spell(index, output)
@@ -112,10 +139,9 @@ class Service(BaseLLM):
 
     def _outputs(self, ticket: Ticket, jobs: Sequence[Job], request_id: str, *, streams: bool) -> _Outputs:
         """An error in one job ends them all."""
-        tokens = sum(
-            len(planned.layout.token_ids) * (params.n + _LISTS_PER_PROMPT) for planned, params in jobs
+        ticket.charge(
+            sum(len(planned.layout.token_ids) * _bytes_per_token(params) for planned, params in jobs)
         )
-        ticket.charge(_BYTES_PER_TOKEN * tokens)
         answers = [self.dispatcher.answer(ticket, job, request_id, Mailbox(streams=streams)) for job in jobs]
         return _only(answers[0]) if len(answers) == 1 else _merged(answers)
 
@@ -145,9 +171,23 @@ class Service(BaseLLM):
         )
 
 
+def job_with_answer(planned: Planned, params: SamplingParams, adapter: Adapter | None) -> Job:
+    return Job(replace(planned, adapter=adapter), params)
+
+
+def job_without_answer(planned: Planned, readout: Pool | HeadCall, adapter: Adapter | None) -> Job:
+    return Job(replace(planned, adapter=adapter, readout=readout), SamplingParams._without_answer())
+
+
 def check_batch(count: int, field: str) -> None:
     if not 0 < count <= _MAX_PROMPTS:
         raise RequestError(f"{field} has {count} prompts; a request takes 1 to {_MAX_PROMPTS}.", field)
+
+
+def _bytes_per_token(params: SamplingParams) -> int:
+    """Of a prompt."""
+    logprobs = 0 if params.prompt_logprobs is None else params.n * (params.prompt_logprobs + 1)
+    return _BYTES_PER_TOKEN * (params.n + _LISTS_PER_PROMPT) + _BYTES_PER_LOGPROB * logprobs
 
 
 async def _only(answer: AsyncGenerator[RequestOutput, None]) -> _Outputs:

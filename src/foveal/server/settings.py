@@ -1,5 +1,6 @@
 """The server's own options, beside the engine's."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 
@@ -11,3 +12,5 @@ class ServerSettings:
     max_body_bytes: int = 128 * 2**20
     request_memory_bytes: int = 2 * 2**30
     trust_request_chat_template: bool = False
+    lora_modules: Mapping[str, str] = field(default_factory=dict)  # a path for each name
+    allow_runtime_lora_updating: bool = False

@@ -5,18 +5,38 @@ from collections.abc import AsyncGenerator, Mapping
 from http import HTTPStatus
 from typing import Any, TypeAlias
 
+import numpy as np
 from fastapi import Response
 
 from foveal.engine.budget import OverloadedError
 from foveal.errors import FovealError, RequestError
 from foveal.notices import logger
+from foveal.outputs import Logprob
 
 Json: TypeAlias = dict[str, Any]
 Events: TypeAlias = AsyncGenerator[bytes, None]
 DONE = b"data: [DONE]\n\n"
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+def _plain(value: object) -> object:
+    """A row at a time, since other threads can run only while the encoder is calling this."""
+    if isinstance(value, Logprob):
+        return {**vars(value), "logprob": max(LOWEST_LOGPROB, value.logprob)}
+    if not isinstance(value, np.ndarray):
+        raise TypeError(f"A {type(value).__name__} has no form in JSON.")
+    if value.ndim > 1:
+        return list(value)
+    is_finite = np.isfinite(value)
+    return (
+        value.tolist()
+        if is_finite.all()
+        else np.where(is_finite, value.astype(object), np.array(None)).tolist()
+    )
+
 
 # In ASCII, since some clients split a stream at every line separator that Unicode has.
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=_plain).encode
 
 
 class Refusal(FovealError):

@@ -24,8 +24,8 @@ from foveal.server.bodies import (
 )
 from foveal.server.constraints import ResponseFormat, Tool, ToolUse, format_constraint
 from foveal.server.exchange import Reply, post
-from foveal.server.reports import Cursor, media_field, new_id, token_logprobs, usage
-from foveal.server.service import Service
+from foveal.server.reports import Cursor, is_early, media_field, new_id, token_logprobs, usage
+from foveal.server.service import Service, job_with_answer
 from foveal.server.tool_calls import ToolCall
 from foveal.server.wire import DONE, Json, event, json_response
 
@@ -55,6 +55,7 @@ class ChatBody(Body, SamplingFields, MediaFields, TemplateFields, BookkeepingFie
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
+    prompt_logprobs: int | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
@@ -91,18 +92,19 @@ def _plan(service: Service, body: ChatBody) -> tuple[Job, ToolUse]:
         service.default_params,
         max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
+        prompt_logprobs=body.prompt_logprobs,
         structured_outputs=tools.constraint(format_constraint(body.response_format, body.structured_outputs)),
     )
     params, room = service.checked(params), Room(params.max_tokens, body.drop_oldest_media)
     planned = service.plan_chat(body.messages, tools.definitions(), body, body, room, body.cache_salt)
-    return Job(planned, params), tools
+    return job_with_answer(planned, params, service.adapters.for_model(body.model)), tools
 
 
 class _Reply:
     def __init__(self, service: Service, body: ChatBody, job: Job, tools: ToolUse) -> None:
         self.id = new_id("chatcmpl-")
-        self._body, self._tokenizer = body, service.planner.tokenizer
-        self._head = {"id": self.id, "created": int(time.time()), "model": service.name}
+        self._body, self._params, self._tokenizer = body, job.params, service.planner.tokenizer
+        self._head = {"id": self.id, "created": int(time.time()), "model": service.name_for(body.model)}
         self._readers = [(Cursor(job.params.logprobs), tools.parser()) for _ in range(job.params.n)]
         self._has_begun = False
 
@@ -117,6 +119,8 @@ class _Reply:
         return {**self._head, "object": "chat.completion", **rest}
 
     def chunks(self, _: int, output: RequestOutput) -> bytes:
+        if is_early(output, self._params):
+            return b""
         head, options = {**self._head, "object": "chat.completion.chunk"}, self._body.stream_options
         chunks = [{**head, "choices": [c]} for answer in output.outputs if (c := self._choice(answer))]
         if not self._has_begun:
@@ -132,7 +136,8 @@ class _Reply:
 
     def _about_prompt(self, output: RequestOutput) -> Json:
         ids = {"prompt_token_ids": output.prompt_token_ids} if self._body.return_token_ids else {}
-        return {**ids, **media_field(output)}
+        scores = {"prompt_logprobs": output.prompt_logprobs} if output.prompt_logprobs else {}
+        return {**ids, **scores, **media_field(output)}
 
     def _choice(self, answer: CompletionOutput) -> Json | None:
         """What is new in an answer, if anything."""

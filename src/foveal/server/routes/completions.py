@@ -7,17 +7,18 @@ from typing import Literal
 
 from fastapi import APIRouter
 
+from foveal import checks
 from foveal.engine.intake import Ticket
 from foveal.engine.jobs import Job
-from foveal.errors import RequestError
 from foveal.outputs import CompletionOutput, RequestOutput
 from foveal.prompt.items import naming
 from foveal.prompt.layout import Room
+from foveal.sampling_params import MAX_LOGPROBS
 from foveal.server.bodies import Body, BookkeepingFields, MediaFields, SamplingFields, StreamOptions
 from foveal.server.constraints import ResponseFormat, format_constraint
 from foveal.server.exchange import Reply, post
-from foveal.server.reports import Cursor, Scores, new_id, spelling, usage
-from foveal.server.service import Service, check_batch
+from foveal.server.reports import Cursor, Scores, is_early, new_id, prompt_scores, spelling, usage
+from foveal.server.service import Service, check_batch, job_with_answer
 from foveal.server.wire import DONE, Json, event, json_response
 
 router = APIRouter()
@@ -30,6 +31,7 @@ class CompletionBody(Body, SamplingFields, BookkeepingFields):
     prompt: str | list[str] | list[int] | list[list[int]]
     max_tokens: int = 16
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
     echo: bool = False
     best_of: Literal[1] | None = None
     stream: bool = False
@@ -59,22 +61,24 @@ async def completions(service: Service, ticket: Ticket, body: CompletionBody) ->
 
 
 def _plan(service: Service, body: CompletionBody) -> tuple[list[Job], list[str]]:
-    if body.echo and body.logprobs is not None:
-        raise RequestError(
-            "echo with logprobs asks for the prompt's logprobs, which are not supported.", "echo"
-        )
+    answers = not (body.echo and body.max_tokens == 0)
+    wanted = {"prompt_logprobs": body.prompt_logprobs, "logprobs": body.logprobs if body.echo else None}
+    counts = [checks.integer(name, n, 0, MAX_LOGPROBS) for name, n in wanted.items() if n is not None]
     params = body.sampling(
         service.default_params,
-        max_tokens=body.max_tokens,
+        max_tokens=body.max_tokens if answers else 1,
         logprobs=body.logprobs,
+        prompt_logprobs=max(counts, default=None),
         structured_outputs=format_constraint(body.response_format, body.structured_outputs),
     )
-    params, prompts, decode = service.checked(params), body.prompts(), service.planner.tokenizer.decode
+    params, adapter = service.checked(params, answers=answers), service.adapters.for_model(body.model)
+    prompts, decode = body.prompts(), service.planner.tokenizer.decode
     jobs, echoes = [], []
     for index, prompt in enumerate(prompts):
         with naming(f"prompt[{index}]") if len(prompts) > 1 else nullcontext():
             salted = {**prompt, "cache_salt": body.cache_salt}
-            jobs.append(Job(service.plan_prompt(salted, MediaFields(), Room(params.max_tokens)), params))
+            planned = service.plan_prompt(salted, MediaFields(), Room(params.max_tokens))
+        jobs.append(job_with_answer(planned, params, adapter))
         if body.echo:
             echoes.append(
                 prompt.get("prompt") or decode(prompt.get("prompt_token_ids", ()), skip_control=False)
@@ -90,9 +94,9 @@ class _Reply:
             "id": self.id,
             "object": "text_completion",
             "created": int(time.time()),
-            "model": service.name,
+            "model": service.name_for(body.model),
         }
-        self._samples = jobs[0].params.n
+        self._params, self._samples = jobs[0].params, jobs[0].params.n
         self._cursors = [Cursor(body.logprobs) for _ in range(len(jobs) * self._samples)]
         self._offsets = [0] * len(self._cursors)
         self._finished: list[RequestOutput] = []
@@ -104,6 +108,8 @@ class _Reply:
         return {**self._head, "choices": choices, "usage": usage(outputs)}
 
     def chunks(self, prompt: int, output: RequestOutput) -> bytes:
+        if is_early(output, self._params):
+            return b""
         options = self._body.stream_options
         so_far = {"usage": usage([output])} if options.continuous_usage_stats else {}
         chunks = [{**self._head, "choices": [choice], **so_far} for choice in self._choices(prompt, output)]
@@ -121,30 +127,54 @@ class _Reply:
         is_first = not self._cursors[index].tokens
         if (new := self._cursors[index].advance(answer)) is None:
             return None
+        echo = self._echoes[prompt] if is_first and self._echoes else None
         choice: Json = {
             "index": index,
-            "text": self._echoes[prompt] + new.text if is_first and self._echoes else new.text,
-            "logprobs": None if self._body.logprobs is None else self._logprobs(index, new.scores),
-            "finish_reason": answer.finish_reason,
+            "text": (echo or "") + new.text,
+            "logprobs": self._logprobs(index, output, echo, new.scores),
+            "finish_reason": answer.finish_reason if self._params.max_tokens else "length",
             "stop_reason": answer.stop_reason,
         }
+        if is_first and self._body.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = _likeliest(output, self._body.prompt_logprobs)
         if self._body.return_token_ids:
             choice["token_ids"] = new.token_ids
             choice["prompt_token_ids"] = output.prompt_token_ids if is_first else None
         return choice
 
-    def _logprobs(self, index: int, steps: Sequence[Scores]) -> Json:
+    def _logprobs(
+        self, index: int, output: RequestOutput, echo: str | None, scores: Sequence[Scores]
+    ) -> Json | None:
+        if self._body.logprobs is None:
+            return None
         tokenizer, offsets = self._tokenizer, []
-        for chosen, _ in steps:
-            offsets.append(self._offsets[index])
-            # A character counts at its first byte.
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in tokenizer.bytes_of(chosen.token_id))
+        ids, steps = [chosen.token_id for chosen, _ in scores], list[Scores | None](scores)
+        if echo is not None:
+            ids[:0] = output.prompt_token_ids
+            steps[:0] = [None, *prompt_scores(output, self._body.logprobs)]
+            # Counted back from the echo's end, since it lacks any tokens that the tokenizer put first.
+            self._offsets[index] = len(echo) - sum(map(self._characters, output.prompt_token_ids))
+        for token_id in ids:
+            offsets.append(max(0, self._offsets[index]))
+            self._offsets[index] += self._characters(token_id)
         return {
-            "tokens": [spelling(chosen.token_id, tokenizer) for chosen, _ in steps],
-            "token_logprobs": [chosen.logprob for chosen, _ in steps],
+            "tokens": [spelling(token_id, tokenizer) for token_id in ids],
+            "token_logprobs": [step and step.chosen.logprob for step in steps],
             "top_logprobs": [
-                {spelling(token_id, tokenizer): logprob for token_id, logprob in (*likeliest, chosen)}
-                for chosen, likeliest in steps
+                step and {spelling(i, tokenizer): logprob for i, logprob in (*step.likeliest, step.chosen)}
+                for step in steps
             ],
             "text_offset": offsets,
         }
+
+    def _characters(self, token_id: int) -> int:
+        """A character counts at its first byte."""
+        return sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.bytes_of(token_id))
+
+
+def _likeliest(output: RequestOutput, count: int) -> list[object]:
+    """The prompt's logprobs, less those that only the echo asked for."""
+    return [
+        row and {i: entry for i, entry in row.items() if i == token_id or entry.rank <= count}
+        for token_id, row in zip(output.prompt_token_ids, output.prompt_logprobs or (), strict=True)
+    ]

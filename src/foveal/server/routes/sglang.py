@@ -1,9 +1,7 @@
 """SGLang's `/generate`"""
 
-import re
 from collections.abc import Sequence
-from contextlib import nullcontext
-from typing import Any, Literal
+from dataclasses import replace
 
 from fastapi import APIRouter
 from pydantic import Field
@@ -13,14 +11,16 @@ from foveal.engine.intake import Ticket
 from foveal.engine.jobs import Job
 from foveal.errors import RequestError
 from foveal.outputs import CompletionOutput, RequestOutput
-from foveal.prompt.items import naming
 from foveal.prompt.layout import Room
 from foveal.sampling_params import MAX_LOGPROBS, SamplingParams
-from foveal.server.bodies import Body, MediaFields, SamplingFields, name_in
+from foveal.server.bodies import SamplingFields, name_in
 from foveal.server.exchange import Reply, post
-from foveal.server.reports import Cursor, Scored, media_field, new_id
-from foveal.server.service import Service, check_batch
+from foveal.server.reports import Cursor, Scored, is_early, media_field, new_id, prompt_scores
+from foveal.server.service import Service, job_with_answer
+from foveal.server.sglang_prompts import PromptsBody
+from foveal.server.tensors import array_of, charge_states
 from foveal.server.wire import DONE, Json, event, json_response
+from foveal.step import Pool
 
 router = APIRouter()
 
@@ -42,64 +42,47 @@ class GenerateParams(SamplingFields):
     ebnf: str | None = None
     spaces_between_special_tokens: bool = True  # fast tokenizers take no notice of it in SGLang either
 
-    def ours(self, defaults: SamplingParams, logprobs: int | None) -> SamplingParams:
+    def ours(self, service: Service, body: "GenerateBody") -> SamplingParams:
         sent = self.model_fields_set
         own = {ours: getattr(self, theirs) for theirs, ours in _OUR_NAMES.items() if theirs in sent}
         if constraint := {
             ours: getattr(self, theirs) for theirs, ours in _CONSTRAINTS.items() if theirs in sent
         }:
             own["structured_outputs"] = {**(self.structured_outputs or {}), **constraint}
-        length = checks.integer("max_new_tokens", self.max_new_tokens, 1)
-        return self.sampling(defaults, max_tokens=length, logprobs=logprobs, **own)
+        scores_prompt, likeliest = body.logprob_start_len >= 0, body.top_logprobs_num
+        shortest = 0 if scores_prompt or body.return_hidden_states else 1
+        length = checks.integer("max_new_tokens", self.max_new_tokens, shortest)
+        params = self.sampling(
+            service.default_params,
+            max_tokens=length or 1,
+            logprobs=likeliest if body.return_logprob else None,
+            prompt_logprobs=likeliest if scores_prompt else None,
+            **own,
+        )
+        if body.return_hidden_states and params.n > 1:
+            raise RequestError("return_hidden_states needs n to be 1.", "return_hidden_states")
+        return service.checked(params, answers=length > 0)
 
 
-class GenerateBody(Body, MediaFields):
-    prompt_fields = ("text", "input_ids")
-
-    text: str | list[str] | None = None
-    input_ids: list[int] | list[list[int]] | None = None
-    image_data: str | list[str | list[str] | None] | None = None
-    video_data: str | list[str | list[str] | None] | None = None
-    modalities: list[str | None] | None = None  # the data says it too
+class GenerateBody(PromptsBody):
     sampling_params: GenerateParams | list[GenerateParams] = Field(default_factory=GenerateParams)
     stream: bool = False
-    rid: str | list[str] | None = None
     return_logprob: bool = False
     top_logprobs_num: int = 0
     return_text_in_logprobs: bool = False
-    logprob_start_len: Literal[-1] = -1
-    return_hidden_states: Literal[False] = False
-    cache_salt: str | None = None
-
-    @property
-    def is_batch(self) -> bool:
-        return isinstance(self.text, list) or bool(self.input_ids and isinstance(self.input_ids[0], list))
+    logprob_start_len: int = -1
+    return_hidden_states: bool = False
 
     def field_behind(self, error: RequestError) -> str | None:
-        if item := re.match(r"(?:prompt\[\d+\]: )?(image|video) \d+: ", str(error)):
-            return f"{item[1]}_data"
-        if error.param in ("image", "video"):
-            return f"{error.param}_data"
-        return (
-            "sampling_params"
-            if name_in(error) in GenerateParams.model_fields
-            else super().field_behind(error)
-        )
-
-    def each(self, name: str, count: int) -> list[Any]:
-        """A field's value for each prompt: in a batch, a list has one entry a prompt."""
-        value = getattr(self, name)
-        if not (isinstance(value, list) and (self.is_batch or name in ("sampling_params", "rid"))):
-            return [value] * count
-        if len(value) != count:
-            raise RequestError(f"{name} has {len(value)} entries for {count} prompts.", name)
-        return value
+        is_sampling = name_in(error) in GenerateParams.model_fields
+        return "sampling_params" if is_sampling else super().field_behind(error)
 
 
 @post(router, "/generate", GenerateBody)
 async def generate(service: Service, ticket: Ticket, body: GenerateBody) -> Reply:
     """Continues raw prompts, with a marker for each image or video. A stream repeats the text so far."""
     jobs = await ticket.run(lambda: _plan(service, body))
+    charge_states(service, ticket, jobs, "float")
     reply, request_id = _Reply(service, body, jobs), new_id("")
     if body.stream:
         return service.stream(ticket, jobs, request_id, reply.chunks)
@@ -108,30 +91,29 @@ async def generate(service: Service, ticket: Ticket, body: GenerateBody) -> Repl
 
 
 def _plan(service: Service, body: GenerateBody) -> list[Job]:
-    if (body.text is None) == (body.input_ids is None):
+    if body.text is None and body.input_ids is None:
         raise RequestError("Send either text or input_ids.", "text")
     if checks.integer("top_logprobs_num", body.top_logprobs_num, 0, MAX_LOGPROBS) and not body.return_logprob:
         raise RequestError("top_logprobs_num needs return_logprob to be true.", "top_logprobs_num")
-    field, key = ("input_ids", "prompt_token_ids") if body.text is None else ("text", "prompt")
-    count = len(getattr(body, field)) if body.is_batch else 1
-    check_batch(count, field)
-    columns = [body.each(name, count) for name in (field, "image_data", "video_data", "sampling_params")]
+    if checks.integer("logprob_start_len", body.logprob_start_len, -1) >= 0 and not body.return_logprob:
+        raise RequestError("logprob_start_len needs return_logprob to be true.", "logprob_start_len")
+    readout = Pool("ALL", False, service.pooler.width) if body.return_hidden_states else None
     jobs = []
-    for index, (prompt, images, videos, given) in enumerate(zip(*columns, strict=True)):
-        with naming(f"prompt[{index}]") if body.is_batch else nullcontext():
-            logprobs = body.top_logprobs_num if body.return_logprob else None
-            params = service.checked(given.ours(service.default_params, logprobs))
-            media = {"image": images or None, "video": videos or None}
-            fields = {key: prompt, "multi_modal_data": media, "cache_salt": body.cache_salt}
-            room = Room(params.max_tokens, body.drop_oldest_media)
-            jobs.append(Job(service.plan_prompt(fields, body, room), params))
+    for prompt, given in zip(body.prompts(service), body.each("sampling_params"), strict=True):
+        with prompt.named_in_errors:
+            params = given.ours(service, body)
+            planned = service.plan_prompt(
+                prompt.fields, body, Room(params.max_tokens, body.drop_oldest_media)
+            )
+            checks.integer("logprob_start_len", body.logprob_start_len, -1, len(planned.layout.token_ids))
+        jobs.append(job_with_answer(replace(planned, readout=readout), params, prompt.adapter))
     return jobs
 
 
 class _Reply:
     def __init__(self, service: Service, body: GenerateBody, jobs: Sequence[Job]) -> None:
         self._body, self._tokenizer = body, service.planner.tokenizer
-        self._ids = [rid or new_id("") for rid in body.each("rid", len(jobs))]
+        self._jobs, self._ids = jobs, body.ids()
         answers = [(prompt, sample) for prompt, job in enumerate(jobs) for sample in range(job.params.n)]
         self._indices = {answer: index for index, answer in enumerate(answers)}
         self._is_list = body.is_batch or len(answers) > 1
@@ -145,6 +127,8 @@ class _Reply:
         return results if self._is_list else results[0]
 
     def chunks(self, prompt: int, output: RequestOutput) -> bytes:
+        if is_early(output, self._jobs[prompt].params):
+            return b""
         chunks = []
         for answer in output.outputs:
             if self._cursors[index := self._indices[prompt, answer.index]].advance(answer):
@@ -166,6 +150,10 @@ class _Reply:
             about["output_token_logprobs"] = [self._triple(chosen) for chosen, _ in all_of.scores]
             if self._body.top_logprobs_num:
                 about["output_top_logprobs"] = [list(map(self._triple, top)) for _, top in all_of.scores]
+        if output.prompt_logprobs:
+            about |= self._input_logprobs(output)
+        if output._tensors:  # the prompt's rows, and then a row for each token that the model read back
+            about["hidden_states"] = list(map(array_of, output._tensors))
         return {
             "text": answer.text,
             "output_ids": answer.token_ids,
@@ -173,13 +161,27 @@ class _Reply:
             **media_field(output),
         }
 
+    def _input_logprobs(self, output: RequestOutput) -> Json:
+        """As in SGLang, the token at the start has none, wherever that is."""
+        start, likeliest = self._body.logprob_start_len, self._body.top_logprobs_num
+        scores = prompt_scores(output, likeliest, start)
+        first = [(None, i, self._text(i)) for i in output.prompt_token_ids[start : start + 1]]
+        found: Json = {"input_token_logprobs": [*first, *(self._triple(chosen) for chosen, _ in scores)]}
+        if likeliest:
+            tops = (list(map(self._triple, top)) for _, top in scores)
+            found["input_top_logprobs"] = [*(None for _ in first), *tops]
+        return found
+
     def _triple(self, scored: Scored) -> tuple[float, int, str | None]:
-        text = self._tokenizer.bytes_of(scored.token_id).decode(errors="replace")
-        return scored.logprob, scored.token_id, text if self._body.return_text_in_logprobs else None
+        return scored.logprob, scored.token_id, self._text(scored.token_id)
+
+    def _text(self, token_id: int) -> str | None:
+        wanted = self._body.return_text_in_logprobs
+        return self._tokenizer.bytes_of(token_id).decode(errors="replace") if wanted else None
 
 
 def _finish_reason(answer: CompletionOutput) -> Json | None:
-    if answer.finish_reason == "length":
+    if answer.finish_reason == "length" or (answer.finish_reason and not answer.token_ids):
         return {"type": "length", "length": len(answer.token_ids)}
     if answer.finish_reason == "stop":
         matched = answer.token_ids[-1] if answer.stop_reason is None else answer.stop_reason

@@ -33,7 +33,7 @@ async def metrics(request: Request) -> Response:
 @router.get("/v1/models")
 async def models(request: Request) -> Response:
     service = _service(request)
-    cards = [_card(service, name) for name in service.settings.model_names]
+    cards = [_card(service, name) for name in (*service.settings.model_names, *service.adapters.names)]
     return json_response({"object": "list", "data": cards})
 
 
@@ -55,6 +55,7 @@ def _card(service: Service, name: str) -> Json:
         "object": "model",
         "created": service.started,
         "owned_by": "foveal",
+        "parent": None if name in service.settings.model_names else service.name,
         "max_model_len": service.max_length,
         "input_modalities": ["text", *service.planner.processor.markers],
     }

@@ -12,7 +12,7 @@ from foveal.server.constraints import ToolUse, format_constraint
 from foveal.server.exchange import Reply, post
 from foveal.server.routes.responses.body import ResponseBody
 from foveal.server.routes.responses.reply import ResponseReply
-from foveal.server.service import Service
+from foveal.server.service import Service, job_with_answer
 from foveal.server.wire import json_response
 
 router = APIRouter()
@@ -43,4 +43,4 @@ def _plan(service: Service, body: ResponseBody) -> tuple[Job, ToolUse]:
     )
     params, room = service.checked(params), Room(params.max_tokens, body.drop_oldest_media)
     planned = service.plan_chat(body.messages(), tools.definitions(), body, body, room, body.cache_salt)
-    return Job(planned, params), tools
+    return job_with_answer(planned, params, service.adapters.for_model(body.model)), tools

@@ -30,7 +30,7 @@ class ResponseReply:
             "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
-            "model": service.name,
+            "model": service.name_for(body.model),
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
