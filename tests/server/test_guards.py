@@ -2,12 +2,14 @@
 
 import json
 
+import httpx
 import pytest
 
 from foveal.server.routes import page
 from tests.server.client import CHAT, data_url, image, picture, question, refusal, said, served, video
 from tests.support.media_fixtures import card, counter_clip, image_bytes
-from tests.support.server import media_host
+from tests.support.qwen import save_qwen_vl
+from tests.support.server import media_host, serving_here
 
 JSON = {"Content-Type": "application/json"}
 PNG = image_bytes(card(64, 64))
@@ -136,6 +138,21 @@ def test_a_request_may_lower_the_servers_media_options_but_not_raise_them(guarde
     ):
         error = refusal(guarded.post(CHAT, json=body))
         assert (error["param"], "this server allows" in error["message"]) == (field, True)
+
+
+def test_no_option_gets_around_anothers_ceiling(tmp_path):
+    limits = {"size": {"longest_edge": 56 * 56}, "fps": 2}
+    with serving_here(save_qwen_vl(tmp_path, "2"), mm_processor_kwargs=limits) as (_, url):
+        large, clip = image(data_url(image_bytes(card(112, 112)))), video(counter_clip(30))
+        for part, options, status in (
+            (large, {"max_pixels": 28 * 56}, 200),
+            (large, {"max_pixels": 112 * 112}, 400),
+            (large, {"do_resize": False}, 400),
+            (clip, {"fps": 1}, 200),
+            (clip, {"do_sample_frames": False}, 400),
+        ):
+            response = httpx.post(url + CHAT, json=question(part, mm_processor_kwargs=options, max_tokens=1))
+            assert (response.status_code, "this server allows" in response.text) == (status, status == 400)
 
 
 def test_local_files_are_off_until_a_root_is_named(server, folders):

@@ -1,15 +1,19 @@
 """The media options that an operator sets are also the most that a request may ask for."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from foveal.errors import RequestError
+from foveal.media.image import Image
+from foveal.prompt.frames import FrameChoice
 from foveal.prompt.items import MediaOptions
+from foveal.prompt.layout import PlannedItem
 from foveal.prompt.planner import Planned
+from foveal.prompt.processor import Options, Processor
 
 _COSTLY = ("size", "do_image_splitting", "min_pixels", "max_pixels", "max_slice_nums", "fps", "num_frames")
 
 
-def check_ceilings(planned: Planned, servers: MediaOptions) -> None:
+def check_ceilings(planned: Planned, servers: MediaOptions, processor: Processor) -> None:
     """Looks at each item's resolved options, since a content part can carry some too."""
     for entry in planned.layout.items:
         item = entry.item
@@ -21,6 +25,34 @@ def check_ceilings(planned: Planned, servers: MediaOptions) -> None:
                     f"not {item.options[name]!r:.80}.",
                     name,
                 )
+        _check_outcome(entry, ceilings, processor)
+
+
+def _check_outcome(entry: PlannedItem, ceilings: Options, processor: Processor) -> None:
+    """An option can also get around another's ceiling, as `do_resize` would around `max_pixels`."""
+    item, clip = entry.item, entry.clip
+
+    def under_ceilings(names: Set[str]) -> Options | None:
+        own = {name: value for name, value in ceilings.items() if name in names}
+        rest = {name: value for name, value in item.options.items() if name not in names}
+        return {**rest, **own} if own.keys() & _COSTLY and {**rest, **own} != item.options else None
+
+    if options := under_ceilings(processor.options):
+        if isinstance(item.media, Image):
+            most = processor.plan_image(item.media, options, item.ordinal)
+        else:
+            assert clip
+            most = processor.plan_video(clip, options)
+        if sum(slot.cost for slot in entry.plan.slots) > sum(slot.cost for slot in most.slots):
+            raise RequestError(
+                f"{item.name}: this server allows no resolution above its own.", "mm_processor_kwargs"
+            )
+    if clip and clip.video.is_encoded and (options := under_ceilings({"fps", "do_sample_frames"})):
+        count = len(FrameChoice(clip.video, options, processor).clip().indices)
+        if len(clip.indices) > count:
+            raise RequestError(
+                f"{item.name}: this server allows {count} frames of it.", "mm_processor_kwargs"
+            )
 
 
 def _exceeds(asked: object, ceiling: object) -> bool:

@@ -149,7 +149,7 @@ class Service(BaseLLM):
         return MediaOptions.checked(self.planner.processor, media.mm_processor_kwargs, media.media_io_kwargs)
 
     def _allowed(self, planned: Planned) -> Planned:
-        check_ceilings(planned, self.planner.settings.media_options)
+        check_ceilings(planned, self.planner.settings.media_options, self.planner.processor)
         return planned
 
     def _add_gauges(self) -> None:
