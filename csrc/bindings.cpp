@@ -11,6 +11,7 @@ using namespace foveal;
 using namespace nb::literals;
 
 NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);  // an engine may well outlive the interpreter's last collection
   module.attr("PAGE_TOKENS") = kPageTokens;
   module.attr("BAND_ROWS") = kBand;
 

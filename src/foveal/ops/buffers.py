@@ -5,10 +5,10 @@ import weakref
 from contextlib import suppress
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-_SMALL_BYTES = 1 << 17
+_SMALL_BYTES = 1 << 18
+_ALIGNMENT = 64
 _KEPT_BYTES = 1 << 26
 
 
@@ -25,7 +25,10 @@ class BufferPool:
         while sum(map(len, self._free)) > max(_KEPT_BYTES, 8 * size):
             del self._free[0]
         if size <= _SMALL_BYTES:
-            return torch.empty(rows, width, dtype=torch.float32).numpy()
+            spare = np.empty(size + _ALIGNMENT, np.uint8)
+            return np.ndarray(
+                (rows, width), np.float32, spare, -spare.__array_interface__["data"][0] % _ALIGNMENT
+            )
         fitting = [memory for memory in self._free if size <= len(memory) <= 2 * size]
         if fitting:
             memory = min(reversed(fitting), key=len)

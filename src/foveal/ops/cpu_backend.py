@@ -60,7 +60,8 @@ class _Eager:
         return _native.Program(self._kernels)
 
     def read(self, x: Tensor) -> Array:
-        return (x if x.stride(1) == 1 else x.contiguous()).numpy()
+        rows = x.numpy()
+        return rows if rows.strides[1] == rows.itemsize else np.ascontiguousarray(rows)
 
     def new_rows(self, rows: int, width: int) -> Array:
         return self._pool.take(rows, width)
@@ -171,9 +172,10 @@ class CpuBackend(Backend):
         return heads.key_value * self._kernels.head_page_bytes(heads.dim)
 
     def embed(self, table: _Matrix, ids: Tensor) -> Tensor:
-        output = torch.empty(len(ids), table.inputs, dtype=torch.float32)
-        table.native.read_rows(ids.numpy(), output.numpy())
-        return output
+        indices = ids.numpy()
+        output = np.empty((len(indices), table.inputs), np.float32)
+        table.native.read_rows(indices, output)
+        return torch.from_numpy(output)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         mode = self._mode
@@ -214,9 +216,10 @@ class CpuBackend(Backend):
         return mode.result(output)
 
     def rotation(self, positions: Tensor, table: RotaryTable) -> Tensor:
-        output = torch.empty(positions.shape[1], 2 * len(table.frequencies), dtype=torch.float32)
-        _native.rotation(positions.numpy(), table.frequencies.numpy(), table.axes.numpy(), output.numpy())
-        return output
+        places, frequencies = positions.numpy(), table.frequencies.numpy()
+        output = np.empty((places.shape[1], 2 * len(frequencies)), np.float32)
+        _native.rotation(places, frequencies, table.axes.numpy(), output)
+        return torch.from_numpy(output)
 
     def attention(
         self,

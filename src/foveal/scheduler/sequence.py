@@ -48,6 +48,8 @@ class Sequence:
         known = self.prompt.positions
         if end <= known.shape[1]:
             return known[:, start:end]
+        if end - start == 1:  # a stream's next token
+            return np.full((len(known), 1), start + self._position_shift, np.int64)
         generated = np.arange(max(start, known.shape[1]), end) + self._position_shift
         return np.concatenate([known[:, start:], generated[None].repeat(len(known), axis=0)], axis=1)
 

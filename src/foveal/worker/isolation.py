@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,9 @@ _Member = TypeVar("_Member")
 
 
 def require_finite(values: Tensor, what: str) -> None:
-    if not torch.stack(torch.aminmax(values)).isfinite().all():
+    # Between two passes over the weights all code is cold, and NumPy has much less of it than PyTorch.
+    is_plain = values.is_cpu and values.dtype == torch.float32
+    if not (np.isfinite(values.numpy()) if is_plain else values.isfinite()).all():
         raise ValueError(f"{what} is not finite")
 
 

@@ -27,7 +27,10 @@ class HiddenStates:
 
     def write(self, chunks: Sequence[Chunk], hidden: Tensor) -> None:
         slots = [slot for chunk in chunks for slot in _slots(chunk.pages, chunk.start, chunk.end)]
-        self._rows.index_copy_(0, torch.tensor(slots, device=self._ops.device), hidden)
+        if hidden.is_cpu and hidden.dtype == torch.float32:  # see `require_finite`
+            self._rows.numpy()[slots] = hidden.numpy()
+        else:
+            self._rows.index_copy_(0, torch.tensor(slots, device=self._ops.device), hidden)
 
     def read_out(self, chunk: Chunk, readout: Readout) -> object:
         """`chunk` is the one that ends the prompt."""

@@ -18,7 +18,7 @@ _FIRST_GUESS = 128  # tokens that top_p looks at before it looks at more
 def sample(logits: Tensor, draw: Draw) -> Sample:
     """logits: [vocabulary]."""
     params = draw.sampling.params
-    logits = logits.float()
+    logits = logits if logits.dtype == torch.float32 else logits.float()
     require_finite(logits, "a row of logits")
     scores = _adjusted(logits, draw)
     best = _argmax(scores)
