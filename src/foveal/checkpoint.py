@@ -1,6 +1,7 @@
 """A model's files as published, in a folder or on the Hugging Face hub."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -11,10 +12,20 @@ import huggingface_hub
 from tqdm.auto import tqdm
 
 from foveal.errors import CheckpointError
+from foveal.notices import notice_once
 
 Json: TypeAlias = Mapping[str, Any]
 
 _Content = TypeVar("_Content")
+# Fields of a decoder that a config may leave out.
+_TEXT_FIELDS = (
+    "max_position_embeddings",
+    "partial_rotary_factor",
+    "rope_parameters",
+    "rope_scaling",
+    "rope_theta",
+    "use_sliding_window",
+)
 _SETTINGS = ["*.json", "*.jinja"]
 _WEIGHTS, _WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -25,7 +36,7 @@ class Checkpoint:
         self.name = name
         self._revision = revision
         self._overrides = overrides or {}
-        local = Path(name).expanduser()
+        local = Path(os.path.expanduser(name))  # noqa: PTH111 - Path fails on an unknown user
         self._is_local = local.is_dir()
         if self._is_local and revision is not None:
             raise CheckpointError(f"revision={revision!r} applies to a hub model, but {name} is a folder.")
@@ -35,7 +46,7 @@ class Checkpoint:
     def config(self) -> Json:
         if not (self.folder / "config.json").is_file():
             raise CheckpointError(f"{self.name} has no config.json.")
-        return _merged(self.json("config.json"), self._overrides)
+        return _overridden(self.json("config.json"), self._overrides)
 
     def json(self, file: str) -> Json:
         """Empty if there is no such file."""
@@ -107,6 +118,19 @@ def _hub_errors(what: str) -> Iterator[None]:
         yield
     except Exception as error:  # the hub's client raises several libraries' errors
         raise CheckpointError(f"{what}: {' '.join(str(error).split())[:300]}") from error
+
+
+def _overridden(config: Json, overrides: Json) -> Json:
+    """A decoder's field takes effect wherever this config's layout keeps it."""
+    text = config.get("text_config") or config
+    for key in overrides.keys() - {*config, *text, *_TEXT_FIELDS}:
+        notice_once(f"hf_overrides: config.json has no {key!r}, so it may have no effect.")
+    own: Json = {key: value for key, value in overrides.items() if key in (*text, *_TEXT_FIELDS)}
+    if "rope_theta" in own and text.get("rope_parameters"):
+        own = _merged({"rope_parameters": {"rope_theta": own["rope_theta"]}}, own)
+    if text is not config:
+        own = {"text_config": {key: own[key] for key in own if key not in ("architectures", "model_type")}}
+    return _merged(_merged(config, own), overrides)
 
 
 def _merged(base: Json, overrides: Json) -> Json:

@@ -27,7 +27,11 @@ class StructuredOutputsParams:
         self._source()
 
     def _source(self) -> tuple[Literal["json", "regex", "choice", "grammar"], str]:
-        given = [field.name for field in fields(self) if getattr(self, field.name) not in (None, False)]
+        given = [
+            field.name
+            for field in fields(self)
+            if not any(getattr(self, field.name) is off for off in (None, False))
+        ]
         if len(given) != 1:
             checks.refuse(
                 "structured_outputs", "exactly one of json, json_object, regex, choice, grammar", given

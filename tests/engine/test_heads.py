@@ -101,7 +101,8 @@ def test_a_head_sees_states_ids_media_and_the_output_embedding(tiny_smolvlm):
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [(lambda: 1 / 0, "raised ZeroDivisionError"), (list, "gave a list")]
+    ("fault", "message"),
+    [(lambda: 1 / 0, "raised ZeroDivisionError"), (sys.exit, "raised SystemExit"), (list, "gave a list")],
 )
 def test_a_failing_head_costs_only_its_own_request(tiny_llama, fault, message):
     def picky(prompt):

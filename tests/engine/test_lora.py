@@ -147,6 +147,13 @@ def test_hidden_states_and_prompt_logprobs_follow_the_adapter(tiny_smolvlm, tmp_
     )
 
 
+def test_an_adapter_that_was_trained_beneath_the_language_head(tiny_llama, tmp_path):
+    adapted = save_adapter(transformers.AutoModel.from_pretrained(tiny_llama), tmp_path, ["v_proj"])
+    [output] = LLM(tiny_llama, dtype="float32").embed("A river", lora_request=request_for(tmp_path))
+    last = adapted(input_ids=torch.tensor([output.prompt_token_ids])).last_hidden_state[0, -1]
+    assert output.outputs.embedding == pytest.approx((last / last.norm()).tolist(), abs=1e-5)
+
+
 Q = "base_model.model.model.text_model.layers.0.self_attn.q_proj"
 
 
@@ -171,6 +178,7 @@ Q = "base_model.model.model.text_model.layers.0.self_attn.q_proj"
         ({f"{Q}.lora_B.weight": torch.full((48, 4), torch.nan)}, {}, {}, "not finite"),
         ({}, {"use_dora": True}, {}, "use_dora"),
         ({}, {"init_lora_weights": "pissa"}, {}, "changes the base model"),
+        ({}, {"init_lora_weights": "lora_ga"}, {}, "changes the base model"),
         ({}, {"peft_type": "IA3"}, {}, "IA3"),
         ({}, {"r": 0}, {}, "misstates"),
         ({}, {}, {"max_lora_rank": 2}, "max_lora_rank is 2"),

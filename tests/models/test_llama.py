@@ -114,6 +114,30 @@ def test_what_a_config_asks_for_is_done_or_refused(tiny_llama, overrides, messag
         LLM(tiny_llama, hf_overrides=overrides)
 
 
+@pytest.mark.parametrize("fixture", ["tiny_llama", "tiny_smolvlm"])
+def test_overrides_reach_the_decoder_in_any_layout(request, fixture, caplog):
+    folder = request.getfixturevalue(fixture)
+    assert not torch.equal(logits_of(folder, hf_overrides={"rope_theta": 7.0})[1], logits_of(folder)[1])
+    assert LLM(folder, max_model_len=2048, hf_overrides={"max_position_embeddings": 4096, "colour": 1})
+    assert "has no 'colour'" in caplog.text
+    with pytest.raises(CheckpointError, match="yarn"):
+        LLM(folder, hf_overrides={"rope_scaling": {"rope_type": "yarn"}})
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("modules.json", '["x"]'),
+        ("model.safetensors.index.json", '{"weight_map": []}'),
+        ("generation_config.json", '{"eos_token_id": "x"}'),
+    ],
+)
+def test_a_field_of_the_wrong_kind_is_the_checkpoints_fault(folder, name, content):
+    (folder / name).write_text(content)
+    with pytest.raises(CheckpointError, match="misstates a field"):
+        LLM(folder)
+
+
 def test_a_model_that_cannot_fit_is_refused_before_loading(tiny_llama, monkeypatch):
     monkeypatch.setattr("foveal.worker.loading.available_bytes", lambda *_: 1000)
     with pytest.raises(ConfigError, match="are free"):

@@ -12,7 +12,7 @@ def save_adapter(model, folder, targets, *, seed=0, **settings):
         for name, weight in adapted.named_parameters():
             if "lora_" in name and weight.ndim > 1:
                 weight.copy_(torch.randn(weight.shape, generator=generator) * 0.5 / weight[0].numel() ** 0.5)
-    adapted.save_pretrained(folder, save_embedding_layers=False)
+    adapted.save_pretrained(folder)
     return adapted.eval().requires_grad_(False)
 
 

@@ -19,8 +19,8 @@ _SETTINGS, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
 class AdapterStore:
     """Keeps the latest `max_loras` in memory. Safe to call from several threads."""
 
-    def __init__(self, config: EngineConfig, sites: Sites) -> None:
-        self._config, self._sites = config, sites
+    def __init__(self, config: EngineConfig, sites: Sites, base: Checkpoint) -> None:
+        self._config, self._sites, self._base = config, sites, base
         self._kept: OrderedDict[str, tuple[Checkpoint, object, Adapter]] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -45,7 +45,7 @@ class AdapterStore:
         now = list(map(_stamp, files))
         if adapter is None or stamp != now:
             rank = min(MAX_RANK, self._config.max_lora_rank or MAX_RANK)
-            adapter = read_adapter(source.json(_SETTINGS), files[1], self._sites, rank)
+            adapter = read_adapter(source.json(_SETTINGS), files[1], self._sites, rank, self._base)
         if adapter.tower_digest and not self._config.enable_tower_connector_lora:
             raise CheckpointError(
                 "it updates the tower or the connector, and enable_tower_connector_lora is false"

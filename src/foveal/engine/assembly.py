@@ -119,7 +119,7 @@ def assemble(config: EngineConfig, *, any_local_file: bool, family: Family | Non
         max_length=capacity.max_length,
         default_params=default_params,
         pooler=Pooler(pooler_config, pooling, worker.head_names, worker.width),
-        adapters=AdapterStore(config, worker.sites),
+        adapters=AdapterStore(config, worker.sites, checkpoint),
         encoder=worker.runner.encoder,
         missing_head=worker.missing_head,
     )

@@ -6,7 +6,7 @@ from typing import Any
 from foveal.config import EngineConfig
 from foveal.engine.assembly import Engine, assemble
 from foveal.engine.public_tokenizer import PublicTokenizer
-from foveal.errors import EngineError
+from foveal.errors import CheckpointError, EngineError
 from foveal.sampling_params import SamplingParams
 
 
@@ -15,7 +15,12 @@ class BaseLLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         config = EngineConfig.from_options(model, options)
-        self._parts: Engine | None = assemble(config, any_local_file=self._reads_any_local_file)
+        try:
+            self._parts: Engine | None = assemble(config, any_local_file=self._reads_any_local_file)
+        except (AttributeError, KeyError, TypeError) as error:  # what a field of the wrong kind leads to
+            raise CheckpointError(
+                f"A settings file of {config.model} lacks or misstates a field: {error!r}"
+            ) from error
 
     @property
     def _engine(self) -> Engine:

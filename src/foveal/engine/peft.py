@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load
 from torch import Tensor
 
-from foveal.checkpoint import Json
+from foveal.checkpoint import Checkpoint, Json
 from foveal.errors import CheckpointError
 from foveal.layers.weights import Site, Sites
 from foveal.lora import Adapter
@@ -29,10 +29,11 @@ _REFUSED_SETTINGS = (
     "alora_invocation_tokens",
     "target_parameters",
 )
-_INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq")
+# Other initialisations, such as PiSSA, move part of the base weights into the adapter.
+_INITS_THAT_KEEP_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
-def read_adapter(settings: Json, file: Path, sites: Sites, max_rank: int) -> Adapter:
+def read_adapter(settings: Json, file: Path, sites: Sites, max_rank: int, base: Checkpoint) -> Adapter:
     _check(settings)
     try:
         tensors = load(file.read_bytes())  # not mapped, as the file may be replaced
@@ -43,7 +44,7 @@ def read_adapter(settings: Json, file: Path, sites: Sites, max_rank: int) -> Ada
     for name, tensor in tensors.items():
         if (match := _FACTOR.fullmatch(name)) and sites.find(match[1]):
             factors[match[1]][match[2]] = tensor
-        else:
+        elif not _repeats_the_base(name, tensor, base, sites):
             left.append(name)
     if left or not factors:
         more = f" and {len(left) - 5} more" if left[5:] else ""
@@ -61,13 +62,28 @@ def read_adapter(settings: Json, file: Path, sites: Sites, max_rank: int) -> Ada
     return Adapter(_digest(updates), _digest(in_tower) if in_tower else b"", updates)
 
 
+def _repeats_the_base(name: str, tensor: Tensor, base: Checkpoint, sites: Sites) -> bool:
+    """Beside an adapter of the output head, PEFT saves the unchanged embeddings too."""
+    name = sites.canonical(name.removeprefix("base_model.model.").replace(".base_layer.", "."))
+    paths: dict[str, tuple[Path, str]] = {}
+    for path in base.weight_files():
+        with safe_open(path, "pt") as file:
+            paths |= {sites.canonical(stored): (path, stored) for stored in file.keys()}  # noqa: SIM118
+    if name.endswith("lm_head.weight") and name not in paths:  # it is tied
+        name = next((other for other in paths if other.endswith("embed_tokens.weight")), name)
+    if name not in paths:
+        return False
+    with safe_open(paths[name][0], "pt") as file:
+        return torch.equal(file.get_tensor(paths[name][1]).to(tensor.dtype), tensor)
+
+
 def _check(settings: Json) -> None:
     if settings.get("peft_type") != "LORA":
         raise CheckpointError(f"peft_type={settings.get('peft_type')!r} is not supported (supported: LORA)")
     for name in _REFUSED_SETTINGS:
         if settings.get(name):
             raise CheckpointError(f"{name} is not supported")
-    if str(init := settings.get("init_lora_weights")).lower().startswith(_INITS_THAT_CHANGE_THE_BASE):
+    if (init := settings.get("init_lora_weights")) not in _INITS_THAT_KEEP_THE_BASE:
         raise CheckpointError(
             f"init_lora_weights={init!r} changes the base model; convert it to plain LoRA with PEFT"
         )

@@ -45,6 +45,9 @@ def published_pooling(checkpoint: Checkpoint) -> Published:
     ]
     mode = named if isinstance(named, str) else " and ".join(named)
     others = [f"the module {kind}" for kind in paths if kind not in ("Transformer", "Pooling", "Normalize")]
+    if prompt := checkpoint.json("config_sentence_transformers.json").get("default_prompt_name"):
+        applied = "leaving out" if settings.get("include_prompt") is False else "adding"
+        others += [f"{applied} the default prompt {prompt!r}"]
     others += [] if mode in _MODES else [f"the pooling mode {mode}"]
     return Published(
         _MODES.get(mode, "LAST"), "Normalize" in paths or not modules, " and ".join(others) or None

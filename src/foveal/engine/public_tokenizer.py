@@ -27,18 +27,15 @@ class PublicTokenizer:
         )
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
-        ids = list(map(int, token_ids)) if isinstance(token_ids, Iterable) else [token_ids]
-        return self._tokenizer.decode(
-            checks.token_ids("token_ids", ids, 2**31), skip_control=skip_special_tokens
-        )
+        return self._tokenizer.decode(_checked_ids(token_ids), skip_control=skip_special_tokens)
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> int | list[int | None] | None:
         id_of = self._tokenizer.id_of
         return id_of(tokens) if isinstance(tokens, str) else [id_of(token) for token in tokens]
 
     def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> str | list[str | None] | None:
-        token_of = self._tokenizer.token_of
-        return [token_of(token_id) for token_id in ids] if isinstance(ids, Iterable) else token_of(ids)
+        tokens = [self._tokenizer.token_of(token_id) for token_id in _checked_ids(ids)]
+        return tokens if isinstance(ids, Iterable) and getattr(ids, "shape", None) != () else tokens[0]
 
     def apply_chat_template(
         self,
@@ -57,3 +54,9 @@ class PublicTokenizer:
         )
         text, _ = self._planner.render(conversation, options)
         return self._tokenizer.encode(text) if tokenize else unescape(text)
+
+
+def _checked_ids(ids: Any) -> list[int]:
+    """From one id or many, in a list, an array or a tensor."""
+    plain = ids.tolist() if hasattr(ids, "tolist") else ids
+    return checks.token_ids("token_ids", list(plain) if isinstance(plain, Iterable) else [plain], 2**31)

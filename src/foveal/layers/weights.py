@@ -45,7 +45,12 @@ class Sites:
     of_decoder: set[int] = field(default_factory=set)
 
     def find(self, module: str) -> Site | None:
-        return self.by_name.get(_renamed(module + ".", self.renames)[:-1])
+        # An adapter that was trained beneath the language head lacks the prefix.
+        names = (self.canonical(f"{prefix}{module}.")[:-1] for prefix in ("", "model."))
+        return next((self.by_name[name] for name in names if name in self.by_name), None)
+
+    def canonical(self, name: str) -> str:
+        return _renamed(name, self.renames)
 
 
 class Weights:

@@ -1,8 +1,10 @@
 """Images that come already encoded. Their size stands in for their pixels when the prompt is planned."""
 
 import io
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -41,9 +43,9 @@ class EmbeddedImage(Image):
         self.has_size = _SIZE in given or _GRID in given
         self.width, self.height = _NOMINAL_SIZE
         if _SIZE in given:
-            self.width, self.height = _integers(_SIZE, given[_SIZE], 2, limits)
+            self.width, self.height = _integers(_SIZE, given[_SIZE], 2)
         elif _GRID in given:
-            frames, rows, columns = _integers(_GRID, given[_GRID], 3, limits)
+            frames, rows, columns = _integers(_GRID, given[_GRID], 3)
             if frames != 1 or patch_size is None:
                 raise MediaError(
                     f"{_GRID} must be [1, rows, columns], for a model that has such a grid", _GRID
@@ -67,15 +69,14 @@ class EmbeddedImage(Image):
 def precomputed_images(value: Any, row_width: int) -> Iterator[Precomputed] | None:
     """Reads vLLM's forms of `multi_modal_data["image"]`, in which one value may hold several images."""
     if isinstance(value, Mapping):
-        grids = value.get(_GRID)
-        if grids is None or np.ndim(grids) != 2 or len(grids) == 1:
+        given: Any = value.get(_GRID)
+        grids = given.tolist() if hasattr(given, "tolist") else given
+        if not isinstance(grids, list | tuple) or len(grids) < 2 or not isinstance(grids[0], list | tuple):
             return iter([Precomputed(value)])
         # All the images' rows are joined, and each has them in proportion to its patches.
-        patches, rows = (
-            np.cumsum([0, *(np.prod(grid) for grid in np.asarray(grids))]),
-            _rows(value.get(_ROWS), row_width),
-        )
-        bounds = patches * len(rows) // max(1, patches[-1])
+        sizes = [math.prod(_integers(_GRID, grid, 3)) for grid in grids]
+        rows = _rows(value.get(_ROWS), row_width)
+        bounds = [patches * len(rows) // sum(sizes) for patches in accumulate(sizes, initial=0)]
         return (
             Precomputed({**value, _ROWS: rows[bounds[i] : bounds[i + 1]], _GRID: grid})
             for i, grid in enumerate(grids)
@@ -121,9 +122,9 @@ def _rows(value: object, width: int) -> NDArray[np.float32]:
     return rows
 
 
-def _integers(name: str, value: Any, count: int, limits: MediaLimits) -> list[int]:
+def _integers(name: str, value: Any, count: int) -> list[int]:
     entries = checks.items(name, value.flatten().tolist() if hasattr(value, "flatten") else value)
     entries = entries[0] if len(entries) == 1 and isinstance(entries[0], list | tuple) else entries
     if len(entries) != count:
         checks.refuse(name, f"{count} integers", entries)
-    return [checks.integer(name, entry, 1, int(limits.max_pixels)) for entry in entries]
+    return [checks.integer(name, entry, 1, 2**31) for entry in entries]

@@ -91,7 +91,16 @@ class FrameChoice:
             indices = self._video.frames_at([index / timeline.fps for index in indices])
         if self._processor.frames_per_unit == 1:  # in pairs, a repeat keeps the rest in step with the clock
             indices = sorted(set(indices))
-        return self._clip(indices, len(indices) / timeline.frames * timeline.fps)
+        clip = self._clip(indices, len(indices) / timeline.frames * timeline.fps)
+        if (
+            self._fps is not None
+            and ceiling is None
+            and count < min(int(timeline.duration * self._fps), timeline.frames) - 1
+        ):
+            return replace(
+                clip, notes=(f"the model's rule takes at most {count} frames, fewer than fps asks for",)
+            )
+        return clip
 
     def _window(self, ceiling: int | None) -> Clip:
         """Frames and units lie on a grid of the video's own clock, so that windows share units."""

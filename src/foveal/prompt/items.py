@@ -71,6 +71,22 @@ class MediaOptions:
         return {name: value for name, value in options.items() if value is not None}
 
 
+def layered(*layers: Options) -> dict[str, Any]:
+    """From the engine's options to a part's. Each layer overrules what would contradict it."""
+    options: dict[str, Any] = {}
+    for layer in layers:
+        overruled = {"min_pixels", "max_pixels"} if "size" in layer else set()
+        bounds: list[Any] = [{**options, **layer}.get(name) for name in ("min_pixels", "max_pixels")]
+        if all(isinstance(bound, int | float) for bound in bounds) and bounds[0] > bounds[1]:
+            overruled |= {"min_pixels", "max_pixels"}
+        if "num_frames" in layer:
+            overruled |= {"fps", "do_sample_frames"}
+        if layer.get("do_sample_frames") is False:
+            overruled |= {"fps", "num_frames"}
+        options = {name: value for name, value in options.items() if name not in overruled} | dict(layer)
+    return options
+
+
 def option_names(processor: Processor) -> frozenset[str]:
     return processor.options | (FRAME_OPTIONS if "video" in processor.markers else frozenset())
 
@@ -81,7 +97,15 @@ def attachments_of(multi_modal_data: object, unit_width: int) -> list[Attachment
     images = [] if images is None else images if _is_list_of(images, dimensions=3) else [images]
     images = [image for given in images for image in precomputed_images(given, unit_width) or [given]]
     videos = [] if videos is None else videos if _is_list_of_videos(videos) else [videos]
-    return [*(Attachment("image", x) for x in images), *(Attachment("video", x) for x in videos)]
+    return [*(Attachment("image", x) for x in images), *map(_video_attachment, videos)]
+
+
+def _video_attachment(source: object) -> Attachment:
+    """vLLM's scripts may put `do_sample_frames` into the metadata."""
+    match source:
+        case [frames, {"do_sample_frames": samples, **metadata}]:
+            return Attachment("video", (frames, metadata), {"do_sample_frames": samples})
+    return Attachment("video", source)
 
 
 @contextmanager

@@ -45,7 +45,11 @@ def _message(message: Mapping[str, Any], processor: Processor) -> Message:
     role, content = message.get("role"), message.get("content")
     if role not in _ROLES:
         checks.refuse("role", f"one of {', '.join(_ROLES)}", role)
-    extras = {key: value for key, value in message.items() if key not in ("role", "content") and value}
+    extras = {
+        key: value
+        for key, value in message.items()
+        if key not in ("role", "content") and not _is_blank(value)
+    }
     if "tool_calls" in extras:
         extras["tool_calls"] = [_tool_call(call) for call in checks.items("tool_calls", extras["tool_calls"])]
     if content is None and role == "assistant":
@@ -54,6 +58,10 @@ def _message(message: Mapping[str, Any], processor: Processor) -> Message:
         checks.refuse("content", "a string or a list of parts", content)
     parts = [content] if isinstance(content, str) else content or [""]
     return Message(role, [read_part(part, processor) for part in parts], extras)
+
+
+def _is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str | list | tuple | Mapping) and not value)
 
 
 def _tool_call(call: object) -> Mapping[str, Any]:
@@ -88,7 +96,8 @@ def read_part(given: object, processor: Processor) -> str | Attachment:
     detail = part.pop("detail", None) or "auto"
     if detail not in ("auto", "high", "low"):
         checks.refuse("detail", "auto, high or low", detail)
-    options = checks.mapping(f"the {kind} part", part, option_names(processor))
+    names = option_names(processor) if _MODALITY_OF[kind] == "video" else processor.options
+    options = checks.mapping(f"the {kind} part", part, names)
     return Attachment(
         _MODALITY_OF[kind], source, {**(processor.low_detail if detail == "low" else {}), **options}
     )

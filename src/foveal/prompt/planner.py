@@ -20,7 +20,7 @@ from foveal.notices import notice_once
 from foveal.outputs import MediaReport
 from foveal.prompt.embeddings import EmbeddedImage, Precomputed
 from foveal.prompt.escapes import escape_marks
-from foveal.prompt.items import BACKGROUND, Attachment, Item, MediaOptions, attachments_of, naming
+from foveal.prompt.items import BACKGROUND, Attachment, Item, MediaOptions, attachments_of, layered, naming
 from foveal.prompt.layout import Fitter, Layout, PlannedItem, Room
 from foveal.prompt.memo import UnitMemo
 from foveal.prompt.messages import read_messages, read_part
@@ -143,8 +143,9 @@ class Planner:
             ids = checks.token_ids("prompt_token_ids", fields["prompt_token_ids"], self._settings.vocab_size)
             outline = Outline.of_ids(ids, self.processor, self.tokenizer)
         else:
+            given = fields.get("prompt")
             alone = "".join(self.processor.chat_marker(attachment.modality) for attachment in attachments)
-            text = escape_marks(checks.text("prompt", fields.get("prompt") or alone or fields.get("prompt")))
+            text = escape_marks(checks.text("prompt", alone if given is None and alone else given) or alone)
             outline = Outline.of_text(text, self.processor, add_special_tokens=True)
         outline.check_holes([attachment.modality for attachment in attachments], self.processor)
         own = MediaOptions.checked(
@@ -167,7 +168,10 @@ class Planner:
         positions = self.processor.positions(len(layout.token_ids), layout.placed)
         prompt = Prompt(tuple(layout.token_ids), positions, tuple(spans), planned.salt, planned.adapter)
         return Prepared(
-            prompt, layout.outline.text, list(map(self._report, layout.items, layout.placed)), planned.readout
+            prompt,
+            layout.outline.text,
+            tuple(map(self._report, layout.items, layout.placed)),
+            planned.readout,
         )
 
     def _check_counts(self, attachments: Sequence[Attachment]) -> None:
@@ -187,19 +191,21 @@ class Planner:
         room: Room,
         salt: object,
     ) -> Planned:
+        checks.boolean("drop_oldest_media", room.drop_oldest_media)
         salt_bytes = b"" if salt is None else checks.text("cache_salt", salt).encode()
         items: list[Item] = []
         for index, modality in enumerate(outline.holes):
             of_its_kind = [attachment for attachment in attachments if attachment.modality == modality]
             ordinal = outline.holes[:index].count(modality)
-            options: dict[str, Any] = {}
-            for layer in (self._settings.media_options, *media):
-                options |= layer.for_item(modality, ordinal, len(of_its_kind))
-            options |= of_its_kind[ordinal].options
+            wider = (
+                layer.for_item(modality, ordinal, len(of_its_kind))
+                for layer in (self._settings.media_options, *media)
+            )
+            options = layered(*wider, of_its_kind[ordinal].options)
             with naming(f"{modality} {ordinal + 1}"):
                 opened = self._open(of_its_kind[ordinal], options)
             if isinstance(opened, EmbeddedImage) and not opened.has_size:
-                options |= self.processor.low_detail
+                options = layered(options, self.processor.low_detail)
             items.append(Item(modality, ordinal, opened, options))
         layout = self._fitter.lay_out(outline, items, room)
         if max(layout.token_ids) >= self._settings.vocab_size:

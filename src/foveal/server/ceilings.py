@@ -19,7 +19,7 @@ def check_ceilings(planned: Planned, servers: MediaOptions, processor: Processor
         item = entry.item
         ceilings = {**servers.io.get(item.modality, {}), **servers.processor}
         for name in _COSTLY:
-            if _exceeds(item.options.get(name), ceilings.get(name)):
+            if name in item.options and _exceeds(item.options[name], ceilings.get(name)):
                 raise RequestError(
                     f"{item.name}: this server allows {name} up to {ceilings[name]!r}, "
                     f"not {item.options[name]!r:.80}.",
@@ -47,7 +47,8 @@ def _check_outcome(entry: PlannedItem, ceilings: Options, processor: Processor) 
             raise RequestError(
                 f"{item.name}: this server allows no resolution above its own.", "mm_processor_kwargs"
             )
-    if clip and clip.video.is_encoded and (options := under_ceilings({"fps", "do_sample_frames"})):
+    is_bounded = clip and (clip.video.is_encoded or "num_frames" in ceilings)  # else they came chosen
+    if clip and is_bounded and (options := under_ceilings({"fps", "num_frames", "do_sample_frames"})):
         count = len(FrameChoice(clip.video, options, processor).clip().indices)
         if len(clip.indices) > count:
             raise RequestError(

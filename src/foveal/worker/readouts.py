@@ -67,7 +67,7 @@ class HiddenStates:
             output = self._heads[call.name](
                 HeadInput(states.float(), token_ids, call.media, output_embeddings)
             )
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise RuntimeError(f"the head {call.name!r} raised {error!r}") from error
         if not isinstance(output, Tensor):
             raise TypeError(f"the head {call.name!r} gave a {type(output).__name__}, not a tensor")
