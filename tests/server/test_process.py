@@ -2,7 +2,6 @@
 
 import json
 import socket
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -12,16 +11,9 @@ import pytest
 
 from tests.server.client import CHAT, Client, data_url, image, joined, picture, question, said
 from tests.support.media_fixtures import card, image_bytes
-from tests.support.server import COMMAND, server_process, serving, wait_until
+from tests.support.server import failure, server_process, serving, wait_until
 
 REAL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-
-
-def failure(*arguments):
-    result = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120)
-    assert result.returncode != 0
-    (line,) = result.stderr.splitlines()
-    return line
 
 
 def test_a_port_in_use_is_refused_before_the_model_is_looked_for(tmp_path):

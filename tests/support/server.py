@@ -24,6 +24,14 @@ def wait_until(condition, seconds=60):
     return value
 
 
+def failure(*arguments):
+    """The one line of a `foveal serve` that does not start."""
+    result = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120)
+    assert result.returncode != 0
+    (line,) = result.stderr.splitlines()
+    return line
+
+
 @contextmanager
 def server_process(model, *flags):
     """Yields the process and its base URL. A `--port` among the flags replaces the free one."""

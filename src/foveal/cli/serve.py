@@ -54,6 +54,8 @@ _POSITIVE = click.IntRange(min=1)
 @click.option(
     "--allow-runtime-lora-updating", is_flag=True, help="Let requests load and unload LoRA adapters."
 )
+@click.option("--data-parallel-size", default=1, type=_POSITIVE, help="Replicas of the model, on Ray Serve.")
+@click.option("--ray-address", help="Run the replicas on this Ray cluster, and not on a local one.")
 @click.option("--enable-auto-tool-choice", is_flag=True, hidden=True)
 @click.option("--tool-call-parser", type=click.Choice(["hermes"]), hidden=True)
 @engine_flags
@@ -69,6 +71,8 @@ def serve(
     trust_request_chat_template: bool,
     adapter_paths: dict[str, str],
     allow_runtime_lora_updating: bool,
+    data_parallel_size: int,
+    ray_address: str | None,
     enable_auto_tool_choice: bool,
     tool_call_parser: str | None,
     **options: Any,
@@ -89,6 +93,11 @@ def serve(
         allow_runtime_lora_updating=allow_runtime_lora_updating,
     )
     with listen(host, port) as listener:
+        if data_parallel_size > 1 or ray_address is not None:
+            from foveal.cluster.serving import run_replicas
+
+            run_replicas(model, settings, options, listener, data_parallel_size, ray_address)
+            return
         from foveal.server.app import run
         from foveal.server.service import Service
 

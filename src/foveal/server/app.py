@@ -3,6 +3,7 @@
 import gc
 import signal
 import socket
+from collections.abc import Sequence
 from contextlib import closing
 
 import uvicorn
@@ -33,36 +34,53 @@ from foveal.server.wire import Refusal, error_response
 _ROUTE_GROUPS = (chat, completions, responses, pooling, sglang, sglang_encode, tokens, adapters, status, page)
 
 
-def create_server(service: Service) -> uvicorn.Server:
+def guarded_app(keys: Sequence[str], openapi_url: str | None = "/openapi.json") -> FastAPI:
     # FastAPI's docs pages would load scripts from a CDN.
-    app = FastAPI(title="foveal", version=__version__, docs_url=None, redoc_url=None)
+    app = FastAPI(title="foveal", version=__version__, openapi_url=openapi_url, docs_url=None, redoc_url=None)
+    for kind in (HTTPException, Refusal):
+        app.add_exception_handler(kind, _refuse)
+    if keys:
+        app.add_middleware(KeyGuard, keys=keys)
+    return app
+
+
+def create_app(service: Service) -> FastAPI:
+    app = guarded_app(service.settings.api_keys)
     app.state.service = service
     for group in _ROUTE_GROUPS:
         app.include_router(group.router)
-    for kind in (HTTPException, Refusal):
-        app.add_exception_handler(kind, _refuse)
-    if service.settings.api_keys:
-        app.add_middleware(KeyGuard, keys=service.settings.api_keys)
     _, schemas = models_json_schema(
         [(body, "validation") for body in BODIES], ref_template="#/components/schemas/{model}"
     )
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+    return app
+
+
+def server_of(app: FastAPI) -> uvicorn.Server:
     config = uvicorn.Config(
         app, lifespan="off", ws="none", log_level="warning", access_log=False, server_header=False
     )
     return uvicorn.Server(config)
 
 
+def create_server(service: Service) -> uvicorn.Server:
+    return server_of(create_app(service))
+
+
 def run(service: Service, listener: socket.socket) -> None:
-    """On SIGTERM or Ctrl-C it takes no new connections, and returns when the last request has its answer."""
     with closing(service):
         server = create_server(service)
-        # uvicorn raises the signal again once it has drained, which by default would look like a kill.
-        for stop in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(stop, server.handle_exit)
-        gc.freeze()  # or each full collection would walk all of PyTorch while every stream waits
-        logger.info("Serving %s on %s", service.name, url_of(listener))
+        announce(server, service.name, listener)
         server.run([listener])
+
+
+def announce(server: uvicorn.Server, name: str, listener: socket.socket) -> None:
+    """From now on, SIGTERM or Ctrl-C closes the port, and ends `server` once each request has its answer."""
+    # uvicorn raises the signal again once it has drained, which by default would look like a kill.
+    for stop in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(stop, server.handle_exit)
+    gc.freeze()  # or each full collection would walk all of PyTorch while every stream waits
+    logger.info("Serving %s on %s", name, url_of(listener))
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -35,15 +35,7 @@ class Body(Fields):
 
     @classmethod
     def parse(cls, data: bytes | bytearray) -> Self:
-        if sum(map(data.count, (b",", b"[", b"{"))) > _MAX_VALUES:
-            raise Refusal(413, f"The body has more than {_MAX_VALUES:,} JSON values.")
-        try:
-            given = json.loads(data, parse_constant=_refuse_constant)
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"The body is not valid JSON: {error}") from None
-        if not isinstance(given, dict):
-            raise RequestError("The body must be a JSON object.")
-        return _validated(cls, given)
+        return validated(cls, json_object(data))
 
     def field_behind(self, error: RequestError) -> str | None:
         """The field of this body that an error of the engine's is about."""
@@ -118,7 +110,19 @@ def name_in(error: RequestError) -> str:
     return (error.param or "").removeprefix("each of ").split(".")[0]
 
 
-def _validated(kind: type[_Fields], given: Json) -> _Fields:
+def json_object(data: bytes | bytearray, what: str = "The body") -> Json:
+    if sum(map(data.count, (b",", b"[", b"{"))) > _MAX_VALUES:
+        raise Refusal(413, f"{what} has more than {_MAX_VALUES:,} JSON values.")
+    try:
+        given = json.loads(data, parse_constant=_refuse_constant)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{what} is not valid JSON: {error}") from None
+    if not isinstance(given, dict):
+        raise RequestError(f"{what} must be a JSON object.")
+    return given
+
+
+def validated(kind: type[_Fields], given: Json) -> _Fields:
     try:
         return kind.model_validate(given)
     except ValidationError as error:

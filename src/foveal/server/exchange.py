@@ -4,16 +4,18 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from typing import Generic, TypeAlias, TypeVar
+from functools import partial
+from typing import TypeAlias, TypeVar
 
 from fastapi import APIRouter, Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from foveal.engine.intake import Ticket
+from foveal.engine.intake import Intake, Ticket
 from foveal.errors import RequestError
 from foveal.server.bodies import Body
 from foveal.server.service import Service
+from foveal.server.settings import ServerSettings
 from foveal.server.wire import Events, Refusal, describe, error_response, event
 
 PATIENCE_SECONDS = 120.0  # for an upload, and for a client that has stopped reading
@@ -27,6 +29,7 @@ _STREAM_HEADERS = [
 _Body = TypeVar("_Body", bound=Body)
 Reply: TypeAlias = Response | Events
 Handler: TypeAlias = Callable[[Service, Ticket, _Body], Awaitable[Reply]]
+Answer: TypeAlias = Callable[[Ticket, bytearray, Send], Awaitable[None]]
 
 BODIES: list[type[Body]] = []
 """Those of all routes, for the OpenAPI document."""
@@ -37,7 +40,9 @@ def post(router: APIRouter, path: str, body: type[_Body]) -> Callable[[Handler[_
 
     def register(handler: Handler[_Body]) -> Handler[_Body]:
         async def endpoint(request: Request) -> Response:
-            return _Exchange(request, body, handler)
+            service: Service = request.app.state.service
+            answer = partial(_answer, request, body, handler)
+            return Exchange(request, service.settings, service.dispatcher.intake, answer)
 
         content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{body.__name__}"}}}
         router.post(
@@ -52,19 +57,23 @@ def post(router: APIRouter, path: str, body: type[_Body]) -> Callable[[Handler[_
     return register
 
 
-class _Exchange(Response, Generic[_Body]):
-    def __init__(self, request: Request, body: type[_Body], handler: Handler[_Body]) -> None:
+class Exchange(Response):
+    def __init__(self, request: Request, settings: ServerSettings, intake: Intake, answer: Answer) -> None:
         super().__init__()
-        self._request, self._body, self._handler = request, body, handler
-        self._service: Service = request.app.state.service
+        self._request, self._settings, self._intake, self._answer = request, settings, intake, answer
         self._sending_since: float | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def watched_send(message: Message) -> None:
+            self._sending_since = time.monotonic()
+            await send(message)
+            self._sending_since = None
+
         try:
             self._check_headers()
-            with self._service.admit() as ticket:
+            with self._intake.admit(self._settings.max_num_queued_reqs) as ticket:
                 data = await self._upload(ticket)
-                await self._while_connected(self._answer(ticket, data, send), receive)
+                await self._while_connected(self._answer(ticket, data, watched_send), receive)
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -80,7 +89,7 @@ class _Exchange(Response, Generic[_Body]):
         self._check_size(int(headers.get("content-length", 0)))
 
     def _check_size(self, size: int) -> None:
-        if size > (limit := self._service.settings.max_body_bytes):
+        if size > (limit := self._settings.max_body_bytes):
             raise Refusal(413, f"The body exceeds the limit of {limit:,} bytes (max-body-bytes).")
 
     async def _upload(self, ticket: Ticket) -> bytearray:
@@ -115,24 +124,23 @@ class _Exchange(Response, Generic[_Body]):
     def _is_unread(self) -> bool:
         return self._sending_since is not None and time.monotonic() - self._sending_since > PATIENCE_SECONDS
 
-    async def _answer(self, ticket: Ticket, data: bytearray, send: Send) -> None:
-        async def watched_send(message: Message) -> None:
-            self._sending_since = time.monotonic()
-            await send(message)
-            self._sending_since = None
 
-        body = await ticket.run(lambda: self._body.parse(data))
-        data.clear()
-        self._service.check_model(body.model)
-        try:
-            reply = await self._handler(self._service, ticket, body)
-            if isinstance(reply, Response):
-                await reply(self._request.scope, self._request.receive, watched_send)
-            else:
-                await _stream(reply, body, watched_send)
-        except RequestError as error:
-            error.param = body.field_behind(error)
-            raise
+async def _answer(
+    request: Request, kind: type[_Body], handler: Handler[_Body], ticket: Ticket, data: bytearray, send: Send
+) -> None:
+    service: Service = request.app.state.service
+    body = await ticket.run(lambda: kind.parse(data))
+    data.clear()
+    service.check_model(body.model)
+    try:
+        reply = await handler(service, ticket, body)
+        if isinstance(reply, Response):
+            await reply(request.scope, request.receive, send)
+        else:
+            await _stream(reply, body, send)
+    except RequestError as error:
+        error.param = body.field_behind(error)
+        raise
 
 
 async def _stream(events: Events, body: Body, send: Send) -> None:

@@ -66,9 +66,6 @@ class Service(BaseLLM):
         self.dispatcher.close()
         self._parts = None
 
-    def admit(self) -> Ticket:
-        return self.dispatcher.intake.admit(self.settings.max_num_queued_reqs)
-
     def check_model(self, name: str | None) -> None:
         self.adapters.for_model(name)
 

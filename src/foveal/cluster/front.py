@@ -1,0 +1,139 @@
+"""The one HTTP server before all replicas. It takes requests in under the usual limits, and relays them."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
+from starlette.routing import Route
+from starlette.types import Message, Receive, Scope, Send
+
+from foveal.cluster.affinity import Affinity
+from foveal.cluster.replica_link import ReplicaLink, ReplicaLost
+from foveal.cluster.traces import Traces, traces_of
+from foveal.engine.intake import Intake, Ticket
+from foveal.engine.statistics import Statistics
+from foveal.errors import ConfigError
+from foveal.media.limits import MediaLimits
+from foveal.server.app import guarded_app
+from foveal.server.bodies import json_object
+from foveal.server.exchange import Exchange
+from foveal.server.settings import ServerSettings
+from foveal.server.wire import Refusal, describe, event, json_response
+
+_ATTEMPTS = 2  # more would let a request that crashes a replica crash them all
+_SCOPE_KEYS = (
+    "type",
+    "asgi",
+    "http_version",
+    "method",
+    "scheme",
+    "path",
+    "raw_path",
+    "query_string",
+    "server",
+)
+
+
+class Front:
+    def __init__(self, settings: ServerSettings, handles: Sequence[Any]) -> None:
+        self._settings = settings
+        self._affinity = Affinity(len(handles))
+        self._links = [ReplicaLink(i, handle, self._affinity.forget) for i, handle in enumerate(handles)]
+        self._intake = Intake(
+            settings.request_memory_bytes, MediaLimits(), Statistics(settings.model_names[0])
+        )
+
+    @asynccontextmanager
+    async def started(self) -> AsyncIterator[FastAPI]:
+        """Waits until every replica has loaded the model."""
+        watchers = [asyncio.create_task(link.watch()) for link in self._links]
+        try:
+            for link in self._links:
+                await link.has_reported.wait()
+                if link.trouble:
+                    raise ConfigError(f"Replica {link.index} did not start: {link.trouble}")
+                if link.adapters != self._links[0].adapters:
+                    raise ConfigError("The files of --lora-modules differ between the replicas' machines.")
+            app = guarded_app(self._settings.api_keys, openapi_url=None)
+            app.get("/health")(self._health)
+            app.get("/metrics")(self._metrics)
+            app.router.routes.append(Route("/{path:path}", self))
+            yield app
+        finally:
+            for watcher in watchers:
+                watcher.cancel()
+            await asyncio.wait(watchers)
+            self._intake.close()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Answers all other routes."""
+        if scope["method"] != "POST":
+            return await self._relay(scope, b"", Traces(), send)
+
+        async def answer(ticket: Ticket, data: bytearray, send: Send) -> None:
+            traces, body = await ticket.run(lambda: (traces_of(json_object(data)), bytes(data)))
+            data.clear()
+            await self._relay(scope, body, traces, send)
+
+        return await Exchange(Request(scope, receive), self._settings, self._intake, answer)(
+            scope, receive, send
+        )
+
+    async def _relay(self, scope: Scope, body: bytes, traces: Traces, send: Send) -> None:
+        """A request whose replica is lost goes to another, unless the client has part of the answer."""
+        headers = [(name, value) for name, value in scope["headers"] if name != b"authorization"]
+        portable = {key: scope[key] for key in _SCOPE_KEYS} | {"headers": headers}
+        sent: Message | None = None
+
+        async def noting_send(message: Message) -> None:
+            nonlocal sent
+            sent = message
+            await send(message)
+
+        failure, tried = Refusal(503, "No replica is ready; /health has the causes."), set[int]()
+        while not sent and len(tried) < _ATTEMPTS and (ready := sorted(set(self._ready()) - tried)):
+            with self._affinity.assigned(traces, ready) as index, suppress(ReplicaLost):
+                return await self._links[index].relay(portable, body, noting_send)
+            tried.add(index)
+            failure = Refusal(503, f"Replica {index} was lost while it had this request. Send it again.")
+        if not sent:
+            raise failure
+        if sent.get("more_body"):
+            await send({"type": "http.response.body", "body": event({"error": describe(failure)})})
+        return None
+
+    def _ready(self) -> list[int]:
+        return [link.index for link in self._links if not link.trouble]
+
+    async def _health(self) -> Response:
+        """200 while any replica can serve, so that a load balancer keeps sending."""
+        if not self._ready():
+            raise Refusal(503, " ".join(f"Replica {link.index}: {link.trouble}" for link in self._links))
+        replicas = [{"ready": not link.trouble, "trouble": link.trouble} for link in self._links]
+        return json_response({"replicas": replicas})
+
+    async def _metrics(self) -> Response:
+        reports = await asyncio.gather(*(link.metrics() for link in self._links))
+        text = generate_latest(_Merged(self._settings.model_names[0], reports))
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+class _Merged:
+    """Each replica keeps its own series, since a sum would seem to run backwards when one restarts."""
+
+    def __init__(self, model_name: str, reports: Sequence[Sequence[Metric]]) -> None:
+        self._model_name, self._reports = model_name, reports
+
+    def collect(self) -> Iterable[Metric]:
+        ready = Metric("foveal:replica_ready", "1 while the replica serves.", "gauge")
+        families = {ready.name: ready}
+        for index, report in enumerate(self._reports):
+            label = {"replica": str(index)}
+            ready.add_sample(ready.name, {"model_name": self._model_name, **label}, bool(report))
+            for own in report:
+                family = families.setdefault(own.name, Metric(own.name, own.documentation, own.type))
+                family.samples += [sample._replace(labels=sample.labels | label) for sample in own.samples]
+        return families.values()

@@ -1,0 +1,134 @@
+"""One whole server without a port, which Ray Serve keeps alive in a process of its own."""
+
+import asyncio
+import gc
+import logging
+from collections import deque
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from prometheus_client import Metric
+from starlette.types import Message, Scope
+
+from foveal.errors import EngineError, FovealError
+from foveal.notices import logger
+from foveal.server.app import create_app
+from foveal.server.service import Service
+from foveal.server.settings import ServerSettings
+
+_BEAT_SECONDS = 1.0
+_UNSENT_LOG_LINES = 256
+
+
+@dataclass(frozen=True)
+class ReplicaSetup:
+    model: str
+    settings: ServerSettings
+    options: Mapping[str, Any]
+    threads: int
+
+
+class Beat(NamedTuple):
+    trouble: str | None
+    adapters: Mapping[str, bytes]  # the digest of each
+    log: list[str]
+
+
+class Replica:
+    def __init__(self, setup: ReplicaSetup) -> None:
+        _bind_serve_to_this_node()
+        self._setup = setup
+        self._loaded: Service | None = None
+        self._loading = asyncio.Lock()
+        self._log = _KeptLog()
+        logger.addHandler(self._log)
+
+    async def beats(self) -> AsyncIterator[Beat]:
+        """Loads the model here, since Serve would bury a constructor's error in a report of its own."""
+        try:
+            async with self._loading:
+                if self._loaded is None:
+                    await asyncio.to_thread(self._load)
+        except (FovealError, OSError) as error:
+            yield Beat(str(error), {}, self._log.take())
+            return
+        service = self._service
+        digests = {name: service.adapters.named(name, "model").digest for name in service.adapters.names}
+        while True:
+            yield Beat(service.dispatcher.loop_thread.trouble(), digests, self._log.take())
+            await asyncio.sleep(_BEAT_SECONDS)
+
+    async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
+        """The ASGI messages of a reply, as many at once as are ready. Cancelling this ends the request."""
+        incoming, outgoing = asyncio.Queue[Message](), asyncio.Queue[Message | None]()
+        incoming.put_nowait({"type": "http.request", "body": body})
+        serving = asyncio.ensure_future(self._app(scope, incoming.get, outgoing.put))
+        serving.add_done_callback(lambda _: outgoing.put_nowait(None))
+        try:
+            ready = []
+            while message := await outgoing.get():
+                ready.append(message)
+                # A status travels with the first of its body, so that a death cannot come between them.
+                if message["type"] == "http.response.body" and (
+                    outgoing.empty() or not message.get("more_body")
+                ):
+                    yield ready
+                    ready = []
+            serving.result()
+        finally:
+            serving.cancel()
+
+    async def metrics(self) -> list[Metric]:
+        return list(self._service.dispatcher.statistics.registry.collect())
+
+    async def check_health(self) -> None:
+        """Serve calls this, and replaces a replica that keeps raising."""
+        if self._loaded and (trouble := self._loaded.dispatcher.loop_thread.trouble()):
+            raise EngineError(trouble)
+
+    @property
+    def _service(self) -> Service:
+        if self._loaded is None:
+            raise EngineError("This replica has not loaded the model.")
+        return self._loaded
+
+    def _load(self) -> None:
+        setup = self._setup
+        torch.set_num_threads(setup.threads)
+        service = Service(setup.model, setup.settings, **setup.options)
+        self._app, self._loaded = create_app(service), service
+        gc.freeze()
+
+
+def _bind_serve_to_this_node() -> None:
+    """Serve is about to open a port that reads pickles, on every interface, and has no option for it.
+
+    The node's address is the one that Ray's other ports use: loopback, for a local Ray.
+    """
+    from ray._common.tls_utils import add_port_to_grpc_server
+    from ray.util import get_node_ip_address
+
+    host = get_node_ip_address()  # type: ignore[no-untyped-call]
+
+    def bind(server: object, _: str) -> object:
+        own = f"[{host}]:0" if ":" in host else f"{host}:0"
+        return add_port_to_grpc_server(server, own)  # type: ignore[no-untyped-call]
+
+    patch("ray.serve._private.replica.add_port_to_grpc_server", bind).start()
+
+
+class _KeptLog(logging.Handler):
+    """For the front to show, since nobody watches a replica's own output."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: deque[str] = deque(maxlen=_UNSENT_LOG_LINES)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.append(self.format(record))
+
+    def take(self) -> list[str]:
+        return [self._lines.popleft() for _ in range(len(self._lines))]

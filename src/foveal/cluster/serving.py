@@ -1,0 +1,142 @@
+"""`foveal serve --data-parallel-size`: puts replicas on Ray Serve, and a front before them."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from foveal.cluster.connection import connected
+from foveal.cluster.replica import Replica, ReplicaSetup
+from foveal.config import EngineConfig
+from foveal.errors import ConfigError
+from foveal.notices import logger
+from foveal.server.app import announce, server_of
+from foveal.server.settings import ServerSettings
+from foveal.worker.cores import usable_cores
+
+_PATH_OPTIONS = ("tokenizer", "chat_template", "allowed_local_media_path")
+_SPARE_CALLS = 256  # beside requests, which the front has already counted
+
+
+def run_replicas(
+    model: str,
+    settings: ServerSettings,
+    options: Mapping[str, Any],
+    listener: socket.socket,
+    replicas: int,
+    address: str | None,
+) -> None:
+    """Ends as a single server does, and then takes the replicas away."""
+    if settings.allow_runtime_lora_updating:
+        raise ConfigError(
+            "--allow-runtime-lora-updating cannot go with --data-parallel-size or --ray-address, "
+            "since a replica that restarts would not have the adapters. Use --lora-modules."
+        )
+    config = EngineConfig.from_options(model, options)
+    with connected(address):
+        resources = _resources(replicas, config)
+        setups = [
+            _setup(model, settings, options, i, max(1, int(resources["num_cpus"]))) for i in range(replicas)
+        ]
+        # Named for the port, so that a restart replaces whatever a killed server left in a cluster.
+        name = f"foveal-{socket.gethostname()}-{listener.getsockname()[1]}"
+        try:
+            with _deployed(name, setups, resources) as handles:
+                asyncio.run(_serve(settings, handles, listener))
+        finally:
+            if address is not None:
+                _stop_idle_serve()
+
+
+def cores_each(machines: Sequence[float], replicas: int) -> float:
+    """The most whole cores that each replica can have within one machine, or else a part of one."""
+    for cores in range(int(max(machines)), 0, -1):
+        if sum(machine // cores for machine in machines) >= replicas:
+            return cores
+    per_core = -(-replicas // max(1, sum(map(int, machines))))
+    return 100 // per_core / 100
+
+
+def _resources(replicas: int, config: EngineConfig) -> dict[str, float]:
+    import ray
+
+    nodes = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    machines = [node["Resources"].get("CPU", 0) for node in nodes]
+    if [node["NodeManagerHostname"] for node in nodes] == [socket.gethostname()]:
+        machines = [min(*machines, usable_cores(), torch.get_num_threads())]
+    if not any(machines):
+        raise ConfigError("This Ray cluster has no CPUs to run replicas on.")
+    if config.device.startswith("cuda:"):
+        raise ConfigError(f"Ray gives each replica a GPU, so --device must be cuda, not {config.device}.")
+    gpus, found = int(config.device == "cuda"), sum(node["Resources"].get("GPU", 0) for node in nodes)
+    if gpus * replicas > found:
+        raise ConfigError(f"--data-parallel-size {replicas} needs {gpus * replicas} GPUs; Ray has {found:g}.")
+    cores, free = cores_each(machines, replicas), ray.available_resources()
+    if cores * replicas > free.get("CPU", 0) or gpus * replicas > free.get("GPU", 0):
+        logger.warning("Other work holds part of the cluster. Each replica waits for %g CPUs.", cores)
+    return {"num_cpus": cores, "num_gpus": gpus}
+
+
+def _setup(
+    model: str, settings: ServerSettings, options: Mapping[str, Any], index: int, threads: int
+) -> ReplicaSetup:
+    own = {**options, **{name: _anchored(options[name]) for name in _PATH_OPTIONS if options.get(name)}}
+    if own.get("seed") is not None:  # or all replicas would sample the same answers
+        own["seed"] += index
+    modules = {name: _anchored(path) for name, path in settings.lora_modules.items()}
+    return ReplicaSetup(_anchored(model), replace(settings, api_keys=(), lora_modules=modules), own, threads)
+
+
+def _anchored(name: str) -> str:
+    """A replica has another working directory. What is no path here may be a hub name, or a template."""
+    with suppress(OSError, ValueError):
+        if Path(name).exists():
+            return str(Path(name).absolute())
+    return name
+
+
+@contextmanager
+def _deployed(name: str, setups: Sequence[ReplicaSetup], resources: dict[str, float]) -> Iterator[list[Any]]:
+    """Each replica is an application, so that the front can choose among them."""
+    from ray import serve
+
+    logging.getLogger("ray.serve").setLevel(logging.CRITICAL)  # the front reports losses, in one line
+    deployment = serve.deployment(
+        Replica,
+        ray_actor_options=resources,
+        max_ongoing_requests=setups[0].settings.max_num_queued_reqs + _SPARE_CALLS,
+        health_check_period_s=2,
+        graceful_shutdown_wait_loop_s=0.1,
+        graceful_shutdown_timeout_s=1,  # the front has drained by then
+        logging_config={"enable_access_log": False},
+    )
+    targets = [serve.RunTarget(deployment.bind(s), f"{name}-{i}", None) for i, s in enumerate(setups)]
+    serve.start(proxy_location="Disabled")
+    try:
+        yield serve.run_many(targets, wait_for_applications_running=False)
+    finally:
+        for target in targets:
+            serve.delete(target.name)
+
+
+def _stop_idle_serve() -> None:
+    """Left running without proxies, it would give none to the cluster's next application."""
+    from ray import serve
+
+    if not ((status := serve.status()).applications or status.proxies):
+        serve.shutdown()  # type: ignore[no-untyped-call]
+
+
+async def _serve(settings: ServerSettings, handles: Sequence[Any], listener: socket.socket) -> None:
+    from foveal.cluster.front import Front
+
+    async with Front(settings, handles).started() as app:
+        server = server_of(app)
+        announce(server, settings.model_names[0], listener)
+        await server.serve([listener])
