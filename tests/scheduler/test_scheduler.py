@@ -5,7 +5,7 @@ every later token.
 """
 
 import zlib
-from collections import Counter
+from collections import Counter, deque
 
 import numpy as np
 import pytest
@@ -38,8 +38,9 @@ def sequence_of(sequence_id, prompt, new_tokens=1):
     return Sequence(sequence_id, prompt, Sampling(SamplingParams(), 0), len(prompt.token_ids) + new_tokens)
 
 
-def scheduler_of(pages=64, rows=100, sequences=8, tokens=1000, encode_cost=1000, cache=True):
-    return Scheduler(Budgets(sequences, tokens, encode_cost), PagePool(pages), UnitLedger(rows), cache)
+def scheduler_of(pages=64, rows=100, sequences=8, tokens=1000, encode_cost=1000, cache=True, depth=1):
+    budgets = Budgets(sequences, tokens, encode_cost, depth)
+    return Scheduler(budgets, PagePool(pages), UnitLedger(rows), cache)
 
 
 class HashingWorker:
@@ -102,7 +103,7 @@ events = st.lists(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=600)
 @given(
     events=events,
     pages=st.integers(8, 12),
@@ -111,17 +112,27 @@ events = st.lists(
     tokens=st.sampled_from([1, 7, 16, 200]),
     encode_cost=st.sampled_from([1, 10, 100]),
     cache=st.booleans(),
+    depth=st.sampled_from([1, 1, 2, 3]),
 )
 def test_every_request_ends_once_with_its_own_answer_and_nothing_leaks(events, **limits):
     scheduler, worker = scheduler_of(**limits), HashingWorker()
     arrived, endings, completed = [], Counter(), []
+    in_flight = deque()
 
-    def step(prompt_tokens=None, **failures):
-        planned = scheduler.schedule(prompt_tokens)
-        assert planned.chunks or planned.encode or not (scheduler.running or scheduler.waiting), "stalled"
+    def plan(prompt_tokens):
+        planned = scheduler.schedule(prompt_tokens, in_flight)
+        is_idle = not (scheduler.running or scheduler.waiting)
+        assert planned.chunks or planned.encode or in_flight or is_idle, "stalled"
         assert sum(len(chunk.token_ids) for chunk in planned.chunks) <= limits["tokens"]
         assert len(planned.encode) <= 1 or sum(unit.cost for unit in planned.encode) <= limits["encode_cost"]
         assert len(scheduler.running) <= limits["sequences"]
+        in_flight.append(planned)
+
+    def step(prompt_tokens=None, **failures):
+        """Later steps stay in flight through whatever happens next."""
+        while len(in_flight) < limits["depth"]:
+            plan(prompt_tokens)
+        planned = in_flight.popleft()
         for progress in scheduler.commit(planned, worker.execute(planned, **failures)):
             endings[progress.sequence.id] += progress.ended
             if progress.ended and not progress.error:
@@ -146,13 +157,16 @@ def test_every_request_ends_once_with_its_own_answer_and_nothing_leaks(events, *
         elif kind == "slow":
             step(prompt_tokens=value, out_of_time=True)
         elif kind == "interrupt":
-            worker.execute(scheduler.schedule())
+            plan(None)
+            while in_flight:
+                worker.execute(in_flight.popleft())
         elif kind == "forget":
             scheduler.pages.forget()
             scheduler.units.forget()
     while scheduler.running or scheduler.waiting:
         step()
-    step()  # delivers the last evictions
+    for _ in range(limits["depth"]):
+        step()  # delivers the last evictions
 
     assert [endings[sequence.id] for sequence in arrived] == [1] * len(arrived)
     assert (scheduler.pages.held, scheduler.units.pinned) == (0, 0)
@@ -163,6 +177,41 @@ def test_every_request_ends_once_with_its_own_answer_and_nothing_leaks(events, *
         alone = sequence_of(0, sequence.prompt, sequence.max_length - len(sequence.prompt.token_ids))
         run(scheduler_of(), alone)
         assert sequence.token_ids == alone.token_ids
+
+
+def test_steps_in_flight_share_the_streams():
+    scheduler, worker, in_flight = scheduler_of(depth=2), HashingWorker(), deque()
+    for sequence_id in range(5):
+        scheduler.add(sequence_of(sequence_id, prompt_of([sequence_id]), 9))
+    members = []
+    for _ in range(6):
+        while len(in_flight) < 2:
+            in_flight.append(scheduler.schedule(None, in_flight))
+        step = in_flight.popleft()
+        members.append([chunk.sequence_id for chunk in step.chunks])
+        scheduler.commit(step, worker.execute(step))
+    assert members == [[0, 1, 2], [3, 4]] * 3
+
+
+def test_a_step_in_flight_counts_for_nothing_once_its_sequence_is_preempted_and_admitted_again():
+    scheduler, worker, sequence = scheduler_of(depth=2), HashingWorker(), sequence_of(0, prompt_of([1]), 5)
+    scheduler.add(sequence)
+    stale = scheduler.schedule()
+    scheduler._preempt(sequence)
+    again = scheduler.schedule(None, [stale])
+    assert [len(scheduler.commit(step, worker.execute(step))) for step in (stale, again)] == [0, 1]
+
+
+def test_a_unit_whose_reader_left_in_flight_is_encoded_again_for_the_next():
+    scheduler, worker = scheduler_of(depth=2), HashingWorker()
+    first, second = (sequence_of(i, prompt_of(UNITS[0])) for i in range(2))
+    scheduler.add(first)
+    encoding = scheduler.schedule()
+    scheduler.remove(first)
+    evicting = scheduler.schedule(None, [encoding])
+    for step in (encoding, evicting):
+        scheduler.commit(step, worker.execute(step))
+    assert [step.encode for step in run(scheduler, second, worker=worker)] == [[UNITS[0]], []]
 
 
 def test_units_under_a_prefix_hit_are_not_encoded_even_if_evicted():

@@ -25,7 +25,8 @@ class UnitLedger:
         return unit.digest in self._encoded
 
     def mark_encoded(self, unit: Unit) -> None:
-        self._encoded.add(unit.digest)
+        if unit.digest not in self.evicted:  # its readers left while it was being encoded
+            self._encoded.add(unit.digest)
 
     def pin(self, unit: Unit) -> None:
         self._pins[unit.digest] += 1

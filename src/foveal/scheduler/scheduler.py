@@ -17,6 +17,7 @@ class Budgets:
     sequences: int  # running at once
     tokens: int  # in a step
     encode_cost: int  # in a step; its first unit is taken whatever it costs
+    steps: int = 1  # in flight at once, which share the sequences evenly
 
 
 class Progress(NamedTuple):
@@ -35,12 +36,15 @@ class _Draft:
 
     tokens: int
     encode_cost: int
+    sequences: int
+    in_flight: Collection[int]  # sequences, which sit this step out
+    may_encode: bool
     chunks: list[Chunk] = field(default_factory=list)
     encode: dict[bytes, Unit] = field(default_factory=dict)
 
     def take(self, unit: Unit) -> bool:
         if unit.digest not in self.encode:
-            if self.encode and unit.cost > self.encode_cost:
+            if not self.may_encode or (self.encode and unit.cost > self.encode_cost):
                 self.encode_cost = 0  # or smaller units could keep this one waiting
                 return False
             self.encode[unit.digest] = unit
@@ -49,7 +53,11 @@ class _Draft:
 
 
 class Scheduler:
-    """A step that is never committed changes nothing that matters: the next one plans its work again."""
+    """A step that is never committed changes nothing that matters: the next one plans its work again.
+
+    Steps run and are committed in the order in which they were planned. So what a sequence lets go of
+    while it is in flight can be handed out at once: its next user's step comes after.
+    """
 
     def __init__(
         self, budgets: Budgets, pages: PagePool, units: UnitLedger, cache_prefixes: bool = True
@@ -78,14 +86,14 @@ class Scheduler:
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def schedule(self, prompt_tokens: int | None = None) -> Step:
+    def schedule(self, prompt_tokens: int | None = None, in_flight: Collection[Step] = ()) -> Step:
         """`prompt_tokens` is all that prompts may take of a step that streams are waiting for."""
         had_room = True
         for sequence in list(self.running.values()):
             while sequence.id in self.running and not self._grow(sequence):
                 self._preempt(self.running[next(reversed(self.running))])
                 had_room = False
-        draft = _Draft(self._budgets.tokens, self._budgets.encode_cost)
+        draft = self._draft(in_flight)
         streams = sum(sequence.is_streaming for sequence in self.running.values())
         if streams and prompt_tokens is not None:
             draft.tokens = min(draft.tokens, streams + prompt_tokens)
@@ -93,26 +101,38 @@ class Scheduler:
             self._advance(sequence, draft)
         while had_room and self.waiting and self._admit(self.waiting[0], draft):
             self._advance(self.waiting.popleft(), draft)
-        return Step(list(self.units.evicted), list(draft.encode.values()), draft.chunks)
+        told = sum(len(step.evict) for step in in_flight)
+        return Step(self.units.evicted[told:], list(draft.encode.values()), draft.chunks)
 
     def commit(self, step: Step, result: StepResult) -> list[Progress]:
         del self.units.evicted[: len(step.evict)]
         for unit in step.encode:
             if unit.digest not in result.failed_units and unit.digest not in result.unfinished_units:
                 self.units.mark_encoded(unit)
-        failures = dict(result.failed_sequences)
+        chunks = {chunk.sequence_id: chunk for chunk in step.chunks if self._is_wanted(chunk)}
+        failures = {key: cause for key, cause in result.failed_sequences.items() if key in chunks}
         for digest, cause in result.failed_units.items():
             readers = (
                 s for s in self.running.values() if any(span.unit.digest == digest for span in s.pinned)
             )
             failures.update((sequence.id, cause) for sequence in readers)
-        progress = [
-            self._commit_chunk(chunk, result) for chunk in step.chunks if chunk.sequence_id not in failures
-        ]
+        progress = [self._commit_chunk(chunk, result) for key, chunk in chunks.items() if key not in failures]
         for sequence_id, cause in failures.items():
             progress.append(Progress(self.running[sequence_id], error=cause, ended=True))
             self._release(self.running[sequence_id])
         return progress
+
+    def _draft(self, in_flight: Collection[Step]) -> _Draft:
+        budgets = self._budgets
+        share = -(-min(len(self.running) + len(self.waiting), budgets.sequences) // budgets.steps)
+        busy = {chunk.sequence_id for step in in_flight for chunk in step.chunks if self._is_wanted(chunk)}
+        # One step encodes at a time: every rank has a part in it, and the next resumes what it leaves.
+        may_encode = not any(step.encode for step in in_flight)
+        return _Draft(budgets.tokens, budgets.encode_cost if may_encode else 0, share, busy, may_encode)
+
+    def _is_wanted(self, chunk: Chunk) -> bool:
+        """Not if its sequence was removed or pre-empted since: each admission brings a new page list."""
+        return chunk.sequence_id in self.running and self.running[chunk.sequence_id].pages is chunk.pages
 
     def _admit(self, sequence: Sequence, draft: _Draft) -> bool:
         if len(self.running) >= self._budgets.sequences or not draft.tokens:
@@ -158,7 +178,7 @@ class Scheduler:
             len(sequence.prompt.token_ids),
         )
         end = min(self._claim_units(sequence, draft), start + draft.tokens)
-        if end == start:
+        if end == start or sequence.id in draft.in_flight:
             return
         draft.tokens -= end - start
         unit_rows = [
@@ -180,6 +200,8 @@ class Scheduler:
                 adapter=sequence.prompt.adapter,
             )
         )
+        if len(draft.chunks) == draft.sequences:
+            draft.tokens = 0
 
     def _claim_units(self, sequence: Sequence, draft: _Draft) -> int:
         """Pins the units ahead and has the missing ones encoded. Gives the token where those begin."""

@@ -33,8 +33,10 @@ class Encoder:
             jobs.append(paused)
             for unit in paused[0]:
                 del todo[unit.digest]
-        elif paused:  # its request has gone
-            paused[1].throw()
+        elif paused and (todo or any(unit.digest in step.evict for unit in paused[0])):
+            paused[1].throw()  # its request has gone
+        else:  # a step that was planned while the job's own was in flight
+            self._paused = paused
         jobs += [(list(units), None) for _, units in groupby(todo.values(), key=_kind)]
 
         for units, coroutine in jobs:
