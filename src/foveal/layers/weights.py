@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,10 +14,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from foveal.errors import CheckpointError
-from foveal.ops.backend import Backend, Linear, Norm
+from foveal.layers.shard import WHOLE, Shard
+from foveal.ops.backend import Backend, Linear, LowRank, Norm
 
 # Buffers that some exporters save, and that are computed from the config.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_pos_emb.inv_freq", "embeddings.position_ids")
+_ALL = slice(None)
 
 
 class _Source(NamedTuple):
@@ -36,6 +39,13 @@ class Site:
     inputs: int
 
 
+class Cut(NamedTuple):
+    """What a rank holds of a layer."""
+
+    outputs: Sequence[slice]  # one for each of the layers that are fused
+    inputs: slice = _ALL
+
+
 @dataclass
 class Sites:
     """The layers that adapters can update."""
@@ -43,6 +53,7 @@ class Sites:
     renames: Mapping[str, str]
     by_name: dict[str, Site] = field(default_factory=dict)
     of_decoder: set[int] = field(default_factory=set)
+    cuts: dict[int, Cut | None] = field(default_factory=dict)  # None where this rank holds nothing
 
     def find(self, module: str) -> Site | None:
         # An adapter that was trained beneath the language head lacks the prefix.
@@ -51,6 +62,22 @@ class Sites:
 
     def canonical(self, name: str) -> str:
         return _renamed(name, self.renames)
+
+    def share_of(self, updates: Mapping[int, LowRank]) -> dict[int, LowRank]:
+        """Cuts an adapter's updates as this rank's layers were cut."""
+        sizes = defaultdict(list)
+        for site in self.by_name.values():
+            sizes[site.index].append(site.outputs)
+        share = {}
+        for index, (shrink, expand) in updates.items():
+            if index not in self.cuts:
+                share[index] = LowRank(shrink, expand)
+            elif cut := self.cuts[index]:
+                blocks = zip(torch.split(expand, sizes[index]), cut.outputs, strict=True)
+                share[index] = LowRank(
+                    shrink[:, cut.inputs].contiguous(), torch.cat([block[rows] for block, rows in blocks])
+                )
+        return share
 
 
 class Weights:
@@ -63,12 +90,14 @@ class Weights:
         renames: Mapping[str, str] | None = None,
         *,
         bare: bool = False,
+        shard: Shard = WHOLE,
     ) -> None:
         """`renames` maps other prefixes that a checkpoint may use to those that the model asks for.
 
         A `bare` checkpoint was saved from beneath a language head, and so lacks the prefix "model.".
         """
         self.backend = backend
+        self.shard = shard
         self.sites = Sites(renames or {})
         self._prefix, self._pack = "", backend.pack
         self._sources: dict[str, _Source] = {}
@@ -151,6 +180,20 @@ class Weights:
         weight = self._pack(*parts)
         biases = [self.tensor(f"{name}.bias", size) for name, size in outputs.items() if bias]
         return Linear(weight, torch.cat(biases) if bias else None, self.new_site(outputs, math.prod(shape)))
+
+    def cut(self, outputs: Mapping[str, int], inputs: int, cut: Cut | None, *, bias: bool) -> Linear:
+        """A part of what `fused` gives. With no part, the tensors are checked but not loaded."""
+        parts = [self.stored(f"{name}.weight", size, inputs) for name, size in outputs.items()]
+        biases = [self.tensor(f"{name}.bias", size) for name, size in outputs.items() if bias]
+        site = self.new_site(outputs, inputs)
+        self.sites.cuts[site] = cut
+        if cut is None:
+            return Linear(None)
+        weight = self._pack(*(part[rows, cut.inputs] for part, rows in zip(parts, cut.outputs, strict=True)))
+        if not bias or cut.inputs.start:  # ranks that divide the inputs sum their results
+            return Linear(weight, None, site)
+        own = [vector[rows] for vector, rows in zip(biases, cut.outputs, strict=True)]
+        return Linear(weight, torch.cat(own), site)
 
     def rms_norm(self, name: str, width: int, eps: float) -> Norm:
         return Norm(self._float32(f"{name}.weight", width), None, eps, centered=False)
