@@ -2,7 +2,7 @@
 
 import pytest
 
-from foveal.cluster.connection import connected
+from foveal.ranks.connection import connected
 
 
 @pytest.fixture(scope="session")

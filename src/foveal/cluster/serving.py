@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from foveal.cluster.connection import connected
 from foveal.cluster.replica import Replica, ReplicaSetup
 from foveal.config import EngineConfig
 from foveal.errors import ConfigError
 from foveal.notices import logger
+from foveal.ranks.connection import connected
 from foveal.server.app import announce, server_of
 from foveal.server.settings import ServerSettings
 from foveal.worker.cores import usable_cores

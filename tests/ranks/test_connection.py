@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 from foveal import ConfigError
-from foveal.cluster import connection
-from foveal.cluster.connection import connected
+from foveal.ranks import connection
+from foveal.ranks.connection import connected
 
 
 def test_a_local_ray_keeps_to_loopback_and_has_no_dashboard(local_ray):

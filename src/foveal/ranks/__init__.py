@@ -1,0 +1,1 @@
+"""One model on several processes. Orders and replies pass through the engine, activations between ranks."""
