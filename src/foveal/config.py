@@ -19,12 +19,6 @@ _DTYPES = {
     "half": "float16",
 }
 
-# vLLM's options for features that foveal lacks, with the values that ask for none of them.
-ONLY_OFF: Mapping[str, tuple[object, ...]] = {
-    "tensor_parallel_size": (0, 1),  # scripts pass the number of GPUs
-    "pipeline_parallel_size": (1,),
-    "distributed_executor_backend": ("mp", "uni"),
-}
 # vLLM's tuning options, which cannot change a result.
 WITHOUT_EFFECT = (
     "block_size",
@@ -53,6 +47,9 @@ class EngineConfig:
     device: str = "auto"
     dtype: str = "auto"
     quantization: str | None = None
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    distributed_executor_backend: str | None = None
     seed: int | None = None
     max_model_len: int | None = None
     max_num_seqs: int = 64
@@ -89,17 +86,35 @@ class EngineConfig:
             elif name in WITHOUT_EFFECT:
                 if value is not None:
                     notice_once(f"{name} has no effect in foveal.")
-            elif name not in ONLY_OFF:
+            else:
                 raise ConfigError(f"{name} is not an option of foveal.")
-            elif value is not None and value not in ONLY_OFF[name]:
-                raise ConfigError(f"{name}={value!r} is not supported.")
         return cls(**own)
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def uses_ranks(self) -> bool:
+        """Whether the model lives in other processes."""
+        return self.ranks > 1 or self.distributed_executor_backend == "ray"
 
     def __post_init__(self) -> None:
         try:
             self._check()
+            self._check_ranks()
         except RequestError as error:
             raise ConfigError(str(error)) from None
+
+    def _check_ranks(self) -> None:
+        # Scripts pass the number of GPUs, which may be 0.
+        self.tensor_parallel_size = checks.integer("tensor_parallel_size", self.tensor_parallel_size, 0) or 1
+        self.pipeline_parallel_size = checks.integer("pipeline_parallel_size", self.pipeline_parallel_size, 1)
+        backends = ("mp", "ray") if self.ranks > 1 else ("uni", "mp", "ray")
+        if (backend := self.distributed_executor_backend) not in (None, *backends):
+            checks.refuse("distributed_executor_backend", f"one of {', '.join(backends)}", backend)
+        if self.uses_ranks and self.device not in ("auto", "cpu", "cuda"):
+            checks.refuse("device", "auto, cpu or cuda, as each rank takes a device of its own", self.device)
 
     def _check(self) -> None:
         self.device, dtype = str(self.device), str(self.dtype).removeprefix("torch.")

@@ -1,8 +1,9 @@
 """All that crosses between the scheduler, which owns the numbers, and a worker, which owns the bytes."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from foveal.lora import Adapter
 from foveal.outputs import MediaReport
@@ -108,3 +109,19 @@ class StepResult:
     unfinished_units: set[bytes] = field(default_factory=set)
     failed_units: dict[bytes, str] = field(default_factory=dict)
     encode_seconds: float = 0.0
+
+
+class Executor(Protocol):
+    """Runs steps in the order in which they are submitted, in this process or in others."""
+
+    depth: int  # the steps in flight that keep it busy
+
+    def submit(self, step: Step) -> Future[StepResult]: ...
+
+    def encode(self, unit: Unit) -> Any:
+        """Gives a tensor [rows, planes, width], outside any step and any cache."""
+
+    def trouble(self) -> str | None:
+        """Why it can run no more steps, if so. Any thread may ask."""
+
+    def close(self) -> None: ...

@@ -293,7 +293,10 @@ def test_local_files_can_be_confined_to_a_folder(tiny_smolvlm, tmp_path):
     [
         {"colour": 1},
         {"quantization": "awq"},
-        {"tensor_parallel_size": 2},
+        {"tensor_parallel_size": -1},
+        {"pipeline_parallel_size": 0},
+        {"distributed_executor_backend": "mpi"},
+        {"distributed_executor_backend": "uni", "tensor_parallel_size": 2},
         {"dtype": "int3"},
         {"max_num_seqs": 0},
         {"max_model_len": 10**6},

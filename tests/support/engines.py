@@ -72,7 +72,7 @@ def ledger(llm):
 
 
 def runner_of(llm):
-    return llm._engine.core._execute.__self__
+    return llm._engine.core.executor.runner
 
 
 def page_bytes(llm):

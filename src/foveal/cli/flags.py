@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from foveal.config import ONLY_OFF, WITHOUT_EFFECT
+from foveal.config import WITHOUT_EFFECT
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -34,6 +34,9 @@ _FLAGS: Mapping[str, tuple[Any, str]] = {
     "device": (str, "auto, cpu, or another PyTorch device."),
     "dtype": (str, "auto (16-bit kernels), or float32 for full precision."),
     "quantization": (str, "int8 or int4: round the decoder's weights as they load, to decode faster."),
+    "tensor_parallel_size": (int, "Ranks that divide each layer of the decoder among them."),
+    "pipeline_parallel_size": (int, "Stages that each take a run of the decoder's layers."),
+    "distributed_executor_backend": (str, "Where ranks live: mp (local processes, the default) or ray."),
     "seed": (int, "Seeds requests that bring no seed."),
     "max_model_len": (int, "The context, in tokens."),
     "max_num_seqs": (int, "Answers generated at once."),
@@ -72,7 +75,7 @@ def engine_flags(command: _Command) -> _Command:
             option = click.option(f"--{flag}", type=str if many else kind, multiple=many, help=text)
         command = option(command)
     # vLLM's other flags reach the engine too, which answers each by name.
-    for name in (*ONLY_OFF, *WITHOUT_EFFECT):
+    for name in WITHOUT_EFFECT:
         is_switch = name.startswith(("enable_", "disable_", "skip_"))
         kind = {"is_flag": True} if is_switch else {"type": Json(or_text=True)}
         command = click.option(f"--{_dashed(name)}", default=None, hidden=True, **kind)(command)

@@ -20,15 +20,15 @@ from foveal.prompt.planner import Planner, PlannerSettings
 from foveal.prompt.processor import Processor
 from foveal.prompt.template import ChatTemplate, published_template
 from foveal.prompt.tokenizer import Tokenizer
+from foveal.ranks.startup import start_ranks
 from foveal.sampling_params import SamplingParams
 from foveal.scheduler.ledger import UnitLedger
 from foveal.scheduler.pages import PagePool
 from foveal.scheduler.scheduler import Budgets, Scheduler
-from foveal.worker.encoder import Encoder
 from foveal.worker.heads import HeadSet
-from foveal.worker.loading import start_worker
+from foveal.worker.in_process import start_in_process
 
-# Patches in a step. One tile already fills a CPU, and more would only keep streams waiting.
+# Patches in a step, for each rank. One tile already fills a CPU, and more would only keep streams waiting.
 _CPU_ENCODE_BUDGET, _ACCELERATOR_ENCODE_BUDGET = 1024, 16384
 _GENERATION_FIELDS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
 
@@ -42,7 +42,6 @@ class Engine:
     default_params: SamplingParams
     pooler: Pooler
     adapters: AdapterStore
-    encoder: Encoder
     missing_head: str | None
 
     def forget_media(self) -> None:
@@ -65,6 +64,11 @@ class Engine:
 
 def assemble(config: EngineConfig, *, any_local_file: bool, family: Family | None = None) -> Engine:
     """Checks all that it can before it fetches and loads the weights."""
+    if family and config.uses_ranks:
+        raise ConfigError(
+            "A model is inspected in one process, so tensor_parallel_size, pipeline_parallel_size and "
+            "distributed_executor_backend cannot be used here."
+        )
     checkpoint = Checkpoint(config.model, config.revision, config.hf_overrides)
     heads = HeadSet(config.heads or {}, checkpoint)
     family = family or family_of(checkpoint, heads.architectures)
@@ -82,46 +86,48 @@ def assemble(config: EngineConfig, *, any_local_file: bool, family: Family | Non
     generation = checkpoint.json("generation_config.json")
     default_params, pooling = _default_params(generation), published_pooling(checkpoint)
 
-    worker = start_worker(config, checkpoint, family, heads)
-    capacity = worker.capacity
+    executor, facts, capacity = (
+        start_ranks(config, checkpoint)
+        if config.uses_ranks
+        else start_in_process(config, checkpoint, family, heads)
+    )
     settings = PlannerSettings(
         max_length=capacity.max_length,
-        vocab_size=worker.vocab_size,
+        vocab_size=facts.vocab_size,
         chat_template=template or published_template(vocabulary) or published_template(checkpoint),
         media_options=media_options,
         item_limits=config.limit_mm_per_prompt or {},
         access=access,
         memo_bytes=capacity.memo_bytes,
-        unit_width=worker.unit_width,
+        unit_width=facts.unit_width,
         takes_embeddings=any_local_file if config.enable_mm_embeds is None else config.enable_mm_embeds,
         patch_size=checkpoint.processor_settings().get("patch_size"),
     )
-    encode_budget = _CPU_ENCODE_BUDGET if worker.on_cpu else _ACCELERATOR_ENCODE_BUDGET
+    encode_budget = config.ranks * (_CPU_ENCODE_BUDGET if facts.on_cpu else _ACCELERATOR_ENCODE_BUDGET)
     scheduler = Scheduler(
-        Budgets(config.max_num_seqs, config.max_num_batched_tokens, encode_budget),
+        Budgets(config.max_num_seqs, config.max_num_batched_tokens, encode_budget, executor.depth),
         PagePool(capacity.pages),
         UnitLedger(capacity.unit_rows),
         config.enable_prefix_caching,
     )
     core = Core(
         scheduler,
-        worker.runner.execute,
+        executor,
         tokenizer,
-        eos_ids=_eos_ids(generation or checkpoint.config, tokenizer, processor, worker.vocab_size),
-        vocab_size=worker.vocab_size,
+        eos_ids=_eos_ids(generation or checkpoint.config, tokenizer, processor, facts.vocab_size),
+        vocab_size=facts.vocab_size,
         max_length=capacity.max_length,
         seed=config.seed,
     )
     return Engine(
         planner=Planner(tokenizer, processor, settings),
         core=core,
-        vocab_size=worker.vocab_size,
+        vocab_size=facts.vocab_size,
         max_length=capacity.max_length,
         default_params=default_params,
-        pooler=Pooler(pooler_config, pooling, worker.head_names, worker.width),
-        adapters=AdapterStore(config, worker.sites, checkpoint),
-        encoder=worker.runner.encoder,
-        missing_head=worker.missing_head,
+        pooler=Pooler(pooler_config, pooling, facts.head_names, facts.width),
+        adapters=AdapterStore(config, facts.sites, checkpoint),
+        missing_head=facts.missing_head,
     )
 
 

@@ -2,9 +2,11 @@
 
 import random
 import time
-from collections.abc import Callable, Collection
+from collections import deque
+from collections.abc import Collection
+from concurrent.futures import Future
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from foveal.engine.completion import Completion, named_logprobs
 from foveal.engine.grammars import Grammars
@@ -17,14 +19,20 @@ from foveal.prompt.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
 from foveal.scheduler.scheduler import Scheduler
 from foveal.scheduler.sequence import Sequence
-from foveal.step import HeadCall, PromptLogprobs, Readout, Sample, Sampling, Step, StepResult
+from foveal.step import Executor, HeadCall, PromptLogprobs, Readout, Sample, Sampling, Step, StepResult
+
+
+class _Flight(NamedTuple):
+    step: Step
+    started: float
+    result: Future[StepResult]
 
 
 class Core:
     def __init__(
         self,
         scheduler: Scheduler,
-        execute: Callable[[Step], StepResult],
+        executor: Executor,
         tokenizer: Tokenizer,
         *,
         eos_ids: frozenset[int],
@@ -34,7 +42,9 @@ class Core:
     ) -> None:
         self.scheduler = scheduler
         self.encode_seconds = 0.0  # of the last step
-        self._execute = execute
+        self.executor = executor
+        self._execute = executor.submit
+        self._flights: deque[_Flight] = deque()  # the oldest first
         self._tokenizer = tokenizer
         self._eos_ids = eos_ids
         self._grammars = Grammars(tokenizer, vocab_size, eos_ids)
@@ -47,7 +57,7 @@ class Core:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._owners) or self._left_unfinished
+        return bool(self._owners or self._flights) or self._left_unfinished
 
     def check(self, params: SamplingParams) -> None:
         """Refuses what could only fail later. It compiles the grammar, and any thread may call it."""
@@ -103,15 +113,17 @@ class Core:
 
         A `paced` step is kept short, for callers who stream, abort or add requests meanwhile.
         """
-        step, started = self.scheduler.schedule(self._pacer.prompt_tokens if paced else None), time.time()
-        step.encode_seconds = STEP_SECONDS if paced else None
-        for chunk in step.chunks:
-            if chunk.draw and (matcher := self._owners[chunk.sequence_id][1].matcher):
-                chunk.draw = chunk.draw._replace(allowed=matcher.allowed())
+        try:
+            self._launch(paced)
+            step, started, future = self._flights.popleft()
+            result = future.result()
+        except BaseException:  # later steps cannot be committed without this one, so all are planned again
+            self._flights.clear()
+            self._left_unfinished = False
+            raise
         moved: dict[Request, bool] = {}
-        self._left_unfinished = False
-        result = self._execute(step)
-        self._left_unfinished = bool(result.unfinished_units)
+        if step.encode or step.evict:
+            self._left_unfinished = bool(result.unfinished_units)
         self.encode_seconds = result.encode_seconds
         prompt_tokens = sum(len(chunk.token_ids) - 1 for chunk in step.chunks)
         self._pacer.observe(prompt_tokens, time.time() - started - result.encode_seconds)
@@ -136,6 +148,18 @@ class Core:
         for request, has_token in moved.items():
             request.note_progress(has_token=has_token)
         return list(moved)
+
+    def _launch(self, paced: bool) -> None:
+        while len(self._flights) < self.executor.depth:
+            in_flight = [flight.step for flight in self._flights]
+            step = self.scheduler.schedule(self._pacer.prompt_tokens if paced else None, in_flight)
+            if in_flight and not (step.chunks or step.encode):
+                return
+            step.encode_seconds, started = STEP_SECONDS if paced else None, time.time()
+            for chunk in step.chunks:
+                if chunk.draw and (matcher := self._owners[chunk.sequence_id][1].matcher):
+                    chunk.draw = chunk.draw._replace(allowed=matcher.allowed())
+            self._flights.append(_Flight(step, started, self._execute(step)))
 
     def _keep(self, request: Request, readouts: Collection[Any], sample: Sample | None) -> None:
         for asked, given in zip(request.sequences[0].readouts, readouts, strict=False):

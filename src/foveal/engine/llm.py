@@ -133,8 +133,8 @@ class LLM(BaseLLM):
         prompt = {"multi_modal_data": {"image": [image]}}
         job = pooling_job(engine, raw_plan(prompt, mm_processor_kwargs), None, "token_embed", lora_request)
         prepared = engine.planner.prepare(job.planned)
-        with self._lock, torch.no_grad():
-            rows = [engine.encoder.encode([span.unit])[0].flatten(1) for span in prepared.prompt.spans]
+        with self._lock:
+            rows = [engine.core.executor.encode(span.unit).flatten(1) for span in prepared.prompt.spans]
         return {
             "image_embeds": torch.cat(rows).float().cpu(),
             "image_size": torch.tensor(prepared.media[0].source_size),
@@ -150,8 +150,10 @@ class LLM(BaseLLM):
             self._engine.forget_media()
 
     def close(self) -> None:
-        """Releases the weights and the caches. So does collection."""
+        """Releases the weights and the caches, and ends any ranks. So does collection."""
         with self._lock:
+            if self._parts:
+                self._parts.core.executor.close()
             self._parts = None
 
     def __enter__(self) -> Self:

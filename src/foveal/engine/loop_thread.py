@@ -44,8 +44,11 @@ class LoopThread:
 
     def trouble(self) -> str | None:
         """Why the engine is not making progress, if it is not."""
-        if self._stopped or not self._thread.is_alive():
-            return "The engine has stopped."
+        with self._lock:  # the core goes after the stop
+            if self._stopped or not self._thread.is_alive():
+                return "The engine has stopped."
+            if trouble := self._core.executor.trouble():
+                return trouble
         if (began := self._step_began) is not None and time.monotonic() - began > STALL_SECONDS:
             return f"The engine has been in one step for more than {STALL_SECONDS:g} s."
         if self._failures >= _FAILURES_UNTIL_UNHEALTHY:
@@ -108,6 +111,7 @@ class LoopThread:
                 self._fail_all(f"The engine's step failed: {error}")
             self._step_began = None
         self._fail_all("This engine has been closed.")
+        self._core.executor.close()
         del self._core  # the last hold on the weights
 
     def _empty_inbox(self) -> bool:

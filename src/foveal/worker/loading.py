@@ -1,11 +1,13 @@
-"""Loads a model onto a back end, and gives it caches."""
+"""Loads a model, or one rank's share of it, onto a back end."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from foveal.checkpoint import Checkpoint
 from foveal.config import EngineConfig
 from foveal.errors import CheckpointError, ConfigError
+from foveal.heads import HeadFunction
+from foveal.layers.shard import WHOLE, Shard
 from foveal.layers.weights import Sites, Weights
 from foveal.models.family import Family, Model
 from foveal.notices import notice_once
@@ -17,13 +19,12 @@ from foveal.worker.cores import fit_threads_to_cores
 from foveal.worker.footprint import packed_bytes
 from foveal.worker.heads import HeadSet
 from foveal.worker.memory import available_bytes
-from foveal.worker.runner import Runner
 
 
 @dataclass(frozen=True)
-class Worker:
-    runner: Runner
-    capacity: Capacity
+class ModelFacts:
+    """What the engine needs to know of a model, which may live in other processes."""
+
     vocab_size: int
     width: int
     unit_width: int  # of a unit's row, with all its planes
@@ -31,15 +32,44 @@ class Worker:
     head_names: Sequence[str]
     missing_head: str | None  # the tensor without which the model cannot generate
     on_cpu: bool
+    max_positions: int
+    page_bytes: int  # in this process
+    row_bytes: int  # of an encoded unit
+
+    def capacity(self, config: EngineConfig, free_bytes: int) -> Capacity:
+        return plan_capacity(
+            config,
+            max_positions=self.max_positions,
+            page_bytes=self.page_bytes,
+            row_bytes=self.row_bytes,
+            free_bytes=free_bytes,
+            on_cpu=self.on_cpu,
+        )
 
 
-def load_model(checkpoint: Checkpoint, family: Family, backend: Backend) -> tuple[Model, Weights]:
+@dataclass(frozen=True)
+class Loaded:
+    """A model that has no caches yet."""
+
+    model: Model
+    backend: Backend
+    heads: Mapping[str, HeadFunction]
+    facts: ModelFacts
+
+    def free_bytes(self, config: EngineConfig) -> int:
+        return available_bytes(self.backend.device, config.gpu_memory_utilization or 0.9)
+
+
+def load_model(
+    checkpoint: Checkpoint, family: Family, backend: Backend, shard: Shard = WHOLE, memory_share: float = 1
+) -> tuple[Model, Weights]:
+    """`memory_share` is the part of the weights that all the ranks on this back end's device hold."""
     if checkpoint.config.get("quantization_config"):
         raise CheckpointError(
             f"{checkpoint.name} has a quantization_config. Only float checkpoints are read."
         )
-    weights = Weights(checkpoint.weight_files(), backend, family.renames, bare=family.bare)
-    needed, free = packed_bytes(weights.shapes(), backend), available_bytes(backend.device)
+    weights = Weights(checkpoint.weight_files(), backend, family.renames, bare=family.bare, shard=shard)
+    needed, free = packed_bytes(weights.shapes(), backend) * memory_share, available_bytes(backend.device)
     if needed > free:
         raise ConfigError(
             f"{checkpoint.name} needs {needed / 1e9:.2f} GB, but only {free / 1e9:.2f} GB are free."
@@ -53,10 +83,17 @@ def load_model(checkpoint: Checkpoint, family: Family, backend: Backend) -> tupl
     return model, weights
 
 
-def start_worker(config: EngineConfig, checkpoint: Checkpoint, family: Family, head_set: HeadSet) -> Worker:
+def load(
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    family: Family,
+    head_set: HeadSet,
+    shard: Shard = WHOLE,
+    memory_share: float = 1,
+) -> Loaded:
     fit_threads_to_cores()
     backend = select_backend(config.device, config.dtype, config.quantization)
-    model, weights = load_model(checkpoint, family, backend)
+    model, weights = load_model(checkpoint, family, backend, shard, memory_share)
     heads = head_set.load(weights)
     weights.check_all_read()
     if (missing := model.decoder.missing_head) and config.runner == "generate":
@@ -69,18 +106,8 @@ def start_worker(config: EngineConfig, checkpoint: Checkpoint, family: Family, h
     if on_cpu and config.gpu_memory_utilization is not None:
         notice_once("gpu_memory_utilization has no effect on a CPU; kv_cache_memory_bytes sizes the cache.")
     state_bytes = decoder.width * backend.dtype.itemsize
-    capacity = plan_capacity(
-        config,
-        max_positions=decoder.max_positions,
-        page_bytes=decoder.depth * backend.page_bytes(decoder.heads) + PAGE_TOKENS * state_bytes,
-        row_bytes=model.planes * state_bytes if model.encode else 0,
-        free_bytes=available_bytes(backend.device, config.gpu_memory_utilization or 0.9),
-        on_cpu=on_cpu,
-    )
-    runner = Runner(model, backend, capacity.pages, heads, capture=not config.enforce_eager)
-    return Worker(
-        runner=runner,
-        capacity=capacity,
+    cache_bytes = model.decoder.own_depth * backend.page_bytes(model.decoder.own_heads)
+    facts = ModelFacts(
         vocab_size=decoder.vocab_size,
         width=decoder.width,
         unit_width=model.planes * decoder.width,
@@ -88,4 +115,8 @@ def start_worker(config: EngineConfig, checkpoint: Checkpoint, family: Family, h
         head_names=list(heads),
         missing_head=missing,
         on_cpu=on_cpu,
+        max_positions=decoder.max_positions,
+        page_bytes=cache_bytes + (PAGE_TOKENS * state_bytes if shard.samples else 0),
+        row_bytes=model.planes * state_bytes if model.encode else 0,
     )
+    return Loaded(model, backend, heads if shard.samples else {}, facts)

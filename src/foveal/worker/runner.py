@@ -31,12 +31,12 @@ class Runner:
         capture: bool = True,
     ) -> None:
         self._decoder, self._ops = model.decoder, backend
-        config = model.decoder.config
-        self._caches = [backend.new_cache(pages, config.heads) for _ in range(config.depth)]
-        self._states = HiddenStates(model.decoder, backend, pages, heads)
+        decoder, config = model.decoder, model.decoder.config
+        self._caches = [backend.new_cache(pages, decoder.own_heads) for _ in range(decoder.own_depth)]
+        self._states = HiddenStates(decoder, backend, pages if decoder.shard.samples else 0, heads)
         self._adapters = PackedAdapters(backend)
         self.encoder = Encoder(model, backend, self._adapters)
-        self._forward: Forward = partial(model.decoder.forward, caches=self._caches)
+        self._forward: Forward = partial(decoder.forward, caches=self._caches)
         if capture:
             self._forward = backend.capture(self._forward, config.width, config.heads.dim)
 
@@ -46,13 +46,16 @@ class Runner:
         self.encoder.run(step, result)
         # An adapter's rows lie together, so that its matrices are read once.
         chunks = sorted(step.chunks, key=lambda chunk: chunk.adapter.digest if chunk.adapter else b"")
+        self._run_chunks(result, chunks)
+        return result
+
+    def _run_chunks(self, result: StepResult, chunks: Sequence[Chunk]) -> None:
         for chunk, cause in together_or_singly(partial(self._decode, result), chunks):
             result.failed_sequences[chunk.sequence_id] = f"Generation failed: {cause}"
         for chunk in chunks:
             if chunk.readouts and chunk.sequence_id not in result.failed_sequences:
                 for _, cause in together_or_singly(partial(self._read_out, result), [chunk]):
                     result.failed_sequences[chunk.sequence_id] = f"Reading the hidden states failed: {cause}"
-        return result
 
     def _decode(self, result: StepResult, chunks: Sequence[Chunk]) -> None:
         """Safe to repeat: it writes only slots that the scheduler has yet to count as computed."""
@@ -77,30 +80,27 @@ class Runner:
             result.samples[chunk.sequence_id] = chosen
 
     def _hidden_states(self, chunks: Sequence[Chunk]) -> Tensor:
+        return self._through_layers(chunks, *self._embed(chunks))
+
+    def _embed(self, chunks: Sequence[Chunk]) -> tuple[Tensor, SideFeatures | None]:
+        x = self._decoder.embed(torch.tensor([token_id for chunk in chunks for token_id in chunk.token_ids]))
+        if not (pieces := [piece for chunk in chunks for piece in chunk.unit_rows]):
+            return x, None
+        # The units' first plane replaces their pads' embeddings.
+        rows = [self.encoder.rows[digest][offset : offset + count] for digest, offset, count, _ in pieces]
+        embeddings, *features = torch.cat(rows).unbind(1)
+        indices = unit_indices(chunks)
+        x[indices] = embeddings
+        return x, SideFeatures(indices, features) if features else None
+
+    def _through_layers(self, chunks: Sequence[Chunk], x: Tensor, side: SideFeatures | None) -> Tensor:
         decoder, ops = self._decoder, self._ops
         counts = [len(chunk.token_ids) for chunk in chunks]
         positions = torch.from_numpy(np.concatenate([chunk.positions for chunk in chunks], axis=1))
         rotation = ops.rotation(positions, decoder.config.rotary)
         batch = Batch([chunk.start for chunk in chunks], counts, [chunk.pages for chunk in chunks], rotation)
-        x = decoder.embed(torch.tensor([token_id for chunk in chunks for token_id in chunk.token_ids]))
-        side = self._place_units(x, chunks)
         with ops.adapting(self._adapters.for_rows((chunk.adapter, len(chunk.token_ids)) for chunk in chunks)):
             return self._forward(x, batch) if side is None else decoder.forward(x, batch, self._caches, side)
-
-    def _place_units(self, x: Tensor, chunks: Sequence[Chunk]) -> SideFeatures | None:
-        """Writes the units' rows over their pads' embeddings, and gathers their other planes."""
-        rows, pieces, first = [], [], 0
-        for chunk in chunks:
-            for digest, offset, count, at in chunk.unit_rows:
-                rows.append(torch.arange(first + at, first + at + count))
-                pieces.append(self.encoder.rows[digest][offset : offset + count])
-            first += len(chunk.token_ids)
-        if not rows:
-            return None
-        indices = torch.cat(rows)
-        embeddings, *features = torch.cat(pieces).unbind(1)
-        x[indices] = embeddings
-        return SideFeatures(indices, features) if features else None
 
     def _read_out(self, result: StepResult, chunks: Sequence[Chunk]) -> None:
         for chunk in chunks:
@@ -108,3 +108,12 @@ class Runner:
                 result.readouts[chunk.sequence_id] = [
                     self._states.read_out(chunk, each) for each in chunk.readouts
                 ]
+
+
+def unit_indices(chunks: Sequence[Chunk]) -> Tensor:
+    """The rows of a batch that come from units."""
+    indices, first = [torch.arange(0)], 0
+    for chunk in chunks:
+        indices += [torch.arange(first + at, first + at + count) for _, _, count, at in chunk.unit_rows]
+        first += len(chunk.token_ids)
+    return torch.cat(indices)

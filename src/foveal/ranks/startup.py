@@ -1,0 +1,43 @@
+"""Starts the ranks, has each load its share, and gives them caches of one size."""
+
+from dataclasses import replace
+
+from foveal.checkpoint import Checkpoint
+from foveal.config import EngineConfig
+from foveal.notices import notice_once
+from foveal.ranks.actors import RayActors
+from foveal.ranks.crew import Crew, results
+from foveal.ranks.executor import RankExecutor
+from foveal.ranks.messages import Report
+from foveal.ranks.parcels import pack_heads
+from foveal.ranks.processes import LocalProcesses
+from foveal.step import Executor
+from foveal.worker.capacity import Capacity
+from foveal.worker.loading import ModelFacts
+
+
+def start_ranks(config: EngineConfig, checkpoint: Checkpoint) -> tuple[Executor, ModelFacts, Capacity]:
+    heads, plain = pack_heads(config.heads or {}), replace(config, heads=None)
+    checkpoint.weight_files()  # fetched once, and not by every rank
+    kind = RayActors if config.distributed_executor_backend == "ray" else LocalProcesses
+    host = kind(config.ranks, on_gpus=config.device == "cuda")
+    crew = Crew(host, config.ranks)
+    try:
+        placements = host.placements()
+        reports: list[Report] = results(
+            crew.call(placement.rank, "load", plain, checkpoint, heads, placement) for placement in placements
+        )
+        for report in reports:
+            for notice in report.notices:
+                notice_once(notice)
+        # Every rank needs every page, so the caches must fit the fullest memory.
+        page_bytes = max(
+            sum(reports[rank].facts.page_bytes for rank in each.neighbours) for each in placements
+        )
+        facts = replace(reports[0].facts, page_bytes=page_bytes)
+        capacity = facts.capacity(config, min(crew.call_all("free_bytes")))
+        crew.call_all("allocate", capacity.pages)
+    except BaseException:
+        crew.end()
+        raise
+    return RankExecutor(crew, config.pipeline_parallel_size), facts, capacity
