@@ -331,8 +331,8 @@ def test_closing_releases_the_model_without_the_cycle_collector(tiny_smolvlm, wa
         llm.chat(user(noise()))
         runner = weakref.ref(runner_of(llm))
         if way == "with":
-            with llm:
-                pass
+            with llm, pytest.raises(PromptTooLongError) as _kept:  # its traceback holds the engine
+                llm.generate("~" * 5000)
             with pytest.raises(EngineError, match="closed"):
                 llm.generate("x")
         else:

@@ -105,7 +105,7 @@ class LoopThread:
             try:
                 self._step()
                 self._failures = 0
-            except Exception as error:
+            except BaseException as error:  # were this thread to end, every request would wait for ever
                 logger.exception("The engine's step failed.")
                 self._failures += 1
                 self._fail_all(f"The engine's step failed: {error}")

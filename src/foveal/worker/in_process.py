@@ -37,7 +37,8 @@ class InProcess:
         """No failure here outlasts its step."""
 
     def close(self) -> None:
-        """The model goes with the last reference to it."""
+        """Lets go of the model even if something, such as an error's traceback, still holds the engine."""
+        vars(self).pop("runner", None)
 
 
 def start_in_process(
