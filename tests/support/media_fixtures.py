@@ -119,3 +119,8 @@ def clip_bytes(
             output.mux(stream.encode(frame))
         output.mux(stream.encode())
     return file.getvalue()
+
+
+def pdf_bytes(pictures: list[PIL.Image.Image], dpi: float = 200) -> bytes:
+    """A page for each picture."""
+    return image_bytes(pictures[0], "PDF", save_all=True, append_images=pictures[1:], resolution=dpi)

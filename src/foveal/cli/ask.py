@@ -23,13 +23,13 @@ def ask(
     system: str | None,
     **options: Any,
 ) -> None:
-    """Answers a question about images or videos, given as files or URLs."""
+    """Answers a question about images or videos, given as files or URLs, or about PDF files."""
     if os.path.isfile(question):  # noqa: PTH113 - Path fails on long text
         raise click.UsageError(f"{question} is a file; put a question after it.")
     params = SamplingParams(temperature=temperature, max_tokens=max_tokens)
 
-    from foveal.cli.dialogue import Dialogue, media_part
+    from foveal.cli.dialogue import Dialogue, media_parts
     from foveal.engine.llm import LLM
 
-    media = [media_part(name) for name in files]
+    media = media_parts(files)
     Dialogue(LLM(model, **options), params, system).ask(media, question)

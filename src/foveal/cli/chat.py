@@ -32,10 +32,10 @@ def chat(
     """Holds a conversation. Files named here go with the first message."""
     params = SamplingParams(temperature=temperature, max_tokens=max_tokens)
 
-    from foveal.cli.dialogue import Dialogue, media_part
+    from foveal.cli.dialogue import Dialogue, media_parts
     from foveal.engine.llm import LLM
 
-    attached = [media_part(name) for name in files]
+    attached = media_parts(files)
     dialogue = Dialogue(LLM(model, **options), params, system)
     for line in _lines():
         command, _, rest = line.partition(" ")
@@ -43,7 +43,7 @@ def chat(
             if command in ("/quit", "/exit"):
                 return
             if command == "/attach":
-                attached += [media_part(name) for name in _file_names(rest.strip())]
+                attached += media_parts(_file_names(rest.strip()))
                 logger.info("%d attached.", len(attached))
             elif command == "/clear":
                 dialogue.clear()

@@ -1,8 +1,9 @@
 """A conversation in a terminal: answers stream to stdout, and progress goes to stderr."""
 
+import os
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from foveal.engine.jobs import chat_plan, generation_job
 from foveal.engine.llm import LLM
 from foveal.engine.request import Request
 from foveal.errors import FovealError, MediaError
+from foveal.media.formats import format_of_file
+from foveal.media.pdf import pages_of
 from foveal.media.sources import sniff_modality
 from foveal.notices import logger
 from foveal.prompt.items import naming
@@ -23,6 +26,18 @@ from foveal.sampling_params import SamplingParams
 _VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm")
 # A picture can make the model write anything, and a terminal would obey its escape codes.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def media_parts(names: Iterable[str]) -> list[dict[str, Any]]:
+    """A local PDF gives an image for each page."""
+    parts = []
+    for name in names:
+        if os.path.isfile(path := Path(name).expanduser()) and format_of_file(path) == "PDF":  # noqa: PTH113
+            with naming(name):
+                parts += [{"type": "image", "image": page} for page in pages_of(path)]
+        else:
+            parts.append(media_part(name))
+    return parts
 
 
 def media_part(name: str) -> dict[str, Any]:

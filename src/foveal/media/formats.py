@@ -20,8 +20,8 @@ _PREFIXES = {
     "GIF": (b"GIF87a", b"GIF89a"),
     "TIFF": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
     "MKV/WebM": (b"\x1a\x45\xdf\xa3",),
-    # The rest are recognised only so that a refusal can name them.
     "PDF": (b"%PDF-",),
+    # The rest are recognised only so that a refusal can name them.
     "FLV": (b"FLV\x01",),
     "Ogg": (b"OggS",),
     "JPEG XL": (b"\xff\x0a", b"\0\0\0\x0cJXL "),
@@ -59,6 +59,11 @@ def require_format(head: bytes, allowed: tuple[str, ...]) -> str:
     if name is None:
         name = "HTML or XML text" if head.lstrip().startswith(b"<") else "of an unknown format"
     raise MediaError(f"the data are {name}; expected one of {', '.join(allowed)}")
+
+
+def format_of_file(path: Path) -> str | None:
+    with blaming_input(f"cannot read {excerpt(path)}"):
+        return format_of(FileBlob(path.resolve()).read(HEAD_BYTES))
 
 
 def sniff_modality(path: Path) -> Literal["image", "video"]:

@@ -39,11 +39,20 @@ class Image(ABC):
         return digest_of("pixels", self.width, self.height, self.decode().data)
 
 
+class DeferredImage(ABC):
+    """A source that is part of a file, such as a page."""
+
+    @abstractmethod
+    def open(self, access: MediaAccess, background: Colour) -> Image: ...
+
+
 def open_image(source: object, access: MediaAccess, *, background: Colour = WHITE) -> Image:
     """Arrays and loaded PIL images are not copied: they must stay as they are until decoded."""
     background = checked_colour(background)
     if is_encoded_source(source):
         return _FileImage(open_blob(source, access, "image"), access.limits, background)
+    if isinstance(source, DeferredImage):
+        return source.open(access, background)
     if isinstance(source, PIL.Image.Image):
         with blaming_input("cannot read the PIL image"):
             access.limits.check_pixels(*source.size)
