@@ -34,6 +34,7 @@ from foveal.pooling_params import PoolerConfig, PoolingParams
 from foveal.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
+    from foveal.batch.job import run_batch
     from foveal.engine.async_llm import AsyncLLM
     from foveal.engine.llm import LLM
 
@@ -65,10 +66,11 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "run_batch",
 ]
 
 # These import torch, which takes seconds that `foveal --help` should not.
-_LAZY = {"LLM": "foveal.engine.llm", "AsyncLLM": "foveal.engine.async_llm"}
+_LAZY = {"LLM": "foveal.engine.llm", "AsyncLLM": "foveal.engine.async_llm", "run_batch": "foveal.batch.job"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,5 @@
 import io
+import re
 import subprocess
 import sys
 from dataclasses import fields
@@ -9,9 +10,11 @@ from foveal import LLM, SamplingParams
 from foveal.cli.ask import ask
 from foveal.cli.main import main
 from foveal.config import EngineConfig
+from foveal.media.pdf import pages_of
 from foveal.notices import logger
+from tests.support import batch
 from tests.support.engines import noise, user
-from tests.support.media_fixtures import counter_clip
+from tests.support.media_fixtures import counter_clip, pdf_bytes
 
 
 @pytest.fixture
@@ -76,6 +79,30 @@ def test_an_error_is_one_line(foveal, tiny_smolvlm, arguments, message):
     status, out, err = foveal("ask", "-m", tiny_smolvlm, *arguments)
     assert (bool(status), out, err.count("\n")) == (True, "", 1)
     assert message in err
+
+
+def test_ask_and_chat_read_each_page_of_a_pdf(foveal, tiny_smolvlm, tmp_path):
+    (path := tmp_path / "scan").write_bytes(pdf_bytes([noise(seed=1), noise(seed=2)]))
+    expected = answer(tiny_smolvlm, user(*pages_of(path), "What?")) + "\n"
+    flags = "-m", tiny_smolvlm, "--max-tokens", 6
+    assert foveal("ask", "scan", "What?", *flags)[:2] == (0, expected)
+    assert foveal("chat", *flags, typed="/attach scan\nWhat?\n")[:2] == (0, expected)
+
+
+def test_run_batch_shows_progress_and_says_what_failed(foveal, tiny_smolvlm, tmp_path, monkeypatch):
+    (tmp_path / "empty.png").touch()
+    (tmp_path / "schema.json").write_text('{"enum": ["yes"]}', encoding="utf-16")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    job = "run-batch", "-o", "out", "-m", tiny_smolvlm, "--prompt", "What?", "--json-schema", "schema.json"
+    status, out, err = foveal(*job, "-i", ".")
+    assert (status, out) == (0, "")
+    assert re.search(r"3/3 \[\S+<\S+, .*row.*, errors=1\]", err)
+    assert "foveal: Skipped schema.json" in err
+    assert "foveal: 1 of 3 rows failed" in err
+    assert batch.answer(batch.records(tmp_path / "out")[0]) == '"yes"'
+    assert "Put a glob pattern in quotes" in foveal(*job, "-i", "a.png", "b.png")[2]
+    assert "not valid JSON" in foveal(*job, "-i", ".", "--json-schema", "missing.json")[2]
+    assert "needs a prompt" in foveal("run-batch", "-i", "out", "-o", "other", "--temperature", 0)[2]
 
 
 def test_every_engine_option_has_a_flag():

@@ -9,6 +9,7 @@ import click
 from foveal.cli.ask import ask
 from foveal.cli.bench import bench
 from foveal.cli.chat import chat
+from foveal.cli.run_batch import run_batch
 from foveal.cli.serve import serve
 from foveal.cli.verify import verify
 from foveal.errors import FovealError
@@ -18,7 +19,8 @@ _INTERRUPTED = 130
 
 
 @click.group(
-    commands=[ask, bench, chat, serve, verify], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[ask, bench, chat, run_batch, serve, verify],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="foveal")
 def cli() -> None:

@@ -1,0 +1,135 @@
+"""Answers rows with the server's own handlers, and no HTTP."""
+
+import asyncio
+import json
+import os
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fastapi import Response
+
+from foveal import checks
+from foveal.batch.question import Question
+from foveal.batch.rows import Row
+from foveal.errors import EngineError, RequestError
+from foveal.media.digests import digest_of
+from foveal.server.bodies import Body, json_object, validated
+from foveal.server.exchange import Handler
+from foveal.server.routes.chat import ChatBody, chat_completions
+from foveal.server.routes.pooling import EmbeddingBody, embeddings
+from foveal.server.service import Service
+from foveal.server.settings import ServerSettings
+from foveal.server.wire import Json
+
+_PATH_OPTIONS = ("tokenizer", "chat_template", "allowed_local_media_path")
+_CHAT = "/v1/chat/completions"
+_ROUTES: Mapping[str, tuple[type[Body], Handler[Any]]] = {
+    _CHAT: (ChatBody, chat_completions),
+    "/v1/embeddings": (EmbeddingBody, embeddings),
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a process needs to answer a job's rows."""
+
+    model: str
+    options: Mapping[str, Any]
+    settings: ServerSettings
+    question: Question | None
+
+    def with_absolute_paths(self) -> "Setup":
+        """For a process that has another working folder."""
+        paths = {name: _absolute(self.options[name]) for name in _PATH_OPTIONS if self.options.get(name)}
+        return replace(self, model=_absolute(self.model), options={**self.options, **paths})
+
+
+class _FolderService(Service):
+    _reads_any_local_file = True  # the user named these files, where a request's line may be anyone's
+
+
+class Answerer:
+    """Safe from any thread. Rows that wait are fetched and decoded while the model runs."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._question, self._seed = setup.question, setup.options.get("seed")
+        kind = _FolderService if setup.question else Service
+        self._service = kind(setup.model, setup.settings, **setup.options)
+        try:
+            if setup.question:
+                self._service.checked(setup.question.params())
+        except BaseException:
+            self._service.close()
+            raise
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="foveal-batch", daemon=True)
+        self._thread.start()
+
+    def submit(self, row: Row) -> Future[Json]:
+        """Gives the row's record. It fails only if the engine can answer no other row either."""
+        return asyncio.run_coroutine_threadsafe(self._record(row), self._loop)
+
+    def close(self) -> None:
+        asyncio.run_coroutine_threadsafe(_cancel_other_tasks(), self._loop).result()
+        self._service.close()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def _record(self, row: Row) -> Json:
+        try:
+            return row.answered(await self._reply(row))
+        except Exception as error:
+            if isinstance(error, EngineError) and (trouble := self._service.dispatcher.loop_thread.trouble()):
+                raise EngineError(f"{trouble} {error}") from error
+            return row.failed(error)
+
+    async def _reply(self, row: Row) -> Any:
+        service = self._service
+        # The job bounds how many rows wait, so none is turned away for another's size.
+        with service.dispatcher.intake.admit() as ticket:
+            body, handler = await ticket.run(lambda: self._request(row))
+            service.check_model(body.model)
+            try:
+                reply = await handler(service, ticket, body)
+            except RequestError as error:
+                error.param = body.field_behind(error)
+                raise
+        assert isinstance(reply, Response)
+        return json.loads(bytes(reply.body))
+
+    def _request(self, row: Row) -> tuple[Body, Handler[Any]]:
+        if isinstance(row.content, Exception):
+            raise row.content
+        if isinstance(row.content, bytes):
+            line = json_object(row.content)
+            url, given = line["url"], line["body"]
+        else:
+            assert self._question
+            url, given = _CHAT, self._question.body(row.content)
+        if url not in _ROUTES:
+            checks.refuse("url", " or ".join(_ROUTES), url)
+        kind, handler = _ROUTES[url]
+        body = validated(kind, given)
+        if isinstance(body, ChatBody):
+            if body.stream:
+                raise RequestError("stream is not supported in a batch.", "stream")
+            if body.seed is None and self._seed is not None:
+                # The engine deals out seeds in order of arrival, which a resume or a replica would change.
+                body.seed = int.from_bytes(digest_of(self._seed, row.number)[:7])
+        return body, handler
+
+
+def _absolute(name: str) -> str:
+    """Leaves a hub name or a template's text as it is."""
+    return os.path.abspath(name) if os.path.exists(name) else name  # noqa: PTH100, PTH110 - may be long text
+
+
+async def _cancel_other_tasks() -> None:
+    tasks = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,36 @@
+"""Tells files apart without reading terabytes at each start. The stored state depends on every detail."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from foveal.checkpoint import Checkpoint
+
+_BLOCK = 4096
+_MODEL_BLOCKS = 4096
+_MODEL_SUFFIXES = (".json", ".jinja", ".safetensors")
+
+
+def file_fingerprint(path: Path, blocks: int) -> bytes:
+    """Covers the size, and evenly spaced blocks from the first byte to the last."""
+    with path.open("rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        sha = hashlib.sha256(b"%d " % size)
+        if size <= blocks * _BLOCK:
+            sha.update(file.readall())
+        else:
+            for index in range(blocks):
+                sha.update(os.pread(file.fileno(), _BLOCK, index * (size - _BLOCK) // (blocks - 1)))
+    return sha.digest()
+
+
+def model_fingerprint(model: str, revision: str | None = None) -> str:
+    """A hub model is known by its commit, and a folder by its files, so that it may be moved."""
+    folder = Checkpoint(model, revision).folder
+    if not Path(model).expanduser().is_dir():
+        return f"revision {folder.name}"
+    sha = hashlib.sha256()
+    for path in sorted(folder.iterdir()):
+        if path.suffix in _MODEL_SUFFIXES and path.is_file():
+            sha.update(os.fsencode(path.name) + b"\0" + file_fingerprint(path, _MODEL_BLOCKS))
+    return f"files {sha.hexdigest()}"

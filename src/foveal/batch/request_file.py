@@ -1,0 +1,103 @@
+"""A file of OpenAI batch requests, one a line."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Literal
+
+from foveal.batch.lines import Line, read_lines
+from foveal.batch.rows import Row, Source
+from foveal.errors import ConfigError, FovealError, RequestError
+from foveal.media.formats import format_of_file
+from foveal.server.bodies import Fields, json_object, validated
+from foveal.server.wire import Json
+
+
+class RequestLine(Fields):
+    custom_id: str
+    method: Literal["POST"] = "POST"
+    url: str
+    body: Json
+
+
+class RequestFile(Source):
+    def __init__(self, path: Path) -> None:
+        if path.is_dir() or (path.is_file() and format_of_file(path)):
+            raise ConfigError(f"{path} is not a file of requests; to ask about media, give --prompt.")
+        if not path.is_file():
+            raise ConfigError(f"{path} is not a regular file. A glob pattern needs --prompt.")
+        super().__init__()
+        self._path, self._stamp = path, _stamp(path.stat())
+
+    def survey(self) -> None:
+        # Text is kept as bytes, since JSON can spell strings that SQLite refuses.
+        self._index.execute("CREATE TABLE lines (number INTEGER PRIMARY KEY, id BLOB UNIQUE, problem BLOB)")
+        sha, problems = hashlib.sha256(), 0
+        self.count = self.last_number = 0
+        for line in self._lines():
+            sha.update(_packed(f"{line.number} {line.text}\n"))
+            custom_id, problem = self._examine(line)
+            entry = line.number, None if custom_id is None else _packed(custom_id), _packed(problem)
+            self._index.execute("INSERT INTO lines VALUES (?, ?, ?)", entry)
+            self.count, self.last_number = self.count + 1, line.number
+            if problem:
+                problems += 1
+                self._warn(problem)
+        self._sum_up("lines are not requests")
+        if problems == self.count:
+            raise ConfigError(
+                f"{self._path} has no request. Each is a JSON object on a line of its own, "
+                "in no array, with custom_id, method, url and body."
+            )
+        self.digest = sha.hexdigest()
+
+    def rows(self, is_done: Callable[[int], bool]) -> Iterator[Row]:
+        entries = self._index.execute("SELECT id, problem FROM lines ORDER BY number")
+        for line, (name, problem) in zip(self._lines(), entries, strict=True):
+            if not is_done(line.number):
+                content = RequestError(_unpacked(problem)) if problem else line.text.encode()
+                yield Row(line.number, None if name is None else _unpacked(name), content)
+
+    def _lines(self) -> Iterator[Line]:
+        with self._path.open("rb") as file:
+            for line in read_lines(file):
+                self._check_unchanged(os.fstat(file.fileno()))
+                yield line
+        self._check_unchanged(self._path.stat())
+
+    def _check_unchanged(self, status: os.stat_result) -> None:
+        if _stamp(status) != self._stamp:
+            raise ConfigError(f"{self._path} changed while the job was reading it.")
+
+    def _examine(self, line: Line) -> tuple[str | None, str]:
+        """A line's custom_id, unless an earlier one has it, and what is wrong with the line, if anything."""
+        where, custom_id = f"Line {line.number}", None
+        if line.problem:
+            return None, f"{where} {line.problem}."
+        try:
+            given = json_object(line.text.encode(), where)
+        except FovealError as error:
+            return None, str(error).replace(": line 1 column ", ": column ")
+        if isinstance(given.get("custom_id"), str):
+            custom_id = given["custom_id"]
+            query = "SELECT number FROM lines WHERE id = ?"
+            if first := self._index.execute(query, [_packed(custom_id)]).fetchone():
+                return None, f"{where} repeats the custom_id {custom_id!r:.200} of line {first[0]}."
+        try:
+            validated(RequestLine, given)
+        except RequestError as error:
+            return custom_id, f"{where}: {error}"
+        return custom_id, ""
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
+
+
+def _packed(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def _unpacked(data: bytes) -> str:
+    return data.decode(errors="surrogatepass")

@@ -1,0 +1,120 @@
+"""What a job was started with. Every later release must still read version 1."""
+
+import json
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from foveal.batch.fingerprints import model_fingerprint
+from foveal.batch.question import Question
+from foveal.batch.rows import Source
+from foveal.config import EngineConfig
+from foveal.engine.assembly import given_template
+from foveal.errors import ConfigError
+from foveal.server.wire import Json
+
+FORMAT, VERSION = "foveal-batch-state", 1
+# These decide speed, placement, or whether a row is refused. Any other option counts as changing answers.
+_FREE_OPTIONS = {
+    "model",  # has a fingerprint instead, which covers the revision
+    "revision",
+    "trust_remote_code",
+    "device",
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "distributed_executor_backend",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "gpu_memory_utilization",
+    "kv_cache_memory_bytes",
+    "enforce_eager",
+    "enable_prefix_caching",
+    "mm_processor_cache_gb",
+    "limit_mm_per_prompt",
+    "media_limits",
+    "allowed_local_media_path",
+    "allowed_media_domains",
+    "enable_mm_embeds",
+    "runner",
+    "convert",
+    "enable_lora",
+    "enable_tower_connector_lora",
+    "max_loras",
+    "max_lora_rank",
+}
+
+
+@dataclass(frozen=True)
+class State:
+    model: str
+    model_fingerprint: str
+    settings: Json
+    rows: int
+    input_digest: str
+
+    @classmethod
+    def of(cls, config: EngineConfig, question: Question | None, source: Source) -> Self:
+        options = {
+            field.name: getattr(config, field.name)
+            for field in fields(config)
+            if field.name not in _FREE_OPTIONS and getattr(config, field.name) != field.default
+        }
+        options["chat_template"] = given_template(config.chat_template)
+        settings = {**options, **(question.settings() if question else {})}
+        stored = json.loads(json.dumps({k: v for k, v in settings.items() if v is not None}, default=_plain))
+        fingerprint = model_fingerprint(config.model, config.revision)
+        return cls(config.model, fingerprint, stored, source.count, source.digest)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            stored = json.loads(path.read_bytes())
+        except (ValueError, RecursionError):
+            stored = None
+        match stored:
+            case {"format": str(name), "version": int(version)} if name == FORMAT and version > VERSION:
+                raise ConfigError(
+                    f"{path} is of version {version}, and this foveal reads up to version {VERSION}; "
+                    "upgrade foveal to resume the job."
+                )
+            case {
+                "format": str(name),
+                "version": 1,
+                "model": str(model),
+                "model_fingerprint": str(fingerprint),
+                "settings": dict(settings),
+                "rows": int(rows),
+                "input_digest": str(digest),
+            } if name == FORMAT:
+                return cls(model, fingerprint, settings, rows, digest)
+        raise ConfigError(f"{path} is damaged, or is not the state of a foveal job.")
+
+    def encoded(self) -> bytes:
+        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=2).encode() + b"\n"
+
+    def differences(self, now: "State") -> list[str]:
+        found = []
+        if now.model_fingerprint != self.model_fingerprint:
+            found.append(
+                f"the model was {self.model} ({self.model_fingerprint[:49]}) "
+                f"and is now {now.model} ({now.model_fingerprint[:49]})"
+            )
+        for name in sorted(self.settings.keys() | now.settings.keys()):
+            if (before := self.settings.get(name)) != (after := now.settings.get(name)):
+                found.append(f"{name} was {_shown(before)} and is now {_shown(after)}")
+        if now.rows != self.rows:
+            found.append(f"the input had {self.rows:,} rows and now has {now.rows:,}")
+        elif now.input_digest != self.input_digest:
+            found.append("the input has as many rows as before, but their content or names have changed")
+        return found
+
+
+def _shown(value: object) -> str:
+    return "not set" if value is None else f"{value!r:.200}"
+
+
+def _plain(value: Any) -> object:
+    """For options that Python callers give as objects."""
+    if is_dataclass(value) and not isinstance(value, type):
+        return {name: field for name, field in vars(value).items() if field is not None}
+    return dict(value) if hasattr(value, "keys") else getattr(value, "__qualname__", type(value).__qualname__)

@@ -1,0 +1,66 @@
+"""`foveal run-batch`"""
+
+import json
+import os
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from foveal.cli.flags import answer_flags, engine_flags
+from foveal.notices import logger
+
+
+def _schema(_context: click.Context, _flag: click.Parameter, given: str | None) -> Any:
+    if given is None:
+        return None
+    is_file = os.path.isfile(given)  # noqa: PTH113 - Path fails on long text
+    try:
+        schema = json.loads(Path(given).read_bytes() if is_file else given)
+    except ValueError as error:
+        raise click.BadParameter(f"{'not' if is_file else 'no file, and not'} valid JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise click.BadParameter("a schema is a JSON object.")
+    return schema
+
+
+@click.command("run-batch", context_settings={"allow_extra_args": True})
+@click.option(
+    "-i",
+    "--input-file",
+    required=True,
+    help="OpenAI batch requests as JSON Lines; with --prompt, a folder, a quoted glob pattern or a file.",
+)
+@click.option("-o", "--output-file", required=True, help="JSON Lines. If it is this job's, the job resumes.")
+@click.option("--prompt", help="The question to ask about each image, clip and PDF page.")
+@click.option(
+    "--json-schema", callback=_schema, help="A schema that each answer follows, or a file with one."
+)
+@answer_flags
+@click.option("--retry-failed", is_flag=True, help="Also run the rows again that have an error.")
+@click.option(
+    "--served-model-name", multiple=True, help="A name that lines may give as `model`; may be repeated."
+)
+@click.option(
+    "--data-parallel-size", default=1, type=click.IntRange(min=1), help="Replicas of the model, on Ray."
+)
+@click.option("--ray-address", help="Run on this Ray cluster, and not on a local one.")
+@engine_flags
+@click.pass_context
+def run_batch(context: click.Context, /, **arguments: Any) -> None:
+    """Answers a file of requests, or one question about many files. The same command resumes."""
+    if context.args:
+        raise click.UsageError(f"{context.args[0]} is an extra argument. Put a glob pattern in quotes.")
+    for name in ("max_tokens", "temperature"):
+        if arguments["prompt"] is None and context.get_parameter_source(name) is ParameterSource.DEFAULT:
+            del arguments[name]
+
+    from tqdm.contrib.logging import logging_redirect_tqdm
+
+    from foveal.batch import job
+
+    with logging_redirect_tqdm([logger]), closing(job.run_batch(**arguments)) as records:
+        for _ in records:
+            pass

@@ -1,0 +1,110 @@
+import json
+import os
+from itertools import islice
+
+import pytest
+
+from foveal import LLM, ConfigError, RequestError, SamplingParams
+from foveal.media.pdf import pages_of
+from tests.support.batch import answer, answers, records
+from tests.support.engines import noise, user
+from tests.support.media_fixtures import counter_clip, pdf_bytes
+
+ASK = {"prompt": "What <image>?", "max_tokens": 5}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "my photos"
+    (folder / "写真").mkdir(parents=True)
+    noise(seed=1).save(folder / "A b.PNG")
+    noise(seed=2).save(folder / "写真" / "é.png")
+    (folder / "clip").write_bytes(counter_clip(9))
+    (folder / "scan.PDF").write_bytes(pdf_bytes([noise(seed=3), noise(seed=4)]))
+    return folder
+
+
+def test_each_image_clip_and_page_is_a_row(job, output, folder, tiny_smolvlm):
+    first, second = pages_of(folder / "scan.PDF")
+    items = {
+        "A b.PNG": noise(seed=1),
+        "clip": {"video": folder / "clip"},
+        "scan.PDF#page=1": first,
+        "scan.PDF#page=2": second,
+        "写真/é.png": noise(seed=2),
+    }
+    list(job(folder, system="Be brief.", **ASK))
+    chats = [[{"role": "system", "content": "Be brief."}, *user(i, ASK["prompt"])] for i in items.values()]
+    expected = [
+        o.outputs[0].text for o in LLM(tiny_smolvlm).chat(chats, SamplingParams(temperature=0, max_tokens=5))
+    ]
+    assert answers(output) == list(zip(items, expected, strict=True))
+    assert len(set(expected)) > 2
+
+
+def test_damaged_files_get_errors_and_skipped_ones_are_named(job, output, folder, caplog):
+    (folder / "empty.JPG").touch()
+    (folder / "torn.pdf").write_bytes(b"%PDF-1.7")
+    (folder / "gone.png").symlink_to("nowhere")
+    (folder / "notes.txt").write_text("hello")
+    (folder / "._A b.PNG").write_text("resource fork")
+    (folder / "loop").symlink_to(folder)
+    os.mkfifo(folder / "pipe")
+    noise().save(folder / os.fsdecode(b"caf\xe9.png"))
+    list(job(folder, **ASK))
+    errors = {record["custom_id"]: (record["error"] or {}).get("message") for record in records(output)}
+    assert len(errors) == 9
+    assert {name for name in errors if errors[name]} == {"empty.JPG", "torn.pdf", "gone.png"}
+    assert "empty" in errors["empty.JPG"]
+    assert "cannot read the PDF" in errors["torn.pdf"]
+    assert errors["caf\udce9.png"] is None
+    for name in ("notes.txt", "._A b.PNG", "loop", "pipe"):
+        assert f"Skipped {folder / name}: " in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("pattern", "names"),
+    [
+        ("*.png", ["A b.PNG"]),
+        ("**/*.png", ["A b.PNG", "写真/é.png"]),
+        ("scan.PDF", ["scan.PDF#page=1", "scan.PDF#page=2"]),
+    ],
+)
+def test_patterns_and_single_files(job, output, folder, pattern, names):
+    list(job(folder / pattern, **ASK))
+    assert [name for name, _ in answers(output)] == names
+
+
+def test_answers_follow_a_schema(job, folder):
+    schema = {"properties": {"cat": {"type": "boolean"}}, "required": ["cat"], "additionalProperties": False}
+    rows = job(folder, prompt="Cat?", json_schema={"type": "object", **schema}, max_tokens=200)
+    assert [list(json.loads(answer(row))) for row in rows] == [["cat"]] * 5
+
+
+@pytest.mark.parametrize(
+    ("pattern", "options", "message"),
+    [
+        ("*.tif", ASK, "No image, video or PDF"),
+        ("", {}, "give --prompt"),
+        ("", {"prompt": " "}, "prompt is empty"),
+        ("", {"prompt": "x", "temperature": -1}, "temperature"),
+        ("", {"prompt": "x", "json_schema": {"type": "colour"}}, "colour"),
+    ],
+)
+def test_what_would_fail_every_row_is_refused_once(job, folder, tmp_path, pattern, options, message):
+    with pytest.raises((ConfigError, RequestError), match=message):
+        list(job(folder / pattern, **options))
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_a_folder_may_move_but_not_change(job, output, folder):
+    list(islice(job(folder, **ASK), 2))
+    folder = folder.rename(folder.with_name("moved [1]"))
+    (folder / "Thumbs.db").write_text("new")
+    with pytest.raises(ConfigError, match=r"prompt was 'What <image>\?' and is now 'Who\?'"):
+        list(job(folder, **ASK | {"prompt": "Who?"}))
+    assert len(list(job(folder, **ASK))) == 3
+    noise(seed=9).save(folder / "A b.PNG")
+    with pytest.raises(ConfigError, match="content or names have changed"):
+        list(job(folder, **ASK))
+    assert len(answers(output)) == 5
