@@ -43,13 +43,3 @@ def test_a_replica_that_cannot_start_gives_its_reason(job, tmp_path, local_ray):
         list(job(source, ray_address=local_ray, max_model_len=10**6))
     assert list(tmp_path.iterdir()) == [source]
     wait_until(lambda: not replica_ids())
-
-
-@pytest.mark.parametrize(
-    ("replicas", "nodes", "cores"),
-    [(2, [16], 8), (3, [16], 5), (3, [0, 8, 8], 4), (3, [2], 0.5), (3, [1], 0.333)],
-)
-def test_replicas_share_the_cores(replicas, nodes, cores):
-    from foveal.cluster.spread import cores_each
-
-    assert cores_each(replicas, nodes) == cores

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from foveal.cluster.affinity import TOLERATED_EXCESS, Affinity
-from foveal.cluster.serving import cores_each
+from foveal.cluster.placement import cores_each
 from foveal.cluster.traces import traces_of
 from tests.server.client import image, said
 

@@ -2,11 +2,10 @@
 
 import asyncio
 import json
-import os
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from fastapi import Response
@@ -24,7 +23,6 @@ from foveal.server.service import Service
 from foveal.server.settings import ServerSettings
 from foveal.server.wire import Json
 
-_PATH_OPTIONS = ("tokenizer", "chat_template", "allowed_local_media_path")
 _CHAT = "/v1/chat/completions"
 _ROUTES: Mapping[str, tuple[type[Body], Handler[Any]]] = {
     _CHAT: (ChatBody, chat_completions),
@@ -40,11 +38,6 @@ class Setup:
     options: Mapping[str, Any]
     settings: ServerSettings
     question: Question | None
-
-    def with_absolute_paths(self) -> "Setup":
-        """For a process that has another working folder."""
-        paths = {name: _absolute(self.options[name]) for name in _PATH_OPTIONS if self.options.get(name)}
-        return replace(self, model=_absolute(self.model), options={**self.options, **paths})
 
 
 class _FolderService(Service):
@@ -121,11 +114,6 @@ class Answerer:
                 # The engine deals out seeds in order of arrival, which a resume or a replica would change.
                 body.seed = int.from_bytes(digest_of(self._seed, row.number)[:7])
         return body, handler
-
-
-def _absolute(name: str) -> str:
-    """Leaves a hub name or a template's text as it is."""
-    return os.path.abspath(name) if os.path.exists(name) else name  # noqa: PTH100, PTH110 - may be long text
 
 
 async def _cancel_other_tasks() -> None:

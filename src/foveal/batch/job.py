@@ -4,6 +4,7 @@ import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -20,11 +21,13 @@ from foveal.batch.request_file import RequestFile
 from foveal.batch.rows import Row
 from foveal.batch.state import State
 from foveal.batch.window import through_window
+from foveal.cluster.placement import anchored, anchored_options, replica_resources
 from foveal.config import EngineConfig
 from foveal.engine.budget import MAX_DECODED_AHEAD
 from foveal.errors import ConfigError
 from foveal.media.messages import excerpt
 from foveal.notices import logger
+from foveal.ranks.connection import connected
 from foveal.server.settings import ServerSettings
 from foveal.server.wire import Json
 
@@ -107,14 +110,12 @@ def _answer_here(answerer: Answerer, rows: Iterator[Row], window: int) -> _Recor
 def _answer_on_ray(
     setup: Setup, rows: Iterator[Row], rows_per_replica: int, replicas: int, address: str | None
 ) -> _Records:
-    from foveal.cluster.connection import connected
-
     with connected(address):
         from foveal.cluster.spread import Spread
 
-        gpus = 0 if str(setup.options.get("device")) == "cpu" else 1
-        start = partial(Answerer, setup.with_absolute_paths())
-        with closing(Spread(start, replicas, rows_per_replica, gpus)) as spread:
+        resources = replica_resources(replicas, EngineConfig.from_options(setup.model, setup.options))
+        setup = replace(setup, model=anchored(setup.model), options=anchored_options(setup.options))
+        with closing(Spread(partial(Answerer, setup), replicas, rows_per_replica, resources)) as spread:
             yield from through_window(rows, replicas * rows_per_replica, spread.submit, spread.take)
 
 

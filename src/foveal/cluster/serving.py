@@ -4,23 +4,18 @@ import asyncio
 import logging
 import socket
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import torch
-
+from foveal.cluster.placement import anchored, anchored_options, replica_resources
 from foveal.cluster.replica import Replica, ReplicaSetup
 from foveal.config import EngineConfig
 from foveal.errors import ConfigError
-from foveal.notices import logger
 from foveal.ranks.connection import connected
 from foveal.server.app import announce, server_of
 from foveal.server.settings import ServerSettings
-from foveal.worker.cores import usable_cores
 
-_PATH_OPTIONS = ("tokenizer", "chat_template", "allowed_local_media_path")
 _SPARE_CALLS = 256  # beside requests, which the front has already counted
 
 
@@ -40,7 +35,7 @@ def run_replicas(
         )
     config = EngineConfig.from_options(model, options)
     with connected(address):
-        resources = _resources(replicas, config)
+        resources = replica_resources(replicas, config)
         setups = [
             _setup(model, settings, options, i, max(1, int(resources["num_cpus"]))) for i in range(replicas)
         ]
@@ -54,51 +49,14 @@ def run_replicas(
                 _stop_idle_serve()
 
 
-def cores_each(machines: Sequence[float], replicas: int) -> float:
-    """The most whole cores that each replica can have within one machine, or else a part of one."""
-    for cores in range(int(max(machines)), 0, -1):
-        if sum(machine // cores for machine in machines) >= replicas:
-            return cores
-    per_core = -(-replicas // max(1, sum(map(int, machines))))
-    return 100 // per_core / 100
-
-
-def _resources(replicas: int, config: EngineConfig) -> dict[str, float]:
-    import ray
-
-    nodes = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-    machines = [node["Resources"].get("CPU", 0) for node in nodes]
-    if [node["NodeManagerHostname"] for node in nodes] == [socket.gethostname()]:
-        machines = [min(*machines, usable_cores(), torch.get_num_threads())]
-    if not any(machines):
-        raise ConfigError("This Ray cluster has no CPUs to run replicas on.")
-    if config.device.startswith("cuda:"):
-        raise ConfigError(f"Ray gives each replica a GPU, so --device must be cuda, not {config.device}.")
-    gpus, found = int(config.device == "cuda"), sum(node["Resources"].get("GPU", 0) for node in nodes)
-    if gpus * replicas > found:
-        raise ConfigError(f"--data-parallel-size {replicas} needs {gpus * replicas} GPUs; Ray has {found:g}.")
-    cores, free = cores_each(machines, replicas), ray.available_resources()
-    if cores * replicas > free.get("CPU", 0) or gpus * replicas > free.get("GPU", 0):
-        logger.warning("Other work holds part of the cluster. Each replica waits for %g CPUs.", cores)
-    return {"num_cpus": cores, "num_gpus": gpus}
-
-
 def _setup(
     model: str, settings: ServerSettings, options: Mapping[str, Any], index: int, threads: int
 ) -> ReplicaSetup:
-    own = {**options, **{name: _anchored(options[name]) for name in _PATH_OPTIONS if options.get(name)}}
+    own = anchored_options(options)
     if own.get("seed") is not None:  # or all replicas would sample the same answers
         own["seed"] += index
-    modules = {name: _anchored(path) for name, path in settings.lora_modules.items()}
-    return ReplicaSetup(_anchored(model), replace(settings, api_keys=(), lora_modules=modules), own, threads)
-
-
-def _anchored(name: str) -> str:
-    """A replica has another working directory. What is no path here may be a hub name, or a template."""
-    with suppress(OSError, ValueError):
-        if Path(name).exists():
-            return str(Path(name).absolute())
-    return name
+    modules = {name: anchored(path) for name, path in settings.lora_modules.items()}
+    return ReplicaSetup(anchored(model), replace(settings, api_keys=(), lora_modules=modules), own, threads)
 
 
 @contextmanager

@@ -1,10 +1,9 @@
 """Spreads a stream of items over replicas of a worker, with Ray Data. Import it inside `connected`."""
 
 import logging
-import math
 import pickle
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
@@ -18,7 +17,7 @@ from ray.data.exceptions import ExecutionTimeoutError
 from ray.exceptions import RayError
 from ray.util.queue import Queue
 
-from foveal.errors import ConfigError, EngineError, FovealError
+from foveal.errors import EngineError, FovealError
 from foveal.media.messages import excerpt
 
 _Item = TypeVar("_Item", contravariant=True)
@@ -38,12 +37,14 @@ class Spread(Generic[_Item, _Result]):
     """
 
     def __init__(
-        self, start: Callable[[], Worker[_Item, _Result]], replicas: int, items_at_once: int, gpus: int
+        self,
+        start: Callable[[], Worker[_Item, _Result]],
+        replicas: int,
+        items_at_once: int,
+        resources: Mapping[str, float],
     ) -> None:
-        """`items_at_once` and `gpus` are for each replica. A cluster without GPUs runs it on cores."""
-        gpus = _gpus_each(replicas, gpus)
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-        cores = cores_each(replicas, [node.get("CPU", 0) for node in nodes if node.get("GPU", 0) >= gpus])
+        """`items_at_once` and `resources` are for each replica."""
+        cores, gpus = resources["num_cpus"], resources["num_gpus"]
         pool = ray.data.ActorPoolStrategy(
             size=replicas,
             max_tasks_in_flight_per_actor=items_at_once,
@@ -90,22 +91,6 @@ class Spread(Generic[_Item, _Result]):
     def close(self) -> None:
         self._tables.close()
         self._queue.shutdown(force=True)
-
-
-def cores_each(replicas: int, cores_of_nodes: list[float]) -> float:
-    """The most with which all replicas find a node. It is a fraction if there are fewer cores than them."""
-    if not sum(cores_of_nodes):
-        raise ConfigError("The Ray cluster has no CPUs for replicas.")
-    for cores in range(int(max(cores_of_nodes)), 0, -1):
-        if sum(node // cores for node in cores_of_nodes) >= replicas:
-            return cores
-    return math.floor(1000 / math.ceil(replicas / sum(cores_of_nodes))) / 1000
-
-
-def _gpus_each(replicas: int, wanted: int) -> int:
-    if 0 < (present := int(ray.cluster_resources().get("GPU", 0))) < replicas * wanted:
-        raise ConfigError(f"{replicas} replicas need {replicas * wanted} GPUs, and Ray has {present}.")
-    return wanted if present else 0
 
 
 class _Feed(ray.data.Datasource):
