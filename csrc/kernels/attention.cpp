@@ -5,6 +5,7 @@
 namespace foveal::FOVEAL_ISA {
 namespace {
 
+constexpr int kRowsAhead = 6;
 constexpr int kRunTiles = kRunQueries / kTileRows;
 
 // One head's keys and values for one key run. Keys have a scale each; values have one a dimension.
@@ -90,7 +91,11 @@ void attention(const AttentionOp& op, Member& member) {
     const int64_t head = task / op.key_run_count, index = task % op.key_run_count;
     const KeyRun run = op.key_runs[index];
     KeyBlock block = block_at(head, index);
-    for (int key = 0; key < run.count; ++key) block.set_key(key, rotated(op.key, run.first + key, head));
+    for (int key = 0; key < run.count; ++key) {
+      prefetch(op.key[run.first + std::min<int64_t>(key + kRowsAhead, run.count - 1)] + head * dim, dim);
+      prefetch(op.value[run.first + key] + head * dim, dim);
+      block.set_key(key, rotated(op.key, run.first + key, head));
+    }
     block.set_values({op.value[run.first] + head * dim, op.value.stride}, run.count);
   });
 
@@ -102,6 +107,8 @@ void attention(const AttentionOp& op, Member& member) {
     for (int i = 0; i < tile_count; ++i)
       tiles[i].reset(std::min<int>(kTileRows, run.count - i * kTileRows), dim);
     for (int i = 0; i < run.count; ++i) {
+      prefetch(op.query[run.first + std::min<int64_t>(i + kRowsAhead, run.count - 1)] + head * dim, dim);
+      prefetch(op.output[run.first + i] + head * dim, dim);
       tiles[i / kTileRows].set_query(i % kTileRows, rotated(op.query, run.first + i, head));
     }
     for (int64_t index = run.first_key_run; index < run.first_key_run + run.key_runs; ++index) {

@@ -33,6 +33,11 @@ inline void store_some(float* p, Floats x, int64_t left) {
   left >= kLanes ? store(p, x) : store_first(p, x, static_cast<int>(left));
 }
 
+// For short pieces of rows that lie far apart, which the processor cannot foresee.
+inline void prefetch(const float* p, int64_t count) {
+  for (int64_t i = 0; i < count; i += 64 / sizeof(float)) __builtin_prefetch(p + i, 0, 2);
+}
+
 inline Floats abs(Floats x) { return (Floats)((Ints)x & 0x7fffffff); }
 
 // 2^x for x <= 60, to a relative 2e-7. It is exactly 1 at 0 and keeps NaN. The floor of 2^-60 keeps

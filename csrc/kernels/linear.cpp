@@ -221,6 +221,11 @@ void linear(const LinearOp& op, int64_t rows, std::span<const AdapterRun> adapte
       shrink_block(adapters, op.site, block, scratch, scratch.shrunk);
       shrink_block(adapters, op.up_site, block, scratch, scratch.up_shrunk);
     }
+    const int64_t columns = std::min<int64_t>(kColumns, op.weight.outputs - panel * kColumns);
+    for (int64_t row = block.first; row < block.first + block.rows; ++row) {
+      prefetch(op.output[row] + panel * kColumns, columns);
+      if (op.residual) prefetch(op.residual[row] + panel * kColumns, columns);
+    }
     const auto multiply = [&](const Packed& weight, int64_t site, const Rounded& shrunk, float* sums) {
       std::fill_n(sums, block.rows * kColumns, 0.f);
       add_panel(weight, panel, scratch.inputs, 0, block.rows, {sums, kColumns});
