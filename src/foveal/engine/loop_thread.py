@@ -18,8 +18,8 @@ from foveal.sampling_params import SamplingParams
 
 STALL_SECONDS = 300.0  # a large model's step on a small CPU can take minutes
 _FAILURES_UNTIL_UNHEALTHY = 3
-# An update takes time from the model. A lone stream hears of each token; many hear of a few at once.
-_SECONDS_PER_UPDATE, _LONGEST_PAUSE = 0.004, 0.08
+# An update takes time from the model. So a fast stream, or one of many, hears of a few tokens at once.
+_SECONDS_PER_UPDATE, _LONGEST_PAUSE = 0.03, 0.08
 _Result = TypeVar("_Result")
 
 
