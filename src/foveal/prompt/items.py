@@ -77,7 +77,8 @@ def layered(*layers: Options) -> dict[str, Any]:
     for layer in layers:
         overruled = {"min_pixels", "max_pixels"} if "size" in layer else set()
         bounds: list[Any] = [{**options, **layer}.get(name) for name in ("min_pixels", "max_pixels")]
-        if all(isinstance(bound, int | float) for bound in bounds) and bounds[0] > bounds[1]:
+        are_crossed = all(isinstance(bound, int | float) for bound in bounds) and bounds[0] > bounds[1]
+        if are_crossed and layer.keys() & {"min_pixels", "max_pixels"}:
             overruled |= {"min_pixels", "max_pixels"}
         if "num_frames" in layer:
             overruled |= {"fps", "do_sample_frames"}
