@@ -3,7 +3,9 @@
 import io
 import os
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
+from functools import wraps
 from typing import Any
 
 import av
@@ -82,6 +84,18 @@ class _Pipe:
         self.write = file.write
 
 
+def _on_its_own_thread(function):
+    """As root, the AV1 encoder gives its caller's thread real-time priority, and never takes it back."""
+
+    @wraps(function)
+    def call(*arguments, **options):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(function, *arguments, **options).result()
+
+    return call
+
+
+@_on_its_own_thread
 def clip_bytes(
     frames: Iterable[Pixels],
     *,
