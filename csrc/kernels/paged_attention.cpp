@@ -131,6 +131,10 @@ class Kernel {
     PageBlock block{layout_, {}};
     for (int p = 0; p < kBlockPages; ++p) {
       block.pages[p] = page_of(run, std::min(index * kBlockKeys + p * kPageTokens, last), kv_head);
+      // A stream's pages are cold, and the tile reads them in strides that the processor cannot foresee.
+      if (run.count == 1 && index * kBlockKeys + p * kPageTokens <= last) {
+        prefetch(layout_.key_scales(block.pages[p]), layout_.bytes() / sizeof(float));
+      }
     }
     return block;
   }
