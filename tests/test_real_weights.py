@@ -23,14 +23,14 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 UNSPLIT = {"do_image_splitting": False}
 CASES = [
     "photo",
-    "scan",
+    pytest.param("scan", marks=pytest.mark.slow),
     "screenshot",
     "unsplit",
     "two-images",
     "two-turns",
     "text",
-    "smolvlm2-photo",
-    "smolvlm2-video",
+    pytest.param("smolvlm2-photo", marks=pytest.mark.slow),
+    pytest.param("smolvlm2-video", marks=pytest.mark.slow),
 ]
 
 
@@ -56,6 +56,8 @@ def test_recorded_answers_from_the_files_bytes(load, name):
         for key in part.keys() - {"type", "path"}:
             del part[key]
         part["path"] = shared_file(part["path"])
+        if name == "screenshot":  # recorded with its alpha dropped, where a viewer shows the background
+            part["image"] = PIL.Image.open(part.pop("path")).convert("RGB")
 
     with recorded_logits(forced=case["token_ids"]) as rows:
         [output] = load(case["model"]).chat(
