@@ -39,6 +39,11 @@ class Draw(NamedTuple):
     token_ids: Sequence[int]
     prompt_length: int
     allowed: bytes | None = None  # from a grammar: a bit for each token, the lowest first
+    is_ahead: bool = False  # one more token is being drawn, which the worker puts in the chunk's only place
+
+    @property
+    def generated(self) -> int:
+        return len(self.token_ids) + self.is_ahead - self.prompt_length
 
 
 class Pool(NamedTuple):
@@ -115,6 +120,7 @@ class Executor(Protocol):
     """Runs steps in the order in which they are submitted, in this process or in others."""
 
     depth: int  # the steps in flight that keep it busy
+    runs_ahead: bool  # whether a sequence's next chunk may be submitted while its token is being drawn
 
     def submit(self, step: Step) -> Future[StepResult]: ...
 

@@ -38,14 +38,16 @@ def sequence_of(sequence_id, prompt, new_tokens=1):
     return Sequence(sequence_id, prompt, Sampling(SamplingParams(), 0), len(prompt.token_ids) + new_tokens)
 
 
-def scheduler_of(pages=64, rows=100, sequences=8, tokens=1000, encode_cost=1000, cache=True, depth=1):
-    budgets = Budgets(sequences, tokens, encode_cost, depth)
+def scheduler_of(
+    pages=64, rows=100, sequences=8, tokens=1000, encode_cost=1000, cache=True, depth=1, ahead=False
+):
+    budgets = Budgets(sequences, tokens, encode_cost, depth, ahead)
     return Scheduler(budgets, PagePool(pages), UnitLedger(rows), cache)
 
 
 class HashingWorker:
     def __init__(self):
-        self.slots, self.units = {}, {}
+        self.slots, self.units, self.drawn = {}, {}, {}
 
     def execute(self, step, failing_units=(), failing_sequences=(), out_of_time=False):
         result = StepResult()
@@ -61,8 +63,13 @@ class HashingWorker:
         for chunk in step.chunks:
             if chunk.sequence_id in failing_sequences:
                 result.failed_sequences[chunk.sequence_id] = "failed"
+                self.drawn.pop((chunk.sequence_id, chunk.end), None)
                 continue
             inputs = list(chunk.token_ids)
+            if chunk.draw and chunk.draw.is_ahead:
+                if (chunk.sequence_id, chunk.start) not in self.drawn:  # the step before failed
+                    continue
+                inputs = [self.drawn.pop((chunk.sequence_id, chunk.start))]
             for digest, offset, length, at in chunk.unit_rows:
                 assert offset + length <= self.units[digest].rows
                 inputs[at : at + length] = [(digest, offset + row) for row in range(length)]
@@ -75,6 +82,7 @@ class HashingWorker:
                 state = zlib.crc32(self.slots[slot], state)
             if chunk.draw:
                 result.samples[chunk.sequence_id] = Sample(state % 1000)
+                self.drawn[chunk.sequence_id, chunk.end] = state % 1000
         return result
 
 
@@ -112,7 +120,8 @@ events = st.lists(
     tokens=st.sampled_from([1, 7, 16, 200]),
     encode_cost=st.sampled_from([1, 10, 100]),
     cache=st.booleans(),
-    depth=st.sampled_from([1, 1, 2, 3]),
+    depth=st.sampled_from([1, 2, 2, 3]),
+    ahead=st.booleans(),
 )
 def test_every_request_ends_once_with_its_own_answer_and_nothing_leaks(events, **limits):
     scheduler, worker = scheduler_of(**limits), HashingWorker()
@@ -191,6 +200,20 @@ def test_steps_in_flight_share_the_streams():
         members.append([chunk.sequence_id for chunk in step.chunks])
         scheduler.commit(step, worker.execute(step))
     assert members == [[0, 1, 2], [3, 4]] * 3
+
+
+def test_running_ahead_gives_every_stream_a_token_in_every_step():
+    scheduler, worker, in_flight = scheduler_of(depth=2, ahead=True), HashingWorker(), deque()
+    for sequence_id, new_tokens in enumerate([3, 5]):
+        scheduler.add(sequence_of(sequence_id, prompt_of([sequence_id] * 15), new_tokens))
+    members = []
+    for _ in range(6):
+        while len(in_flight) < 2:
+            in_flight.append(scheduler.schedule(None, in_flight))
+        step = in_flight.popleft()
+        members.append([chunk.sequence_id for chunk in step.chunks])
+        scheduler.commit(step, worker.execute(step))
+    assert members == [[0, 1]] * 3 + [[1]] * 2 + [[]]
 
 
 def test_a_step_in_flight_counts_for_nothing_once_its_sequence_is_preempted_and_admitted_again():

@@ -1,7 +1,7 @@
 """Continuous batching. There are no phases: each step moves sequences toward their ends, within budgets."""
 
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ class Budgets:
     tokens: int  # in a step
     encode_cost: int  # in a step; its first unit is taken whatever it costs
     steps: int = 1  # in flight at once, which share the sequences evenly
+    runs_ahead: bool = False  # or else each has them all, as the worker hands on the tokens that it draws
 
 
 class Progress(NamedTuple):
@@ -37,10 +38,14 @@ class _Draft:
     tokens: int
     encode_cost: int
     sequences: int
-    in_flight: Collection[int]  # sequences, which sit this step out
+    in_flight: Mapping[int, Chunk]  # by sequence; each runs ahead or sits this step out
     may_encode: bool
     chunks: list[Chunk] = field(default_factory=list)
     encode: dict[bytes, Unit] = field(default_factory=dict)
+
+    def add(self, chunk: Chunk) -> None:
+        self.chunks.append(chunk)
+        self.tokens = 0 if len(self.chunks) == self.sequences else self.tokens - len(chunk.token_ids)
 
     def take(self, unit: Unit) -> bool:
         if unit.digest not in self.encode:
@@ -124,8 +129,9 @@ class Scheduler:
 
     def _draft(self, in_flight: Collection[Step]) -> _Draft:
         budgets = self._budgets
-        share = -(-min(len(self.running) + len(self.waiting), budgets.sequences) // budgets.steps)
-        busy = {chunk.sequence_id for step in in_flight for chunk in step.chunks if self._is_wanted(chunk)}
+        sequences = min(len(self.running) + len(self.waiting), budgets.sequences)
+        share = sequences if budgets.runs_ahead else -(-sequences // budgets.steps)
+        busy = {each.sequence_id: each for step in in_flight for each in step.chunks if self._is_wanted(each)}
         # One step encodes at a time: every rank has a part in it, and the next resumes what it leaves.
         may_encode = not any(step.encode for step in in_flight)
         return _Draft(budgets.tokens, budgets.encode_cost if may_encode else 0, share, busy, may_encode)
@@ -178,16 +184,18 @@ class Scheduler:
             len(sequence.prompt.token_ids),
         )
         end = min(self._claim_units(sequence, draft), start + draft.tokens)
-        if end == start or sequence.id in draft.in_flight:
+        if sequence.id in draft.in_flight:
+            self._run_ahead(sequence, draft)
             return
-        draft.tokens -= end - start
+        if end == start:
+            return
         unit_rows = [
             UnitRows(span.unit.digest, first - span.start, min(span.end, end) - first, first - start)
             for span in sequence.spans(start, end)
             for first in [max(span.start, start)]
         ]
         draw = Draw(sequence.sampling, sequence.token_ids, prompt_length)
-        draft.chunks.append(
+        draft.add(
             Chunk(
                 sequence_id=sequence.id,
                 start=start,
@@ -200,8 +208,22 @@ class Scheduler:
                 adapter=sequence.prompt.adapter,
             )
         )
-        if len(draft.chunks) == draft.sequences:
-            draft.tokens = 0
+
+    def _run_ahead(self, sequence: Sequence, draft: _Draft) -> None:
+        """Plans the token after the one that is being drawn. Should that end the answer, this is dropped."""
+        flying, start = draft.in_flight[sequence.id], len(sequence.token_ids)
+        if not (self._budgets.runs_ahead and draft.tokens and flying.draw and flying.end == start):
+            return
+        # A grammar must see each token before the next is drawn.
+        if sequence.sampling.params.structured_outputs or start + 1 >= sequence.max_length:
+            return
+        if start == len(sequence.pages) * PAGE_TOKENS:
+            if not self.pages.available:
+                return
+            sequence.pages.append(self.pages.allocate())
+        draw = Draw(sequence.sampling, sequence.token_ids, len(sequence.prompt.token_ids), is_ahead=True)
+        positions = sequence.positions(start, start + 1)
+        draft.add(Chunk(sequence.id, start, [0], positions, sequence.pages, (), draw, adapter=flying.adapter))
 
     def _claim_units(self, sequence: Sequence, draft: _Draft) -> int:
         """Pins the units ahead and has the missing ones encoded. Gives the token where those begin."""
