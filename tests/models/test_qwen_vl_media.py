@@ -235,18 +235,18 @@ def test_frames_without_a_rate_are_taken_as_transformers_takes_them(folder_of, l
 def test_the_published_models_warn_about_a_photo_and_a_minute_of_video(name):
     processor = processor_of(shared_file(f"checkpoints/Qwen{name}-Instruct"))
     photo = open_image(np.zeros((3000, 4000, 3), np.uint8), MediaAccess())
-    [note] = processor.plan_image(photo, {}, 0).notes
+    [note] = processor.plan_image(photo, {}, 0).cpu_notes
     assert "minutes to encode on a CPU" in note
     assert "lower max_pixels" in note
-    assert processor.plan_image(photo, {"max_pixels": 1_000_000}, 0).notes == ()
-    [note] = plan_of(processor, probed_file(1800, 30, 1920, 1080))[1].notes
+    assert processor.plan_image(photo, {"max_pixels": 1_000_000}, 0).cpu_notes == ()
+    [note] = plan_of(processor, probed_file(1800, 30, 1920, 1080))[1].cpu_notes
     assert "max_pixels, fps or num_frames" in note
 
 
 def test_the_warning_comes_before_any_encoding(folder_of, caplog, monkeypatch):
     monkeypatch.setattr("foveal.models.qwen_vl.processor._CPU_OPERATIONS_A_MINUTE", 1e5)
-    encode, heard = model._Encoder._encode, []
-    monkeypatch.setattr(model._Encoder, "_encode", lambda *a: heard.append(caplog.text) or encode(*a))
+    encode, heard = model._Encoder.__call__, []
+    monkeypatch.setattr(model._Encoder, "__call__", lambda *a: heard.append(caplog.text) or encode(*a))
     [output] = LLM(folder_of("2")).chat(user(noise()), greedy(1))
     [note] = output.media[0].notes
     assert "on a CPU" in note

@@ -165,7 +165,7 @@ def test_a_wrong_decoder_fails_only_the_logits(tiny_smolvlm, monkeypatch, dtype)
 def test_one_bad_unit_among_many_fails_and_so_does_nan():
     right = [torch.ones(4, 8)] * 100
     for bad in (torch.full((4, 8), 1.02), torch.full((4, 8), torch.nan)):
-        finding = stages.vision_features([*right[:70], bad, *right[71:]], right, float32=False)
+        finding = stages.vision_features([*right[:70], bad, *right[71:]], right, stages.INT16)
         assert not finding.passed
         assert "unit 71 of 100" in finding.detail
 

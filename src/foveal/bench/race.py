@@ -45,12 +45,9 @@ def race(
     possible = [name for name, workload in WORKLOADS.items() if workload.needs in (None, *modalities)]
     if impossible := [name for name in only if name not in possible]:
         raise ConfigError(f"This model cannot run {', '.join(impossible)}.")
-    # Few servers take a list of frames, so video runs only on request.
-    names = [name for name in possible if name in only or (not only and name != "video")]
+    names = [name for name in possible if name in only or not (only or WORKLOADS[name].on_request)]
     results = Results(None, {entrant.name: starts[entrant.name] for entrant in entrants if entrant.is_local})
-    if native:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            results.limits = pool.submit(_limits).result()
+    results.limits = _measured_limits() if native else None
 
     for name, _ in tqdm(
         [(name, index) for name in names for index in range(repeats)], leave=False, disable=None
@@ -68,7 +65,17 @@ def race(
         lengths = {who: figures[-1].timing.prompt_tokens for who, figures in results.figures[name].items()}
         if len(set(lengths.values())) > 1:
             logger.warning("%s: the prompts differ in length: %s", name, lengths)
+    if (before := results.limits) and (after := _measured_limits()):  # the machine may have been busy once
+        results.limits = after._replace(
+            operations=max(before.operations, after.operations),
+            bytes_read=max(before.bytes_read, after.bytes_read),
+        )
     return results
+
+
+def _measured_limits() -> Limits | None:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_limits).result()
 
 
 def _limits() -> Limits | None:

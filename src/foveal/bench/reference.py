@@ -1,4 +1,4 @@
-"""transformers in float32 as a contestant."""
+"""transformers as a contestant: in float32 on a CPU, and in bfloat16 on a GPU."""
 
 import io
 import time
@@ -11,6 +11,7 @@ import torch
 
 from foveal.bench.workloads import Question, Timing
 from foveal.errors import ConfigError
+from foveal.ops.selection import resolved_device
 
 
 class _Clock:
@@ -39,7 +40,9 @@ class Transformers:
         source["trust_remote_code"] = False
         self._sees = hasattr(library.AutoConfig.from_pretrained(**source), "vision_config")
         kind = library.AutoModelForImageTextToText if self._sees else library.AutoModelForCausalLM
-        self._model = kind.from_pretrained(**source, dtype=torch.float32)
+        device = resolved_device(options.get("device") or "auto")
+        dtype = torch.float32 if device == "cpu" else torch.bfloat16
+        self._model = kind.from_pretrained(**source, dtype=dtype).to(device)
         self._processor = (library.AutoProcessor if self._sees else library.AutoTokenizer).from_pretrained(
             **source
         )
@@ -49,7 +52,7 @@ class Transformers:
 
     def ask(self, questions: Sequence[Question]) -> Timing:
         start, clock, tokens = time.perf_counter(), _Clock(), questions[0].tokens
-        inputs = self._inputs(questions)
+        inputs = self._inputs(questions).to(self._model.device)
         limits = {"max_new_tokens": tokens, "min_new_tokens": tokens}
         self._model.generate(**inputs, **limits, do_sample=False, use_cache=True, streamer=clock)
         return Timing(clock.times[1] - start, clock.times[-1] - start, int(inputs["attention_mask"][0].sum()))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from foveal.bench.inputs import Inputs
@@ -47,6 +48,7 @@ class Workload:
     run: Callable[[Contestant, Inputs], Figure]
     unit: str
     needs: str | None = None  # a modality
+    on_request: bool = False
 
 
 def _wait(contestant: Contestant, *questions: Question) -> Figure:
@@ -90,8 +92,8 @@ def _decode1(contestant: Contestant, inputs: Inputs) -> Figure:
     return Figure((question.tokens - 1) / seconds, timing, seconds)
 
 
-def _decode16(contestant: Contestant, inputs: Inputs) -> Figure:
-    questions = [_story(inputs) for _ in range(16)]
+def _decode_many(streams: int, contestant: Contestant, inputs: Inputs) -> Figure:
+    questions = [_story(inputs) for _ in range(streams)]
     timing = contestant.ask(questions)
     return Figure(
         sum(question.tokens for question in questions) / timing.last_token, timing, timing.last_token
@@ -102,8 +104,9 @@ WORKLOADS = {
     "photo": Workload(_photo, "s", "image"),
     "followup": Workload(_followup, "s", "image"),
     "screen": Workload(_screen, "s", "image"),
-    "video": Workload(_video, "s", "video"),
+    "video": Workload(_video, "s", "video", on_request=True),  # few servers take a list of frames
     "prefill": Workload(_prefill, "tokens/s"),
     "decode1": Workload(_decode1, "tokens/s"),
-    "decode16": Workload(_decode16, "tokens/s"),
+    "decode16": Workload(partial(_decode_many, 16), "tokens/s"),
+    "decode64": Workload(partial(_decode_many, 64), "tokens/s", on_request=True),
 }

@@ -13,10 +13,12 @@ from foveal.cli.flags import engine_flags
 @click.command(context_settings={"show_default": True})
 @click.argument("model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
 @click.option(
-    "--only", default="", help="Some of photo, followup, screen, video, prefill, decode1, decode16."
+    "--only", default="", help="Some of photo, followup, screen, video, prefill, decode1, decode16, decode64."
 )
 @click.option("--repeats", default=3, type=click.IntRange(min=1), help="Each figure is the median of these.")
-@click.option("--transformers", is_flag=True, help="Also time transformers in float32.")
+@click.option(
+    "--transformers", is_flag=True, help="Also time transformers: in float32, or bfloat16 on a GPU."
+)
 @click.option("--peer", multiple=True, metavar="[NAME=]URL", help="Also time an OpenAI-compatible server.")
 @click.option("--photo", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Crop this file.")
 @click.option("--photo-size", default="1600x1200", metavar="WxH", help="The size of each photo.")
@@ -39,6 +41,7 @@ def bench(
     from foveal.bench.race import race
     from foveal.bench.table import table
     from foveal.bench.workloads import WORKLOADS
+    from foveal.ops.selection import resolved_device
 
     names = only.replace(",", " ").split()
     if unknown := [name for name in names if name not in WORKLOADS]:
@@ -54,7 +57,10 @@ def bench(
         entrants.append(Entrant(name, "peer", url, {}))
     if len({entrant.name for entrant in entrants}) < len(entrants):
         raise click.UsageError("--peer: each contestant needs a name of its own.")
-    native = options["device"] in (None, "auto", "cpu") and options["dtype"] not in ("float", "float32")
+    native = resolved_device(options["device"] or "auto") == "cpu" and options["dtype"] not in (
+        "float",
+        "float32",
+    )
     with ExitStack() as stack:
         for entrant in entrants:
             stack.enter_context(closing(entrant))

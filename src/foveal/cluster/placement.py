@@ -11,6 +11,7 @@ import torch
 from foveal.config import EngineConfig
 from foveal.errors import ConfigError
 from foveal.notices import logger
+from foveal.ops.selection import resolved_device
 from foveal.worker.cores import usable_cores
 
 _PATH_OPTIONS = ("tokenizer", "chat_template", "allowed_local_media_path")
@@ -36,7 +37,8 @@ def replica_resources(replicas: int, config: EngineConfig) -> dict[str, float]:
         raise ConfigError("This Ray cluster has no CPUs to run replicas on.")
     if config.device.startswith("cuda:"):
         raise ConfigError(f"Ray gives each replica a GPU, so --device must be cuda, not {config.device}.")
-    gpus, found = int(config.device == "cuda"), sum(node["Resources"].get("GPU", 0) for node in nodes)
+    gpus = int(resolved_device(config.device) == "cuda")
+    found = sum(node["Resources"].get("GPU", 0) for node in nodes)
     if gpus * replicas > found:
         raise ConfigError(f"--data-parallel-size {replicas} needs {gpus * replicas} GPUs; Ray has {found:g}.")
     cores, free = cores_each(machines, replicas), ray.available_resources()

@@ -15,6 +15,7 @@ from foveal.media.limits import MediaLimits
 from foveal.media.sources import MediaAccess
 from foveal.models.family import Family
 from foveal.models.registry import family_of
+from foveal.ops.cuda.vision_graphs import MOST_PATCHES
 from foveal.prompt.items import MediaOptions
 from foveal.prompt.planner import Planner, PlannerSettings
 from foveal.prompt.processor import Processor
@@ -29,7 +30,7 @@ from foveal.worker.heads import HeadSet
 from foveal.worker.in_process import start_in_process
 
 # Patches in a step, for each rank. One tile already fills a CPU, and more would only keep streams waiting.
-_CPU_ENCODE_BUDGET, _ACCELERATOR_ENCODE_BUDGET = 1024, 16384
+_CPU_ENCODE_BUDGET = 1024
 _GENERATION_FIELDS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
 
 
@@ -102,10 +103,14 @@ def assemble(config: EngineConfig, *, any_local_file: bool, family: Family | Non
         unit_width=facts.unit_width,
         takes_embeddings=any_local_file if config.enable_mm_embeds is None else config.enable_mm_embeds,
         patch_size=checkpoint.processor_settings().get("patch_size"),
+        on_cpu=facts.on_cpu,
     )
-    encode_budget = config.ranks * (_CPU_ENCODE_BUDGET if facts.on_cpu else _ACCELERATOR_ENCODE_BUDGET)
+    encode_budget = config.ranks * (_CPU_ENCODE_BUDGET if facts.on_cpu else MOST_PATCHES)
+    budgets = Budgets(
+        config.max_num_seqs, config.max_num_batched_tokens, encode_budget, executor.depth, executor.runs_ahead
+    )
     scheduler = Scheduler(
-        Budgets(config.max_num_seqs, config.max_num_batched_tokens, encode_budget, executor.depth),
+        budgets,
         PagePool(capacity.pages),
         UnitLedger(capacity.unit_rows),
         config.enable_prefix_caching,

@@ -1,6 +1,5 @@
 """The SigLIP tower: learned positions, LayerNorm, and no class token."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,7 +10,7 @@ from foveal.layers.activations import activation_named
 from foveal.layers.mlp import Mlp
 from foveal.layers.vision import VisionBlock
 from foveal.layers.weights import Weights
-from foveal.ops.backend import Activation
+from foveal.ops.backend import Activation, Lengths
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Siglip:
         self._blocks = [_block(config, weights[f"encoder.layers.{index}"]) for index in range(config.depth)]
         self._norm = weights.layer_norm("post_layernorm", config.width, config.eps)
 
-    def __call__(self, patches: Tensor, position_ids: Tensor, lengths: Sequence[int]) -> Tensor:
+    def __call__(self, patches: Tensor, position_ids: Tensor, lengths: Lengths) -> Tensor:
         """From the packed patches of units with `lengths` patches each to [patches, width]."""
         ops = self._ops
         x = ops.linear(patches, self._patch, residual=ops.take_rows(self._positions, position_ids))

@@ -11,7 +11,7 @@ from torch import Tensor
 from foveal.checkpoint import Json
 from foveal.errors import CheckpointError
 from foveal.layers.mlp import Mlp
-from foveal.ops.backend import Backend, Linear, Norm
+from foveal.ops.backend import Backend, Lengths, Linear, Norm
 from foveal.units import Unit
 
 _HALVES = (0.5, 0.5, 0.5)
@@ -25,9 +25,7 @@ class VisionBlock:
     output: Linear
     mlp: Mlp
 
-    def __call__(
-        self, ops: Backend, x: Tensor, lengths: Sequence[int], rotation: Tensor | None = None
-    ) -> Tensor:
+    def __call__(self, ops: Backend, x: Tensor, lengths: Lengths, rotation: Tensor | None = None) -> Tensor:
         """x: [patches, width]. Attention stays within each run of `lengths` patches."""
         query, key, value = ops.linear(x, self.qkv, norm=self.norm).chunk(3, dim=1)
         attended = ops.attention(query, key, value, self.heads, lengths, lengths, rotation)

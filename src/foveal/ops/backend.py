@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from torch import Tensor
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
 Packed: TypeAlias = Any
 """A weight matrix, an adapter or a layer's cache, in a form that only the back end that made it can read."""
+Lengths: TypeAlias = Any
+"""Of the segments of packed rows: a list, or the form that `capture_vision` hands on in its place."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class AdapterRows(NamedTuple):
     adapter: Packed
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RotaryTable:
     """Frequency i turns with the position on axis `axes[i]`. All kinds of rotary differ only in this."""
 
@@ -65,9 +67,15 @@ class Batch:
     counts: Sequence[int]
     pages: Sequence[Sequence[int]]
     rotation: Tensor  # [rows, head_dim], from `Backend.rotation`
+    layout: Packed = None  # the first three in the back end's own form, which then stands for them
 
 
 Forward: TypeAlias = Callable[[Tensor, Batch], Tensor]
+
+
+class VisionForward(Protocol):
+    def __call__(self, rows: int, *inputs: Tensor | Sequence[int] | None) -> Tensor:
+        """`rows` is how many the result has."""
 
 
 class Backend(ABC):
@@ -75,6 +83,8 @@ class Backend(ABC):
     device: torch.device
     dtype: torch.dtype  # of activations
     weight_bytes: int  # of one packed weight
+    captures = True  # whether functions may be recorded and replayed
+    is_asynchronous = False  # whether ops return before their work is done, and take their indices as tensors
     _adapted: Sequence[AdapterRows] = ()
     _pause: Callable[[], None] | None = None
 
@@ -105,6 +115,10 @@ class Backend(ABC):
             yield
         finally:
             self._adapted = ()
+
+    @property
+    def is_adapting(self) -> bool:
+        return bool(self._adapted)
 
     @contextmanager
     def pausing(self, pause: Callable[[], None]) -> Iterator[None]:
@@ -158,8 +172,8 @@ class Backend(ABC):
         key: Tensor,
         value: Tensor,
         heads: int,
-        query_lengths: Sequence[int],
-        key_lengths: Sequence[int],
+        query_lengths: Lengths,
+        key_lengths: Lengths,
         rotation: Tensor | None = None,
     ) -> Tensor:
         """Each segment of queries attends to all of its own segment of keys. Nothing is cached."""
@@ -188,3 +202,11 @@ class Backend(ABC):
         `forward` may only pass its rows from op to op, and must call the same ops for every batch.
         """
         return forward
+
+    def capture_vision(self, forward: Callable[..., Tensor], group: int) -> VisionForward:
+        """Gives a faster twin of a tower and its connector, which takes tensors of rows and lists of lengths.
+
+        `forward` may be given more rows than were passed, and the lengths in another form. So it may mix rows
+        only through `attention` and in runs of `group`, and may read nothing else that varies by call.
+        """
+        return lambda rows, *inputs: forward(*inputs)

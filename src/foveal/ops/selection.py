@@ -1,6 +1,7 @@
 """Chooses the back end for a device and a number format."""
 
 import os
+from importlib.util import find_spec
 
 import torch
 
@@ -11,30 +12,38 @@ from foveal.ops.cpu_backend import CpuBackend, instruction_sets
 from foveal.ops.torch_backend import TorchBackend
 
 _OVERRIDE = "FOVEAL_BACKEND"
+_OLDEST_GPU = (8, 0)  # the first with bfloat16 and flash attention
+
+
+def resolved_device(device: str) -> str:
+    return device if device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def select_backend(device: str, dtype: str, quantization: str | None = None) -> Backend:
     """`dtype` is "auto", "float32", "bfloat16" or "float16"; `quantization` is "int8" or "int4"."""
-    backend = _select(device, dtype, quantization)
-    if quantization and isinstance(backend, TorchBackend):
+    try:
+        target = torch.device(resolved_device(device))
+        torch.empty(0, device=target)
+    except (RuntimeError, AssertionError) as error:
+        raise ConfigError(f"device={device!r} cannot be used: {str(error).splitlines()[0]}") from error
+    backend = (_for_cpu if target.type == "cpu" else _for_accelerator)(target, dtype, quantization)
+    if quantization and backend.name == "torch":
         raise ConfigError(
-            f"quantization={quantization!r} needs the native CPU kernels, "
+            f"quantization={quantization!r} needs foveal's own kernels, "
             f"but the torch back end runs here (device={device!r}, dtype={dtype!r})."
         )
     return backend
 
 
-def _select(device: str, dtype: str, quantization: str | None) -> Backend:
-    try:
-        target = torch.device("cpu" if device == "auto" else device)
-        torch.empty(0, device=target)
-    except (RuntimeError, AssertionError) as error:
-        raise ConfigError(f"device={device!r} cannot be used: {str(error).splitlines()[0]}") from error
-    if target.type != "cpu":
-        notice_once(f"There are no native kernels for {target.type}, so the slower torch back end stands in.")
-        return TorchBackend(target, torch.bfloat16 if dtype == "auto" else getattr(torch, dtype))
-
+def _for_cpu(device: torch.device, dtype: str, quantization: str | None) -> Backend:
     available, wanted = list(instruction_sets()), os.environ.get(_OVERRIDE)
+    if wanted == "triton":
+        if os.environ.get("TRITON_INTERPRET") != "1" or not find_spec("triton") or dtype == "bfloat16":
+            raise ConfigError(
+                f"On a CPU, {_OVERRIDE}=triton needs Triton's interpreter (TRITON_INTERPRET=1), "
+                "which takes float32 or float16."
+            )
+        return _triton(device, torch.float16 if dtype == "float16" else torch.float32, quantization)
     if wanted and wanted not in [*available, "torch"]:
         raise ConfigError(f"{_OVERRIDE}={wanted}: this processor runs {', '.join([*available, 'torch'])}.")
     if dtype == "float32" or wanted == "torch":
@@ -47,3 +56,31 @@ def _select(device: str, dtype: str, quantization: str | None) -> Backend:
     if dtype != "auto":
         notice_once(f"On a CPU, dtype={dtype!r} selects the 16-bit integer kernels, which are more exact.")
     return CpuBackend(wanted or available[0], quantization)
+
+
+def _for_accelerator(device: torch.device, dtype: str, quantization: str | None) -> Backend:
+    wanted, kind = os.environ.get(_OVERRIDE), torch.bfloat16 if dtype == "auto" else getattr(torch, dtype)
+    if wanted and wanted not in ("triton", "torch"):
+        raise ConfigError(f"{_OVERRIDE}={wanted}: {device} runs triton or torch. For the CPU, set device.")
+    if dtype == "float32" or wanted == "torch":
+        return TorchBackend(device, kind)
+    if obstacle := _obstacle_to_triton(device):
+        notice_once(f"{obstacle}, so the slower torch back end stands in.")
+        return TorchBackend(device, kind)
+    return _triton(device, kind, quantization)
+
+
+def _obstacle_to_triton(device: torch.device) -> str | None:
+    if device.type != "cuda" or torch.version.hip:
+        return f"There are no kernels for {'ROCm' if device.type == 'cuda' else device.type}"
+    if torch.cuda.get_device_capability(device) < _OLDEST_GPU:
+        return "This GPU's compute capability is below 8.0"
+    return None if find_spec("triton") else "Triton is not installed"
+
+
+def _triton(device: torch.device, dtype: torch.dtype, quantization: str | None) -> Backend:
+    from foveal.ops.cuda.backend import CudaBackend
+
+    if quantization not in (None, "int8"):
+        raise ConfigError(f"quantization={quantization!r} runs on a CPU only. A GPU takes int8.")
+    return CudaBackend(device, dtype, quantization)

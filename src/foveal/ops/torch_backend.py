@@ -70,11 +70,14 @@ class TorchBackend(Backend):
 
     def _product(self, x: Tensor, layer: Linear) -> Tensor:
         self._may_pause()
-        y = functional.linear(x, layer.weight, layer.bias)
+        y = self._matmul(x, layer)
         for first, length, adapter in self._adapted:
             if (update := adapter.get(layer.site)) is not None:
                 y[first : first + length] += x[first : first + length] @ update.shrink.T @ update.expand.T
         return y
+
+    def _matmul(self, x: Tensor, layer: Linear) -> Tensor:
+        return functional.linear(x, layer.weight, layer.bias)
 
     def rotation(self, positions: Tensor, table: RotaryTable) -> Tensor:
         angles = positions[table.axes].T.float() * table.frequencies

@@ -94,7 +94,6 @@ class Fitter:
                 plan = self.processor.plan_image(item.media, item.options, item.ordinal)
             if isinstance(item.media, EmbeddedImage):
                 item.media.check_rows(sum(slot.rows for slot in plan.slots))
-                plan = replace(plan, notes=())  # they are about the cost of encoding
         tokens = len(self.tokenizer.encode(expansion(plan))) + sum(slot.rows - 1 for slot in plan.slots)
         return PlannedItem(item, plan, tokens, clip, choice)
 

@@ -55,6 +55,7 @@ class PlannerSettings:
     unit_width: int
     takes_embeddings: bool
     patch_size: int | None  # of the grids that come with precomputed embeddings
+    on_cpu: bool = True
 
 
 @dataclass(frozen=True)
@@ -226,7 +227,7 @@ class Planner:
 
     def _units(self, entry: PlannedItem, salt: bytes, adapter: Adapter | None) -> Sequence[Unit]:
         item, plan = entry.item, entry.plan
-        for note in (*item.media.notes, *plan.notes):
+        for note in self._notes(entry):
             notice_once(f"{item.name}: {note}.")
         if isinstance(item.media, EmbeddedImage):
             ends = list(accumulate(slot.rows for slot in plan.slots))
@@ -246,6 +247,11 @@ class Planner:
         self.memo.put(key, units)
         return units
 
+    def _notes(self, entry: PlannedItem) -> tuple[str, ...]:
+        media, plan = entry.item.media, entry.plan
+        is_encoded_slowly = self.settings.on_cpu and not isinstance(media, EmbeddedImage)
+        return (*media.notes, *(plan.cpu_notes if is_encoded_slowly else ()), *plan.notes)
+
     def _report(self, entry: PlannedItem, placed: Sequence[Placed]) -> MediaReport:
         media, step = entry.item.media, self.processor.frames_per_unit
         times = tuple(entry.clip.times) if entry.clip and not entry.dropped else ()
@@ -260,6 +266,6 @@ class Planner:
             cached=(),
             frame_times=times,
             unit_times=tuple(moment for moment in moments for _ in range(len(placed) // len(moments))),
-            notes=(*media.notes, *entry.plan.notes),
+            notes=self._notes(entry),
             dropped=entry.dropped,
         )

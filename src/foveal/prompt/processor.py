@@ -40,6 +40,7 @@ class MediaPlan:
     cut: Callable[[], Iterable[Pixels]]  # decodes; gives [frames, height, width, 3] for each slot
     recipe: object  # with the source and the chosen frames, its repr determines what `cut` gives
     notes: tuple[str, ...] = ()
+    cpu_notes: tuple[str, ...] = ()  # given only where a CPU has to encode it
 
     @property
     def slots(self) -> list[Slot]:

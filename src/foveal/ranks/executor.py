@@ -22,7 +22,7 @@ _SAMPLERS_OWN = [field.name for field in fields(SamplingParams) if field.name no
 
 class RankExecutor:
     def __init__(self, crew: Crew, stages: int) -> None:
-        self.depth = stages
+        self.depth, self.runs_ahead = stages, False
         self._crew, self._sender = crew, _Sender(crew)
         # On a thread, so that no KeyboardInterrupt leaves a step with only some of the ranks.
         self._sending = ThreadPoolExecutor(1, "foveal-send")

@@ -19,7 +19,7 @@ from foveal.notices import logger
 from foveal.ranks.messages import AdapterChanges, Order, Placement, Reply, Report
 from foveal.ranks.parcels import unpack_heads
 from foveal.ranks.peers import Peers, open_store
-from foveal.ranks.runner import RankRunner
+from foveal.ranks.runner import DeviceRankRunner, RankRunner
 from foveal.units import Unit
 from foveal.worker.heads import HeadSet
 from foveal.worker.loading import load
@@ -74,7 +74,8 @@ class Rank:
         return self._loaded.free_bytes(self._config)
 
     def allocate(self, pages: int) -> None:
-        self._runner = RankRunner(self._loaded, pages, self._peers, capture=not self._config.enforce_eager)
+        kind = DeviceRankRunner if self._loaded.backend.is_asynchronous else RankRunner
+        self._runner = kind(self._loaded, pages, self._peers)
 
     def execute(self, order: Order) -> Reply:
         self._update(order.adapters)

@@ -1,6 +1,6 @@
 """Runs one rank's part of a step's chunks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from foveal.layers.decoder import SideFeatures
 from foveal.ranks.peers import Peers
 from foveal.step import Chunk, StepResult
+from foveal.worker.device_runner import DeviceRunner
 from foveal.worker.loading import Loaded
 from foveal.worker.runner import Runner, unit_indices
 
@@ -19,12 +20,10 @@ class RankRunner(Runner):
     a request can be at fault: rows that are not finite pass through the layers and harm no others.
     """
 
-    def __init__(self, loaded: Loaded, pages: int, peers: Peers, *, capture: bool) -> None:
+    def __init__(self, loaded: Loaded, pages: int, peers: Peers) -> None:
         model, self._peers = loaded.model, peers
         self._shard = model.decoder.shard
-        # A recording cannot stop for the other ranks' sums.
-        capture = capture and self._shard.tensor_size == 1
-        super().__init__(model, loaded.backend, pages, loaded.heads, capture=capture)
+        super().__init__(model, loaded.backend, pages, loaded.heads)
         first_layer = self._shard.layers(model.decoder.config.depth).start
         self._side_planes = max(0, model.planes - 1 - first_layer)  # for this stage and those after it
         self._final: dict[int, Tensor] = {}  # the step's hidden states, by sequence
@@ -37,7 +36,7 @@ class RankRunner(Runner):
         features = side.features if side else ()
         if shard.embeds:
             self._send(x, features, range(1, shard.tensor_size))
-        x = self._through_layers(chunks, x, side)
+        x = self._through_layers(chunks, x, side, self._batch(chunks))
         if shard.stage < shard.stages - 1:
             self._send(x, features[self._decoder.own_depth :], [shard.rank + shard.tensor_size])
         elif shard.samples:
@@ -61,3 +60,10 @@ class RankRunner(Runner):
         received = self._peers.receive(sum(sizes), self._decoder.config.width, self._ops.dtype, source)
         x, *features = torch.split(received, sizes)
         return x, SideFeatures(indices, features) if features and len(indices) else None
+
+
+class DeviceRankRunner(RankRunner, DeviceRunner):
+    """A rank's part, with the sampling on its device."""
+
+    def _hidden_states_from(self, chunks: Sequence[Chunk], given: Mapping[str, Tensor]) -> Tensor:
+        return self._hidden_states(chunks)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from foveal.checkpoint import Checkpoint
 from foveal.config import EngineConfig
 from foveal.notices import notice_once
+from foveal.ops.selection import resolved_device
 from foveal.ranks.actors import RayActors
 from foveal.ranks.crew import Crew, results
 from foveal.ranks.executor import RankExecutor
@@ -20,7 +21,7 @@ def start_ranks(config: EngineConfig, checkpoint: Checkpoint) -> tuple[Executor,
     heads, plain = pack_heads(config.heads or {}), replace(config, heads=None)
     checkpoint.weight_files()  # fetched once, and not by every rank
     kind = RayActors if config.distributed_executor_backend == "ray" else LocalProcesses
-    host = kind(config.ranks, on_gpus=config.device == "cuda")
+    host = kind(config.ranks, on_gpus=resolved_device(config.device) == "cuda")
     crew = Crew(host, config.ranks)
     try:
         placements = host.placements()

@@ -11,6 +11,7 @@ from foveal.config import EngineConfig
 from foveal.errors import ConfigError
 from foveal.layers.weights import Weights
 from foveal.models.registry import family_of
+from foveal.ops.selection import resolved_device
 from foveal.ops.torch_backend import TorchBackend
 from foveal.verify import stages
 from foveal.verify.cases import Case, drawn_cases
@@ -30,11 +31,13 @@ def compare(config: EngineConfig, given: Sequence[Case]) -> list[tuple[Case, Fin
     cases = [Case("text"), *(given or drawn_cases(processor.markers))]
     traces = trace_cases(config, family, cases, chat=reference.has_chat_template)
     gc.collect()  # the engine may be held by cycles
-    model, float32 = reference.load_model(), config.dtype == "float32"
-    return [(trace.case, found) for trace in traces for found in _findings(reference, model, trace, float32)]
+    on_cpu = resolved_device(config.device) == "cpu"
+    bounds = stages.FLOAT32 if config.dtype == "float32" else stages.INT16 if on_cpu else stages.HALF
+    model = reference.load_model()
+    return [(trace.case, found) for trace in traces for found in _findings(reference, model, trace, bounds)]
 
 
-def _findings(reference: Reference, model: Any, trace: Trace, float32: bool) -> Iterator[Finding]:
+def _findings(reference: Reference, model: Any, trace: Trace, bounds: stages.Bounds) -> Iterator[Finding]:
     try:
         inputs = reference.inputs(trace)
     except ValueError as error:
@@ -47,8 +50,8 @@ def _findings(reference: Reference, model: Any, trace: Trace, float32: bool) -> 
         yield stages.pixels(ours, pixels_in(inputs), at_our_size=reference.takes_our_size(trace.source))
     outputs = reference.outputs(model, trace, inputs)
     if trace.source:
-        yield stages.vision_features(trace.features, outputs.features, float32=float32)
-    yield stages.logits(trace.logits, outputs.logits, float32=float32)
+        yield stages.vision_features(trace.features, outputs.features, bounds)
+    yield stages.logits(trace.logits, outputs.logits, bounds)
 
 
 def _check_memory(checkpoint: Checkpoint) -> None:

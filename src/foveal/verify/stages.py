@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,15 @@ class Finding:
     @property
     def passed(self) -> bool:
         return self.figure <= self.bound  # false for NaN
+
+
+class Bounds(NamedTuple):
+    features: float
+    kl: float | None  # None where the logits themselves are compared
+
+
+FLOAT32, INT16 = Bounds(1e-4, None), Bounds(1e-2, 1e-4)
+HALF = Bounds(1e-1, 1e-2)  # bfloat16 and float16, in which every activation is rounded
 
 
 def token_ids(ours: Sequence[int], theirs: Sequence[int], spelled: Callable[[int], str]) -> Finding:
@@ -40,16 +50,14 @@ def pixels(ours: Tensor, theirs: Tensor, *, at_our_size: bool) -> Finding:
     return _measured("pixels", measure, _largest_error, 0, [ours], [theirs])
 
 
-def vision_features(ours: Sequence[Tensor], theirs: Sequence[Tensor], *, float32: bool) -> Finding:
-    return _measured(
-        "vision features", "relative error", _relative_error, 1e-4 if float32 else 1e-2, ours, theirs
-    )
+def vision_features(ours: Sequence[Tensor], theirs: Sequence[Tensor], bounds: Bounds) -> Finding:
+    return _measured("vision features", "relative error", _relative_error, bounds.features, ours, theirs)
 
 
-def logits(ours: Tensor, theirs: Tensor, *, float32: bool) -> Finding:
-    if float32:
+def logits(ours: Tensor, theirs: Tensor, bounds: Bounds) -> Finding:
+    if bounds.kl is None:
         return _measured("logits", "largest error", _largest_error, 1e-3, [ours], [theirs])
-    return _measured("logits", "mean KL", _mean_kl, 1e-4, [ours], [theirs])
+    return _measured("logits", "mean KL", _mean_kl, bounds.kl, [ours], [theirs])
 
 
 def _measured(

@@ -8,7 +8,7 @@ from foveal.notices import notice_once
 from foveal.step import PAGE_TOKENS
 
 _GB = 1 << 30
-_CACHE_SHARE = 0.6  # of the free memory; activations and requests' pixels need the rest
+_CPU_CACHE_SHARE = 0.6  # of the free memory; activations and requests' pixels need the rest
 _MEMO_BYTES = 1 << 27  # the pixels of a dozen tiled photos
 
 
@@ -38,10 +38,11 @@ def plan_capacity(
         )
     # By default there is a unit's row for each token of the KV cache.
     with_rows = page_bytes + PAGE_TOKENS * row_bytes
-    default_pages = max(0, int(free_bytes * _CACHE_SHARE)) // with_rows
+    default_pages = max(0, int(free_bytes * (_CPU_CACHE_SHARE if on_cpu else 1))) // with_rows
     if on_cpu:
         default_pages = min(default_pages, max(_GB // with_rows, -(-wanted // PAGE_TOKENS)))
-    pages, source = default_pages, f"The free memory ({free_bytes / _GB:.1f} GB)"
+    pages, source = default_pages, f"The free memory ({max(0, free_bytes) / _GB:.1f} GB)"
+    source += "" if on_cpu else " within gpu_memory_utilization"
     if config.kv_cache_memory_bytes is not None:
         pages, source = config.kv_cache_memory_bytes // page_bytes, "kv_cache_memory_bytes"
         if config.kv_cache_memory_bytes > free_bytes:

@@ -1,5 +1,6 @@
 """The executor for a model in the engine's own process."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
 
 import torch
@@ -11,6 +12,7 @@ from foveal.models.family import Family
 from foveal.step import Executor, Step, StepResult
 from foveal.units import Unit
 from foveal.worker.capacity import Capacity
+from foveal.worker.device_runner import DeviceRunner
 from foveal.worker.heads import HeadSet
 from foveal.worker.loading import ModelFacts, load
 from foveal.worker.runner import Runner
@@ -19,7 +21,7 @@ from foveal.worker.runner import Runner
 class InProcess:
     """Runs each step at once, on the thread that submits it."""
 
-    depth = 1
+    depth, runs_ahead = 1, False
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
@@ -41,12 +43,36 @@ class InProcess:
         vars(self).pop("runner", None)
 
 
+class Overlapped(InProcess):
+    """Only launches a step, so that the next is planned and launched while the device works."""
+
+    depth, runs_ahead = 2, True
+    runner: DeviceRunner
+
+    def submit(self, step: Step) -> Future[StepResult]:
+        return _Launched(self.runner.launch(step))
+
+
+class _Launched(Future[StepResult]):
+    """No thread watches the device: whoever asks for the result waits for it."""
+
+    def __init__(self, finish: Callable[[], StepResult]) -> None:
+        super().__init__()
+        self._finish = finish
+
+    def result(self, timeout: float | None = None) -> StepResult:
+        if not self.done():
+            self.set_result(self._finish())
+        return super().result()
+
+
 def start_in_process(
     config: EngineConfig, checkpoint: Checkpoint, family: Family, heads: HeadSet
 ) -> tuple[Executor, ModelFacts, Capacity]:
     loaded = load(config, checkpoint, family, heads)
     capacity = loaded.facts.capacity(config, loaded.free_bytes(config))
-    runner = Runner(
-        loaded.model, loaded.backend, capacity.pages, loaded.heads, capture=not config.enforce_eager
+    parts = loaded.model, loaded.backend, capacity.pages, loaded.heads
+    executor = (
+        Overlapped(DeviceRunner(*parts)) if loaded.backend.is_asynchronous else InProcess(Runner(*parts))
     )
-    return InProcess(runner), loaded.facts, capacity
+    return executor, loaded.facts, capacity

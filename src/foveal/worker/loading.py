@@ -1,7 +1,8 @@
 """Loads a model, or one rank's share of it, onto a back end."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from foveal.checkpoint import Checkpoint
 from foveal.config import EngineConfig
@@ -13,12 +14,14 @@ from foveal.models.family import Family, Model
 from foveal.notices import notice_once
 from foveal.ops.backend import Backend
 from foveal.ops.selection import select_backend
+from foveal.prompt.processor import Processor
 from foveal.step import PAGE_TOKENS
 from foveal.worker.capacity import Capacity, plan_capacity
 from foveal.worker.cores import fit_threads_to_cores
 from foveal.worker.footprint import packed_bytes
 from foveal.worker.heads import HeadSet
 from foveal.worker.memory import available_bytes
+from foveal.worker.rehearsal import working_bytes
 
 
 @dataclass(frozen=True)
@@ -55,9 +58,15 @@ class Loaded:
     backend: Backend
     heads: Mapping[str, HeadFunction]
     facts: ModelFacts
+    processor: Callable[[], Processor]
 
     def free_bytes(self, config: EngineConfig) -> int:
-        return available_bytes(self.backend.device, config.gpu_memory_utilization or 0.9)
+        """On a GPU, what is left for the caches once steps have all that they need."""
+        device = self.backend.device
+        working = (
+            working_bytes(self.model, self.backend, self.processor(), config) if device.type == "cuda" else 0
+        )
+        return available_bytes(device, config.gpu_memory_utilization or 0.9) - working
 
 
 def load_model(
@@ -93,6 +102,7 @@ def load(
 ) -> Loaded:
     fit_threads_to_cores()
     backend = select_backend(config.device, config.dtype, config.quantization)
+    backend.captures = not config.enforce_eager
     model, weights = load_model(checkpoint, family, backend, shard, memory_share)
     heads = head_set.load(weights)
     weights.check_all_read()
@@ -119,4 +129,6 @@ def load(
         page_bytes=cache_bytes + (PAGE_TOKENS * state_bytes if shard.samples else 0),
         row_bytes=model.planes * state_bytes if model.encode else 0,
     )
-    return Loaded(model, backend, heads if shard.samples else {}, facts)
+    return Loaded(
+        model, backend, heads if shard.samples else {}, facts, partial(family.processor, checkpoint)
+    )

@@ -30,7 +30,10 @@ class HiddenStates:
         if hidden.is_cpu and hidden.dtype == torch.float32:  # see `require_finite`
             self._rows.numpy()[slots] = hidden.numpy()
         else:
-            self._rows.index_copy_(0, torch.tensor(slots, device=self._ops.device), hidden)
+            self.write_at(torch.tensor(slots, device=self._ops.device), hidden)
+
+    def write_at(self, slots: Tensor, hidden: Tensor) -> None:
+        self._rows.index_copy_(0, slots, hidden)
 
     def read_out(self, chunk: Chunk, readout: Readout) -> object:
         """`chunk` is the one that ends the prompt."""

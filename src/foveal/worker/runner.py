@@ -13,6 +13,7 @@ from foveal.layers.decoder import SideFeatures
 from foveal.models.family import Model
 from foveal.ops.backend import Backend, Batch, Forward
 from foveal.step import Chunk, Step, StepResult
+from foveal.units import Positions
 from foveal.worker.adapters import PackedAdapters
 from foveal.worker.encoder import Encoder
 from foveal.worker.isolation import require_finite, together_or_singly
@@ -21,15 +22,7 @@ from foveal.worker.sampler import sample
 
 
 class Runner:
-    def __init__(
-        self,
-        model: Model,
-        backend: Backend,
-        pages: int,
-        heads: Mapping[str, HeadFunction],
-        *,
-        capture: bool = True,
-    ) -> None:
+    def __init__(self, model: Model, backend: Backend, pages: int, heads: Mapping[str, HeadFunction]) -> None:
         self._decoder, self._ops = model.decoder, backend
         decoder, config = model.decoder, model.decoder.config
         self._caches = [backend.new_cache(pages, decoder.own_heads) for _ in range(decoder.own_depth)]
@@ -37,7 +30,7 @@ class Runner:
         self._adapters = PackedAdapters(backend)
         self.encoder = Encoder(model, backend, self._adapters)
         self._forward: Forward = partial(decoder.forward, caches=self._caches)
-        if capture:
+        if backend.captures and decoder.shard.tensor_size == 1:  # a recording cannot stop for other ranks
             self._forward = backend.capture(self._forward, config.width, config.heads.dim)
 
     @torch.no_grad()
@@ -71,36 +64,46 @@ class Runner:
             return
         if len(drawing) < len(hidden):
             hidden = self._ops.take_rows(hidden, torch.tensor([row for *_, row in drawing]))
-        with self._ops.adapting(self._adapters.for_rows((chunk.adapter, 1) for chunk, *_ in drawing)):
-            logits = self._decoder.logits(hidden)
+        logits = self._logits([chunk for chunk, *_ in drawing], hidden)
         for row, (chunk, draw, _) in enumerate(drawing):
             chosen = sample(logits[row], draw)
             if draw.sampling.keeps_states:
                 chosen = chosen._replace(state=hidden[row].to("cpu", torch.float32, copy=True))
             result.samples[chunk.sequence_id] = chosen
 
+    def _logits(self, chunks: Sequence[Chunk], last_rows: Tensor) -> Tensor:
+        with self._ops.adapting(self._adapters.for_rows((chunk.adapter, 1) for chunk in chunks)):
+            return self._decoder.logits(last_rows)
+
     def _hidden_states(self, chunks: Sequence[Chunk]) -> Tensor:
-        return self._through_layers(chunks, *self._embed(chunks))
+        return self._through_layers(chunks, *self._embed(chunks), self._batch(chunks))
 
     def _embed(self, chunks: Sequence[Chunk]) -> tuple[Tensor, SideFeatures | None]:
         x = self._decoder.embed(torch.tensor([token_id for chunk in chunks for token_id in chunk.token_ids]))
-        if not (pieces := [piece for chunk in chunks for piece in chunk.unit_rows]):
-            return x, None
-        # The units' first plane replaces their pads' embeddings.
+        has_units = any(chunk.unit_rows for chunk in chunks)
+        return x, self._place_units(chunks, x, unit_indices(chunks)) if has_units else None
+
+    def _place_units(self, chunks: Sequence[Chunk], x: Tensor, indices: Tensor) -> SideFeatures | None:
+        """The units' first plane replaces their pads' embeddings in `x`."""
+        pieces = (piece for chunk in chunks for piece in chunk.unit_rows)
         rows = [self.encoder.rows[digest][offset : offset + count] for digest, offset, count, _ in pieces]
         embeddings, *features = torch.cat(rows).unbind(1)
-        indices = unit_indices(chunks)
-        x[indices] = embeddings
-        return x, SideFeatures(indices, features) if features else None
+        x.index_copy_(0, indices.to(x.device), embeddings)
+        return SideFeatures(indices, features) if features else None
 
-    def _through_layers(self, chunks: Sequence[Chunk], x: Tensor, side: SideFeatures | None) -> Tensor:
-        decoder, ops = self._decoder, self._ops
+    def _batch(self, chunks: Sequence[Chunk]) -> Batch:
         counts = [len(chunk.token_ids) for chunk in chunks]
-        positions = torch.from_numpy(np.concatenate([chunk.positions for chunk in chunks], axis=1))
-        rotation = ops.rotation(positions, decoder.config.rotary)
-        batch = Batch([chunk.start for chunk in chunks], counts, [chunk.pages for chunk in chunks], rotation)
-        with ops.adapting(self._adapters.for_rows((chunk.adapter, len(chunk.token_ids)) for chunk in chunks)):
-            return self._forward(x, batch) if side is None else decoder.forward(x, batch, self._caches, side)
+        rotation = self._ops.rotation(torch.from_numpy(positions_of(chunks)), self._decoder.config.rotary)
+        return Batch([chunk.start for chunk in chunks], counts, [chunk.pages for chunk in chunks], rotation)
+
+    def _through_layers(
+        self, chunks: Sequence[Chunk], x: Tensor, side: SideFeatures | None, batch: Batch
+    ) -> Tensor:
+        runs = self._adapters.for_rows((chunk.adapter, len(chunk.token_ids)) for chunk in chunks)
+        with self._ops.adapting(runs):
+            if side is None:
+                return self._forward(x, batch)
+            return self._decoder.forward(x, batch, self._caches, side)
 
     def _read_out(self, result: StepResult, chunks: Sequence[Chunk]) -> None:
         for chunk in chunks:
@@ -108,6 +111,10 @@ class Runner:
                 result.readouts[chunk.sequence_id] = [
                     self._states.read_out(chunk, each) for each in chunk.readouts
                 ]
+
+
+def positions_of(chunks: Sequence[Chunk]) -> Positions:
+    return np.concatenate([chunk.positions for chunk in chunks], axis=1)
 
 
 def unit_indices(chunks: Sequence[Chunk]) -> Tensor:

@@ -11,6 +11,8 @@ from foveal.sampling_params import SamplingParams
 from foveal.step import Draw, RankedToken, Sample
 from foveal.worker.isolation import require_finite
 
+FORBIDDEN = "the options forbid every token"
+HOTTEST = 1e30  # a temperature that float32 still holds
 _GREEDY_BELOW = 1e-5
 _FIRST_GUESS = 128  # tokens that top_p looks at before it looks at more
 
@@ -23,13 +25,18 @@ def sample(logits: Tensor, draw: Draw) -> Sample:
     scores = _adjusted(logits, draw)
     best = _argmax(scores)
     if scores is not logits and scores[best] == -torch.inf:
-        raise ValueError("the options forbid every token")
-    if params.temperature < _GREEDY_BELOW or params.top_k == 1:
+        raise ValueError(FORBIDDEN)
+    if is_greedy(params):
         token_id = best
     else:
-        uniform = _uniform(draw.sampling.seed, len(draw.token_ids) - draw.prompt_length)
-        token_id = _choose((scores - scores[best]) / min(params.temperature, 1e30), params, uniform)
+        token_id = _choose(
+            (scores - scores[best]) / min(params.temperature, HOTTEST), params, uniform_of(draw)
+        )
     return Sample(token_id, () if params.logprobs is None else ranked(logits, token_id, params.logprobs))
+
+
+def is_greedy(params: SamplingParams) -> bool:
+    return params.temperature < _GREEDY_BELOW or params.top_k == 1
 
 
 def _argmax(scores: Tensor) -> int:
@@ -38,7 +45,7 @@ def _argmax(scores: Tensor) -> int:
 
 def _adjusted(logits: Tensor, draw: Draw) -> Tensor:
     params = draw.sampling.params
-    generated = len(draw.token_ids) - draw.prompt_length
+    generated = draw.generated
     counts_output = generated and (params.presence_penalty or params.frequency_penalty)
     bans_stops = generated < params.min_tokens
     repels = params.repetition_penalty != 1
@@ -71,9 +78,9 @@ def _adjusted(logits: Tensor, draw: Draw) -> Tensor:
     return scores
 
 
-def _uniform(seed: int, place: int) -> float:
+def uniform_of(draw: Draw) -> float:
     """In (0, 1]. A hash needs no state, so pre-emption and neighbours cannot disturb it."""
-    bits = hashlib.blake2b(f"{seed} {place}".encode(), digest_size=8).digest()
+    bits = hashlib.blake2b(f"{draw.sampling.seed} {draw.generated}".encode(), digest_size=8).digest()
     return ((int.from_bytes(bits) >> 11) + 1) / 2**53
 
 
@@ -108,12 +115,14 @@ def _nucleus(weights: Tensor, share: float) -> tuple[Tensor, Tensor]:
 def ranked(logits: Tensor, token_id: int, count: int) -> list[RankedToken]:
     logprobs = torch.log_softmax(logits, dim=0)
     values, indices = logprobs.topk(min(count, len(logprobs)))
-    likeliest = [
-        RankedToken(*entry, rank)
-        for rank, entry in enumerate(zip(indices.tolist(), values.tolist(), strict=True), 1)
-    ]
+    own = logprobs[token_id]
+    return ranking(token_id, indices.tolist(), values.tolist(), float(own), int((logprobs > own).sum()) + 1)
+
+
+def ranking(
+    token_id: int, ids: Sequence[int], logprobs: Sequence[float], own_logprob: float, own_rank: int
+) -> list[RankedToken]:
+    """The chosen token, and then the likeliest. Among those, its rank is its place, so that ties agree."""
+    likeliest = [RankedToken(*entry, rank) for rank, entry in enumerate(zip(ids, logprobs, strict=True), 1)]
     own = next((entry for entry in likeliest if entry.token_id == token_id), None)
-    own = own or RankedToken(
-        token_id, float(logprobs[token_id]), int((logprobs > logprobs[token_id]).sum()) + 1
-    )
-    return [own, *likeliest]
+    return [own or RankedToken(token_id, own_logprob, own_rank), *likeliest]

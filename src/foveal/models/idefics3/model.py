@@ -12,6 +12,7 @@ from foveal.layers.siglip import Siglip, SiglipConfig
 from foveal.layers.vision import PixelScale
 from foveal.layers.weights import Weights
 from foveal.models.family import Model
+from foveal.ops.backend import Lengths
 from foveal.units import Unit
 
 
@@ -29,12 +30,20 @@ class _Encoder:
         blocks = tower.side // self._block
         ids = torch.arange(tower.side**2).view(blocks, self._block, blocks, self._block)
         self._position_ids = ids.transpose(1, 2).flatten()
+        self._captured = self._ops.capture_vision(self._forward, group=self._block**2)
 
     def __call__(self, units: Sequence[Unit]) -> Tensor:
         ops, tower = self._ops, self._tower_config
-        patches = torch.cat([self._scale.patches(ops, unit, tower.patch_size, self._block) for unit in units])
-        x = self._tower(patches, self._position_ids.repeat(len(units)), [tower.side**2] * len(units))
-        return ops.linear(x.view(-1, tower.width * self._block**2), self._projection)
+        return self._captured(
+            sum(unit.rows for unit in units),
+            torch.cat([self._scale.patches(ops, unit, tower.patch_size, self._block) for unit in units]),
+            self._position_ids.repeat(len(units)),
+            [tower.side**2] * len(units),
+        )
+
+    def _forward(self, patches: Tensor, position_ids: Tensor, lengths: Lengths) -> Tensor:
+        x = self._tower(patches, position_ids, lengths)
+        return self._ops.linear(x.view(-1, x.shape[1] * self._block**2), self._projection)
 
 
 def load(checkpoint: Checkpoint, weights: Weights) -> Model:

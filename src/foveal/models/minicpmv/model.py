@@ -14,6 +14,7 @@ from foveal.layers.weights import Weights
 from foveal.models.family import Model
 from foveal.models.minicpmv.config import VisionConfig
 from foveal.models.minicpmv.resampler import Resampler
+from foveal.ops.backend import Lengths
 from foveal.units import Unit
 
 
@@ -29,17 +30,26 @@ class _Encoder:
         if config.drops_last_layer:
             weights[f"vpm.encoder.layers.{tower.depth}"].leave_out()
         self._resampler = Resampler(weights["resampler"], config.queries, tower.width, output_width)
+        self._captured = self._ops.capture_vision(self._forward, group=1)
 
     def __call__(self, units: Sequence[Unit]) -> Tensor:
-        patch, side = self._tower_config.patch_size, self._tower_config.side
+        patch, side, queries = self._tower_config.patch_size, self._tower_config.side, self._resampler.queries
         grids = [(unit.pixels.shape[1] // patch, unit.pixels.shape[2] // patch) for unit in units]
         ids = [(buckets(rows, side)[:, None] * side + buckets(columns, side)) for rows, columns in grids]
-        x = self._tower(
+        return self._captured(
+            len(queries) * len(units),
             torch.cat([self._scale.patches(self._ops, unit, patch) for unit in units]),
             torch.cat([grid.flatten() for grid in ids]),
+            self._resampler.places(grids),
             [grid.numel() for grid in ids],
+            queries.repeat(len(units), 1),
+            [len(queries)] * len(units),
         )
-        return self._resampler(x, grids)
+
+    def _forward(
+        self, patches: Tensor, ids: Tensor, places: Tensor, lengths: Lengths, queries: Tensor, counts: Lengths
+    ) -> Tensor:
+        return self._resampler(self._tower(patches, ids, lengths), places, lengths, queries, counts)
 
 
 def buckets(patches: int, side: int) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from foveal.errors import CheckpointError
 from foveal.layers.weights import Weights
-from foveal.ops.backend import Linear
+from foveal.ops.backend import Lengths, Linear
 
 _HEAD_DIM = 128
 _EPS = 1e-6
@@ -28,7 +28,7 @@ class Resampler:
         matrices = weights.stored("attn.in_proj_weight", 3 * width, width).chunk(3)
         biases = weights.tensor("attn.in_proj_bias", 3 * width).chunk(3)
         query, self._key, self._value = map(Linear, map(ops.pack, matrices), biases)
-        self._queries = ops.linear(  # [queries, width], the same for every slice
+        self.queries = ops.linear(  # [queries, width], the same for every slice
             weights.tensor("query", queries, width), query, norm=weights.layer_norm("ln_q", width, _EPS)
         )
         self._output = weights.linear("attn.out_proj", width, width, bias=True)
@@ -36,19 +36,18 @@ class Resampler:
         # Stored as [inputs, outputs], unlike a linear layer's weight.
         self._projection = Linear(ops.pack(weights.stored("proj", width, width).T.contiguous()))
 
-    def __call__(self, x: Tensor, grids: Sequence[tuple[int, int]]) -> Tensor:
-        """From the packed patches of slices with `grids` (rows, columns) to [slices * queries, width]."""
+    def places(self, grids: Sequence[tuple[int, int]]) -> Tensor:
+        """[patches, width], for slices with `grids` (rows, columns)."""
+        return torch.cat([_places(rows, columns, self._width) for rows, columns in grids]).to(self.queries)
+
+    def __call__(
+        self, x: Tensor, places: Tensor, lengths: Lengths, queries: Tensor, counts: Lengths
+    ) -> Tensor:
+        """Each slice has `lengths` of the patches, and `counts` of the queries and of the result's rows."""
         ops = self._ops
         x = ops.norm(x if self._widen is None else ops.linear(x, self._widen), self._input_norm)
-        places = torch.cat([_places(rows, columns, self._width) for rows, columns in grids]).to(x)
-        attended = ops.attention(
-            self._queries.repeat(len(grids), 1),
-            ops.linear(places.add_(x), self._key),
-            ops.linear(x, self._value),
-            self._width // _HEAD_DIM,
-            [len(self._queries)] * len(grids),
-            [rows * columns for rows, columns in grids],
-        )
+        keys, values = ops.linear(x + places, self._key), ops.linear(x, self._value)
+        attended = ops.attention(queries, keys, values, self._width // _HEAD_DIM, counts, lengths)
         return ops.linear(ops.linear(attended, self._output), self._projection, norm=self._output_norm)
 
 

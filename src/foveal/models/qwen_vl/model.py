@@ -1,6 +1,8 @@
 """A tower with 2-D rotary positions over a picture of any size, a merger, and a Qwen decoder."""
 
 from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,11 +18,21 @@ from foveal.layers.weights import Weights
 from foveal.models.family import Model
 from foveal.models.qwen_vl.config import PAIR, Generation, TowerConfig, decoder_config
 from foveal.models.qwen_vl.processor import video_settings
-from foveal.ops.backend import Norm, RotaryTable
+from foveal.ops.backend import Lengths, Norm, RotaryTable
 from foveal.units import Unit
 
 _EPS = 1e-6
 _CLIP_SCALE = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+
+
+class _Ordered(NamedTuple):
+    """A unit, window by window."""
+
+    patches: Tensor
+    places: Tensor  # [2, patches]
+    learned: Tensor | None  # [patches, width]
+    tokens: Tensor  # each one's number in the unit's own order
+    windows: Tensor  # the patches in each
 
 
 class _Encoder:
@@ -42,29 +54,43 @@ class _Encoder:
             scope = weights[f"deepstack_merger_list.{index}"]
             norm = scope.layer_norm("norm", width * config.merge**2, _EPS)
             self._deepstack[block] = _merger(config, scope, norm)
+        self._captured = self._ops.capture_vision(self._forward, group=config.merge**2)
 
     def __call__(self, units: Sequence[Unit]) -> Tensor:
-        # One at a time: a unit is many rows already, and no back end's rounding can then depend on others.
-        return torch.cat([self._encode(unit) for unit in units])
+        patches, places, learned, tokens, windows = zip(*map(self._in_window_order, units), strict=True)
+        *firsts, rows = accumulate((unit.rows for unit in units), initial=0)
+        merged = self._captured(
+            rows,
+            torch.cat(patches),
+            None if self._table is None else torch.cat(learned),
+            self._ops.rotation(torch.cat(places, dim=1), self._rotary),
+            [len(each) for each in patches],
+            torch.cat(windows).tolist(),
+        )
+        order = torch.cat([first + own for first, own in zip(firsts, tokens, strict=True)])
+        return self._ops.take_rows(merged, order.argsort())
 
-    def _encode(self, unit: Unit) -> Tensor:
+    def _forward(
+        self, patches: Tensor, learned: Tensor | None, rotation: Tensor, units: Lengths, windows: Lengths
+    ) -> Tensor:
         ops, config = self._ops, self._config
+        token_width, side_planes = config.width * config.merge**2, []
+        x = ops.linear(patches, self._patch, residual=learned)
+        for index, block in enumerate(self._blocks):
+            x = block(ops, x, windows if index in config.windowed_blocks else units, rotation)
+            if index in self._deepstack:
+                side_planes.append(self._deepstack[index](ops, x.view(-1, token_width)))
+        merged = self._merger(ops, ops.norm(x, self._norm).view(-1, token_width))
+        return torch.cat([merged, *side_planes], dim=1)
+
+    def _in_window_order(self, unit: Unit) -> _Ordered:
+        config, group = self._config, self._config.merge**2
         rows, columns = (side // config.token_side for side in unit.pixels.shape[1:3])
         tokens, windows = _window_order(rows, columns, config.window or max(rows, columns))
-        group = config.merge**2
         order = (tokens[:, None] * group + torch.arange(group)).flatten()
-        window_lengths = (windows * group).tolist()
-
         places = _patch_places(rows, columns, config.merge)[:, order]
-        rotation = ops.rotation(places, self._rotary)
-        x = ops.linear(ops.take_rows(self._patches(unit), order), self._patch, residual=self._learned(places))
-        side_planes = []
-        for index, block in enumerate(self._blocks):
-            x = block(ops, x, window_lengths if index in config.windowed_blocks else [len(x)], rotation)
-            if index in self._deepstack:
-                side_planes.append(self._deepstack[index](ops, x.view(unit.rows, -1)))
-        merged = self._merger(ops, ops.norm(x, self._norm).view(unit.rows, -1))
-        return ops.take_rows(torch.cat([merged, *side_planes], dim=1), tokens.argsort())
+        patches = self._ops.take_rows(self._patches(unit), order)
+        return _Ordered(patches, places, self._learned(places), tokens, windows * group)
 
     def _patches(self, unit: Unit) -> Tensor:
         """[patches, channel * frame * y * x]. An image is a pair of equal frames, of which one is kept."""

@@ -72,23 +72,22 @@ class Qwen2VlProcessor(Processor):
         def cut() -> Iterator[Pixels]:
             yield resize(image.decode(), size, self._image_filter)[None]
 
-        return MediaPlan([slot], size, cut, recipe=size, notes=self._slowness([slot], "max_pixels"))
+        return MediaPlan([slot], size, cut, recipe=size, cpu_notes=self._slowness([slot], "max_pixels"))
 
     def plan_video(self, clip: Clip, options: Options) -> MediaPlan:
         size = self._unresized(clip.video, options) or self._frame_size(clip, options)
         pieces = self._video_pieces(clip, size)
-        notes = self._slowness([x for x in pieces if isinstance(x, Slot)], "max_pixels, fps or num_frames")
+        notes: tuple[str, ...] = ()
+        slowness = self._slowness([x for x in pieces if isinstance(x, Slot)], "max_pixels, fps or num_frames")
         if self.generation != "2" and clip.rate_is_assumed:
-            notes += (
-                f"the frames came without a rate, so {self.bare_frames_fps:g} fps is assumed; pass fps",
-            )
+            notes = (f"the frames came without a rate, so {self.bare_frames_fps:g} fps is assumed; pass fps",)
 
         def cut() -> Iterator[Pixels]:
             frames = (resize(frame, size, self._video_filter) for frame in clip.decode())
             while pair := list(islice(frames, PAIR)):
                 yield np.stack([pair[0], pair[-1]])  # an odd last frame is repeated
 
-        return MediaPlan(pieces, size, cut, recipe=size, notes=notes)
+        return MediaPlan(pieces, size, cut, recipe=size, notes=notes, cpu_notes=slowness)
 
     def count_frames(self, timeline: Timeline, fps: float) -> int:
         return self._frames_at_rate(timeline, fps) // PAIR * PAIR
