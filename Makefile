@@ -5,14 +5,22 @@ NATIVE := $(KERNELS) $(wildcard tests/native/*)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(KERNELS)
 CONFIGURE_KERNEL_TESTS := cmake -S . -G Ninja --log-level=WARNING -DFOVEAL_KERNEL_TESTS=ON
 
-.PHONY: demo test test-arm test-sanitized lint format bench
+.PHONY: demo test test-slow test-gpu test-arm test-sanitized lint format bench
 
 demo: .venv/installed
 	$(BIN)/python examples/draw_sample.py build/sample.png
 	$(BIN)/foveal ask build/sample.png "What is in this picture?" --max-tokens 100
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not slow" -n auto --maxprocesses 4 --dist loadfile
+
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -m slow
+
+# Needs an NVIDIA GPU, and downloads no model.
+test-gpu: .venv/installed-dev
+	$(BIN)/pytest -m gpu
+	$(BIN)/python -m benchmarks.gpu
 
 # Needs cmake, ninja, and Debian's g++-aarch64-linux-gnu and qemu-user.
 test-arm:

@@ -3,6 +3,7 @@
 Tolerances come from the format. Rounding a group of n numbers at a norm of 46,300 moves each by
 1 / sqrt(12) on average, so a dot product errs by about |a||b| * sqrt(2 / 12) / 46,300 = 9e-6 |a||b|,
 or 1.3e-5 |a||b| where one element reaches 32,767 first. ROUNDING is six such deviations.
+A GPU's floats round both operands and the result, each by up to half of their `eps`.
 """
 
 import pytest
@@ -15,6 +16,19 @@ from tests.support.threads import threads
 
 ROUNDING = 8e-5
 reference = TorchBackend()
+
+
+def eps(ops):
+    return torch.finfo(ops.dtype).eps
+
+
+def rounding(ops):
+    return max(ROUNDING, 1.5 * eps(ops))
+
+
+def assert_close(ops, actual, expected, tolerance):
+    tolerance = max(tolerance, 2 * eps(ops))
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
 
 
 def normal(*shape):
@@ -61,68 +75,72 @@ def assert_within(actual, expected, bound):
     ("rows", "outputs", "inputs"),
     [(1, 1, 1), (1, 33, 17), (5, 7, 255), (13, 65, 256), (97, 31, 257), (200, 100, 588), (7, 40, 18944)],
 )
-def test_linear(backend, values, rows, outputs, inputs):
+def test_linear(ops, values, rows, outputs, inputs):
     x, weight = values(rows, inputs), values(outputs, inputs)
     expected = (x.double() @ weight.double().T).float()
-    bound = ROUNDING * x.norm(dim=1)[:, None] * weight.norm(dim=1)
+    bound = rounding(ops) * x.norm(dim=1)[:, None] * weight.norm(dim=1)
     assert_within(reference.linear(x, Linear(weight)), expected, bound)
     # Equal elements all round the same way, so their errors add up: each is 0.5 in 46,300 / sqrt(256).
     aligned = 2 * 0.5 * 16 / 46300 / ROUNDING if values is all_equal else 1
-    assert_within(backend.linear(x, Linear(backend.pack(weight))), expected, bound * aligned)
+    assert_within(ops.linear(x, Linear(ops.pack(weight))), expected, bound * aligned)
 
 
 @pytest.mark.parametrize("activation", [None, "silu", "gelu", "gelu_tanh", "quick_gelu"])
 @pytest.mark.parametrize("centered", [False, True])
 @pytest.mark.parametrize("gated", [False, True])
-def test_linear_with_everything_fused(backend, activation, centered, gated):
+def test_linear_with_everything_fused(ops, activation, centered, gated):
     x, residual, norm = normal(15, 150)[:, 3:78] + 2, normal(15, 41), some_norm(75, centered)
     weights, biases = normal(2, 41, 75) / 8, normal(2, 41)
 
-    def run(ops):
-        layer, up = (Linear(ops.pack(weight), bias) for weight, bias in zip(weights, biases, strict=True))
-        return ops.linear(
+    def run(each):
+        layer, up = (Linear(each.pack(weight), bias) for weight, bias in zip(weights, biases, strict=True))
+        return each.linear(
             x, layer, norm=norm, activation=activation, up=up if gated else None, residual=residual
         )
 
     normed = reference.norm(x, norm)
-    errors = ROUNDING * normed.norm(dim=1)[None, :, None] * weights.norm(dim=2)[:, None]
+    errors = rounding(ops) * normed.norm(dim=1)[None, :, None] * weights.norm(dim=2)[:, None]
     gate, up = (normed @ weights.mT + biases[:, None]).abs()
     slope = 1.13  # the steepest of the activations
     bound = slope * errors[0] * up + errors[1] * gate if gated else slope * errors[0]
-    assert_within(run(backend), run(reference), bound)
+    expected = run(reference)
+    assert_within(run(ops), expected, bound + eps(ops) * (expected.abs() + residual.abs()))
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "quick_gelu"])
-def test_activations_over_their_whole_range(backend, activation):
+def test_activations_over_their_whole_range(ops, activation):
     inputs = torch.cat([torch.linspace(-12, 12, 2001), torch.tensor([-1e4, -90, 90, 1e4])])
 
-    def run(ops):  # through the bias, which is not rounded
-        layer = Linear(ops.pack(torch.zeros(len(inputs), 1)), inputs)
-        return ops.linear(torch.zeros(1, 1), layer, activation=activation)
+    def run(each):  # through the bias, which is not rounded
+        layer = Linear(each.pack(torch.zeros(len(inputs), 1)), inputs)
+        return each.linear(torch.zeros(1, 1), layer, activation=activation)
 
-    torch.testing.assert_close(run(backend), run(reference), atol=1e-6, rtol=1e-6)
+    assert_close(ops, run(ops), run(reference), 1e-6)
 
 
 @pytest.mark.parametrize("rank", [1, 16, 40, 300])
-def test_linear_with_adapters_on_some_rows(backend, rank):
+def test_linear_with_adapters_on_some_rows(ops, rank):
     x, weights = normal(130, 300), normal(2, 45, 300) / 17
     adapters = [
         {site: LowRank(normal(size, 300) / 17, normal(45, size) / size**0.5) for site in sites}
         for size, sites in [(rank, [0, 2]), (3, [2, 7])]
     ]
 
-    def run(ops, x, runs):
-        gate, up = (Linear(ops.pack(weight), site=site) for weight, site in zip(weights, [0, 2], strict=True))
-        with ops.adapting(
-            [AdapterRows(first, length, ops.pack_adapter(adapters[i])) for first, length, i in runs]
+    def run(each, x, runs):
+        gate, up = (
+            Linear(each.pack(weight), site=site) for weight, site in zip(weights, [0, 2], strict=True)
+        )
+        with each.adapting(
+            [AdapterRows(first, length, each.pack_adapter(adapters[i])) for first, length, i in runs]
         ):
-            return ops.linear(x, gate, activation="silu", up=up)
+            return each.linear(x, gate, activation="silu", up=up)
 
     runs = [(1, 1, 0), (2, 9, 1), (20, 85, 0), (110, 999, 1)]
-    actual = run(backend, x, runs)
-    assert_close_overall(actual, run(reference, x, runs))
-    assert torch.equal(actual[11:20], run(backend, x[11:20], []))
-    assert torch.equal(actual[70:73], run(backend, x[70:73], [(0, 3, 0)]))
+    actual = run(ops, x, runs)
+    assert_close_overall(ops, actual, run(reference, x, runs))
+    if isinstance(ops, CpuBackend):
+        assert torch.equal(actual[11:20], run(ops, x[11:20], []))
+        assert torch.equal(actual[70:73], run(ops, x[70:73], [(0, 3, 0)]))
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1e25])
@@ -145,26 +163,28 @@ def test_a_zero_row_gives_zero_and_a_non_finite_row_nan(backend, poison):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize("values", VALUES)
-def test_embed(backend, dtype, values):
+def test_embed(ops, dtype, values):
     weight, ids = values(37, 301).to(dtype), torch.tensor([36, 0, 5, 5])
     expected = reference.embed(reference.pack(weight), ids)
     assert_within(
-        backend.embed(backend.pack(weight), ids), expected, expected.norm(dim=1, keepdim=True) / 65000
+        ops.embed(ops.pack(weight), ids),
+        expected,
+        expected.norm(dim=1, keepdim=True) * max(1 / 65000, eps(ops)),
     )
 
 
 @pytest.mark.parametrize("values", [normal, heavy_tailed, two_spikes])
 @pytest.mark.parametrize("width", [3, 16, 77, 3584])
 @pytest.mark.parametrize("centered", [False, True])
-def test_norm(backend, values, width, centered):
+def test_norm(ops, values, width, centered):
     x, norm = values(5, width), some_norm(width, centered)
-    torch.testing.assert_close(backend.norm(x, norm), reference.norm(x, norm), atol=1e-5, rtol=1e-5)
+    assert_close(ops, ops.norm(x, norm), reference.norm(x, norm), 1e-5)
 
 
-def test_rotation_at_any_position(backend):
+def test_rotation_at_any_position(ops):
     positions = torch.randint(0, 5_000_000, (3, 50))
     expected = reference.rotation(positions, table(20, 3))
-    torch.testing.assert_close(backend.rotation(positions, table(20, 3)), expected, atol=1e-6, rtol=0)
+    torch.testing.assert_close(ops.rotation(positions, table(20, 3)), expected, atol=1e-6, rtol=0)
 
 
 def test_taking_and_adding_rows(backend):
@@ -253,7 +273,9 @@ def test_narrow_weights_with_everything_fused_and_an_adapter(narrow):
         with ops.adapting([AdapterRows(2, 17, ops.pack_adapter(updates))]):
             return ops.linear(x, gate, norm=norm, activation="silu", up=up, residual=residual)
 
-    assert_close_overall(run(narrow, packed), run(reference, [restored(narrow, one) for one in packed]))
+    assert_close_overall(
+        narrow, run(narrow, packed), run(reference, [restored(narrow, one) for one in packed])
+    )
 
 
 @pytest.mark.parametrize("poison", [float("nan"), float("inf")])
@@ -265,15 +287,32 @@ def test_a_zero_or_non_finite_narrow_row_spoils_no_other(narrow, poison):
     assert y.isfinite().all(0).tolist() == [column != 2 for column in range(20)]
 
 
-def attention_bound(query, key, value, dim):
+@pytest.mark.parametrize("values", [normal, heavy_tailed])
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 1, 1), (3, 33, 130), (70, 65, 64), (257, 9, 17)])
+def test_linear_with_a_gpus_int8_weights(cuda_int8, values, rows, outputs, inputs):
+    x, exact, bias = values(rows, inputs), values(outputs, inputs), normal(outputs)
+    exact[1:2] = 0
+    packed = cuda_int8.pack_quantized(*exact.split(20))
+    weight = packed.rows(torch.arange(outputs, device=cuda_int8.device)).cpu()
+    for error, group in zip((weight - exact).split(64, dim=1), exact.split(64, dim=1), strict=True):
+        assert (error.abs() <= group.abs().amax(dim=1, keepdim=True) / 253.9).all()
+    assert packed.values.nbytes + packed.scales.nbytes == cuda_int8.quantized_bytes(outputs, inputs)
+    assert_close(cuda_int8, cuda_int8.embed(packed, torch.arange(outputs).flip(0)), weight.flip(0), 0)
+    bound = rounding(cuda_int8) * (x.norm(dim=1)[:, None] * weight.norm(dim=1) + bias.abs())
+    assert_within(cuda_int8.linear(x, Linear(packed, bias)), x @ weight.T + bias, bound)
+
+
+def attention_bound(ops, query, key, value, dim):
     """A score that errs by e moves the output by at most 2e max|v|; rounding p and v adds 5e-4 max|v|."""
     longest = [x.reshape(-1, dim).norm(dim=1).max() for x in (query, key)]
-    return (2 * ROUNDING * longest[0] * longest[1] / dim**0.5 + 5e-4) * value.abs().max()
+    return (
+        2 * rounding(ops) * longest[0] * longest[1] / dim**0.5 + max(5e-4, 2 * eps(ops))
+    ) * value.abs().max()
 
 
-def assert_close_overall(actual, expected):
+def assert_close_overall(ops, actual, expected):
     """The worst-case bound is loose for random inputs, so also hold them to the usual error."""
-    assert (actual - expected).norm() < 4e-4 * expected.norm()
+    assert (actual - expected).norm() < max(4e-4, 3 * eps(ops)) * expected.norm()
 
 
 @pytest.mark.parametrize("values", VALUES)
@@ -288,7 +327,7 @@ def assert_close_overall(actual, expected):
         (2, 5, [3], [257]),
     ],
 )
-def test_attention(backend, values, heads, dim, query_lengths, key_lengths):
+def test_attention(ops, values, heads, dim, query_lengths, key_lengths):
     scoring = values if values in (all_equal, two_spikes) else normal
     query, key = (scoring(sum(lengths), heads * dim) for lengths in (query_lengths, key_lengths))
     value = values(sum(key_lengths), heads * dim)
@@ -296,25 +335,25 @@ def test_attention(backend, values, heads, dim, query_lengths, key_lengths):
     if query_lengths == key_lengths and values is normal:
         rotation = reference.rotation(torch.randint(0, 40, (2, len(query))), table(dim, 2))
     actual, expected = (
-        ops.attention(query, key, value, heads, query_lengths, key_lengths, rotation)
-        for ops in (backend, reference)
+        each.attention(query, key, value, heads, query_lengths, key_lengths, rotation)
+        for each in (ops, reference)
     )
-    assert_within(actual, expected, attention_bound(query, key, value, dim))
-    assert_close_overall(actual, expected)
+    assert_within(actual, expected, attention_bound(ops, query, key, value, dim))
+    assert_close_overall(ops, actual, expected)
 
 
-def test_attention_with_scores_far_apart(backend):
+def test_attention_with_scores_far_apart(ops):
     query, value = 30 * normal(300, 32), normal(300, 32)  # each query's own key wins by thousands
-    actual = backend.attention(query, query, value, 1, [300], [300])
-    assert_close_overall(actual, reference.attention(query, query, value, 1, [300], [300]))
+    actual = ops.attention(query, query, value, 1, [300], [300])
+    assert_close_overall(ops, actual, reference.attention(query, query, value, 1, [300], [300]))
 
 
 @pytest.mark.parametrize("poisoned", range(3))
-def test_a_nan_in_attention_stays_in_its_segment(backend, poisoned):
+def test_a_nan_in_attention_stays_in_its_segment(ops, poisoned):
     qkv = normal(3, 40, 16)
-    clean = backend.attention(*qkv, 1, [20, 20], [20, 20])
+    clean = ops.attention(*qkv, 1, [20, 20], [20, 20])
     qkv[poisoned, 25, 3] = float("nan")
-    output = backend.attention(*qkv, 1, [20, 20], [20, 20])
+    output = ops.attention(*qkv, 1, [20, 20], [20, 20])
     assert torch.equal(output[:20], clean[:20])
     assert output[25].isnan().any()
 
@@ -324,7 +363,7 @@ def run_paged(ops, qkv, heads, steps, norms=(None, None)):
     order = torch.randperm(64, generator=torch.Generator().manual_seed(1)).tolist()
     pages = [order[i :: len(qkv)] for i in range(len(qkv))]
     cache = ops.new_cache(64, heads)
-    cache[:] = float("nan") if ops is reference else 255  # whatever an earlier request left
+    cache[:] = 255 if isinstance(ops, CpuBackend) else float("nan")  # whatever an earlier request left
     outputs, done = [[] for _ in qkv], [0] * len(qkv)
     for counts in steps:
         live = [i for i, count in enumerate(counts) if count]
@@ -339,25 +378,36 @@ def run_paged(ops, qkv, heads, steps, norms=(None, None)):
     return torch.cat([torch.cat(parts) for parts in outputs])
 
 
+INTERPRETED = [
+    (normal, Heads(1, 1, 2), False),
+    (heavy_tailed, Heads(7, 1, 24), True),
+    (normal, Heads(4, 4, 128), True),
+]
+
+
 @pytest.mark.parametrize("values", VALUES)
 @pytest.mark.parametrize(
     "heads", [Heads(1, 1, 2), Heads(9, 3, 64), Heads(7, 1, 24), Heads(4, 4, 128)], ids=str
 )
 @pytest.mark.parametrize("normed", [False, True])
-def test_paged_attention(backend, values, heads, normed):
+def test_paged_attention(ops, values, heads, normed):
+    steps = [(131, 1), (1, 17), (0, 150), (167, 131), (1, 1)]
+    if ops.name == "triton" and ops.device.type == "cpu":
+        if (values, heads, normed) not in INTERPRETED:
+            pytest.skip("the interpreter is slow, so it takes a few of the cases")
+        steps = [(126, 131), (3, 1), (1, 1)]  # in the second, a split begins within a tile
     scoring = values if values in (all_equal, two_spikes) else normal
     query = scoring(2, 300, heads.query * heads.dim)
     key, value = (make(2, 300, heads.key_value * heads.dim) for make in (scoring, values))
     qkv = torch.cat([query, key, value], dim=2)
     norms = (some_norm(heads.dim), some_norm(heads.dim)) if normed else (None, None)
-    steps = [(131, 1), (1, 17), (0, 150), (167, 131), (1, 1)]
-    actual, expected = (run_paged(ops, qkv, heads, steps, norms) for ops in (backend, reference))
+    actual, expected = (run_paged(each, qkv, heads, steps, norms) for each in (ops, reference))
     if normed:
         query, key = (
             reference.norm(x.reshape(-1, heads.dim), n) for x, n in zip((query, key), norms, strict=True)
         )
-    assert_within(actual, expected, attention_bound(query, key, value, heads.dim))
-    assert_close_overall(actual, expected)
+    assert_within(actual, expected, attention_bound(ops, query, key, value, heads.dim))
+    assert_close_overall(ops, actual, expected)
 
 
 @pytest.mark.parametrize("chunk", [1, 5, 16, 127])

@@ -1,8 +1,12 @@
+from unittest import mock
+
 import pytest
+import torch
 
 from foveal.errors import ConfigError
 from foveal.ops import selection
 from foveal.ops.selection import select_backend
+from tests.support.devices import needs_triton
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +49,32 @@ def test_the_portable_kernels_stand_in_last_and_say_so_once(monkeypatch, caplog,
     monkeypatch.setattr(selection, "CpuBackend", lambda name, _: name)
     assert [select_backend("auto", "auto") for _ in range(2)] == [names[0]] * 2
     assert caplog.text.count("portable kernels") == notices
+
+
+@pytest.fixture
+def capability(monkeypatch):
+    """Pretends that there is a GPU."""
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", capability := mock.Mock(return_value=(8, 0)))
+    return capability
+
+
+@needs_triton
+def test_auto_takes_a_gpu_in_bfloat16(capability, caplog):
+    ops = select_backend("auto", "auto", "int8")
+    assert (ops.name, str(ops.device), ops.dtype) == ("triton", "cuda:0", torch.bfloat16)
+    assert select_backend("auto", "float32").name == "torch"
+    assert not caplog.messages
+    with pytest.raises(ConfigError, match="'int4' runs on a CPU only"):
+        select_backend("auto", "auto", "int4")
+
+
+def test_an_old_gpu_gets_the_torch_back_end_with_a_notice(capability, caplog):
+    capability.return_value = (7, 5)
+    assert select_backend("auto", "float16").name == "torch"
+    assert "below 8.0" in caplog.text
 
 
 def test_unknown_names_are_refused(monkeypatch):
