@@ -1,5 +1,6 @@
 // The module foveal.ops._native. Its types are declared in _native.pyi.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -24,8 +25,10 @@ NB_MODULE(_native, module) {
 
   nb::class_<InstructionSet>(module, "InstructionSet")
       .def_prop_ro("name", [](const InstructionSet& kernels) { return kernels.name; })
-      .def("head_page_bytes",
-           [](const InstructionSet& kernels, int dim) { return kernels.head_page_bytes(dim); });
+      .def("head_page_bytes", [](const InstructionSet& kernels, int dim) {
+        require(dim >= 1 && dim <= kMaxHeadDim, "a head has at least 1 and at most 256 dimensions");
+        return kernels.head_page_bytes(dim);
+      });
   module.def("supported_instruction_sets", supported_instruction_sets, nb::rv_policy::reference);
 
   module.def("measure_limits", measure_limits);

@@ -80,6 +80,7 @@ void Matrix::write_rows(int64_t first, const Array2<const float>& rows, int thre
 
 void Matrix::read_rows(const Array1<const int64_t>& indices, const Array2<float>& output) const {
   const Rows<float> out = rows_of(output, length(indices), packed_.inputs, "output");
+  require_aligned(indices, "indices");
   const int64_t columns = packed_.columns;
   for (int64_t row = 0; row < length(indices); ++row) {
     const int64_t index = indices(row);

@@ -40,7 +40,7 @@ inline std::tuple<double, double> measure_limits(const InstructionSet& kernels, 
   constexpr int64_t kPiece = 4 << 20, kPieces = 128;  // more than any cache holds
   const std::shared_ptr<std::byte> memory = Slabs().take(kPiece * kPieces);
   std::memset(memory.get(), 1, kPiece * kPieces);
-  return {best_rate(16 * threads, [&](int64_t) { return kernels.multiply_in_cache(2000); }),
+  return {best_rate(int64_t{16} * threads, [&](int64_t) { return kernels.multiply_in_cache(2000); }),
           best_rate(kPieces, [&](int64_t piece) {
             read_memory(memory.get() + piece * kPiece, kPiece);
             return kPiece;

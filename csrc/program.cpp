@@ -9,10 +9,20 @@ namespace foveal {
 namespace {
 
 int head_dim_of(int64_t width, int heads) {
-  require(heads >= 1 && width >= heads && width % heads == 0, "the heads must divide the width");
+  require(heads >= 1 && heads <= kMaxHeads, "there must be between 1 and 4096 heads");
+  require(width >= heads && width % heads == 0, "the heads must divide the width");
   require(width / heads <= kMaxHeadDim, "a head has at most 256 dimensions");
   return static_cast<int>(width / heads);
 }
+
+class Counted {
+ public:
+  explicit Counted(int& count) : count_(count) { ++count_; }
+  ~Counted() { --count_; }
+
+ private:
+  int& count_;
+};
 
 }  // namespace
 
@@ -64,6 +74,7 @@ Rows<T> Program::hold(const Array2<T>& array, int64_t rows, int64_t width, const
 const float* Program::hold(const std::optional<Vector>& vector, int64_t width) {
   if (!vector) return nullptr;
   require(length(*vector) == width, "a bias or a norm's weight has the wrong length");
+  require_aligned(*vector, "a bias or a norm's weight");
   held_.push_back(std::make_shared<Vector>(*vector));
   return vector->data();
 }
@@ -81,6 +92,7 @@ Packed Program::hold(const Matrix& matrix) {
 }
 
 void Program::add(int64_t rows, ScratchSize scratch, Op op) {
+  require(runs_in_progress_ == 0, "a program cannot grow while another thread runs it");
   max_rows_ = std::min(max_rows_, rows);
   scratch_ = {std::max(scratch_.each, scratch.each), std::max(scratch_.shared, scratch.shared)};
   ops_.push_back(std::move(op));
@@ -128,6 +140,7 @@ void Program::attention(const Input& query, const Input& key, const Input& value
   require(query_lengths.size() == key_lengths.size(), "each segment needs a query length and a key length");
   require(!rotation || (query_lengths == key_lengths && dim % 2 == 0),
           "a rotation needs equal query and key lengths, and heads of even size");
+  require(std::max(length(query), length(key)) <= kMaxRows, "attention takes at most 2^31 rows");
   const auto key_runs = std::make_shared<std::vector<KeyRun>>();
   const auto query_runs = std::make_shared<std::vector<QueryRun>>();
   int64_t queries = 0, keys = 0;
@@ -194,7 +207,7 @@ void Program::paged_attention(const Input& qkv, const Output& output, const Arra
 }
 
 void Program::run(int64_t rows, const Sequences* sequences, const std::vector<AdapterRows>& adapters,
-                  int threads) const {
+                  int threads) {
   require(rows >= 0 && rows <= max_rows_, "the program was made for fewer rows");
   if (cache_pages_) {
     require(sequences && sequences->rows() == rows, "the sequences must cover the rows exactly");
@@ -215,6 +228,7 @@ void Program::run(int64_t rows, const Sequences* sequences, const std::vector<Ad
     }
   }
   const Step step{rows, sequences ? sequences->runs() : std::span<const TokenRun>{}, runs};
+  const Counted running(runs_in_progress_);
   run_team(threads, scratch_, [&](Member& member) {
     for (const Op& op : ops_) op(step, member);
   });
@@ -225,10 +239,15 @@ void rotation(const Array2<const int64_t>& positions, const Vector& frequencies,
   const int64_t rows = length(positions, 1), half = length(frequencies);
   require(length(axes) == half, "each frequency needs an axis");
   const Rows<float> out = rows_of(output, rows, 2 * half, "output");
-  for (int64_t i = 0; i < half; ++i) require(axes(i) >= 0 && axes(i) < length(positions), "no such axis");
+  require_aligned(positions, "positions");
+  require_aligned(frequencies, "frequencies");
+  require_aligned(axes, "axes");
+  // A copy, which stays as it was checked even if the output shares the original's memory.
+  const std::vector<int64_t> axis_of(axes.data(), axes.data() + half);
+  for (int64_t axis : axis_of) require(axis >= 0 && axis < length(positions), "no such axis");
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t i = 0; i < half; ++i) {
-      const float angle = static_cast<float>(positions(axes(i), row)) * frequencies(i);
+      const float angle = static_cast<float>(positions(axis_of[i], row)) * frequencies(i);
       out[row][i] = std::cos(angle);
       out[row][half + i] = std::sin(angle);
     }

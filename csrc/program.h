@@ -46,7 +46,8 @@ class Adapter {
   std::vector<LowRank> by_site_;
 };
 
-using AdapterRows = std::tuple<int64_t, int64_t, const Adapter*>;  // first row, count, adapter
+// The first row, the count, and the adapter, which must outlive a run whatever becomes of the caller's list.
+using AdapterRows = std::tuple<int64_t, int64_t, std::shared_ptr<const Adapter>>;
 
 class Program {
  public:
@@ -65,8 +66,7 @@ class Program {
                        const std::optional<NormArguments>& key_norm);
 
   // Runs each op on its first `rows` rows. `attention` always covers all of its segments.
-  void run(int64_t rows, const Sequences* sequences, const std::vector<AdapterRows>& adapters,
-           int threads) const;
+  void run(int64_t rows, const Sequences* sequences, const std::vector<AdapterRows>& adapters, int threads);
 
  private:
   struct Step {
@@ -93,6 +93,7 @@ class Program {
   ScratchSize scratch_;
   int64_t max_rows_ = std::numeric_limits<int64_t>::max();
   std::optional<int64_t> cache_pages_;  // of the smallest cache
+  int runs_in_progress_ = 0;            // guarded by the GIL
 };
 
 // output[row] = the cosines, then the sines, of positions[axes[i], row] * frequencies[i].
