@@ -1,0 +1,67 @@
+"""What taking a few frames costs does not depend on the clip's length."""
+
+import io
+import sys
+
+import av
+import pytest
+
+from foveal.errors import MediaError
+from foveal.media import video_walk
+from foveal.media.limits import MediaLimits
+from foveal.media.sources import MediaAccess
+from foveal.media.video import open_video
+from tests.support.media_fixtures import counter_clip, read_counter
+
+SCENE, TAKEN = 300, 16
+
+
+def repeated(scene, times):
+    """Copies packets, which is far quicker than encoding."""
+    file = io.BytesIO()
+    with av.open(file, "w", "mp4") as output:
+        for repeat in range(times):
+            with av.open(io.BytesIO(scene)) as source:
+                if repeat == 0:
+                    stream = output.add_stream_from_template(source.streams.video[0])
+                for packet in source.demux():
+                    if packet.size:
+                        shift = repeat * source.streams.video[0].duration
+                        packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
+                        output.mux(packet)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("count", [300, 18_000])
+def test_a_long_clip_decodes_and_holds_no_more_frames_than_a_short_one(count, monkeypatch):
+    video = open_video(repeated(counter_clip(SCENE), count // SCENE), MediaAccess())
+    decoded, decode_packet = [], video_walk.decode_packet
+
+    def watch(*arguments):
+        for frame in decode_packet(*arguments):
+            decoded.append(frame)
+            yield frame
+
+    monkeypatch.setattr(video_walk, "decode_packet", watch)
+    indices = [index * (count - 1) // (TAKEN - 1) for index in range(TAKEN)]
+    for index, pixels in zip(indices, video.decode(indices), strict=True):
+        assert read_counter(pixels) == index % SCENE
+        # Two references are the list's and the argument's.
+        assert sum(sys.getrefcount(decoded[place]) > 2 for place in range(len(decoded))) <= 3
+    assert video.frame_count == count
+    assert TAKEN <= len(decoded) <= 30 * TAKEN  # each from its keyframe
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        {"codec": "libvpx-vp9", "container": "webm"},
+        {"muxer_options": {"movflags": "frag_keyframe+empty_moov"}},
+    ],
+    ids=["webm", "fragmented"],
+)
+def test_the_scan_for_a_length_that_no_header_gives_has_a_budget(kind):
+    clip = counter_clip(40, seekable=False, **kind)
+    assert open_video(clip, MediaAccess(limits=MediaLimits(max_frames_walked=40))).frame_count == 40
+    with pytest.raises(MediaError, match="max_frames_walked"):
+        open_video(clip, MediaAccess(limits=MediaLimits(max_frames_walked=39)))
