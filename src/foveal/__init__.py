@@ -4,41 +4,38 @@ The names below are the public interface. Modules not named in the docs are priv
 """
 
 import importlib
-from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
-
-from foveal.constraints import RepetitionDetectionParams, StructuredOutputsParams
-from foveal.errors import (
-    CheckpointError,
-    ConfigError,
-    EngineError,
-    FovealError,
-    MediaError,
-    PromptTooLongError,
-    RequestError,
-)
-from foveal.heads import Head, HeadInput
-from foveal.lora import LoRARequest
-from foveal.outputs import (
-    CompletionOutput,
-    EmbeddingOutput,
-    EmbeddingRequestOutput,
-    Logprob,
-    MediaReport,
-    PoolingOutput,
-    PoolingRequestOutput,
-    RequestMetrics,
-    RequestOutput,
-)
-from foveal.pooling_params import PoolerConfig, PoolingParams
-from foveal.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from foveal.batch.job import run_batch
+    from foveal.constraints import RepetitionDetectionParams, StructuredOutputsParams
     from foveal.engine.async_llm import AsyncLLM
     from foveal.engine.llm import LLM
+    from foveal.errors import (
+        CheckpointError,
+        ConfigError,
+        EngineError,
+        FovealError,
+        MediaError,
+        PromptTooLongError,
+        RequestError,
+    )
+    from foveal.heads import Head, HeadInput
+    from foveal.lora import LoRARequest
+    from foveal.outputs import (
+        CompletionOutput,
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        Logprob,
+        MediaReport,
+        PoolingOutput,
+        PoolingRequestOutput,
+        RequestMetrics,
+        RequestOutput,
+    )
+    from foveal.pooling_params import PoolerConfig, PoolingParams
+    from foveal.sampling_params import SamplingParams
 
-__version__ = version("foveal")
 __all__ = [
     "LLM",
     "AsyncLLM",
@@ -69,11 +66,33 @@ __all__ = [
     "run_batch",
 ]
 
-# These import torch, which takes seconds that `foveal --help` should not.
-_LAZY = {"LLM": "foveal.engine.llm", "AsyncLLM": "foveal.engine.async_llm", "run_batch": "foveal.batch.job"}
+# Imported on first use: torch takes seconds that `foveal --help` should not, and the command cannot
+# handle Ctrl-C until this file has run.
+_MODULES = {
+    "batch.job": "run_batch",
+    "constraints": "RepetitionDetectionParams StructuredOutputsParams",
+    "engine.async_llm": "AsyncLLM",
+    "engine.llm": "LLM",
+    "errors": "CheckpointError ConfigError EngineError FovealError MediaError PromptTooLongError "
+    "RequestError",
+    "heads": "Head HeadInput",
+    "lora": "LoRARequest",
+    "outputs": "CompletionOutput EmbeddingOutput EmbeddingRequestOutput Logprob MediaReport PoolingOutput "
+    "PoolingRequestOutput RequestMetrics RequestOutput",
+    "pooling_params": "PoolerConfig PoolingParams",
+    "sampling_params": "SamplingParams",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'foveal' has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name]), name)
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("foveal")
+    for module, names in _MODULES.items():
+        if name in names.split():
+            globals()[name] = getattr(importlib.import_module(f"foveal.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'foveal' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, "__version__"})

@@ -2,17 +2,16 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
-
-import huggingface_hub
-from tqdm.auto import tqdm
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from foveal.errors import CheckpointError
 from foveal.notices import notice_once
+
+if TYPE_CHECKING:
+    from foveal.hub import HubModel
 
 Json: TypeAlias = Mapping[str, Any]
 
@@ -26,7 +25,6 @@ _TEXT_FIELDS = (
     "rope_theta",
     "use_sliding_window",
 )
-_SETTINGS = ["*.json", "*.jinja"]
 _WEIGHTS, _WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -34,13 +32,12 @@ class Checkpoint:
     def __init__(self, name: str, revision: str | None = None, overrides: Json | None = None) -> None:
         """Fetches the settings only, so that an unusable model is refused before its weights download."""
         self.name = name
-        self._revision = revision
         self._overrides = overrides or {}
         local = Path(os.path.expanduser(name))  # noqa: PTH111 - Path fails on an unknown user
-        self._is_local = local.is_dir()
-        if self._is_local and revision is not None:
+        if local.is_dir() and revision is not None:
             raise CheckpointError(f"revision={revision!r} applies to a hub model, but {name} is a folder.")
-        self.folder = local if self._is_local else self._download_settings()
+        self._hub = None if local.is_dir() else _on_hub(name, revision)
+        self.folder = self._hub.folder if self._hub else local
 
     @cached_property
     def config(self) -> Json:
@@ -60,7 +57,7 @@ class Checkpoint:
         try:
             content = kind() if text is None else json.loads(text)
         except ValueError as error:
-            raise CheckpointError(f"{file} of {self.name} is not valid JSON: {error}") from error
+            raise CheckpointError(f"{self.folder / file} is not valid JSON: {error}") from error
         if not isinstance(content, kind):
             raise CheckpointError(f"{file} of {self.name} does not hold a {kind.__name__}.")
         return content
@@ -85,39 +82,18 @@ class Checkpoint:
         """One that must exist. A hub model's is fetched now."""
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise CheckpointError(f"{self.name} names a file outside its folder: {name}")
-        if not (self.folder / name).is_file():
-            if self._is_local:
-                hint = " Only safetensors weights are read." if name.endswith(".safetensors") else ""
-                raise CheckpointError(f"{self.name} has no {name}.{hint}")
-            with _hub_errors(f"The hub did not give {name} of {self.name}"):
-                # The folder is named for its commit, so that the file goes with the settings.
-                huggingface_hub.hf_hub_download(self.name, name, revision=self.folder.name)
+        if self._hub:
+            self._hub.provide(name)
+        elif not (self.folder / name).is_file():
+            hint = " Only safetensors weights are read." if name.endswith(".safetensors") else ""
+            raise CheckpointError(f"{self.name} has no {name}.{hint}")
         return self.folder / name
 
-    def _download_settings(self) -> Path:
-        with _hub_errors(f"{self.name!r} is no folder, and the hub did not give it"):
-            folder = huggingface_hub.snapshot_download(
-                self.name,
-                revision=self._revision,
-                allow_patterns=_SETTINGS,
-                ignore_patterns="*/*",
-                tqdm_class=_NoBar,
-            )
-        return Path(folder)
 
+def _on_hub(name: str, revision: str | None) -> "HubModel":
+    from foveal.hub import HubModel  # a folder needs no HTTP client, which is slow to import
 
-class _NoBar(tqdm):  # type: ignore[type-arg]
-    def __init__(self, *args: Any, name: str | None = None, **options: Any) -> None:
-        options["disable"] = True
-        super().__init__(*args, **options)
-
-
-@contextmanager
-def _hub_errors(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the hub's client raises several libraries' errors
-        raise CheckpointError(f"{what}: {' '.join(str(error).split())[:300]}") from error
+    return HubModel(name, revision)
 
 
 def _overridden(config: Json, overrides: Json) -> Json:

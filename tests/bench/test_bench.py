@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from foveal import LLM, SamplingParams
 from foveal.bench.work import WorkCounter
 from foveal.checkpoint import Checkpoint
-from foveal.cli.main import cli
+from foveal.cli.commands import cli
 from tests.support.engines import greedy, noise, user
 from tests.support.minicpmv import prompt_of
 from tests.support.server import serving

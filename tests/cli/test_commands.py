@@ -1,5 +1,6 @@
 import io
 import re
+import shutil
 import subprocess
 import sys
 from dataclasses import fields
@@ -13,6 +14,7 @@ from foveal.config import EngineConfig
 from foveal.media.pdf import pages_of
 from foveal.notices import logger
 from tests.support import batch
+from tests.support.checkpoints import save_llama
 from tests.support.engines import noise, user
 from tests.support.media_fixtures import counter_clip, pdf_bytes
 
@@ -81,6 +83,20 @@ def test_an_error_is_one_line(foveal, tiny_smolvlm, arguments, message):
     assert message in err
 
 
+def test_a_file_of_the_model_that_is_cut_short_is_named_in_one_line(foveal, tiny_smolvlm, tmp_path, capsys):
+    sharded = save_llama(tmp_path / "sharded", shard_size="100KB")
+    assert (sharded / "model.safetensors.index.json").exists()
+    capsys.readouterr()
+    for folder in (sharded, shutil.copytree(tiny_smolvlm, tmp_path / "whole")):
+        for file in folder.iterdir():
+            whole = file.read_bytes()
+            for size in (0, len(whole) // 2):
+                file.write_bytes(whole[:size])
+                status, out, err = foveal("ask", "Hi", "-m", folder, "--max-tokens", 1)
+                assert (status, out, err.count("\n"), file.name in err) == (1, "", 1, True), (file.name, err)
+            file.write_bytes(whole)
+
+
 def test_ask_and_chat_read_each_page_of_a_pdf(foveal, tiny_smolvlm, tmp_path):
     (path := tmp_path / "scan").write_bytes(pdf_bytes([noise(seed=1), noise(seed=2)]))
     expected = answer(tiny_smolvlm, user(*pages_of(path), "What?")) + "\n"
@@ -95,11 +111,12 @@ def test_run_batch_shows_progress_and_says_what_failed(foveal, tiny_smolvlm, tmp
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     job = "run-batch", "-o", "out", "-m", tiny_smolvlm, "--prompt", "What?", "--json-schema", "schema.json"
     status, out, err = foveal(*job, "-i", ".")
-    assert (status, out) == (0, "")
+    assert (status, out) == (3, "")
     assert re.search(r"3/3 \[\S+<\S+, .*row.*, errors=1\]", err)
     assert "foveal: Skipped schema.json" in err
     assert "foveal: 1 of 3 rows failed" in err
     assert batch.answer(batch.records(tmp_path / "out")[0]) == '"yes"'
+    assert foveal(*job, "-i", ".")[0] == 3  # a job that is already complete has the same status
     assert "Put a glob pattern in quotes" in foveal(*job, "-i", "a.png", "b.png")[2]
     assert "not valid JSON" in foveal(*job, "-i", ".", "--json-schema", "missing.json")[2]
     assert "needs a prompt" in foveal("run-batch", "-i", "out", "-o", "other", "--temperature", 0)[2]
@@ -111,7 +128,7 @@ def test_every_engine_option_has_a_flag():
 
 def test_help_needs_no_torch_and_answering_no_transformers(tiny_llama):
     script = (
-        "import sys, foveal.cli.main; assert 'torch' not in sys.modules;"
+        "import sys, foveal.cli.commands; assert 'torch' not in sys.modules;"
         "foveal.LLM(sys.argv[1]).generate('x'); assert 'transformers' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, tiny_llama], check=True)

@@ -1,18 +1,6 @@
 """Inputs for batch jobs, and ways to read what they wrote."""
 
 import json
-import resource
-import sys
-
-from foveal.cli.main import main
-
-
-def command(arguments, max_file_bytes=None):
-    """The whole life of a process. A limit on a file's size cuts a write short, as a full disk does."""
-    if max_file_bytes:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (max_file_bytes, max_file_bytes))
-    sys.argv = ["foveal", *map(str, arguments)]
-    main()
 
 
 def request(custom_id, body=None, url="/v1/chat/completions"):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from foveal.cli.main import cli
+from foveal.cli.commands import cli
 from foveal.errors import CheckpointError, ConfigError, RequestError
 from foveal.layers import decoder, siglip
 from foveal.models.idefics3 import processor as idefics3

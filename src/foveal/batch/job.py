@@ -50,10 +50,11 @@ def run_batch(
     ray_address: str | None = None,
     use_tqdm: bool = True,
     **options: Any,
-) -> Generator[dict[str, Any], None, None]:
+) -> Generator[dict[str, Any], None, int]:
     """`foveal run-batch`, with the options of `LLM`. The job advances only while it is iterated.
 
     Yields each row that this run adds to `output_file`, once it is written. Closing it stops the job.
+    Returns the number of rows in the file that have an error, those of earlier runs included.
     """
     config = EngineConfig.from_options(model, options)
     replicas = checks.integer("data_parallel_size", data_parallel_size, 1)
@@ -88,6 +89,7 @@ def run_batch(
             )
         else:
             logger.info("All %s rows are in %s.", f"{source.count:,}", output_file)
+    return journal.failed
 
 
 def _question(prompt: str | None, **details: Any) -> Question | None:

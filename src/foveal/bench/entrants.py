@@ -2,6 +2,7 @@
 
 import multiprocessing
 import resource
+import signal
 import sys
 import time
 from collections.abc import Mapping
@@ -32,7 +33,9 @@ class Entrant:
     ) -> None:
         self.name, self.is_local = name, kind != "peer"
         self._arguments = kind, source, options
-        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        # Ctrl-C reaches this process too, and should end it at once, without a traceback.
+        context = multiprocessing.get_context("spawn")
+        self._pool = ProcessPoolExecutor(1, context, signal.signal, (signal.SIGINT, signal.SIG_DFL))
 
     def start(self) -> Start:
         began = time.perf_counter()

@@ -32,4 +32,5 @@ def ask(
     from foveal.engine.llm import LLM
 
     media = media_parts(files)
-    Dialogue(LLM(model, **options), params, system).ask(media, question)
+    with LLM(model, **options) as llm:
+        Dialogue(llm, params, system).ask(media, question)

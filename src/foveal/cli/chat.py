@@ -36,7 +36,8 @@ def chat(
     from foveal.engine.llm import LLM
 
     attached = media_parts(files)
-    dialogue = Dialogue(LLM(model, **options), params, system)
+    llm = click.get_current_context().with_resource(LLM(model, **options))
+    dialogue = Dialogue(llm, params, system)
     for line in _lines():
         command, _, rest = line.partition(" ")
         try:

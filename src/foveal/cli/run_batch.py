@@ -12,6 +12,8 @@ from click.core import ParameterSource
 from foveal.cli.flags import answer_flags, engine_flags
 from foveal.notices import logger
 
+_SOME_ROWS_FAILED = 3  # apart from 1, after which a script may well run the command again
+
 
 def _schema(_context: click.Context, _flag: click.Parameter, given: str | None) -> Any:
     if given is None:
@@ -50,7 +52,10 @@ def _schema(_context: click.Context, _flag: click.Parameter, given: str | None) 
 @engine_flags
 @click.pass_context
 def run_batch(context: click.Context, /, **arguments: Any) -> None:
-    """Answers a file of requests, or one question about many files. The same command resumes."""
+    """Answers a file of requests, or one question about many files. The same command resumes.
+
+    It exits with 3 if every row is written but some have an error.
+    """
     if context.args:
         raise click.UsageError(f"{context.args[0]} is an extra argument. Put a glob pattern in quotes.")
     for name in ("max_tokens", "temperature"):
@@ -62,5 +67,11 @@ def run_batch(context: click.Context, /, **arguments: Any) -> None:
     from foveal.batch import job
 
     with logging_redirect_tqdm([logger]), closing(job.run_batch(**arguments)) as records:
-        for _ in records:
-            pass
+        try:
+            while True:
+                next(records)
+        except StopIteration as end:
+            context.exit(_SOME_ROWS_FAILED if end.value else 0)
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note("The same command resumes the job.")
+            raise

@@ -102,7 +102,8 @@ class Weights:
         self._prefix, self._pack = "", backend.pack
         self._sources: dict[str, _Source] = {}
         for path in files:
-            with _opened(path) as file:
+            # PyTorch's mapping is writable, so the system refuses it for a file larger than the memory.
+            with _opened(path, "numpy") as file:
                 for stored in file.keys():  # noqa: SIM118 - not a dict
                     name = _renamed(
                         f"model.{stored.removeprefix('model.')}" if bare else stored, renames or {}
@@ -217,9 +218,9 @@ class Weights:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path, framework: str = "pt") -> Iterator[Any]:
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, framework) as file:
             yield file
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"{path} is damaged or cut short: {error}") from error

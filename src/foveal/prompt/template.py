@@ -7,7 +7,7 @@ from typing import Any
 
 from foveal import checks
 from foveal.checkpoint import Checkpoint
-from foveal.errors import RequestError
+from foveal.errors import CheckpointError, RequestError
 from foveal.notices import notice_once
 from foveal.prompt.escapes import END, Escaper
 from foveal.prompt.items import Attachment
@@ -32,7 +32,7 @@ class ChatOptions:
 def published_template(checkpoint: Checkpoint) -> str | None:
     """A processor's template, which knows media, comes before the tokenizer's."""
     template: str | list[dict[str, str]] | None = (
-        checkpoint.text("chat_template.jinja")
+        _template_file(checkpoint)
         or checkpoint.json("chat_template.json").get("chat_template")
         or checkpoint.json("processor_config.json").get("chat_template")
         or checkpoint.json("tokenizer_config.json").get("chat_template")
@@ -40,6 +40,20 @@ def published_template(checkpoint: Checkpoint) -> str | None:
     if isinstance(template, list):
         return next((entry["template"] for entry in template if entry["name"] == "default"), None)
     return template
+
+
+def _template_file(checkpoint: Checkpoint) -> str | None:
+    """One that was cut short would otherwise load, and then fail every request."""
+    if (source := checkpoint.text("chat_template.jinja")) is None:
+        return None
+    path = checkpoint.folder / "chat_template.jinja"
+    try:
+        variables = SandboxedTemplate(source).variables
+    except RequestError as error:
+        raise CheckpointError(f"{path} is damaged or cut short. {error}") from error
+    if "messages" not in variables:
+        raise CheckpointError(f"{path} is damaged or cut short: it does not use `messages`.")
+    return source
 
 
 def text_escaper(tokenizer: Tokenizer, processor: Processor) -> Escaper:

@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 
 from foveal import __version__
 from foveal.notices import logger
+from foveal.server.draining import DrainingServer
 from foveal.server.exchange import BODIES
 from foveal.server.keys import KeyGuard
 from foveal.server.listening import url_of
@@ -60,7 +61,7 @@ def server_of(app: FastAPI) -> uvicorn.Server:
     config = uvicorn.Config(
         app, lifespan="off", ws="none", log_level="warning", access_log=False, server_header=False
     )
-    return uvicorn.Server(config)
+    return DrainingServer(config)
 
 
 def create_server(service: Service) -> uvicorn.Server:
@@ -76,7 +77,6 @@ def run(service: Service, listener: socket.socket) -> None:
 
 def announce(server: uvicorn.Server, name: str, listener: socket.socket) -> None:
     """From now on, SIGTERM or Ctrl-C closes the port, and ends `server` once each request has its answer."""
-    # uvicorn raises the signal again once it has drained, which by default would look like a kill.
     for stop in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop, server.handle_exit)
     gc.freeze()  # or each full collection would walk all of PyTorch while every stream waits

@@ -1,0 +1,92 @@
+"""A model on the Hugging Face hub, or the copy of it in the hub's cache."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
+from tqdm.auto import tqdm
+
+from foveal.errors import CheckpointError
+from foveal.notices import notice_once
+
+_SETTINGS: dict[str, Any] = {"allow_patterns": ["*.json", "*.jinja"], "ignore_patterns": "*/*"}
+
+
+class HubModel:
+    """`folder` has the settings, and is named for their commit. Other files come on request."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        self._name = name
+        self._outage: str | None = None
+        with _refusing(f"{name!r} is no folder, and the hub did not give it"):
+            self.folder = self._settings(revision)
+
+    def provide(self, file: str) -> None:
+        if not (self.folder / file).is_file():
+            if self._outage:  # the client would only keep trying
+                raise CheckpointError(f"The cached copy of {self._name} lacks {file}: {self._outage}")
+            with _refusing(f"The hub did not give {file} of {self._name}"):
+                hf_hub_download(self._name, file, revision=self.folder.name)
+        elif self._outage and not constants.HF_HUB_OFFLINE:
+            notice_once(f"The cached copy of {self._name} is used: {self._outage}")
+
+    def _settings(self, revision: str | None) -> Path:
+        download = partial(snapshot_download, self._name, revision=revision, tqdm_class=_NoBar, **_SETTINGS)
+        try:
+            cached = Path(download(local_files_only=True))
+        except errors.LocalEntryNotFoundError:
+            cached = None
+        try:
+            # `download` would ask this too, but with no limit on the wait.
+            latest = HfApi().model_info(self._name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        except Exception as error:
+            if cached is None or isinstance(error, errors.RevisionNotFoundError):
+                raise
+            self._outage = _cause(error)
+            return cached
+        if cached and cached.name == latest.sha and latest.siblings:
+            names = filter_repo_objects((file.rfilename for file in latest.siblings), **_SETTINGS)
+            if all((cached / name).is_file() for name in names):
+                return cached
+        # On a thread that can be left behind: the client holds up Ctrl-C until its own threads have ended.
+        pool = ThreadPoolExecutor(1, "foveal-hub")
+        try:
+            return Path(pool.submit(download).result())
+        finally:
+            pool.shutdown(wait=False)
+
+
+class _NoBar(tqdm):  # type: ignore[type-arg]
+    def __init__(self, *args: Any, name: str | None = None, **options: Any) -> None:
+        options["disable"] = True
+        super().__init__(*args, **options)
+
+
+@contextmanager
+def _refusing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub's client raises several libraries' errors
+        raise CheckpointError(f"{what}: {_cause(error)}") from error
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE is set."
+    if isinstance(error, errors.GatedRepoError):
+        return "it is gated. Ask for access on its page, and set HF_TOKEN."
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return f"{constants.ENDPOINT} has no such model, or it is private and needs HF_TOKEN."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "it has no such revision."
+    if isinstance(error, errors.HfHubHTTPError):
+        return f"{constants.ENDPOINT} answered {error.response.status_code} {error.response.reason_phrase}."
+    text = " ".join(str(error).split())[:300]
+    # Releases of the client differ in which package these come from.
+    is_transport = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
+    return f"the connection to {constants.ENDPOINT} failed ({text})." if is_transport else text
