@@ -1,7 +1,9 @@
 import base64
 import io
 import itertools
+import multiprocessing
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from functools import cache
 from types import SimpleNamespace
@@ -96,6 +98,16 @@ def test_any_choice_equals_plain_decoding(kind, indices):
         frames = list(container.decode(video=0))
     for index, pixels in zip(indices, open_video(clip_of(kind), ACCESS).decode(indices), strict=True):
         assert np.array_equal(pixels, frames[index].to_ndarray(format="rgb24"))
+
+
+def test_a_program_can_fork_beside_a_thread_that_has_read_video():
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(numbers, open_video(clip_of("h264"), ACCESS), [3]).result() == [3]
+        child = multiprocessing.get_context("fork").Process()
+        child.start()
+        child.join(30)
+        child.kill()
+    assert child.exitcode == 0
 
 
 def test_a_late_frame_is_reached_by_seeking(monkeypatch):

@@ -4,7 +4,10 @@ import struct
 from typing import BinaryIO, NoReturn
 
 import av
+import numpy as np
 from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
 
 from foveal.errors import MediaError
 from foveal.media.limits import MediaLimits
@@ -30,6 +33,14 @@ def open_container(
 def decoder_options(limits: MediaLimits) -> dict[str, str]:
     """A backstop against headers that understate the size. It is loose, since FFmpeg counts padding."""
     return {"max_pixels": str(min(2 * limits.max_pixels + 2**20, 2**31 - 1))}
+
+
+def frame_samples(
+    frame: av.VideoFrame, layout: str, size: tuple[int, int] | None = None
+) -> NDArray[np.uint8]:
+    # The frame's own methods keep a converter for each thread, and a forked child hangs in freeing those.
+    converted = VideoReformatter().reformat(frame, *size or (frame.width, frame.height), format=layout)
+    return np.asarray(converted.to_ndarray(), np.uint8)
 
 
 def frame_orientation(frame: av.VideoFrame) -> int:

@@ -5,7 +5,7 @@ from typing import BinaryIO
 import av
 import PIL.Image
 
-from foveal.media.ffmpeg import decoder_options, frame_orientation, open_container
+from foveal.media.ffmpeg import decoder_options, frame_orientation, frame_samples, open_container
 from foveal.media.limits import MediaLimits
 from foveal.media.orientation import turn_upright
 
@@ -33,9 +33,9 @@ def decode_still(file: BinaryIO, format_name: str, limits: MediaLimits) -> PIL.I
     if len(frames) != len(streams):
         return None
     colour, *others = (frames[index] for index in sorted(frames))
-    picture = PIL.Image.fromarray(colour.to_ndarray(format="rgba"))
+    picture = PIL.Image.fromarray(frame_samples(colour, "rgba"))
     for alpha in others:
         if not alpha.format.name.startswith("gray") or (alpha.width, alpha.height) != picture.size:
             return None
-        picture.putalpha(PIL.Image.fromarray(alpha.to_ndarray(format="gray")))
+        picture.putalpha(PIL.Image.fromarray(frame_samples(alpha, "gray")))
     return turn_upright(picture, frame_orientation(colour))

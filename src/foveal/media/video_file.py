@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from foveal.errors import MediaError
 from foveal.media.blobs import Blob
 from foveal.media.digests import digest_of
-from foveal.media.ffmpeg import frame_orientation
+from foveal.media.ffmpeg import frame_orientation, frame_samples
 from foveal.media.limits import DecodeClock, MediaLimits
 from foveal.media.orientation import UPRIGHT, turn_upright, upright_size
 from foveal.media.pixels import Colour, Pixels, flatten
@@ -96,14 +96,14 @@ class VideoFile(Video):
     def _to_pixels(self, frame: av.VideoFrame) -> Pixels:
         self.limits.check_pixels(frame.width, frame.height)
         has_alpha = any(component.is_alpha for component in frame.format.components)
-        width, height = self._stored_size  # Recordings of calls and windows change size midway.
         try:
-            samples = frame.to_ndarray(format="rgba" if has_alpha else "rgb24", width=width, height=height)
+            # Recordings of calls and windows change size midway.
+            samples = frame_samples(frame, "rgba" if has_alpha else "rgb24", self._stored_size)
         except av.FFmpegError as error:
             raise MediaError(f"cannot convert the video's {frame.format.name} frames to RGB") from error
         if has_alpha or self._orientation != UPRIGHT:
             return flatten(turn_upright(PIL.Image.fromarray(samples), self._orientation), self._background)
-        return np.ascontiguousarray(samples, np.uint8)
+        return np.ascontiguousarray(samples)
 
 
 def _square_pixel_size(frame: av.VideoFrame, stream: av.VideoStream) -> tuple[int, int]:
