@@ -67,4 +67,10 @@ def mapping(name: str, value: object, known: Collection[str] | None = None) -> M
 
 
 def token_ids(name: str, value: object, vocab_size: int) -> list[int]:
-    return [integer(f"each of {name}", token_id, 0, vocab_size - 1) for token_id in items(name, value)]
+    return [
+        # The general check takes a microsecond, and there may be millions.
+        given
+        if type(given) is int and 0 <= given < vocab_size
+        else integer(f"each of {name}", given, 0, vocab_size - 1)
+        for given in items(name, value)
+    ]

@@ -9,7 +9,7 @@ from foveal import checks
 from foveal.errors import RequestError
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
-_MAX_PATTERN_SIZE = 1024
+MAX_PATTERN_SIZE = 1024
 _Options = TypeVar("_Options", "StructuredOutputsParams", "RepetitionDetectionParams")
 
 
@@ -30,14 +30,15 @@ class StructuredOutputsParams:
         given = [
             field.name
             for field in fields(self)
-            if not any(getattr(self, field.name) is off for off in (None, False))
+            if getattr(self, field.name) is not None
+            and (field.name != "json_object" or self.json_object is not False)
         ]
         if len(given) != 1:
             checks.refuse(
                 "structured_outputs", "exactly one of json, json_object, regex, choice, grammar", given
             )
         name = f"structured_outputs.{given[0]}"
-        if self.json_object:
+        if given == ["json_object"]:
             checks.boolean(name, self.json_object)
             return "json", '{"type": "object"}'
         if self.choice is not None:
@@ -66,7 +67,7 @@ class RepetitionDetectionParams:
 
     def __post_init__(self) -> None:
         prefix = "repetition_detection."
-        checks.integer(prefix + "max_pattern_size", self.max_pattern_size, 0, _MAX_PATTERN_SIZE)
+        checks.integer(prefix + "max_pattern_size", self.max_pattern_size, 0, MAX_PATTERN_SIZE)
         checks.integer(prefix + "min_pattern_size", self.min_pattern_size, 0, self.max_pattern_size)
         checks.integer(prefix + "min_count", self.min_count, 2 if self.max_pattern_size else 0)
 

@@ -11,7 +11,7 @@ from foveal.errors import RequestError
 
 MAX_SAMPLES = 128
 MAX_LOGPROBS = 20
-_MAX_STOPS, _MAX_STOP_LENGTH = 256, 4096
+MAX_STOPS, MAX_STOP_LENGTH = 256, 4096
 _ANY_ID = 2**31
 
 
@@ -101,16 +101,14 @@ class SamplingParams:
     def _check_stops(self) -> None:
         given = [] if self.stop is None else [self.stop] if isinstance(self.stop, str) else self.stop
         self.stop = [checks.text("stop", stop) for stop in checks.items("stop", given)]
-        if len(self.stop) > _MAX_STOPS or not all(0 < len(stop) <= _MAX_STOP_LENGTH for stop in self.stop):
-            checks.refuse(
-                "stop", f"at most {_MAX_STOPS} strings of 1 to {_MAX_STOP_LENGTH} characters", given
-            )
+        if len(self.stop) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop):
+            checks.refuse("stop", f"at most {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters", given)
 
     def _check_token_ids(self, vocab_size: int) -> None:
         stops = [] if self.stop_token_ids is None else self.stop_token_ids
-        self.stop_token_ids = checks.token_ids("stop_token_ids", stops, vocab_size)
+        self.stop_token_ids = _distinct_ids("stop_token_ids", stops, vocab_size)
         if self.allowed_token_ids is not None:
-            self.allowed_token_ids = checks.token_ids("allowed_token_ids", self.allowed_token_ids, vocab_size)
+            self.allowed_token_ids = _distinct_ids("allowed_token_ids", self.allowed_token_ids, vocab_size)
             if not self.allowed_token_ids:
                 checks.refuse("allowed_token_ids", "a list with at least one id", [])
         if self.logit_bias is not None:
@@ -122,3 +120,8 @@ class SamplingParams:
             ]
             values = [checks.number("logit_bias", bias, -100, 100) for bias in biases.values()]
             self.logit_bias = dict(zip(checks.token_ids("logit_bias", keys, vocab_size), values, strict=True))
+
+
+def _distinct_ids(name: str, value: object, vocab_size: int) -> list[int]:
+    """Each step reads them all, so the vocabulary must bound their number."""
+    return list(dict.fromkeys(checks.token_ids(name, value, vocab_size)))

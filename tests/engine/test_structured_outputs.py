@@ -5,8 +5,10 @@ import jsonschema
 import pytest
 
 from foveal import LLM, RepetitionDetectionParams, RequestError, SamplingParams, StructuredOutputsParams
+from foveal.engine import grammar_source
 from foveal.engine.repetition import ends_in_a_loop
 from tests.support.engines import bits, greedy, ledger, noise, page_bytes, user
+from tests.support.schemas import chained_schema
 
 SCHEMA = {
     "type": "object",
@@ -53,6 +55,8 @@ def test_json_object(llm):
     [
         ({"regex": r"[0-9]{2}-[a-c]{1,3}"}, r"[0-9]{2}-[a-c]{1,3}"),
         ({"choice": ["river", "a.b", '"中"', "<end_of_utterance>"]}, r'river|a\.b|"中"|<end_of_utterance>'),
+        ({"choice": ["", "a", "ab"]}, "|a|ab"),
+        ({"choice": [f"c{index}" for index in range(70_000)]}, r"c\d{1,5}"),
         ({"grammar": 'root ::= "x" ("a" | "b") "y"'}, "x[ab]y"),
         ({"grammar": 'start: "[" %json {"type": "boolean"} "]"'}, r"\[(true|false)\]"),
     ],
@@ -82,6 +86,12 @@ def test_a_constrained_request_is_the_same_in_a_batch_that_preempts(llm, tiny_sm
         ({"json": {"$ref": "#/nowhere"}}, "nowhere"),
         ({"grammar": "start: missing"}, "missing"),
         ({"regex": "a" * 2**21}, "exceeds the limit"),
+        ({"json": chained_schema(10_000)}, "nested too deeply"),
+        (
+            {"grammar": "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(30_000))},
+            "nested too deeply",
+        ),
+        ({"json": {"title": "x" * 5000, "type": "colour"}}, "colour"),
         ({"ebnf": "a"}, "'ebnf' is not supported"),
     ],
     ids=lambda value: str(value)[:40],
@@ -90,6 +100,13 @@ def test_a_bad_grammar_is_refused_before_anything_runs(llm, structure, message):
     with pytest.raises(RequestError, match=message):
         llm.generate("x", SamplingParams(structured_outputs=structure))
     assert ledger(llm) == (0, 0, 0)
+
+
+def test_a_grammar_that_takes_too_long_to_compile_is_refused(llm, monkeypatch):
+    monkeypatch.setattr(grammar_source, "TRIAL_SECONDS", 1)
+    optional = {"properties": {f"field{index}": {"type": "integer"} for index in range(12_000)}}
+    with pytest.raises(RequestError, match="more than 1 s to compile"):
+        llm.generate("x", SamplingParams(structured_outputs={"json": optional}))
 
 
 def test_a_loop_is_stopped_and_named(llm):

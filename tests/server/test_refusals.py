@@ -33,6 +33,8 @@ BAD = {
         *({"messages": said(part)} for part in ("\ud800", "x" * 2000, "x" * 2**21, {"type": "input_audio"})),
         *({"messages": said(image(url))} for url in (CUT_JPEG, "data:,", "gopher://host/", "no such file")),
         {"messages": said(image(CUT_JPEG)), "stream": True},
+        *({"messages": said(part)} for part in ({"type": 0, "text": "Hi"}, image(detail=False))),
+        *({"messages": [{"role": "tool", **wrong}]} for wrong in ({"content": 0}, {"tool_calls": [TOOL]})),
         {"messages": said({"type": "image_embeds", "image_embeds": "AAAA"})},
         {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": "{"}}]}]},
         *({name: value} for name in ("n", "max_tokens", "max_completion_tokens") for value in (0, "1", True)),
@@ -46,6 +48,7 @@ BAD = {
         {"response_format": {"type": "json_schema"}},
         {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "owl"}}}},
         {"structured_outputs": {"regex": "("}},
+        {"structured_outputs": {"regex": "a", "json": False}},
         {"structured_outputs": {"regex": "a"}, "tools": [TOOL]},
         {"structured_outputs": {"regex": "a"}, "response_format": {"type": "json_object"}},
         {"repetition_detection": {"owl": 1}},
@@ -71,7 +74,7 @@ BAD = {
         {"prompt_logprobs": -1},
         {"max_tokens": 0},
         {"suffix": "."},
-        {"best_of": 2},
+        *({"best_of": value} for value in (2, True)),
     ],
     "/v1/responses": [
         *(
@@ -82,6 +85,8 @@ BAD = {
         {"previous_response_id": "resp_1"},
         {"text": {"format": {"type": "json_schema", "schema": {"type": "owl"}}}},
         {"truncation": "auto"},
+        {"background": 0},
+        {"input": [{"type": 0, "role": "user", "content": "Hi"}]},
         {"n": 2},
     ],
     "/generate": [

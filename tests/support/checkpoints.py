@@ -76,7 +76,7 @@ def save_llama(folder, *, dtype=torch.float32, shard_size="1GB", **config):
     return folder
 
 
-def save_idefics3(folder, *, video=False, tile=32, longest_edge=96):
+def save_idefics3(folder, *, video=False, tile=32, longest_edge=96, **text_config):
     """A tile has 8 x 8 patches and 16 tokens. With `video`, the architecture is SmolVLM2's."""
     cells = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
     controls = [
@@ -106,7 +106,8 @@ def save_idefics3(folder, *, video=False, tile=32, longest_edge=96):
             "vocab_size": len(tokenizer),
             "eos_token_id": tokenizer.eos_token_id,
         }
-        | TEXT_CONFIG,
+        | TEXT_CONFIG
+        | text_config,
         vision_config={
             "hidden_size": 40,
             "intermediate_size": 56,

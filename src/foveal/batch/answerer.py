@@ -15,8 +15,9 @@ from foveal.batch.question import Question
 from foveal.batch.rows import Row
 from foveal.errors import EngineError, RequestError
 from foveal.media.digests import digest_of
-from foveal.server.bodies import Body, json_object, validated
+from foveal.server.bodies import Body, validated
 from foveal.server.exchange import Handler
+from foveal.server.parsing import json_object
 from foveal.server.routes.chat import ChatBody, chat_completions
 from foveal.server.routes.pooling import EmbeddingBody, embeddings
 from foveal.server.service import Service

@@ -18,8 +18,8 @@ from foveal.engine.statistics import Statistics
 from foveal.errors import ConfigError
 from foveal.media.limits import MediaLimits
 from foveal.server.app import guarded_app
-from foveal.server.bodies import json_object
 from foveal.server.exchange import Exchange
+from foveal.server.parsing import json_object
 from foveal.server.settings import ServerSettings
 from foveal.server.wire import Refusal, describe, event, json_response
 

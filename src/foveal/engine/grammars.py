@@ -2,24 +2,18 @@
 
 import threading
 from collections import OrderedDict
-from typing import Any
 
 import llguidance
 from llguidance import LLMatcher
 
 from foveal.constraints import StructuredOutputsParams
-from foveal.errors import RequestError
+from foveal.engine.grammar_source import converted
+from foveal.errors import EngineError, RequestError
 from foveal.prompt.escapes import Escaper
 from foveal.prompt.tokenizer import Tokenizer
 
 _PARAM = "structured_outputs"
 _KEPT_GRAMMARS = 32
-# With no bound on whitespace, a small model can pad its JSON until it runs out of tokens.
-_JSON_LAYOUT: Any = {
-    "whitespace_flexible": False,
-    "item_separator": r",[ \n]{0,20}",
-    "key_separator": ": ?",
-}
 
 
 class Matcher:
@@ -59,13 +53,11 @@ class Grammars:
             vocabulary = self._vocabulary = self._vocabulary or _vocabulary(*self._source)
         if compiled is None:
             try:
-                grammar = (
-                    LLMatcher.grammar_from_json_schema(text, defaults=_JSON_LAYOUT)
-                    if kind == "json"
-                    else llguidance.grammar_from(kind, text)
-                )
+                grammar = converted(kind, text)
             except (ValueError, RecursionError) as error:
                 raise RequestError(f"{_PARAM}.{kind}: {_one_line(str(error))}", _PARAM) from error
+            except OSError as error:
+                raise EngineError(f"A grammar could not be tried: {error}") from error
             compiled = LLMatcher(vocabulary, grammar, log_level=0)
             if refusal := Matcher(compiled).error():
                 raise refusal

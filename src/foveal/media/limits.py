@@ -7,6 +7,9 @@ from dataclasses import dataclass, fields
 from foveal.errors import ConfigError, MediaError
 from foveal.media.scope import current_scope
 
+# Resizing takes 50 bytes for each pixel of a side, so a long strip would cost far more than its area.
+MAX_SIDE = 2**20
+
 
 @dataclass(frozen=True)
 class MediaLimits:
@@ -39,6 +42,8 @@ class MediaLimits:
             raise MediaError(f"a picture of {width}x{height} has no pixels")
         if width * height > self.max_pixels:
             raise MediaError(f"{width}x{height} pixels exceed the limit of {self.max_pixels:,} (max_pixels)")
+        if max(width, height) > MAX_SIDE:
+            raise MediaError(f"{width}x{height} pixels exceed the limit of {MAX_SIDE:,} on a side")
 
     def check_frames_kept(self, count: int) -> None:
         if count > self.max_frames:

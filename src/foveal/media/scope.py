@@ -2,10 +2,10 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from foveal.errors import MediaError
 
@@ -24,6 +24,7 @@ class Scope:
         self._may_download = may_download
         self._cancelled = False
         self._interrupt: Callable[[], None] | None = None
+        self._opened: dict[Hashable, tuple[object, Any]] = {}
         self._lock = threading.Lock()
 
     def run(self, work: Callable[[], _Result]) -> _Result:
@@ -32,6 +33,15 @@ class Scope:
             return work()
         finally:
             _CURRENT.reset(token)
+            self._opened.clear()
+
+    def once(self, source: object, settings: Hashable, opener: Callable[[], _Result]) -> _Result:
+        """The prompts of a batch may share one source, which is then fetched, held and probed only once."""
+        key = id(source), settings
+        if key not in self._opened:
+            self._opened[key] = source, opener()  # the source is kept, so that its id stays its own
+        opened: _Result = self._opened[key][1]
+        return opened
 
     def cancel(self) -> None:
         """From any thread."""

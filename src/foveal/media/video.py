@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from foveal.errors import MediaError
 from foveal.media.arrays import is_array
-from foveal.media.inline import decode_base64, split_data_url
+from foveal.media.inline import decode_base64, read_data_header
 from foveal.media.limits import MediaLimits
 from foveal.media.pixels import WHITE, Colour, checked_colour
 from foveal.media.sources import MediaAccess, is_encoded_source, open_blob
@@ -39,14 +39,15 @@ def open_video(source: object, access: MediaAccess, *, background: Colour = WHIT
 
 
 def _inline_frames(url: str, limits: MediaLimits) -> list[bytes]:
-    _, is_base64, payload = split_data_url(url)
+    is_base64, start = read_data_header(url)
     if not is_base64:
         raise MediaError(f"the frames of a {_FRAME_LIST_URL} URL must be in base64")
-    limits.check_frames_kept(payload.count(",") + 1)
+    limits.check_frames_kept(url.count(","))
     whole = limits.byte_limit("max_video_bytes", "max_video_bytes_in_memory")
     frames, size = [], 0
-    for text in payload.split(","):
-        frames.append(decode_base64(text, limits.byte_limit("max_image_bytes")))
-        size += len(frames[-1])
+    while start <= len(url):
+        end = comma if (comma := url.find(",", start)) >= 0 else len(url)
+        frames.append(decode_base64(url, limits.byte_limit("max_image_bytes"), start, end))
+        size, start = size + len(frames[-1]), end + 1
         whole.check(size)
     return frames

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from foveal import checks
 from foveal.errors import RequestError
 from foveal.media.video import Video
@@ -40,10 +42,10 @@ class FrameChoice:
         frames = video.frame_count
         if video.times is None or video.fps is None or video.duration is None:
             rate = self._fps or processor.bare_frames_fps
-            self._times: Sequence[float] = [index / rate for index in range(video.frame_count)]
+            self._times = np.arange(video.frame_count) / rate
             duration = video.frame_count / rate
         else:
-            self._times, duration = video.times.tolist(), video.duration
+            self._times, duration = video.times, video.duration
             rate = video.frame_count / video.source_frame_count * video.fps
             if video.is_encoded:  # lost frames keep their places, or the clip's end would be out of reach
                 frames = max(frames, round(duration * rate))
@@ -124,7 +126,7 @@ class FrameChoice:
 
     def _clip(self, indices: Sequence[int], rate: float) -> Clip:
         self._video.limits.check_frames_kept(len(indices))
-        times = [self._times[index] for index in indices]
+        times = [float(self._times[index]) for index in indices]
         assumed = self._video.times is None and self._fps is None
         span = self._end - self._start
         return Clip(self._video, list(indices), times, rate, span, self._windowed, rate_is_assumed=assumed)

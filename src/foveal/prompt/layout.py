@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from foveal.errors import PromptTooLongError, RequestError
 from foveal.media.video import Video
+from foveal.prompt.bulk import ALWAYS_COUNTED, check_characters
 from foveal.prompt.embeddings import EmbeddedImage
 from foveal.prompt.frames import FrameChoice
 from foveal.prompt.items import Item, naming
@@ -14,8 +15,6 @@ from foveal.prompt.processor import Clip, MediaPlan, Placed, Processor
 from foveal.prompt.tokenizer import Tokenizer
 
 _SEAM_TOKENS = 2  # an expansion may tokenise differently beside its neighbours than alone
-_ALWAYS_COUNTED = 2**20  # characters, and tokens
-_CHARACTERS_PER_TOKEN = 32  # far above any text's average
 
 
 @dataclass(frozen=True)
@@ -55,8 +54,8 @@ class Fitter:
     max_length: int
 
     def lay_out(self, outline: Outline, items: Sequence[Item], room: Room) -> Layout:
-        check_characters(outline.text or "", self.max_length)
-        limit = max(self.max_length, _ALWAYS_COUNTED) if room.only_counting else self.max_length
+        check_characters(len(outline.text or ""), self.max_length)
+        limit = max(self.max_length, ALWAYS_COUNTED) if room.only_counting else self.max_length
         limit += room.max_tokens == 0
         planned = [self._plan(item) for item in items]
         text_tokens = len(outline.fill([None] * len(items), self.tokenizer)[0]) if items else 0
@@ -67,9 +66,10 @@ class Fitter:
         left = self.max_length - answer - text_tokens
         planned = self._thin_videos(planned, left)
         if room.drop_oldest_media:
-            for index in range(len(planned) - 1):
-                if _tokens(planned) > left:
-                    planned[index] = replace(planned[index], dropped=True)
+            excess = _tokens(planned) - left
+            for index, entry in enumerate(planned[:-1]):
+                if excess > 0:
+                    planned[index], excess = replace(entry, dropped=True), excess - entry.tokens
         # Checked before the pads are written out, too: there could be billions.
         if sum(slot.rows for entry in planned if not entry.dropped for slot in entry.plan.slots) >= limit:
             raise self._too_long(text_tokens + _tokens(planned), planned)
@@ -136,15 +136,6 @@ class Fitter:
         return PromptTooLongError(
             f"The prompt takes {total} tokens ({', '.join(shares)}), but max_model_len is {self.max_length} "
             f"and an answer needs at least 1. {advice}.",
-            "prompt",
-        )
-
-
-def check_characters(text: str, max_length: int) -> None:
-    """Tokenising takes a hundred bytes a character, so a text that cannot fit is refused unread."""
-    if len(text) > max(_ALWAYS_COUNTED, _CHARACTERS_PER_TOKEN * max_length):
-        raise PromptTooLongError(
-            f"The prompt has {len(text):,} characters, far more than fit in max_model_len ({max_length}).",
             "prompt",
         )
 

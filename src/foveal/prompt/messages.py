@@ -12,8 +12,8 @@ from foveal.prompt.items import Attachment, naming, option_names
 from foveal.prompt.processor import Processor
 from foveal.units import Modality
 
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-_MODALITY_OF: dict[str, Modality] = {
+ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+MODALITY_OF: dict[str, Modality] = {
     "image": "image",
     "image_url": "image",
     "image_pil": "image",
@@ -21,7 +21,8 @@ _MODALITY_OF: dict[str, Modality] = {
     "video": "video",
     "video_url": "video",
 }
-_PART_TYPES = ("text", *_MODALITY_OF)
+DETAILS = ("auto", "high", "low")
+_PART_TYPES = ("text", *MODALITY_OF)
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,8 @@ def read_messages(messages: object, processor: Processor) -> list[Message]:
 
 def _message(message: Mapping[str, Any], processor: Processor) -> Message:
     role, content = message.get("role"), message.get("content")
-    if role not in _ROLES:
-        checks.refuse("role", f"one of {', '.join(_ROLES)}", role)
+    if role not in ROLES:
+        checks.refuse("role", f"one of {', '.join(ROLES)}", role)
     extras = {
         key: value
         for key, value in message.items()
@@ -80,7 +81,7 @@ def read_part(given: object, processor: Processor) -> str | Attachment:
     if isinstance(given, str):
         return checks.text("content", given)
     part = {key: value for key, value in checks.mapping("a content part", given).items() if value is not None}
-    kind = part.pop("type", None) or next((kind for kind in _PART_TYPES if kind in part), None)
+    kind = part.pop("type", next((kind for kind in _PART_TYPES if kind in part), None))
     if kind not in _PART_TYPES:
         checks.refuse("a content part's type", f"one of {', '.join(_PART_TYPES)}", kind)
     if kind == "text":
@@ -93,11 +94,10 @@ def read_part(given: object, processor: Processor) -> str | Attachment:
     elif isinstance(source, Mapping):
         part = {**source, **part}
         source = checks.text(f"{kind}.url", part.pop("url", None))
-    detail = part.pop("detail", None) or "auto"
-    if detail not in ("auto", "high", "low"):
+    if (detail := part.pop("detail", None)) not in (None, *DETAILS):
         checks.refuse("detail", "auto, high or low", detail)
-    names = option_names(processor) if _MODALITY_OF[kind] == "video" else processor.options
+    names = option_names(processor) if MODALITY_OF[kind] == "video" else processor.options
     options = checks.mapping(f"the {kind} part", part, names)
     return Attachment(
-        _MODALITY_OF[kind], source, {**(processor.low_detail if detail == "low" else {}), **options}
+        MODALITY_OF[kind], source, {**(processor.low_detail if detail == "low" else {}), **options}
     )

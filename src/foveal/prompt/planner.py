@@ -14,10 +14,13 @@ from foveal import checks
 from foveal.errors import RequestError
 from foveal.lora import Adapter
 from foveal.media.image import Image, open_image
+from foveal.media.pixels import WHITE, checked_colour
+from foveal.media.scope import current_scope
 from foveal.media.sources import MediaAccess
 from foveal.media.video import FramesLost, Video, open_video
 from foveal.notices import notice_once
 from foveal.outputs import MediaReport
+from foveal.prompt.bulk import check_bulk, check_characters, check_values
 from foveal.prompt.embeddings import EmbeddedImage, Precomputed
 from foveal.prompt.escapes import escape_marks
 from foveal.prompt.items import BACKGROUND, Attachment, Item, MediaOptions, attachments_of, layered, naming
@@ -32,6 +35,7 @@ from foveal.step import HeadCall, Pool
 from foveal.units import Prompt, Span, Unit
 
 _DEFAULT_ITEM_LIMIT = 999
+MAX_SALT_CHARACTERS = 1024  # it is hashed again for each prompt, answer and unit
 _PROMPT_KEYS = (
     "prompt",
     "prompt_token_ids",
@@ -110,6 +114,7 @@ class Planner:
     def plan_chat(
         self, messages: object, chat: ChatOptions, media: MediaOptions, room: Room, cache_salt: object = None
     ) -> Planned:
+        check_bulk([messages, chat.tools, chat.chat_template_kwargs], self._settings.max_length)
         text, attachments = self.render(messages, chat)
         outline = Outline.of_text(text, self.processor, add_special_tokens=False)
         if Counter(outline.holes) != Counter(attachment.modality for attachment in attachments):
@@ -122,6 +127,7 @@ class Planner:
         self, content: Sequence[object], media: MediaOptions, room: Room, cache_salt: object = None
     ) -> Planned:
         """Content parts one after another, with no template around them. Their text stays text."""
+        check_bulk({"content": content}, self._settings.max_length)
         parts = [read_part(part, self.processor) for part in content]
         attachments = [part for part in parts if not isinstance(part, str)]
         self._check_counts(attachments)
@@ -138,7 +144,11 @@ class Planner:
         fields = checks.mapping(
             "prompt", {"prompt": prompt} if isinstance(prompt, str) else prompt, _PROMPT_KEYS
         )
-        attachments = attachments_of(fields.get("multi_modal_data"), self._settings.unit_width)
+        media_data = checks.mapping("multi_modal_data", fields.get("multi_modal_data"))
+        check_values(
+            sum(len(s) for s in media_data.values() if isinstance(s, list)), self._settings.max_length
+        )
+        attachments = attachments_of(media_data, self._settings.unit_width)
         self._check_counts(attachments)
         if fields.get("prompt_token_ids") is not None:  # beside ids, `prompt` is only their label, as in vLLM
             ids = checks.token_ids("prompt_token_ids", fields["prompt_token_ids"], self._settings.vocab_size)
@@ -146,8 +156,9 @@ class Planner:
         else:
             given = fields.get("prompt")
             alone = "".join(self.processor.chat_marker(attachment.modality) for attachment in attachments)
-            text = escape_marks(checks.text("prompt", alone if given is None and alone else given) or alone)
-            outline = Outline.of_text(text, self.processor, add_special_tokens=True)
+            text = checks.text("prompt", alone if given is None and alone else given) or alone
+            check_characters(len(text), self._settings.max_length)
+            outline = Outline.of_text(escape_marks(text), self.processor, add_special_tokens=True)
         outline.check_holes([attachment.modality for attachment in attachments], self.processor)
         own = MediaOptions.checked(
             self.processor, fields.get("mm_processor_kwargs"), fields.get("media_io_kwargs")
@@ -193,11 +204,14 @@ class Planner:
         salt: object,
     ) -> Planned:
         checks.boolean("drop_oldest_media", room.drop_oldest_media)
-        salt_bytes = b"" if salt is None else checks.text("cache_salt", salt).encode()
+        salt = "" if salt is None else checks.text("cache_salt", salt)
+        if len(salt) > MAX_SALT_CHARACTERS:
+            checks.refuse("cache_salt", f"at most {MAX_SALT_CHARACTERS} characters", salt)
         items: list[Item] = []
-        for index, modality in enumerate(outline.holes):
-            of_its_kind = [attachment for attachment in attachments if attachment.modality == modality]
-            ordinal = outline.holes[:index].count(modality)
+        by_kind = {kind: [each for each in attachments if each.modality == kind] for kind in {*outline.holes}}
+        ordinals = {kind: iter(range(len(of_its_kind))) for kind, of_its_kind in by_kind.items()}
+        for modality in outline.holes:
+            of_its_kind, ordinal = by_kind[modality], next(ordinals[modality])
             wider = (
                 layer.for_item(modality, ordinal, len(of_its_kind))
                 for layer in (self._settings.media_options, *media)
@@ -212,7 +226,7 @@ class Planner:
         if max(layout.token_ids) >= self._settings.vocab_size:
             token = self.tokenizer.token_of(max(layout.token_ids))
             raise RequestError(f"The tokenizer knows {token}, but the model's embedding does not.", "prompt")
-        return Planned(layout, salt_bytes)
+        return Planned(layout, salt.encode())
 
     def _open(self, attachment: Attachment, options: Mapping[str, Any]) -> Image | Video:
         source, settings = attachment.source, self._settings
@@ -223,7 +237,10 @@ class Planner:
                 raise RequestError("image_embeds is off; enable_mm_embeds turns it on", "image_embeds")
             return EmbeddedImage(source, settings.unit_width, settings.patch_size, settings.access.limits)
         opener = open_image if attachment.modality == "image" else open_video
-        return opener(source, settings.access, background=options.get(BACKGROUND, (255, 255, 255)))
+        background = checked_colour(options.get(BACKGROUND, WHITE))
+        return current_scope().once(
+            source, (opener, background), lambda: opener(source, settings.access, background=background)
+        )
 
     def _units(self, entry: PlannedItem, salt: bytes, adapter: Adapter | None) -> Sequence[Unit]:
         item, plan = entry.item, entry.plan

@@ -8,15 +8,14 @@ from contextlib import closing
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
-from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 from foveal import __version__
 from foveal.notices import logger
 from foveal.server.draining import DrainingServer
-from foveal.server.exchange import BODIES
 from foveal.server.keys import KeyGuard
 from foveal.server.listening import url_of
+from foveal.server.openapi import complete_document
 from foveal.server.routes import (
     adapters,
     chat,
@@ -50,10 +49,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     for group in _ROUTE_GROUPS:
         app.include_router(group.router)
-    _, schemas = models_json_schema(
-        [(body, "validation") for body in BODIES], ref_template="#/components/schemas/{model}"
-    )
-    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+    complete_document(app, has_keys=bool(service.settings.api_keys))
     return app
 
 

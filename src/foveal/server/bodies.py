@@ -1,16 +1,18 @@
 """What request bodies share. Types are checked here, and ranges by the engine."""
 
-import json
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar, NoReturn, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from foveal.errors import RequestError
-from foveal.sampling_params import SamplingParams
-from foveal.server.wire import Json, Refusal
+from foveal.sampling_params import MAX_SAMPLES, SamplingParams
+from foveal.server import shapes
+from foveal.server.parsing import check_values, json_object
+from foveal.server.shapes import stated
+from foveal.server.wire import Json
 
-_MAX_VALUES = 2**21  # parsed, a value can take thirty times its spelling
 _Fields = TypeVar("_Fields", bound="Fields")
 
 
@@ -22,7 +24,13 @@ class Fields(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
-        return {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
+        if not isinstance(given, dict):
+            return given
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        sent = {name: value for name, value in given.items() if value is not None}
+        # Only the first unknown field is reported, and each other would cost a complaint.
+        unknown = next((name for name in sent if name not in known), None)
+        return {name: value for name, value in sent.items() if name in known or name == unknown}
 
 
 class Body(Fields):
@@ -34,8 +42,8 @@ class Body(Fields):
     model: str | None = None
 
     @classmethod
-    def parse(cls, data: bytes | bytearray) -> Self:
-        return validated(cls, json_object(data))
+    def parse(cls, data: bytes, charge: Callable[[int], None]) -> Self:
+        return validated(cls, json_object(data, charge=charge))
 
     def field_behind(self, error: RequestError) -> str | None:
         """The field of this body that an error of the engine's is about."""
@@ -49,25 +57,25 @@ class Body(Fields):
 class SamplingFields(Fields):
     """Those that are not sent come from the model's generation config."""
 
-    n: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    min_tokens: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    n: Annotated[int, stated(minimum=1, maximum=MAX_SAMPLES)] | None = None
+    temperature: Annotated[float, stated(minimum=0)] | None = None
+    top_p: Annotated[float, stated(exclusiveMinimum=0, maximum=1)] | None = None
+    top_k: Annotated[int, stated(minimum=-1)] | None = None
+    min_p: Annotated[float, stated(minimum=0, maximum=1)] | None = None
+    seed: shapes.Seed | None = None
+    min_tokens: shapes.NonNegative | None = None
+    presence_penalty: shapes.Penalty | None = None
+    frequency_penalty: shapes.Penalty | None = None
+    repetition_penalty: Annotated[float, stated(minimum=1e-6, maximum=1e6)] | None = None
+    stop: shapes.Stop | shapes.Stops | None = None
+    stop_token_ids: shapes.TokenIds | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
-    logit_bias: dict[str, float] | None = None
-    allowed_token_ids: list[int] | None = None
-    structured_outputs: Json | None = None
-    repetition_detection: Json | None = None
+    logit_bias: shapes.Biases | None = None
+    allowed_token_ids: shapes.TokenIds | None = None
+    structured_outputs: shapes.Structure | None = None
+    repetition_detection: shapes.Loops | None = None
 
     def sampling(self, defaults: SamplingParams, **own: Any) -> SamplingParams:
         sent = self.model_fields_set & SamplingFields.model_fields.keys()
@@ -82,7 +90,7 @@ class StreamOptions(Fields):
 
 class MediaFields(Fields):
     mm_processor_kwargs: Json | None = None
-    media_io_kwargs: Json | None = None
+    media_io_kwargs: shapes.Reading | None = None
     drop_oldest_media: bool = False
 
 
@@ -110,30 +118,27 @@ def name_in(error: RequestError) -> str:
     return (error.param or "").removeprefix("each of ").split(".")[0]
 
 
-def json_object(data: bytes | bytearray, what: str = "The body") -> Json:
-    if sum(map(data.count, (b",", b"[", b"{"))) > _MAX_VALUES:
-        raise Refusal(413, f"{what} has more than {_MAX_VALUES:,} JSON values.")
-    try:
-        given = json.loads(data, parse_constant=_refuse_constant)
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"{what} is not valid JSON: {error}") from None
-    if not isinstance(given, dict):
-        raise RequestError(f"{what} must be a JSON object.")
-    return given
-
-
 def validated(kind: type[_Fields], given: Json) -> _Fields:
     try:
-        return kind.model_validate(given)
+        fields = kind.model_validate(given)
     except ValidationError as error:
-        # Of a union's complaints, the deepest is about the form that was meant.
-        problems = error.errors(include_url=False, include_input=False)
-        first = problems[0]["loc"][:1]
-        problem = max((p for p in problems if p["loc"][:1] == first), key=lambda p: len(p["loc"]))
+        raise _refusal(error, given) from None
+    for name in fields.model_fields_set:
+        check_values(name, given[name])
+    return fields
+
+
+def _refusal(error: ValidationError, given: Json) -> RequestError:
+    problems = error.errors(include_url=False, include_input=False)
+    # Of a union's complaints, one of length, or else the deepest, is about the form that was meant.
+    problem = max(
+        (p for p in problems if p["loc"][:1] == problems[0]["loc"][:1]),
+        key=lambda p: (p["type"] == "too_long", len(p["loc"])),
+    )
     steps = _steps_within(given, problem["loc"], problem["type"] == "missing")
     where = "".join(f"[{s}]" if isinstance(s, int) else f".{s[:60]}" for s in steps).removeprefix(".")
     complaint = " is not supported" if problem["type"] == "extra_forbidden" else f": {problem['msg']}"
-    raise RequestError(f"{where or 'The body'}{complaint}.", str(steps[0])[:60] if steps else None)
+    return RequestError(f"{where or 'The body'}{complaint}.", str(steps[0])[:60] if steps else None)
 
 
 def _steps_within(value: Any, location: tuple[int | str, ...], is_missing: bool) -> list[int | str]:
@@ -151,7 +156,3 @@ def _steps_within(value: Any, location: tuple[int | str, ...], is_missing: bool)
 def _has(body: Body, field: str, option: str) -> bool:
     options = getattr(body, field, None) or {}
     return option in options or any(isinstance(inner, dict) and option in inner for inner in options.values())
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a JSON number")

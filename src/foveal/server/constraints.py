@@ -9,6 +9,7 @@ from pydantic import Field
 
 from foveal.errors import RequestError
 from foveal.server.bodies import Fields
+from foveal.server.shapes import Listed
 from foveal.server.tool_calls import CLOSE, OPEN, ToolCallParser
 from foveal.server.wire import Json
 
@@ -27,6 +28,9 @@ class Function(Fields):
 class Tool(Fields):
     type: Literal["function"] = "function"
     function: Function
+
+
+Tools = Annotated[Listed[Tool], Field(max_length=MAX_TOOLS)]
 
 
 class JsonSchema(Fields):
@@ -71,8 +75,8 @@ class ToolUse:
     @classmethod
     def of(cls, functions: Sequence[Function], mode: str, name: str | None, parallel: bool) -> "ToolUse":
         """`mode` is auto, none or required. With `name`, that function is called once."""
-        if len(functions) > MAX_TOOLS or len({function.name for function in functions}) < len(functions):
-            raise RequestError(f"tools must be at most {MAX_TOOLS} functions with distinct names.", "tools")
+        if len({function.name for function in functions}) < len(functions):
+            raise RequestError("tools must be functions with distinct names.", "tools")
         offered = [] if mode == "none" else functions
         allowed = [function for function in offered if name in (None, function.name)]
         if mode == "required" and not allowed:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TypeAlias, TypeVar
 
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
@@ -35,7 +36,9 @@ BODIES: list[type[Body]] = []
 """Those of all routes, for the OpenAPI document."""
 
 
-def post(router: APIRouter, path: str, body: type[_Body]) -> Callable[[Handler[_Body]], Handler[_Body]]:
+def post(
+    router: APIRouter, path: str, body: type[_Body], reply_class: type[Response] = JSONResponse
+) -> Callable[[Handler[_Body]], Handler[_Body]]:
     """FastAPI would parse a body on the event loop, so it is only told of the schema."""
 
     def register(handler: Handler[_Body]) -> Handler[_Body]:
@@ -49,6 +52,8 @@ def post(router: APIRouter, path: str, body: type[_Body]) -> Callable[[Handler[_
             path,
             name=handler.__name__,
             description=handler.__doc__,
+            response_class=reply_class,
+            responses={200: {"content": {"text/event-stream": {}} if "stream" in body.model_fields else {}}},
             openapi_extra={"requestBody": {"required": True, "content": content}},
         )(endpoint)
         BODIES.append(body)
@@ -129,8 +134,7 @@ async def _answer(
     request: Request, kind: type[_Body], handler: Handler[_Body], ticket: Ticket, data: bytearray, send: Send
 ) -> None:
     service: Service = request.app.state.service
-    body = await ticket.run(lambda: kind.parse(data))
-    data.clear()
+    body = await ticket.run(lambda: kind.parse(_drained(data), ticket.charge))
     service.check_model(body.model)
     try:
         reply = await handler(service, ticket, body)
@@ -141,6 +145,13 @@ async def _answer(
     except RequestError as error:
         error.param = body.field_behind(error)
         raise
+
+
+def _drained(data: bytearray) -> bytes:
+    """The parser would copy a bytearray, and hold three bodies at once."""
+    whole = bytes(data)
+    data.clear()
+    return whole
 
 
 async def _stream(events: Events, body: Body, send: Send) -> None:

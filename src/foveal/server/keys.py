@@ -13,13 +13,17 @@ _OPEN_PATHS = ("/", "/health", "/version", "/metrics", "/openapi.json")
 _OPEN_FOLDER = "/page/"
 
 
+def needs_key(path: str) -> bool:
+    return path not in _OPEN_PATHS and not path.startswith(_OPEN_FOLDER)
+
+
 class KeyGuard:
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app = app
         self._digests = [_digest(os.fsencode(key)) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in _OPEN_PATHS or scope["path"].startswith(_OPEN_FOLDER) or self._has_key(scope):
+        if not needs_key(scope["path"]) or self._has_key(scope):
             await self._app(scope, receive, send)
         else:
             refusal = Refusal(401, "Send the API key in the header Authorization, as Bearer KEY.")

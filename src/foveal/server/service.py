@@ -17,6 +17,7 @@ from foveal.engine.mailbox import Mailbox
 from foveal.errors import ConfigError, RequestError
 from foveal.lora import Adapter
 from foveal.outputs import RequestOutput
+from foveal.prompt.bulk import check_bulk
 from foveal.prompt.items import MediaOptions
 from foveal.prompt.layout import Room
 from foveal.prompt.planner import Planned
@@ -26,12 +27,13 @@ from foveal.server.adapters import ServedAdapters
 from foveal.server.bodies import MediaFields, TemplateFields
 from foveal.server.ceilings import check_ceilings
 from foveal.server.settings import ServerSettings
+from foveal.server.shapes import MAX_PROMPTS
 from foveal.server.tool_prompts import present_tools
 from foveal.server.wire import Events, Json
 from foveal.step import HeadCall, Pool
 
-_MAX_PROMPTS = 1024  # in one request
 _BYTES_PER_TOKEN, _LISTS_PER_PROMPT = 8, 8  # each answer keeps one more list of its prompt's ids
+_BYTES_PER_ANSWER = 2048  # its sequence, its completion and its part of the reply
 _BYTES_PER_LOGPROB = 400  # as an object, and as text
 
 _Outputs: TypeAlias = AsyncGenerator[tuple[int, RequestOutput], None]
@@ -94,6 +96,7 @@ class Service(BaseLLM):
                 "chat_template is refused unless the server has --trust-request-chat-template.",
                 "chat_template",
             )
+        check_bulk([messages, tools], self.max_length)
         messages, tools = present_tools(messages, tools, self.planner.template(template.chat_template))
         chat = ChatOptions(
             template.chat_template,
@@ -137,7 +140,10 @@ class Service(BaseLLM):
     def _outputs(self, ticket: Ticket, jobs: Sequence[Job], request_id: str, *, streams: bool) -> _Outputs:
         """An error in one job ends them all."""
         ticket.charge(
-            sum(len(planned.layout.token_ids) * _bytes_per_token(params) for planned, params in jobs)
+            sum(
+                params.n * _BYTES_PER_ANSWER + len(planned.layout.token_ids) * _bytes_per_token(params)
+                for planned, params in jobs
+            )
         )
         answers = [self.dispatcher.answer(ticket, job, request_id, Mailbox(streams=streams)) for job in jobs]
         return _only(answers[0]) if len(answers) == 1 else _merged(answers)
@@ -161,6 +167,7 @@ class Service(BaseLLM):
         gauge(
             "kv_cache_usage_perc", "The share of the KV cache in use, to 1.", lambda: pages.held / pages.size
         )
+        gauge("mm_cache_pinned", "Tiles and frames that answers are reading.", lambda: scheduler.units.pinned)
         gauge(
             "request_memory_bytes",
             "Bodies, downloads and pixels that requests hold.",
@@ -177,8 +184,8 @@ def job_without_answer(planned: Planned, readout: Pool | HeadCall, adapter: Adap
 
 
 def check_batch(count: int, field: str) -> None:
-    if not 0 < count <= _MAX_PROMPTS:
-        raise RequestError(f"{field} has {count} prompts; a request takes 1 to {_MAX_PROMPTS}.", field)
+    if not 0 < count <= MAX_PROMPTS:
+        raise RequestError(f"{field} has {count} prompts; a request takes 1 to {MAX_PROMPTS}.", field)
 
 
 def _bytes_per_token(params: SamplingParams) -> int:

@@ -3,17 +3,22 @@
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field
 
 from foveal.errors import RequestError
 from foveal.lora import Adapter
 from foveal.prompt.items import naming
+from foveal.server import shapes
 from foveal.server.bodies import Body, MediaFields
 from foveal.server.reports import new_id
 from foveal.server.service import Service, check_batch
+from foveal.server.shapes import Batch, Listed
 from foveal.server.wire import Json
 
 _MAY_BE_LISTS_IN_ONE_PROMPT = ("input_ids", "image_data", "video_data")
+_RequestId = Annotated[str, Field(max_length=1024)]  # each answer and chunk repeats it
 
 
 class RawPrompt(NamedTuple):
@@ -25,14 +30,14 @@ class RawPrompt(NamedTuple):
 class PromptsBody(Body, MediaFields):
     prompt_fields = ("text", "input_ids", "image_data", "video_data")
 
-    text: str | list[str] | None = None
-    input_ids: list[int] | list[list[int]] | None = None
-    image_data: str | list[str | list[str] | None] | None = None
-    video_data: str | list[str | list[str] | None] | None = None
-    modalities: list[str | None] | None = None  # the data says it too
-    rid: str | list[str] | None = None
-    lora_path: str | list[str | None] | None = None  # the name of a loaded adapter, never a path
-    cache_salt: str | None = None
+    text: str | Batch[str] | None = None
+    input_ids: shapes.TokenIds | Batch[shapes.TokenIds] | None = None
+    image_data: str | Listed[str | Listed[str] | None] | None = None
+    video_data: str | Listed[str | Listed[str] | None] | None = None
+    modalities: Listed[str | None] | None = None  # the data says it too
+    rid: _RequestId | Batch[_RequestId] | None = None
+    lora_path: str | Batch[str | None] | None = None  # the name of a loaded adapter, never a path
+    cache_salt: shapes.Salt | None = None
 
     @property
     def leading_field(self) -> str:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 from foveal import checks
@@ -42,13 +43,16 @@ def _with_calls_as_text(messages: Sequence[Json]) -> list[Json]:
     shown: list[Json] = []
     for index, message in enumerate(messages):
         with naming(f"messages[{index}]"):
+            made = () if (given := message.get("tool_calls")) is None else checks.items("tool_calls", given)
             if message.get("role") == "tool":
+                if made:
+                    checks.refuse("tool_calls", "empty in a tool's result", made)
                 result = [_inert(part) if isinstance(part, str) else part for part in _parts(message)]
                 content = _joined(["<tool_response>\n", *result], "\n</tool_response>")
                 shown.append({"role": "user", "content": content})
-            elif message.get("tool_calls"):
+            elif made:
                 said = _parts(message)
-                calls = "\n".join(map(_call, checks.items("tool_calls", message["tool_calls"])))
+                calls = "\n".join(map(_call, made))
                 content = _joined(said, "\n" + calls if any(said) else calls)
                 shown.append({**message, "tool_calls": None, "content": content})
             else:
@@ -58,17 +62,17 @@ def _with_calls_as_text(messages: Sequence[Json]) -> list[Json]:
 
 def _call(call: object) -> str:
     function = checks.mapping("function", checks.mapping("a tool call", call).get("function"))
-    name, arguments = checks.text("a tool call's name", function.get("name")), function.get("arguments") or {}
+    name, arguments = checks.text("a tool call's name", function.get("name")), function.get("arguments")
     try:
-        parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
+        parsed = json.loads(arguments or "{}") if isinstance(arguments, str | None) else arguments
+        return f"{OPEN}\n{_spelt({'name': name, 'arguments': parsed})}\n{CLOSE}"
     except (ValueError, RecursionError):
         checks.refuse("a tool call's arguments", "JSON", arguments)
-    return f"{OPEN}\n{_spelt({'name': name, 'arguments': parsed})}\n{CLOSE}"
 
 
 def _parts(message: Json) -> list[Any]:
     """Plain text parts become strings."""
-    content = message.get("content") or ""
+    content = "" if message.get("content") is None else message["content"]
     return [
         part["text"]
         if isinstance(part, dict) and part.keys() == {"type", "text"} and _is_text(part)
@@ -83,13 +87,8 @@ def _is_text(part: Json) -> bool:
 
 def _joined(parts: Sequence[Any], ending: str) -> list[Any]:
     """Neighbouring strings become one, as templates differ in what they put between parts."""
-    joined: list[Any] = []
-    for part in (*parts, ending):
-        if joined and isinstance(part, str) and isinstance(joined[-1], str):
-            joined[-1] += part
-        else:
-            joined.append(part)
-    return joined
+    runs = groupby((*parts, ending), lambda part: isinstance(part, str))
+    return [part for is_text, run in runs for part in (["".join(run)] if is_text else run)]
 
 
 def _spelt(value: object) -> str:

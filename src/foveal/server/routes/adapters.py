@@ -24,7 +24,7 @@ class LoadAdapterBody(UnloadAdapterBody):
     load_inplace: bool = True
 
 
-@post(router, "/v1/load_lora_adapter", LoadAdapterBody)
+@post(router, "/v1/load_lora_adapter", LoadAdapterBody, PlainTextResponse)
 async def load_lora_adapter(service: Service, ticket: Ticket, body: LoadAdapterBody) -> Reply:
     """Replaces an adapter of the same name, which stays if the new one cannot be read."""
     _check_allowed(service)
@@ -35,7 +35,7 @@ async def load_lora_adapter(service: Service, ticket: Ticket, body: LoadAdapterB
     return PlainTextResponse(f"Loaded {body.lora_name}.")
 
 
-@post(router, "/v1/unload_lora_adapter", UnloadAdapterBody)
+@post(router, "/v1/unload_lora_adapter", UnloadAdapterBody, PlainTextResponse)
 async def unload_lora_adapter(service: Service, ticket: Ticket, body: UnloadAdapterBody) -> Reply:
     """Requests in progress finish with it."""
     _check_allowed(service)

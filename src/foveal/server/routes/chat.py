@@ -13,6 +13,7 @@ from foveal.errors import RequestError
 from foveal.outputs import CompletionOutput, RequestOutput
 from foveal.prompt.layout import Room
 from foveal.sampling_params import MAX_LOGPROBS
+from foveal.server import shapes
 from foveal.server.bodies import (
     Body,
     BookkeepingFields,
@@ -22,10 +23,11 @@ from foveal.server.bodies import (
     StreamOptions,
     TemplateFields,
 )
-from foveal.server.constraints import ResponseFormat, Tool, ToolUse, format_constraint
+from foveal.server.constraints import ResponseFormat, Tools, ToolUse, format_constraint
 from foveal.server.exchange import Reply, post
 from foveal.server.reports import Cursor, is_early, media_field, new_id, token_logprobs, usage
 from foveal.server.service import Service, job_with_answer
+from foveal.server.shapes import Listed
 from foveal.server.tool_calls import ToolCall
 from foveal.server.wire import DONE, Json, event, json_response
 
@@ -50,21 +52,21 @@ class ChatBody(Body, SamplingFields, MediaFields, TemplateFields, BookkeepingFie
         ("structured_outputs", "tools"),
     )
 
-    messages: list[Json]
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
+    messages: shapes.Messages
+    max_tokens: shapes.Positive | None = None
+    max_completion_tokens: shapes.Positive | None = None
     logprobs: bool = False
-    top_logprobs: int = 0
-    prompt_logprobs: int | None = None
+    top_logprobs: shapes.LogprobCount = 0
+    prompt_logprobs: shapes.LogprobCount | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
-    tools: list[Tool] = Field(default_factory=list)
+    tools: Tools = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
-    modalities: list[Literal["text"]] | None = None
+    modalities: Listed[Literal["text"]] | None = None
     prediction: Json | None = None  # a hint for speed
-    cache_salt: str | None = None
+    cache_salt: shapes.Salt | None = None
     return_token_ids: bool = False
 
     def tool_use(self) -> ToolUse:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Literal
+from typing import Annotated, Literal
 
 from fastapi import APIRouter
 
@@ -14,11 +14,13 @@ from foveal.outputs import CompletionOutput, RequestOutput
 from foveal.prompt.items import naming
 from foveal.prompt.layout import Room
 from foveal.sampling_params import MAX_LOGPROBS
+from foveal.server import shapes
 from foveal.server.bodies import Body, BookkeepingFields, MediaFields, SamplingFields, StreamOptions
 from foveal.server.constraints import ResponseFormat, format_constraint
 from foveal.server.exchange import Reply, post
 from foveal.server.reports import Cursor, Scores, is_early, new_id, prompt_scores, spelling, usage
 from foveal.server.service import Service, check_batch, job_with_answer
+from foveal.server.shapes import Batch
 from foveal.server.wire import DONE, Json, event, json_response
 
 router = APIRouter()
@@ -28,17 +30,17 @@ class CompletionBody(Body, SamplingFields, BookkeepingFields):
     prompt_fields = ("prompt",)
     spellings = (("structured_outputs", "response_format"),)
 
-    prompt: str | list[str] | list[int] | list[list[int]]
-    max_tokens: int = 16
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
+    prompt: str | Batch[str] | shapes.TokenIds | Batch[shapes.TokenIds]
+    max_tokens: shapes.NonNegative = 16
+    logprobs: shapes.LogprobCount | None = None
+    prompt_logprobs: shapes.LogprobCount | None = None
     echo: bool = False
-    best_of: Literal[1] | None = None
+    best_of: Annotated[Literal[1], shapes.exactly(int)] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
-    add_special_tokens: Literal[True] = True
-    cache_salt: str | None = None
+    add_special_tokens: Annotated[Literal[True], shapes.exactly(bool)] = True
+    cache_salt: shapes.Salt | None = None
     return_token_ids: bool = False
 
     def prompts(self) -> list[Json]:

@@ -16,10 +16,12 @@ from foveal.pooling_params import PoolingParams
 from foveal.prompt.items import naming
 from foveal.prompt.layout import Room
 from foveal.prompt.planner import Planned
+from foveal.server import shapes
 from foveal.server.bodies import Body, Fields, MediaFields, TemplateFields
 from foveal.server.exchange import Reply, post
 from foveal.server.reports import media_field, new_id, usage
 from foveal.server.service import Service, check_batch, job_without_answer
+from foveal.server.shapes import Batch
 from foveal.server.tensors import Encoding, array_of, pooled, spelt
 from foveal.server.wire import Json, json_response
 
@@ -32,7 +34,7 @@ class Item(Fields):
     text: str | None = None
     image: str | None = None
     video: str | None = None
-    content: str | list[str | Json] | None = None
+    content: str | shapes.Parts | None = None
 
     def parts(self) -> list[str | Json]:
         if self.content is None:
@@ -50,13 +52,13 @@ class Item(Fields):
 class EmbeddingBody(Body, MediaFields, TemplateFields):
     prompt_fields = ("input", "messages")
 
-    input: str | Item | list[int] | list[str | list[int] | Item] | None = None
-    messages: list[Json] | None = None
+    input: str | Item | shapes.TokenIds | Batch[str | shapes.TokenIds | Item] | None = None
+    messages: shapes.Messages | None = None
     add_generation_prompt: bool = False
-    dimensions: int | None = None
+    dimensions: shapes.Positive | None = None
     use_activation: bool | None = None
     encoding_format: Encoding = "float"
-    cache_salt: str | None = None
+    cache_salt: shapes.Salt | None = None
     user: str | None = None
 
     def inputs(self) -> Sequence[object]:

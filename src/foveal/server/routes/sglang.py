@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Annotated
 
 from fastapi import APIRouter
 from pydantic import Field
@@ -13,11 +14,13 @@ from foveal.errors import RequestError
 from foveal.outputs import CompletionOutput, RequestOutput
 from foveal.prompt.layout import Room
 from foveal.sampling_params import MAX_LOGPROBS, SamplingParams
+from foveal.server import shapes
 from foveal.server.bodies import SamplingFields, name_in
 from foveal.server.exchange import Reply, post
 from foveal.server.reports import Cursor, Scored, is_early, media_field, new_id, prompt_scores
 from foveal.server.service import Service, job_with_answer
 from foveal.server.sglang_prompts import PromptsBody
+from foveal.server.shapes import Batch
 from foveal.server.tensors import array_of, charge_states
 from foveal.server.wire import DONE, Json, event, json_response
 from foveal.step import Pool
@@ -33,9 +36,9 @@ _CONSTRAINTS = {"json_schema": "json", "regex": "regex", "ebnf": "grammar"}
 
 
 class GenerateParams(SamplingFields):
-    max_new_tokens: int = 128
-    min_new_tokens: int | None = None
-    sampling_seed: int | None = None
+    max_new_tokens: shapes.NonNegative = 128
+    min_new_tokens: shapes.NonNegative | None = None
+    sampling_seed: shapes.Seed | None = None
     no_stop_trim: bool | None = None
     json_schema: str | Json | None = None
     regex: str | None = None
@@ -65,12 +68,12 @@ class GenerateParams(SamplingFields):
 
 
 class GenerateBody(PromptsBody):
-    sampling_params: GenerateParams | list[GenerateParams] = Field(default_factory=GenerateParams)
+    sampling_params: GenerateParams | Batch[GenerateParams] = Field(default_factory=GenerateParams)
     stream: bool = False
     return_logprob: bool = False
-    top_logprobs_num: int = 0
+    top_logprobs_num: shapes.LogprobCount = 0
     return_text_in_logprobs: bool = False
-    logprob_start_len: int = -1
+    logprob_start_len: Annotated[int, shapes.stated(minimum=-1)] = -1
     return_hidden_states: bool = False
 
     def field_behind(self, error: RequestError) -> str | None:
@@ -98,10 +101,11 @@ def _plan(service: Service, body: GenerateBody) -> list[Job]:
     if checks.integer("logprob_start_len", body.logprob_start_len, -1) >= 0 and not body.return_logprob:
         raise RequestError("logprob_start_len needs return_logprob to be true.", "logprob_start_len")
     readout = Pool("ALL", False, service.pooler.width) if body.return_hidden_states else None
-    jobs = []
+    jobs: list[Job] = []
     for prompt, given in zip(body.prompts(service), body.each("sampling_params"), strict=True):
         with prompt.named_in_errors:
-            params = given.ours(service, body)
+            is_shared = jobs and given is body.sampling_params  # and so checked and held once
+            params = jobs[0].params if is_shared else given.ours(service, body)
             planned = service.plan_prompt(
                 prompt.fields, body, Room(params.max_tokens, body.drop_oldest_media)
             )

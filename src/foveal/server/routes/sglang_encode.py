@@ -10,6 +10,7 @@ from foveal.errors import RequestError
 from foveal.outputs import RequestOutput
 from foveal.pooling_params import PoolingParams
 from foveal.prompt.layout import Room
+from foveal.server import shapes
 from foveal.server.exchange import Reply, post
 from foveal.server.reports import media_field, new_id
 from foveal.server.service import Service, job_without_answer
@@ -21,7 +22,7 @@ router = APIRouter()
 
 
 class EncodeBody(PromptsBody):
-    dimensions: int | None = None
+    dimensions: shapes.Positive | None = None
 
 
 @post(router, "/encode", EncodeBody)

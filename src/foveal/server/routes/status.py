@@ -1,6 +1,7 @@
 """What the server is, and how it is doing."""
 
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from foveal import __version__
@@ -10,7 +11,7 @@ from foveal.server.wire import Json, Refusal, json_response
 router = APIRouter()
 
 
-@router.get("/health")
+@router.get("/health", response_class=Response)
 async def health(request: Request) -> Response:
     """200 while the engine is idle or making progress, and 503 with the cause otherwise."""
     if trouble := _service(request).dispatcher.loop_thread.trouble():
@@ -23,7 +24,7 @@ async def version() -> Response:
     return json_response({"version": __version__})
 
 
-@router.get("/metrics")
+@router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
     """In Prometheus's text form."""
     registry = _service(request).dispatcher.statistics.registry

@@ -6,9 +6,11 @@ from pydantic import Field
 from foveal import checks
 from foveal.engine.intake import Ticket
 from foveal.errors import RequestError
-from foveal.prompt.layout import Room, check_characters
+from foveal.prompt.bulk import check_characters
+from foveal.prompt.layout import Room
+from foveal.server import shapes
 from foveal.server.bodies import Body, MediaFields, TemplateFields
-from foveal.server.constraints import Tool, ToolUse
+from foveal.server.constraints import Tools, ToolUse
 from foveal.server.exchange import Reply, post
 from foveal.server.service import Service
 from foveal.server.wire import Json, json_response
@@ -20,8 +22,8 @@ class TokenizeBody(Body, MediaFields, TemplateFields):
     prompt_fields = ("messages", "prompt")
 
     prompt: str | None = None
-    messages: list[Json] | None = None
-    tools: list[Tool] = Field(default_factory=list)
+    messages: shapes.Messages | None = None
+    tools: Tools = Field(default_factory=list)
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
@@ -29,7 +31,7 @@ class TokenizeBody(Body, MediaFields, TemplateFields):
 class DetokenizeBody(Body):
     prompt_fields = ("tokens",)
 
-    tokens: list[int]
+    tokens: shapes.TokenIds
 
 
 @post(router, "/tokenize", TokenizeBody)
@@ -62,7 +64,7 @@ def _of_prompt(service: Service, body: TokenizeBody) -> list[int]:
         raise RequestError("Send either prompt or messages.", "messages")
     if others := body.model_fields_set - {"model", "prompt", "add_special_tokens", "return_token_strs"}:
         raise RequestError(f"{min(others)} goes with messages, not with prompt.", min(others))
-    check_characters(checks.text("prompt", body.prompt), service.max_length)
+    check_characters(len(checks.text("prompt", body.prompt)), service.max_length)
     return service.get_tokenizer().encode(body.prompt, body.add_special_tokens is not False)
 
 

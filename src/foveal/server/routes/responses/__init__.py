@@ -6,6 +6,7 @@ from foveal import checks
 from foveal.engine.intake import Ticket
 from foveal.engine.jobs import Job
 from foveal.errors import RequestError
+from foveal.prompt.bulk import check_bulk
 from foveal.prompt.layout import Room
 from foveal.sampling_params import MAX_LOGPROBS
 from foveal.server.constraints import ToolUse, format_constraint
@@ -42,5 +43,6 @@ def _plan(service: Service, body: ResponseBody) -> tuple[Job, ToolUse]:
         ),
     )
     params, room = service.checked(params), Room(params.max_tokens, body.drop_oldest_media)
+    check_bulk(body.input, service.max_length)
     planned = service.plan_chat(body.messages(), tools.definitions(), body, body, room, body.cache_salt)
     return job_with_answer(planned, params, service.adapters.for_model(body.model)), tools

@@ -1,13 +1,15 @@
 """A request for a response, and the conversation that its items spell."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from foveal import checks
 from foveal.prompt.items import naming
+from foveal.server import shapes
 from foveal.server.bodies import Body, BookkeepingFields, Fields, MediaFields, SamplingFields, TemplateFields
-from foveal.server.constraints import Function, JsonSchema, ResponseFormat, ToolUse
+from foveal.server.constraints import MAX_TOOLS, Function, JsonSchema, ResponseFormat, ToolUse
+from foveal.server.shapes import Listed
 from foveal.server.wire import Json
 
 # Clients send earlier output back as it came. These of its fields never reach a model.
@@ -59,22 +61,22 @@ class ResponseBody(Body, SamplingFields, MediaFields, TemplateFields, Bookkeepin
         ("text", "input"),  # that of a content part
     )
 
-    input: str | list[Json]
+    input: str | shapes.InputItems
     instructions: str | None = None
-    max_output_tokens: int | None = None
-    top_logprobs: int = 0
-    include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field(
+    max_output_tokens: shapes.Positive | None = None
+    top_logprobs: shapes.LogprobCount = 0
+    include: Listed[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field(
         default_factory=list
     )
     stream: bool = False
     stream_options: ResponseStreamOptions | None = None
     text: TextOptions = TextOptions()
-    tools: list[FunctionTool] = Field(default_factory=list)
+    tools: Annotated[Listed[FunctionTool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | ChosenFunction = "auto"
     parallel_tool_calls: bool = True
     truncation: Literal["disabled"] = "disabled"
-    background: Literal[False] = False
-    cache_salt: str | None = None
+    background: Annotated[Literal[False], shapes.exactly(bool)] = False
+    cache_salt: shapes.Salt | None = None
 
     def tool_use(self) -> ToolUse:
         choice = self.tool_choice
@@ -99,8 +101,8 @@ class ResponseBody(Body, SamplingFields, MediaFields, TemplateFields, Bookkeepin
 
 
 def _message(item: Json) -> Json:
-    kind = item.get("type") or "message"
-    if kind == "message":
+    kind = item.get("type")
+    if kind in (None, "message"):
         fields = _own(item, "a message", "role", "content")
         return {"role": fields.get("role"), "content": _content(fields.get("content"))}
     if kind == "function_call":
