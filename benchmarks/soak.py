@@ -1,0 +1,305 @@
+"""Many requests with distinct media, a tenth invalid and a tenth abandoned, on caches that are far too small.
+
+    python benchmarks/soak.py [--requests 10000] [--clients 24] [--seed 0]
+
+Starts its own servers on loopback, with a tiny random model. Linux only; needs the dev extra.
+Exits with 1 if a check fails.
+"""
+
+import argparse
+import http.client
+import json
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from tests.server.client import CHAT, data_url, image, question, said, video
+from tests.support.media_fixtures import clip_bytes, image_bytes, noise
+from tests.support.server import server_process
+
+# The KV cache holds one full context, or about five of these requests. Far more are sent at once.
+SMALL_POOLS = {"kv_cache_memory_bytes": 500_000, "mm_processor_cache_gb": 0.001}
+LEDGER = (
+    "num_requests_running",
+    "num_requests_waiting",
+    "kv_cache_usage_perc",
+    "mm_cache_pinned",
+    "request_memory_bytes",
+)
+HITS = ("prefix_cache_hits_total", "mm_cache_hits_total")
+PATIENCE_SECONDS = 60
+MEMORY_TOLERANCE = 0.05
+ONE_COMPARED_IN = 7  # shares no factor with the cycle of fates
+SCHEMA = {"type": "object", "properties": {"side": {"enum": ["left", "right"]}}, "required": ["side"]}
+Json = dict[str, Any]
+
+
+class Check(NamedTuple):
+    name: str
+    passed: bool
+    figures: str
+
+
+def picture(chance: random.Random) -> str:
+    pixels = noise(chance.randrange(24, 160), chance.randrange(24, 120), chance.getrandbits(64))
+    return data_url(image_bytes(pixels, chance.choice(["PNG", "JPEG", "WEBP"])))
+
+
+def clip(chance: random.Random) -> bytes:
+    return clip_bytes([noise(64, 48, chance.getrandbits(64)) for _ in range(chance.randrange(2, 7))], fps=1)
+
+
+def chat(chance: random.Random) -> Json:
+    media = (
+        [video(clip(chance))]
+        if chance.random() < 0.1
+        else [image(picture(chance)) for _ in range(chance.choice([1, 1, 1, 2]))]
+    )
+    options = chance.choice(
+        [{}, {}, {"temperature": 1}, {"temperature": 1, "n": 2}, {"structured_outputs": {"json": SCHEMA}}]
+    )
+    length, seed = chance.randrange(1, 80), chance.getrandbits(32)
+    return question(*media, f"What is {seed}?", max_tokens=length, seed=seed, logprobs=True, **options)
+
+
+def valid_request(chance: random.Random) -> tuple[str, Json]:
+    if (kind := chance.randrange(10)) == 0:
+        return "/v1/embeddings", {"messages": said(image(picture(chance)))}
+    if kind == 1:
+        images, params = [picture(chance), picture(chance)], {"max_new_tokens": 24, "temperature": 0}
+        return "/generate", {"text": ["<image>", "<image>?"], "image_data": images, "sampling_params": params}
+    if kind == 2:
+        part = {"type": "input_image", "image_url": picture(chance)}
+        return "/v1/responses", {"input": said(part), "max_output_tokens": 24, "temperature": 0}
+    return CHAT, {**chat(chance), "stream": chance.random() < 0.5}
+
+
+def invalid_body(chance: random.Random) -> bytes:
+    """Each stage of a request's way, from parsing to decoding, refuses one of these."""
+    good = image(picture(chance))
+    cut = image(data_url(image_bytes(noise(96, 64, chance.getrandbits(64)), "JPEG")[:-128]))
+    bodies: list[Callable[[], Json]] = [
+        lambda: question(good, colour="red"),
+        lambda: question(good, temperature=-1),
+        lambda: question(good, structured_outputs={"regex": "("}),
+        lambda: question(good, image(data_url(chance.randbytes(500)))),
+        lambda: question(good, video(clip(chance)[:-400])),
+        lambda: question(good, "x" * 2000),
+        lambda: question(good, cut),
+        lambda: question(good, cut, stream=True),
+    ]
+    if chance.random() < 0.1:
+        return json.dumps(question(good)).encode()[:-1]
+    return json.dumps(chance.choice(bodies)()).encode()
+
+
+def answer_in(path: str, text: str) -> object:
+    """All of a reply that no cache, batch or neighbour may change. Chat includes each token's logprob."""
+    if text.startswith("data: "):
+        *chunks, last = (line.removeprefix("data: ") for line in text.splitlines() if line)
+        if last != "[DONE]":
+            raise ValueError(f"the stream ended with {last}")
+        choices = [choice for chunk in chunks for choice in json.loads(chunk)["choices"]]
+    elif path == CHAT:
+        choices = json.loads(text)["choices"]
+    elif path == "/generate":
+        return [result["output_ids"] for result in json.loads(text)]
+    elif path == "/v1/responses":
+        return [item["content"] for item in json.loads(text)["output"]]
+    else:
+        return json.loads(text)["data"][0]["embedding"]
+    answers: dict[int, tuple[str, list[Json]]] = {}
+    for choice in choices:
+        words, logprobs = answers.get(choice["index"], ("", []))
+        words += (choice.get("message") or choice["delta"]).get("content", "")
+        answers[choice["index"]] = words, logprobs + (choice["logprobs"] or {"content": []})["content"]
+    return answers
+
+
+@dataclass
+class Server:
+    url: str
+
+    def connection(self) -> closing[http.client.HTTPConnection]:
+        return closing(http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=PATIENCE_SECONDS))
+
+    def exchange(self, path: str, body: bytes | None = None) -> tuple[int, str]:
+        with self.connection() as connection:
+            connection.request("POST" if body else "GET", path, body, {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def answer(self, path: str, body: Json) -> object:
+        status, text = self.exchange(path, json.dumps(body).encode())
+        if status != 200:
+            raise ValueError(f"status {status}: {text}")
+        return answer_in(path, text)
+
+    def abandon(self, chance: random.Random) -> None:
+        """Hangs up during the upload, at a random moment after it, or at the first token."""
+        moment = chance.choice(["upload", "later", "later", "token"])
+        fields = {**chat(chance), "max_tokens": 400, "stream": moment == "token" or chance.random() < 0.5}
+        body = json.dumps(fields).encode()
+        with self.connection() as connection:
+            headers = {"Content-Type": "application/json", "Content-Length": str(len(body))}
+            connection.request("POST", CHAT, body[: len(body) // 2] if moment == "upload" else body, headers)
+            if moment != "token":
+                time.sleep(10 ** chance.uniform(-4, 0))
+                return
+            with connection.getresponse() as response:
+                if response.status != 200:
+                    raise ValueError(f"status {response.status}: {response.read().decode()}")
+
+    def metrics(self) -> Counter[str]:
+        """By name, and by name and finish reason."""
+        found: Counter[str] = Counter()
+        for family in text_string_to_metric_families(self.exchange("/metrics")[1]):
+            for sample in family.samples:
+                reason = sample.labels.get("finished_reason")
+                found[sample.name.removeprefix("foveal:") + (f" {reason}" if reason else "")] += sample.value
+        return found
+
+    def hits(self, body: Json) -> list[int]:
+        before = self.metrics()
+        self.answer(CHAT, body)
+        after = self.metrics()
+        return [int(after[name] - before[name]) for name in HITS]
+
+    def settled_ledger(self) -> dict[str, float]:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while True:
+            metrics = dict(self.metrics())  # a gauge that is gone must not read as 0
+            ledger = {name: metrics[name] for name in LEDGER}
+            if not any(ledger.values()) or time.monotonic() > deadline:
+                return ledger
+            time.sleep(0.05)
+
+
+@dataclass
+class Soak:
+    server: Server
+    seed: int = 0
+    on_progress: Callable[[int], None] = lambda _: None
+    fates: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+    hangs: list[int] = field(default_factory=list)
+    answers: dict[int, object] = field(default_factory=dict)
+
+    def run(self, requests: int, clients: int) -> Iterator[Check]:
+        probe = question(image(picture(self._chance(-1))))
+        self.server.answer(CHAT, probe)
+        warm, started = self.server.hits(probe), time.monotonic()
+        with ThreadPoolExecutor(clients) as pool:
+            list(pool.map(self._send, range(requests)))
+        fates = ", ".join(f"{count:,} {fate}" for fate, count in Counter(self.fates).most_common())
+        figures = f"{fates} in {time.monotonic() - started:.0f} s; {len(self.hangs)} timed out"
+        yield Check("no hang", not self.hangs, figures)
+
+        ledger, metrics, (health, _) = (
+            self.server.settled_ledger(),
+            self.server.metrics(),
+            self.server.exchange("/health"),
+        )
+        failed, aborted = (int(metrics[f"request_success_total {reason}"]) for reason in ("error", "abort"))
+        figures = f"{len(self.faults)} wrong replies, {failed} answers failed, /health {health}"
+        is_sound = not self.faults and not failed and health == 200
+        yield Check("no unexpected status", is_sound, "; ".join([figures, *self.faults[:5]]))
+        yield Check("empty ledger", not any(ledger.values()), str(ledger))
+        yield Check("aborts", aborted > 0, f"{aborted:,} answers were stopped inside the engine")
+        preemptions = int(metrics["num_preemptions_total"])
+        yield Check("pre-emption", preemptions > 0, f"{preemptions:,} times")
+        cold = self.server.hits(probe)
+        figures = f"a repeat had {warm} cached tokens and tiles before, and {cold} after"
+        yield Check("eviction", all(warm) and not any(cold), figures)
+
+    def compare(self, idle: Server) -> Check:
+        """`idle` has ample caches, and gets one request at a time."""
+        unequal = [
+            number
+            for number, answer in sorted(self.answers.items())
+            if answer != idle.answer(*valid_request(self._chance(number)))
+        ]
+        figures = f"{len(unequal)} of {len(self.answers):,} differ {unequal[:10] or ''}"
+        return Check("answers as on an idle engine", bool(self.answers) and not unequal, figures)
+
+    def _chance(self, number: int) -> random.Random:
+        return random.Random(f"{self.seed} {number}")
+
+    def _send(self, number: int) -> None:
+        if self.hangs:  # each further request could take as long
+            return
+        chance, fate = self._chance(number), {3: "invalid", 8: "abandoned"}.get(number % 10, "valid")
+        try:
+            if fate == "abandoned":
+                self.server.abandon(chance)
+            elif fate == "invalid":
+                status, text = self.server.exchange(CHAT, invalid_body(chance))
+                if status != 400:
+                    raise ValueError(f"status {status}: {text}")
+            else:
+                answer = self.server.answer(*valid_request(chance))
+                if number % ONE_COMPARED_IN == 0:
+                    self.answers[number] = answer
+        except TimeoutError:
+            self.hangs.append(number)
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            self.faults.append(f"{fate} request {number}: {error!r:.300}")
+        self.fates.append(fate)
+        self.on_progress(number)
+
+
+def own_mib(process: psutil.Process) -> float:
+    """Without mapped libraries, which would be half of the total and hide a leak."""
+    memory = process.memory_info()
+    return (memory.rss - memory.shared) / 2**20
+
+
+def steady_memory(sizes: dict[int, float], requests: int) -> Check:
+    """The caches are full after a few dozen requests, and so long before the first tenth has been sent."""
+    full = [size for number, size in sorted(sizes.items()) if number >= requests // 10] or [float("nan")]
+    growth = max(full) / full[0] - 1
+    figures = (
+        f"{full[0]:.1f} MiB after a tenth, {max(full):.1f} at most ({growth:+.1%}), {full[-1]:.1f} at last"
+    )
+    return Check(f"memory within {MEMORY_TOLERANCE:.0%}", growth <= MEMORY_TOLERANCE, figures)
+
+
+def main() -> None:
+    from tests.support.checkpoints import save_idefics3
+
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    for name, default in (("requests", 10_000), ("clients", 24), ("seed", 0)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as folder:
+        model, sizes = save_idefics3(Path(folder), video=True), {}
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL_POOLS.items()]
+        with server_process(model, *flags) as (child, url):
+            process = psutil.Process(child.pid)
+            soak = Soak(Server(url), options.seed, lambda number: sizes.update({number: own_mib(process)}))
+            checks = [*soak.run(options.requests, options.clients), steady_memory(sizes, options.requests)]
+        with server_process(model) as (_, url):
+            checks.append(soak.compare(Server(url)))
+    for name, passed, figures in checks:
+        print(f"{'ok' if passed else 'FAILED':6} {name}: {figures}")
+    sys.exit(not all(check.passed for check in checks))
+
+
+if __name__ == "__main__":
+    main()
