@@ -11,16 +11,18 @@ namespace {
 struct Weight {
   Table floats;
   Packed packed;
-  std::vector<int16_t> values;
+  std::vector<int16_t> values, gains;
   std::vector<float> scales;
 
-  Weight(const InstructionSet& kernels, Table table)
+  Weight(const InstructionSet& kernels, Table table, int bits = 16)
       : floats(std::move(table)),
-        packed{.outputs = floats.rows, .inputs = floats.width, .columns = kernels.columns},
-        values(packed.panels() * packed.columns * packed.padded_inputs()),
+        packed{.outputs = floats.rows, .inputs = floats.width, .columns = kernels.columns, .bits = bits},
+        values(packed.panels() * packed.panel_words()),
+        gains(bits == 4 ? ceil_div(packed.outputs, kBand) * packed.padded_inputs() : 0),
         scales(packed.panels() * packed.columns * packed.groups()) {
     packed.values = values.data();
     packed.scales = scales.data();
+    packed.gains = bits == 4 ? gains.data() : nullptr;
     Threads(2, {}).run([&](Member& member) { kernels.pack(packed, floats.in(), 0, floats.rows, member); });
   }
   Weight(const Weight&) = delete;
@@ -54,21 +56,49 @@ Table run(const InstructionSet& kernels, LinearOp op, const Table& x, int thread
 
 LinearOp plain(const Weight& weight) { return {.weight = weight.packed, .site = -1, .up_site = -1}; }
 
-void test_product(const InstructionSet& kernels, Kind kind, int rows, int outputs, int inputs,
-                  float scale = 1) {
-  const Table x = draw(kind, rows, inputs, scale);
-  const Weight weight(kernels, draw(kind, outputs, inputs));
-  const Table y = run(kernels, plain(weight), x);
+bool is_product(const Table& y, const Table& x, const Weight& weight, Kind kind) {
   bool close = true;
-  for (int row = 0; row < rows; ++row) {
+  for (int row = 0; row < y.rows; ++row) {
     const Doubles input(x[row], x[row + 1]);
-    for (int output = 0; output < outputs; ++output) {
+    for (int output = 0; output < y.width; ++output) {
       const Bounded expected =
           product(input, weight, output, kind == kAllEqual ? kAlignedRounding : kRounding);
       close &= std::abs(y[row][output] - expected.value) <= expected.error;
     }
   }
-  expect(close, label("linear of kind and shape", {kind, rows, outputs, inputs}));
+  return close;
+}
+
+void test_product(const InstructionSet& kernels, Kind kind, int rows, int outputs, int inputs,
+                  float scale = 1) {
+  const Table x = draw(kind, rows, inputs, scale);
+  const Weight weight(kernels, draw(kind, outputs, inputs));
+  expect(is_product(run(kernels, plain(weight), x), x, weight, kind),
+         label("linear of kind and shape", {kind, rows, outputs, inputs}));
+}
+
+// The identity reads out the weights as rounded, which the products must then match as closely as at 16 bits.
+void test_narrow(const InstructionSet& kernels, int bits, Kind kind, int rows, int outputs, int inputs) {
+  Weight weight(kernels, draw(kind, outputs, inputs), bits);
+  Table identity = draw(kAllEqual, inputs, inputs, 0);
+  for (int i = 0; i < inputs; ++i) identity[i][i] = 1;
+  const Table rounded = run(kernels, plain(weight), identity);
+  double error = 0, total = 0;
+  for (int output = 0; output < outputs; ++output) {
+    for (int i = 0; i < inputs; ++i) {
+      float& value = weight.floats[output][i];
+      error += std::pow(value - rounded[i][output], 2), total += std::pow(value, 2);
+      value = rounded[i][output];
+    }
+  }
+  const std::string name =
+      label("narrow linear of bits, kind and shape", {bits, kind, rows, outputs, inputs});
+  // A step is the block's peak over half the codes, and errs by 0.29 steps RMS. No peak exceeds √32 RMS.
+  expect(std::sqrt(error / total) <= 0.29 * std::sqrt(32) / (1 << (bits - 1)), name + ": its weights");
+
+  const Table x = draw(kind, rows, inputs), y = run(kernels, plain(weight), x);
+  expect(is_product(y, x, weight, kind), name);
+  expect(same_bits(run(kernels, plain(weight), x, 3, 1), y), name + " row by row on three threads");
 }
 
 // Norm, biases, activation, gate and residual, with an adapter of `rank` on the middle rows.
@@ -190,6 +220,10 @@ void test_linear(const InstructionSet& kernels) {
   for (int rows = 1; rows <= 12; ++rows) test_product(kernels, kNormal, rows, 9, 35);  // every tile height
   for (float scale : {1e-25f, 1e25f}) test_product(kernels, kNormal, 3, 9, 70, scale);
   for (float poison : kNotFinite) test_not_finite(kernels, poison);
+  for (int bits : {8, 4}) {
+    for (Kind kind : kKinds) test_narrow(kernels, bits, kind, 2, 9, 257);
+    for (int rows : {1, 3, 7, 13, 40}) test_narrow(kernels, bits, kNormal, rows, 131, 17);
+  }
 
   using enum Activation;
   for (Activation activation : {kNone, kSilu, kGelu, kGeluTanh, kQuickGelu}) {
