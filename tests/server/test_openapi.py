@@ -63,8 +63,9 @@ def is_described(api, path, body):
 
 def checked_status(server, case):
     request = case.as_transport_kwargs(str(server.base_url))
-    body = {"content": json.dumps(case.body), "headers": {"Content-Type": "application/json"}}
-    response = server.request(case.method, request["url"], **body if case.method == "POST" else {})
+    content = json.dumps(case.body) if case.method == "POST" else None
+    headers = {"Content-Type": "application/json"}
+    response = server.request(case.method, request["url"], content=content, headers=headers)
     case.validate_response(response, checks=CHECKS)
     return response.status_code
 
