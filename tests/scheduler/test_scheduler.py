@@ -283,6 +283,42 @@ def test_text_does_not_wait_for_an_earlier_requests_encoding():
     )
 
 
+@pytest.mark.parametrize("second", [UNITS, UNITS[3:]], ids=["a sibling's prefix", "the encoder"])
+def test_text_passes_a_waiting_request_and_does_not_starve_it(second):
+    def steps_taken(with_text):
+        scheduler, worker = scheduler_of(encode_cost=1, sequences=3), HashingWorker()
+        scheduler.add(sequence_of(0, prompt_of(*UNITS)))
+        scheduler.add(passed := sequence_of(1, prompt_of(*second, [1])))
+        for steps in range(1, 20):
+            text = sequence_of(1 + steps, prompt_of([steps]))
+            if with_text:
+                scheduler.add(text)
+            step = scheduler.schedule()
+            scheduler.commit(step, worker.execute(step))
+            assert len(text.token_ids) == 1 + with_text
+            if len(passed.token_ids) == passed.max_length:
+                return steps
+        pytest.fail("starved")
+
+    assert 3 < steps_taken(with_text=True) == steps_taken(with_text=False)
+
+
+def test_nobody_passes_a_request_that_waits_for_pages():
+    scheduler = scheduler_of(pages=4)
+    for sequence_id, length in enumerate([20, 40, 1]):
+        scheduler.add(sequence_of(sequence_id, prompt_of([sequence_id] * length)))
+    assert [chunk.sequence_id for chunk in scheduler.schedule().chunks] == [0]
+
+
+def test_nobody_passes_who_could_come_to_need_the_encoder():
+    scheduler = scheduler_of(encode_cost=1, tokens=16)
+    run(scheduler, sequence_of(0, prompt_of(UNITS[0])))
+    for sequence_id, pieces in enumerate([UNITS[1:2], UNITS[2:3], [[1] * 16, UNITS[0]], UNITS[:1]], 1):
+        scheduler.add(sequence_of(sequence_id, prompt_of(*pieces)))
+    scheduler.schedule()
+    assert list(scheduler.running) == [1, 4]
+
+
 def test_the_newest_is_preempted():
     old, new = (sequence_of(i, prompt_of([i] * 30), 30) for i in range(2))
     run(scheduler_of(pages=4), old, new)

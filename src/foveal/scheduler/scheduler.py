@@ -104,8 +104,8 @@ class Scheduler:
             draft.tokens = min(draft.tokens, streams + prompt_tokens)
         for sequence in sorted(self.running.values(), key=lambda sequence: not sequence.is_streaming):
             self._advance(sequence, draft)
-        while had_room and self.waiting and self._admit(self.waiting[0], draft):
-            self._advance(self.waiting.popleft(), draft)
+        if had_room:
+            self._admit_waiting(draft)
         told = sum(len(step.evict) for step in in_flight)
         return Step(self.units.evicted[told:], list(draft.encode.values()), draft.chunks)
 
@@ -140,18 +140,36 @@ class Scheduler:
         """Not if its sequence was removed or pre-empted since: each admission brings a new page list."""
         return chunk.sequence_id in self.running and self.running[chunk.sequence_id].pages is chunk.pages
 
-    def _admit(self, sequence: Sequence, draft: _Draft) -> bool:
-        if len(self.running) >= self._budgets.sequences or not draft.tokens:
-            return False
-        # The last token is always computed, for its logits.
-        length = len(sequence.token_ids)
-        reusable = (length - 1) // PAGE_TOKENS if self._cache_prefixes else 0
-        hit = self.pages.find(sequence.page_digest(page) for page in range(reusable))
-        if len(hit) < reusable and self._is_coming(len(hit), sequence.page_digest(len(hit))):
-            return False
-        units = (span.unit for span in sequence.spans(len(hit) * PAGE_TOKENS, length))
-        if draft.encode_cost <= 0 and not all(map(self.units.has, units)):
-            return False  # it would only hold pages
+    def _admit_waiting(self, draft: _Draft) -> None:
+        """In order, but a sequence that waits for a prefix or for the encoder is passed.
+
+        None starves: those who pass cannot prolong either wait, and nobody passes one that lacks room.
+        """
+        most, passed, encoder_is_awaited = self._budgets.sequences, 0, False
+        while passed < min(len(self.waiting), most) and len(self.running) < most and draft.tokens:
+            sequence = self.waiting[passed]
+            # The last token is always computed, for its logits.
+            reusable = (len(sequence.token_ids) - 1) // PAGE_TOKENS if self._cache_prefixes else 0
+            hit = self.pages.find(sequence.page_digest(page) for page in range(reusable))
+            if len(hit) < reusable and self._is_coming(len(hit), sequence.page_digest(len(hit))):
+                passed += 1
+            elif draft.encode_cost <= 0 and self._needs_encoder(sequence, len(hit), encoder_is_awaited):
+                passed, encoder_is_awaited = passed + 1, True  # it would only hold pages
+            elif self._admit(sequence, hit):
+                del self.waiting[passed]
+                self._advance(sequence, draft)
+            else:
+                return
+
+    def _needs_encoder(self, sequence: Sequence, cached_pages: int, counts_unpinned: bool) -> bool:
+        """Units beyond a step's tokens are not pinned yet, so they may be evicted before they are read."""
+        start = cached_pages * PAGE_TOKENS
+        return any(
+            not self.units.has(span.unit) or (counts_unpinned and span.start >= start + self._budgets.tokens)
+            for span in sequence.spans(start, len(sequence.token_ids))
+        )
+
+    def _admit(self, sequence: Sequence, hit: list[int]) -> bool:
         if _pages_for(sequence) - len(hit) > self.pages.available - self.pages.count_idle(hit):
             return False
         for page in hit:
