@@ -13,6 +13,11 @@ from foveal.units import Positions, Unit
 PAGE_TOKENS = 16
 
 
+def slots_of(pages: Sequence[int], start: int, end: int) -> list[int]:
+    """The places in the cache of a sequence's tokens from `start` to `end`."""
+    return [pages[index // PAGE_TOKENS] * PAGE_TOKENS + index % PAGE_TOKENS for index in range(start, end)]
+
+
 class UnitRows(NamedTuple):
     """`length` rows of a unit, from `offset`, replace the embeddings of a chunk's tokens from `at`."""
 

@@ -47,6 +47,7 @@ def main():
     def compile_only(function, *arguments, grid, warmup, **options):
         kernel = run(function, *arguments, grid=grid, warmup=True, **options)
         facts = {"name": kernel.name, "arch": kernel.metadata.target.arch, "shared": kernel.metadata.shared}
+        facts["types"] = kernel.src.signature
         print(
             json.dumps(
                 facts | {"bytes": len(kernel.asm["cubin"]), "tensor_cores": "mma" in kernel.asm["ptx"]}

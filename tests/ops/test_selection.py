@@ -73,13 +73,16 @@ def test_auto_takes_a_gpu_in_bfloat16(capability, caplog):
 
 def test_an_old_gpu_gets_the_torch_back_end_with_a_notice(capability, caplog):
     capability.return_value = (7, 5)
-    assert select_backend("auto", "float16").name == "torch"
+    ops = select_backend("auto", "auto")
+    assert (ops.name, ops.dtype) == ("torch", torch.float16)
     assert "below 8.0" in caplog.text
 
 
 def test_unknown_names_are_refused(monkeypatch):
     with pytest.raises(ConfigError, match="device='abacus'"):
         select_backend("abacus", "auto")
+    with pytest.raises(ConfigError, match="device='hpu'"):
+        select_backend("hpu", "auto")
     monkeypatch.setenv("FOVEAL_BACKEND", "mmx")
     with pytest.raises(ConfigError, match="FOVEAL_BACKEND=mmx"):
         select_backend("cpu", "auto")

@@ -1,12 +1,13 @@
 import math
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
 
 from foveal import RequestError, SamplingParams
 from foveal.step import Draw, Sampling
-from foveal.worker.sampler import sample
+from foveal.worker.sampler import ranked, sample
 
 SHARES = [0.05, 0.5, 0.15, 0.3]
 
@@ -65,6 +66,17 @@ def test_logprobs_are_the_models_own_and_include_the_chosen_token():
     result = draw(torch.tensor(SHARES).log(), logprobs=2, temperature=0.1, allowed_token_ids=[0])
     assert [(entry.token_id, entry.rank) for entry in result.logprobs] == [(0, 4), (1, 1), (3, 2)]
     assert [math.exp(entry.logprob) for entry in result.logprobs] == pytest.approx([0.05, 0.5, 0.3])
+
+
+def test_logits_leave_their_device_before_any_arithmetic():
+    logits, asked = torch.tensor(SHARES).log(), Draw(Sampling(SamplingParams(logprobs=1), 0), [0], 1)
+    elsewhere = mock.Mock(["to"], is_cpu=False, to=logits.to)
+    assert sample(elsewhere, asked) == sample(logits, asked)
+
+
+def test_a_block_is_ranked_as_its_rows_are_alone():
+    logits, token_ids = torch.randn(9, 5003, generator=torch.Generator().manual_seed(0)), range(9)
+    assert ranked(logits, token_ids, 3) == [ranked(logits[i, None], [i], 3)[0] for i in token_ids]
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])

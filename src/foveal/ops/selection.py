@@ -24,7 +24,7 @@ def select_backend(device: str, dtype: str, quantization: str | None = None) -> 
     try:
         target = torch.device(resolved_device(device))
         torch.empty(0, device=target)
-    except (RuntimeError, AssertionError) as error:
+    except (RuntimeError, AssertionError, ImportError) as error:
         raise ConfigError(f"device={device!r} cannot be used: {str(error).splitlines()[0]}") from error
     backend = (_for_cpu if target.type == "cpu" else _for_accelerator)(target, dtype, quantization)
     if quantization and backend.name == "torch":
@@ -59,7 +59,8 @@ def _for_cpu(device: torch.device, dtype: str, quantization: str | None) -> Back
 
 
 def _for_accelerator(device: torch.device, dtype: str, quantization: str | None) -> Backend:
-    wanted, kind = os.environ.get(_OVERRIDE), torch.bfloat16 if dtype == "auto" else getattr(torch, dtype)
+    wanted, default = os.environ.get(_OVERRIDE), torch.float16 if _is_old_gpu(device) else torch.bfloat16
+    kind = default if dtype == "auto" else getattr(torch, dtype)
     if wanted and wanted not in ("triton", "torch"):
         raise ConfigError(f"{_OVERRIDE}={wanted}: {device} runs triton or torch. For the CPU, set device.")
     if dtype == "float32" or wanted == "torch":
@@ -70,10 +71,15 @@ def _for_accelerator(device: torch.device, dtype: str, quantization: str | None)
     return _triton(device, kind, quantization)
 
 
+def _is_old_gpu(device: torch.device) -> bool:
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return is_nvidia and torch.cuda.get_device_capability(device) < _OLDEST_GPU
+
+
 def _obstacle_to_triton(device: torch.device) -> str | None:
     if device.type != "cuda" or torch.version.hip:
         return f"There are no kernels for {'ROCm' if device.type == 'cuda' else device.type}"
-    if torch.cuda.get_device_capability(device) < _OLDEST_GPU:
+    if _is_old_gpu(device):
         return "This GPU's compute capability is below 8.0"
     return None if find_spec("triton") else "Triton is not installed"
 

@@ -13,7 +13,7 @@ from foveal.models.family import Model
 from foveal.ops.backend import Backend, Batch
 from foveal.ops.cuda.layout import Layout, lay_out
 from foveal.ops.cuda.transfers import Arrays, Download, upload
-from foveal.step import PAGE_TOKENS, Chunk, Step, StepResult
+from foveal.step import PAGE_TOKENS, Chunk, Step, StepResult, slots_of
 from foveal.worker.device_sampler import Draws
 from foveal.worker.runner import Runner, positions_of, unit_indices
 
@@ -79,10 +79,9 @@ class DeviceRunner(Runner):
         if any(chunk.unit_rows for chunk in chunks):
             arrays["unit_rows"] = unit_indices(chunks).numpy()
         ahead = [  # the row, and the slot before its own
-            (end - 1, chunk.pages[page] * PAGE_TOKENS + offset)
+            (end - 1, *slots_of(chunk.pages, chunk.start - 1, chunk.start))
             for chunk, end in zip(chunks, ends, strict=True)
             if chunk.draw and chunk.draw.is_ahead
-            for page, offset in [divmod(chunk.start - 1, PAGE_TOKENS)]
         ]
         return arrays | ({"ahead": np.array(ahead, np.int64).T} if ahead else {})
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from foveal.heads import HeadFunction, HeadInput
 from foveal.layers.decoder import Decoder
 from foveal.ops.backend import Backend
-from foveal.step import PAGE_TOKENS, Chunk, HeadCall, Pool, PromptLogprobs, RankedToken, Readout
+from foveal.step import PAGE_TOKENS, Chunk, HeadCall, Pool, PromptLogprobs, RankedToken, Readout, slots_of
 from foveal.worker.sampler import ranked
 
 _LOGIT_ROWS = 96  # at a time: a row is as long as the vocabulary
@@ -26,7 +26,7 @@ class HiddenStates:
         self._rows = torch.empty(shape, device=backend.device, dtype=backend.dtype)
 
     def write(self, chunks: Sequence[Chunk], hidden: Tensor) -> None:
-        slots = [slot for chunk in chunks for slot in _slots(chunk.pages, chunk.start, chunk.end)]
+        slots = [slot for chunk in chunks for slot in slots_of(chunk.pages, chunk.start, chunk.end)]
         if hidden.is_cpu and hidden.dtype == torch.float32:  # see `require_finite`
             self._rows.numpy()[slots] = hidden.numpy()
         else:
@@ -40,7 +40,7 @@ class HiddenStates:
         first, end = 0, chunk.end
         if isinstance(readout, Pool) and readout.kind in ("LAST", "CLS"):
             first, end = (end - 1, end) if readout.kind == "LAST" else (0, 1)
-        states = self._ops.take_rows(self._rows, torch.tensor(_slots(chunk.pages, first, end)))
+        states = self._ops.take_rows(self._rows, torch.tensor(slots_of(chunk.pages, first, end)))
         if isinstance(readout, Pool):
             return _pooled(states, readout)
         if isinstance(readout, PromptLogprobs):
@@ -48,16 +48,12 @@ class HiddenStates:
         return self._call_head(states, readout)
 
     def _logprobs(self, states: Tensor, readout: PromptLogprobs) -> list[list[RankedToken]]:
-        rows = (
-            row
-            for block in torch.split(states[:-1], _LOGIT_ROWS)
-            if len(block)
-            for row in self._decoder.logits(block)
-        )
-        return [
-            ranked(row.float(), token_id, readout.likeliest)
-            for row, token_id in zip(rows, readout.token_ids[1:], strict=True)
-        ]
+        rows: list[list[RankedToken]] = []
+        for first in range(0, len(states) - 1, _LOGIT_ROWS):
+            next_ids = readout.token_ids[first + 1 : first + 1 + _LOGIT_ROWS]
+            logits = self._decoder.logits(states[first : first + len(next_ids)])
+            rows += ranked(logits.float(), next_ids, readout.likeliest)
+        return rows
 
     def _call_head(self, states: Tensor, call: HeadCall) -> Tensor:
         def output_embeddings(token_ids: Sequence[int]) -> Tensor:
@@ -75,10 +71,6 @@ class HiddenStates:
         if not isinstance(output, Tensor):
             raise TypeError(f"the head {call.name!r} gave a {type(output).__name__}, not a tensor")
         return output.detach().to("cpu", copy=True)
-
-
-def _slots(pages: Sequence[int], start: int, end: int) -> list[int]:
-    return [pages[index // PAGE_TOKENS] * PAGE_TOKENS + index % PAGE_TOKENS for index in range(start, end)]
 
 
 def _pooled(states: Tensor, pool: Pool) -> Tensor:

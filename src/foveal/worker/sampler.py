@@ -20,7 +20,8 @@ _FIRST_GUESS = 128  # tokens that top_p looks at before it looks at more
 def sample(logits: Tensor, draw: Draw) -> Sample:
     """logits: [vocabulary]."""
     params = draw.sampling.params
-    logits = logits if logits.dtype == torch.float32 else logits.float()
+    if not (logits.is_cpu and logits.dtype == torch.float32):
+        logits = logits.to("cpu", torch.float32)  # the sums below are in float64, which MPS lacks
     require_finite(logits, "a row of logits")
     scores = _adjusted(logits, draw)
     best = _argmax(scores)
@@ -32,7 +33,9 @@ def sample(logits: Tensor, draw: Draw) -> Sample:
         token_id = _choose(
             (scores - scores[best]) / min(params.temperature, HOTTEST), params, uniform_of(draw)
         )
-    return Sample(token_id, () if params.logprobs is None else ranked(logits, token_id, params.logprobs))
+    if params.logprobs is None:
+        return Sample(token_id)
+    return Sample(token_id, ranked(logits[None], [token_id], params.logprobs)[0])
 
 
 def is_greedy(params: SamplingParams) -> bool:
@@ -40,7 +43,7 @@ def is_greedy(params: SamplingParams) -> bool:
 
 
 def _argmax(scores: Tensor) -> int:
-    return int(scores.numpy().argmax() if scores.is_cpu else scores.argmax())  # NumPy's is vectorised
+    return int(scores.numpy().argmax())  # NumPy's is vectorised
 
 
 def _adjusted(logits: Tensor, draw: Draw) -> Tensor:
@@ -55,7 +58,7 @@ def _adjusted(logits: Tensor, draw: Draw) -> Tensor:
         return logits
 
     def ids(values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=logits.device)
+        return torch.tensor(values, dtype=torch.int64)
 
     scores = logits.clone()
     if params.logit_bias:
@@ -74,7 +77,7 @@ def _adjusted(logits: Tensor, draw: Draw) -> Tensor:
         scores = torch.full_like(scores, -torch.inf).index_copy_(0, allowed, scores[allowed])
     if draw.allowed:
         bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=len(scores), bitorder="little")
-        scores.masked_fill_(torch.from_numpy(bits == 0).to(scores.device), -torch.inf)
+        scores.masked_fill_(torch.from_numpy(bits == 0), -torch.inf)
     return scores
 
 
@@ -112,11 +115,14 @@ def _nucleus(weights: Tensor, share: float) -> tuple[Tensor, Tensor]:
         count *= 8
 
 
-def ranked(logits: Tensor, token_id: int, count: int) -> list[RankedToken]:
-    logprobs = torch.log_softmax(logits, dim=0)
-    values, indices = logprobs.topk(min(count, len(logprobs)))
-    own = logprobs[token_id]
-    return ranking(token_id, indices.tolist(), values.tolist(), float(own), int((logprobs > own).sum()) + 1)
+def ranked(logits: Tensor, token_ids: Sequence[int], count: int) -> list[list[RankedToken]]:
+    """logits: [tokens, vocabulary]. All rows are ranked before any is read, as a read waits for a GPU."""
+    chosen = torch.tensor(token_ids, device=logits.device)
+    logprobs = torch.log_softmax(logits, dim=1)
+    values, indices = logprobs.topk(min(count, logprobs.shape[1]))
+    own = logprobs.gather(1, chosen[:, None])
+    columns = indices, values, own[:, 0], (logprobs > own).count_nonzero(dim=1) + 1
+    return [ranking(*row) for row in zip(token_ids, *(column.tolist() for column in columns), strict=True)]
 
 
 def ranking(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from foveal.ops.backend import Heads
 from foveal.ops.cuda.transfers import Arrays
-from foveal.step import PAGE_TOKENS
+from foveal.step import PAGE_TOKENS, slots_of
 
 # Beyond these the kernels dwarf the cost of launching them, and a graph gains nothing.
 ROW_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -57,9 +57,7 @@ def lay_out(
             (len(slots) + done, min(tile_rows, count - done), start + done, first_page)
             for done in range(0, count, tile_rows)
         ]
-        slots += [
-            table[i // PAGE_TOKENS] * PAGE_TOKENS + i % PAGE_TOKENS for i in range(start, start + count)
-        ]
+        slots += slots_of(table, start, start + count)
         first_page += len(table)
     if bucket := row_bucket(rows):
         slots += [NO_SLOT] * (bucket - rows)

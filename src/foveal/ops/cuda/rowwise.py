@@ -73,7 +73,7 @@ def _finish(
     values: tl.tensor,
     up: tl.tensor,
     residual: tl.tensor,
-    size: int,
+    size: tl.int64,  # Triton takes `int` for 32 bits
     ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
