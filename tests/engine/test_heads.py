@@ -27,6 +27,7 @@ class Reward(torch.nn.Module):
 
 
 REWARD = Head(Reward, prefix="reward", architectures={"LlamaForReward": "LlamaForCausalLM"})
+FAULTY = Head(lambda config: config["colour"])
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +61,8 @@ def test_a_head_brings_a_tuned_checkpoints_architecture_and_tensors(tuned):
         LLM(tuned)
     with pytest.raises(CheckpointError, match=r"lacks the tensor other\.score\.1\.weight"):
         LLM(tuned, heads={"reward": Head(Reward, "other", REWARD.architectures)})
+    with pytest.raises(ConfigError, match=r"heads\['mine'\] could not be built: KeyError\('colour'\)"):
+        LLM(tuned, heads={"reward": REWARD, "mine": FAULTY})
 
 
 def test_an_installed_head_serves_the_checkpoints_that_it_fits(
@@ -68,10 +71,12 @@ def test_an_installed_head_serves_the_checkpoints_that_it_fits(
     (tmp_path / "reward_plugin-1.dist-info").mkdir()
     (tmp_path / "reward_plugin-1.dist-info/METADATA").write_text("Name: reward-plugin\nVersion: 1\n")
     points = f"[foveal.heads]\nreward = {__name__}:REWARD\nbroken = no_such_module:head\n"
+    points += f"faulty = {__name__}:FAULTY\n"
     (tmp_path / "reward_plugin-1.dist-info/entry_points.txt").write_text(points)
     monkeypatch.syspath_prepend(tmp_path)
     check_reward(LLM(tuned))
     assert "no_such_module" in caplog.text
+    assert "left out. heads['faulty']" in caplog.text
     with pytest.raises(RequestError, match="one of embed, token_embed, not 'reward'"):
         LLM(tiny_llama).encode("x", pooling_task="reward")
 

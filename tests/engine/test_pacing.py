@@ -1,5 +1,8 @@
 """Encoding stops part way and resumes. The clock is taken out: every chance to pause is taken."""
 
+import gc
+import weakref
+
 import pytest
 import transformers
 
@@ -52,6 +55,16 @@ def test_an_abort_drops_the_unfinished_work(llm):
     while core.is_busy:
         core.step(paced=True)
     assert (encoder._paused, encoder.rows, ledger(llm)) == (None, {}, (0, 0, 0))
+
+
+def test_closing_during_an_encode_releases_the_model(llm):
+    encoder = weakref.ref(runner_of(llm).encoder)
+    add(llm, user(noise()), greedy())
+    llm._engine.core.step(paced=True)
+    assert encoder()._paused
+    llm.close()
+    gc.collect()
+    assert encoder() is None
 
 
 def test_the_pacer_follows_the_measured_rate():

@@ -1,5 +1,7 @@
 import ipaddress
+import os
 import socket
+import sys
 from unittest import mock
 
 import psutil
@@ -44,3 +46,14 @@ def test_without_ray_the_extra_is_named():
     missing = mock.patch.object(connection, "find_spec", return_value=None)
     with missing, pytest.raises(ConfigError, match=r"foveal\[ray\]"), connected(None):
         pass
+
+
+def test_leaving_restores_only_the_variables_that_joining_set(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", mock.Mock(is_initialized=lambda: False))
+    monkeypatch.setattr(connection, "find_spec", lambda _: True)
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "1")
+    monkeypatch.setenv("PROGRAMS_OWN", "before")
+    with connected("auto"):
+        assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
+        os.environ["PROGRAMS_OWN"] = "meanwhile"
+    assert (os.environ["RAY_USAGE_STATS_ENABLED"], os.environ["PROGRAMS_OWN"]) == ("1", "meanwhile")

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -13,15 +14,19 @@ from safetensors.torch import load_file, save_file
 
 from foveal import LLM, ConfigError, EngineError, LoRARequest, SamplingParams, StructuredOutputsParams
 from foveal.checkpoint import Checkpoint
+from foveal.config import EngineConfig
 from foveal.engine.jobs import chat_plan, generation_job
 from foveal.layers.shard import Shard
 from foveal.models.registry import family_of
 from foveal.ops.torch_backend import TorchBackend
 from foveal.prompt.template import ChatOptions
+from foveal.ranks.rank import _on_this_machine
+from foveal.units import Unit
 from foveal.worker.loading import load_model
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import save_llama
 from tests.support.engines import bits, greedy, ledger, noise, user
+from tests.support.files import write_files
 from tests.support.ranks import BOTH, PIPELINE, TENSOR, Yardstick, host_of, pointer
 
 pytestmark = pytest.mark.usefixtures("_forked_launchers")
@@ -108,6 +113,25 @@ def test_image_embeds_go_both_ways(one, staged, adapters):
     assert torch.equal(ours["image_embeds"], theirs["image_embeds"])
     messages = user({"type": "image_embeds", "image_embeds": ours}, "What?")
     assert bits(staged.chat(messages, greedy())[0]) == bits(one.chat(messages, greedy())[0])
+
+
+def test_a_failing_image_embeds_costs_only_its_own_call(one, staged):
+    too_many_rows = Unit.of(np.zeros((1, 32, 32, 3), np.uint8), 99, 1)
+    for llm in (one, staged):
+        with pytest.raises(EngineError, match=r"^Encoding media failed"):
+            llm._engine.core.executor.encode(too_many_rows)
+    assert torch.equal(*(llm.image_embeds(noise())["image_embeds"] for llm in (staged, one)))
+
+
+def test_a_remote_rank_takes_the_engines_commit_offline_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.HfApi.model_info", mock.Mock(side_effect=OSError))
+    ours, newer = "a" * 40, "b" * 40
+    files = {"refs/main": newer, **{f"snapshots/{commit}/config.json": "{}" for commit in (ours, newer)}}
+    write_files(tmp_path / "models--owls--tiny", files)
+    engines = mock.Mock(folder=tmp_path / "elsewhere/snapshots" / ours)
+    assert _on_this_machine(engines, EngineConfig(model="owls/tiny")).folder.name == ours
 
 
 def test_a_failing_head_costs_only_its_own_request(one, staged):

@@ -60,6 +60,8 @@ def test_a_death_with_images_queued_fails_every_request(tiny_smolvlm, victim):
     async def main():
         async with AsyncLLM(tiny_smolvlm, max_num_seqs=2, **BOTH) as llm:
             processes, scheduler = processes_of(llm), llm._engine.core.scheduler
+            folder = Path(host_of(llm)._folder)
+            assert folder.is_dir()
             readers = [asyncio.create_task(read(llm, seed)) for seed in range(4)]
             await asyncio.to_thread(wait_until, lambda: scheduler.running and scheduler.waiting)
             assert llm._dispatcher.loop_thread.trouble() is None
@@ -68,6 +70,7 @@ def test_a_death_with_images_queued_fails_every_request(tiny_smolvlm, victim):
             assert [type(error) for error in errors] == [EngineError] * 5
             assert f"rank {victim} " in llm._dispatcher.loop_thread.trouble()
             wait_until(lambda: all(map(is_gone, processes)))
+            assert not folder.exists()
             assert ledger(llm) == (0, 0, 0)
 
     asyncio.run(main())

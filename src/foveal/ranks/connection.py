@@ -3,7 +3,7 @@
 import logging
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from unittest.mock import patch
@@ -35,7 +35,7 @@ def connected(address: str | None) -> Iterator[None]:
         return
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     with ExitStack() as stack:
-        stack.enter_context(patch.dict(os.environ, _NO_REPORTS))
+        stack.enter_context(_environment(_NO_REPORTS))
         if address == "local":
             _keep_to_this_machine(stack)
         else:
@@ -49,9 +49,22 @@ def connected(address: str | None) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    """Restores only these variables, as the program may set others meanwhile."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
 def _keep_to_this_machine(stack: ExitStack) -> None:
     """Ray has no options for these. A patch fails loudly if a release moves its target."""
-    stack.enter_context(patch.dict(os.environ, _LOOPBACK_ONLY))
+    stack.enter_context(_environment(_LOOPBACK_ONLY))
     stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))  # read at import
     # With the dashboard and reports both off, Ray would still start the dashboard's process, whose usage
     # module asks the metadata addresses of three clouds where it is running.

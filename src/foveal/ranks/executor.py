@@ -87,7 +87,10 @@ class _Sender:
 
     def encode(self, unit: Unit) -> Tensor:
         changes = self._changes([unit.adapter])
-        rows: Tensor = self._crew.call_all("encode", replace(unit, adapter=_hollow(unit.adapter)), changes)[0]
+        hollow = replace(unit, adapter=_hollow(unit.adapter))
+        rows: Tensor | str = self._crew.call_all("encode", hollow, changes)[0]
+        if isinstance(rows, str):
+            raise EngineError(rows)
         return rows
 
     def _divide(self, units: Sequence[Unit], orders: Sequence[Order]) -> dict[bytes, int]:

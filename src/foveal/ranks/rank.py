@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Mapping
 from dataclasses import replace
 from logging.handlers import BufferingHandler
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -60,8 +61,7 @@ class Rank:
         notices.setLevel(logging.WARNING)
         logger.handlers, logger.propagate = [notices], False
         try:
-            if not checkpoint.folder.is_dir():  # on another machine
-                checkpoint = Checkpoint(config.model, config.revision, config.hf_overrides)
+            checkpoint = _on_this_machine(checkpoint, config)
             head_set = HeadSet(unpack_heads(heads), checkpoint)
             family = family_of(checkpoint, head_set.architectures)
             memory_share = len(placement.neighbours) / config.ranks
@@ -97,9 +97,13 @@ class Rank:
         return Reply(result, {key: encoder.rows.pop(key).cpu() for key in finished if key in encoder.rows})
 
     @torch.no_grad()
-    def encode(self, unit: Unit, adapters: AdapterChanges) -> Tensor | None:
+    def encode(self, unit: Unit, adapters: AdapterChanges) -> Tensor | str | None:
+        """Gives a failure as its message: no other rank has a part in this, so none need end."""
         self._update(adapters)
-        return self._runner.encoder.encode([self._own(unit)])[0].cpu() if self._shard.embeds else None
+        try:
+            return self._runner.encoder.encode([self._own(unit)])[0].cpu() if self._shard.embeds else None
+        except EngineError as error:
+            return str(error)
 
     def _update(self, changes: AdapterChanges) -> None:
         for digest in changes.dropped:
@@ -110,3 +114,11 @@ class Rank:
 
     def _own(self, unit: Unit) -> Unit:
         return replace(unit, adapter=self._adapters[unit.adapter.digest]) if unit.adapter else unit
+
+
+def _on_this_machine(checkpoint: Checkpoint, config: EngineConfig) -> Checkpoint:
+    """A hub model is taken at the engine's commit, which names its folder: a branch may have moved."""
+    if checkpoint.folder.is_dir():
+        return checkpoint
+    is_from_hub = checkpoint.folder.parent.name == "snapshots" and not Path(config.model).is_dir()
+    return Checkpoint(config.model, checkpoint.folder.name if is_from_hub else None, config.hf_overrides)

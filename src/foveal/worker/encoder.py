@@ -8,12 +8,15 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor
 
+from foveal.errors import EngineError
 from foveal.models.family import Model
 from foveal.ops.backend import Backend
 from foveal.step import Step, StepResult
 from foveal.units import Unit
 from foveal.worker.adapters import PackedAdapters
 from foveal.worker.isolation import require_finite, together_or_singly
+
+_FAILED = "Encoding media failed"
 
 
 class Encoder:
@@ -44,15 +47,22 @@ class Encoder:
             if failures is None:
                 result.unfinished_units.update(unit.digest for unit in units)
             else:
-                result.failed_units |= {
-                    unit.digest: f"Encoding media failed: {cause}" for unit, cause in failures
-                }
+                result.failed_units |= {unit.digest: f"{_FAILED}: {cause}" for unit, cause in failures}
         result.encode_seconds = time.perf_counter() - began if jobs else 0.0
 
     def encode(self, units: Sequence[Unit]) -> Sequence[Tensor]:
         """[rows, planes, width] for each, outside any step and any cache."""
-        with self._ops.adapting(self._adapters.for_all_rows(units[0].adapter)):
-            return self._compute(units)
+        try:
+            with self._ops.adapting(self._adapters.for_all_rows(units[0].adapter)):
+                return self._compute(units)
+        except Exception as error:
+            raise EngineError(f"{_FAILED}: {str(error) or type(error).__name__}") from error
+
+    def close(self) -> None:
+        """Unwinds a paused job, whose frames hold the model and are hidden from the cycle collector."""
+        paused, self._paused = self._paused, None
+        if paused:
+            paused[1].throw()
 
     def _advance(
         self, units: Sequence[Unit], coroutine: greenlet | None, deadline: float | None

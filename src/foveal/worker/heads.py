@@ -44,10 +44,23 @@ class HeadSet:
             for name, head in self._installed.items()
             if head.architectures or head.prefix is None or weights[head.prefix].has_any()
         }
-        return {name: self._load(name, head, weights) for name, head in {**fitting, **self._given}.items()}
+        loaded = {}
+        for name, head in {**fitting, **self._given}.items():
+            try:
+                loaded[name] = self._load(name, head, weights)
+            except ConfigError as error:
+                if name in self._given:
+                    raise
+                notice_once(f"An installed head is left out. {error}")
+        return loaded
 
     def _load(self, name: str, head: Head, weights: Weights) -> HeadFunction:
-        function = head.build(self._config)
+        try:
+            function = head.build(self._config)
+        except Exception as error:
+            raise ConfigError(f"heads[{name!r}] could not be built: {error!r}") from error
+        if not callable(function):
+            raise ConfigError(f"heads[{name!r}] must build a function or a torch module.")
         if not isinstance(function, torch.nn.Module):
             if head.prefix is not None:
                 raise ConfigError(f"heads[{name!r}] has a prefix, so it must build a torch module.")

@@ -40,7 +40,10 @@ class InProcess:
 
     def close(self) -> None:
         """Lets go of the model even if something, such as an error's traceback, still holds the engine."""
-        vars(self).pop("runner", None)
+        if hasattr(self, "runner"):
+            self.runner.encoder.close()
+            del self.runner
+            torch.cuda.empty_cache()  # for other processes; it does nothing if no GPU was used
 
 
 class Overlapped(InProcess):

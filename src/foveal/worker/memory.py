@@ -16,8 +16,9 @@ _NAMES = {
 
 
 def available_bytes(device: torch.device, share: float = 1.0) -> int:
-    """On an accelerator, what is left of `share` of its memory."""
+    """On CUDA, what is left of `share` of its memory."""
     if device.type == "cuda":
+        torch.cuda.empty_cache()  # the driver counts what PyTorch keeps for reuse as taken
         free, total = torch.cuda.mem_get_info(device)
         return int(free - total * (1 - share))
     return available_host_bytes()
