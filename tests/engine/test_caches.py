@@ -78,3 +78,11 @@ def test_small_caches_keep_their_size_over_many_images_without_the_collector(tin
                 assert len(alive) <= 4
     finally:
         gc.enable()
+
+
+def test_a_reset_frees_an_idle_engines_rows(tiny_smolvlm):
+    llm = LLM(tiny_smolvlm, **UNSPLIT)
+    llm.chat(user(noise()), greedy(1))
+    assert runner_of(llm).encoder.rows
+    llm.reset_mm_cache()
+    assert not runner_of(llm).encoder.rows

@@ -1,5 +1,6 @@
 import gc
 import io
+import shutil
 import weakref
 from dataclasses import replace
 
@@ -8,7 +9,16 @@ import PIL.ImageDraw
 import pytest
 import torch
 
-from foveal import LLM, ConfigError, EngineError, MediaError, PromptTooLongError, RequestError, SamplingParams
+from foveal import (
+    LLM,
+    CheckpointError,
+    ConfigError,
+    EngineError,
+    MediaError,
+    PromptTooLongError,
+    RequestError,
+    SamplingParams,
+)
 from foveal.worker.encoder import Encoder
 from foveal.worker.runner import Runner
 from tests.support.engines import bits, greedy, ledger, noise, runner_of, user
@@ -305,6 +315,7 @@ def test_local_files_can_be_confined_to_a_folder(tiny_smolvlm, tmp_path):
         {"media_limits": {"max_pixels": -1}},
         {"limit_mm_per_prompt": {"image": -1}},
         {"chat_template": "missing.jinja"},
+        {"pooler_config": {"dimensions": 999}},
         {"allowed_local_media_path": "/no/such/folder"},
     ],
     ids=str,
@@ -312,6 +323,28 @@ def test_local_files_can_be_confined_to_a_folder(tiny_smolvlm, tmp_path):
 def test_engine_options_are_refused_by_name(tiny_llama, options):
     with pytest.raises(ConfigError, match="max_pixels" if "media_limits" in options else next(iter(options))):
         LLM(tiny_llama, **options)
+
+
+def test_a_bad_file_is_named_at_the_start(tiny_llama, tmp_path):
+    (tmp_path / "latin.jinja").write_bytes(b"{{ messages }}\xe9")
+    with pytest.raises(ConfigError, match=r"chat_template: .*latin\.jinja.*UTF-8"):
+        LLM(tiny_llama, chat_template=str(tmp_path / "latin.jinja"))
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"top_p": 0}')
+    with pytest.raises(CheckpointError, match=r"generation_config\.json.*top_p"):
+        LLM(folder)
+
+
+def test_the_tokenizers_chat_options_are_honoured_or_refused_by_name(llm):
+    apply = llm.get_tokenizer().apply_chat_template
+    ids = apply(user("Hi"), padding=True)
+    assert apply(user("Hi"), return_dict=True) == {"input_ids": ids, "attention_mask": [1] * len(ids)}
+    assert torch.equal(apply(user("Hi"), return_tensors="pt"), torch.tensor([ids]))
+    assert apply(user("Hi"), return_tensors="np", return_dict=True)["input_ids"].tolist() == [ids]
+    refused = {"return_tensors": "tf", "truncation": True, "max_length": 2, "padding": "max_length"}
+    for name, value in refused.items():
+        with pytest.raises(RequestError, match=f"^{name}"):
+            apply(user("Hi"), **{name: value})
 
 
 def test_a_recipes_harmless_options_are_accepted_with_a_notice(tiny_llama, caplog):

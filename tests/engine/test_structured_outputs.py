@@ -104,17 +104,31 @@ def test_a_bad_grammar_is_refused_before_anything_runs(llm, structure, message):
 
 def test_a_grammar_that_takes_too_long_to_compile_is_refused(llm, monkeypatch):
     monkeypatch.setattr(grammar_source, "TRIAL_SECONDS", 1)
-    optional = {"properties": {f"field{index}": {"type": "integer"} for index in range(12_000)}}
+    # Flat, and quadratic in its alternatives: it takes many times the limit.
+    wide = "start: " + "|".join(f'"{index}"' for index in range(125_000))
     with pytest.raises(RequestError, match="more than 1 s to compile"):
-        llm.generate("x", SamplingParams(structured_outputs={"json": optional}))
+        llm.generate("x", SamplingParams(structured_outputs={"grammar": wide}))
 
 
-def test_a_loop_is_stopped_and_named(llm):
+@pytest.mark.parametrize("max_tokens", [2, 9])
+def test_a_grammar_that_fails_on_a_token_fails_its_request(llm, monkeypatch, max_tokens):
+    monkeypatch.setattr(grammar_source, "_TRIED_ABOVE", 2**20)
+    rules = [f"r{index}" for index in range(2500)]  # more than the parser takes at one place
+    grammar = "\n".join(
+        ["start: /[a-z]/ /[0-9]/ tail", "tail: " + "|".join(rules), *(f'{r}: "b" "{r}"' for r in rules)]
+    )
+    params = [greedy(max_tokens, n=2, structured_outputs={"grammar": grammar}), greedy()]
+    with pytest.raises(RequestError, match=r"structured_outputs: .*items.*1 others finished"):
+        llm.generate(["x", "y"], params)
+    assert (ledger(llm), llm._engine.core.is_busy) == ((0, 0, 0), False)
+
+
+@pytest.mark.parametrize(("min_tokens", "length"), [(0, 4), (9, 9)])
+def test_a_loop_is_stopped_and_named(llm, min_tokens, length):
     detection = RepetitionDetectionParams(max_pattern_size=3, min_count=4)
-    [answer] = llm.generate("x", greedy(50, allowed_token_ids=[70], repetition_detection=detection))[
-        0
-    ].outputs
-    assert (answer.token_ids, answer.finish_reason) == ([70] * 4, "repetition")
+    params = greedy(50, min_tokens=min_tokens, allowed_token_ids=[70], repetition_detection=detection)
+    [answer] = llm.generate("x", params)[0].outputs
+    assert (answer.token_ids, answer.finish_reason) == ([70] * length, "repetition")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from foveal.config import EngineConfig
 from foveal.engine.adapter_store import AdapterStore
 from foveal.engine.core import Core
 from foveal.engine.pooler import Pooler, pooler_config_of, published_pooling
-from foveal.errors import ConfigError, RequestError
+from foveal.errors import CheckpointError, ConfigError, RequestError
 from foveal.media.limits import MediaLimits
 from foveal.media.sources import MediaAccess
 from foveal.models.family import Family
@@ -47,7 +47,7 @@ class Engine:
 
     def forget_media(self) -> None:
         self.planner.memo.clear()
-        self.core.scheduler.units.forget()
+        self.core.forget_units()
 
     def checked(self, params: object) -> SamplingParams:
         """The engine's own copy, held against this model's vocabulary."""
@@ -85,13 +85,16 @@ def assemble(config: EngineConfig, *, any_local_file: bool, family: Family | Non
     except RequestError as error:
         raise ConfigError(str(error)) from None
     generation = checkpoint.json("generation_config.json")
-    default_params, pooling = _default_params(generation), published_pooling(checkpoint)
+    default_params, pooling = _default_params(generation, checkpoint.name), published_pooling(checkpoint)
 
     executor, facts, capacity = (
         start_ranks(config, checkpoint)
         if config.uses_ranks
         else start_in_process(config, checkpoint, family, heads)
     )
+    if (dimensions := pooler_config.dimensions) and dimensions > facts.width:
+        executor.close()
+        raise ConfigError(f"pooler_config: dimensions={dimensions} exceeds the model's width, {facts.width}.")
     settings = PlannerSettings(
         max_length=capacity.max_length,
         vocab_size=facts.vocab_size,
@@ -138,7 +141,10 @@ def assemble(config: EngineConfig, *, any_local_file: bool, family: Family | Non
 
 def given_template(template: str | None) -> str | None:
     is_file = template is not None and os.path.isfile(template)  # noqa: PTH113 - Path fails on long text
-    return Path(str(template)).read_text(encoding="utf-8-sig") if is_file else template
+    try:
+        return Path(str(template)).read_text(encoding="utf-8-sig") if is_file else template
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"chat_template: {template} cannot be read as UTF-8 text: {error}") from error
 
 
 def _media_access(config: EngineConfig, any_local_file: bool) -> MediaAccess:
@@ -151,14 +157,17 @@ def _media_access(config: EngineConfig, any_local_file: bool) -> MediaAccess:
     return MediaAccess(root, any_local_file, tuple(config.allowed_media_domains or ()), MediaLimits(**limits))
 
 
-def _default_params(generation: Json) -> SamplingParams:
+def _default_params(generation: Json, model: str) -> SamplingParams:
     names = {**_GENERATION_FIELDS, "max_new_tokens": "max_tokens"}
     values = {
         ours: generation[theirs] for theirs, ours in names.items() if generation.get(theirs) is not None
     }
     if generation.get("do_sample") is False:
         values["temperature"] = 0
-    return SamplingParams(**values)
+    try:
+        return SamplingParams(**values)
+    except RequestError as error:
+        raise CheckpointError(f"generation_config.json of {model}: {error}") from None
 
 
 def _eos_ids(settings: Json, tokenizer: Tokenizer, processor: Processor, vocab_size: int) -> frozenset[int]:

@@ -37,6 +37,7 @@ class Completion:
         self._stop_reason: int | str | None = None
 
     def accept(self, sample: Sample, *, is_last: bool) -> None:
+        """Raises RequestError if the grammar fails on this token."""
         params, tokenizer, token_id = self._params, self._tokenizer, sample.token_id
         self._token_ids.append(token_id)
         if sample.logprobs:
@@ -55,7 +56,11 @@ class Completion:
             self.finish("stop", None if is_eos else token_id)
         elif self.matcher and self.matcher.advance(token_id):
             self.finish("stop")
-        elif params.repetition_detection and ends_in_a_loop(self._token_ids, params.repetition_detection):
+        elif (
+            params.repetition_detection
+            and len(self._token_ids) >= params.min_tokens
+            and ends_in_a_loop(self._token_ids, params.repetition_detection)
+        ):
             self.finish("repetition", "repetition_detected")
         elif is_last:
             self.finish("length")

@@ -108,6 +108,12 @@ class Core:
             self._end(sequence)
         request.note_progress(has_token=False)
 
+    def forget_units(self) -> None:
+        """Frees the encoded rows that no request is reading."""
+        self.scheduler.units.forget()
+        if self.scheduler.units.evicted and not self.is_busy:  # only a step tells the worker
+            self.step()
+
     def step(self, *, paced: bool = False) -> list[Request]:
         """Returns the requests that moved. One that failed has its `error`, and has ended.
 
@@ -136,10 +142,12 @@ class Core:
             self._keep(request, readouts, sample)
             failure: FovealError | None = completion.matcher.error() if completion.matcher else None
             if failure or error is not None:
-                request.error = failure or EngineError(error)
-                self.abort(request)
+                self._fail(request, failure or EngineError(error))
             elif sample is not None:
-                completion.accept(sample, is_last=ended)
+                try:
+                    completion.accept(sample, is_last=ended)
+                except RequestError as refusal:
+                    self._fail(request, refusal.with_traceback(None))  # whose frames would hold the request
                 if completion.finish_reason:
                     self._end(sequence)
             elif ended:  # it wanted no answer
@@ -169,6 +177,10 @@ class Core:
                 request.tensors.append(given)
         if sample and sample.state is not None and not readouts:  # the first is the prompt's last row
             request.tensors.append(sample.state)
+
+    def _fail(self, request: Request, error: FovealError) -> None:
+        request.error = error
+        self.abort(request)
 
     def _end(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)

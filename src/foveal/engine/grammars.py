@@ -27,8 +27,10 @@ class Matcher:
         return self._matcher.compute_bitmask()
 
     def advance(self, token_id: int) -> bool:
-        """Whether the answer is now complete."""
+        """Whether the answer is now complete. Raises if the grammar fails, which stops the matcher too."""
         self._matcher.consume_token(token_id)
+        if failure := self.error():
+            raise failure
         return self._matcher.is_stopped()
 
     def error(self) -> RequestError | None:

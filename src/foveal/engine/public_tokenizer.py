@@ -3,7 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import torch
+
 from foveal import checks
+from foveal.errors import RequestError
 from foveal.prompt.escapes import escape_marks, unescape
 from foveal.prompt.planner import Planner
 from foveal.prompt.template import ChatOptions
@@ -46,14 +50,32 @@ class PublicTokenizer:
         add_generation_prompt: bool = False,
         continue_final_message: bool = False,
         tokenize: bool = True,
+        return_tensors: str | None = None,
+        return_dict: bool = False,
+        padding: bool | str = False,
+        truncation: bool = False,
+        max_length: int | None = None,
         **template_kwargs: Any,
-    ) -> str | list[int]:
+    ) -> Any:
         """Media parts become markers, and need no data. Only ids keep typed control tokens as text."""
+        if return_tensors not in (None, "pt", "np"):
+            checks.refuse("return_tensors", "'pt' or 'np'", return_tensors)
+        pads = padding not in (False, True, "longest", "do_not_pad")  # one conversation is its own longest
+        for name, asked in (("padding", pads), ("truncation", truncation), ("max_length", max_length)):
+            if asked:
+                raise RequestError(f"{name} is not supported: a prompt is never padded or cut.", name)
         options = ChatOptions(
             chat_template, add_generation_prompt, continue_final_message, tools, template_kwargs
         )
         text, _ = self._planner.render(conversation, options)
-        return self._tokenizer.encode(text) if tokenize else unescape(text)
+        if not tokenize:
+            return unescape(text)
+        ids = self._tokenizer.encode(text)
+        fields: dict[str, Any] = {"input_ids": ids, "attention_mask": [1] * len(ids)}
+        if return_tensors:
+            as_array = torch.tensor if return_tensors == "pt" else np.array
+            fields = {name: as_array([values]) for name, values in fields.items()}
+        return fields if return_dict else fields["input_ids"]
 
 
 def _checked_ids(ids: Any) -> list[int]:
