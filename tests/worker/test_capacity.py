@@ -1,19 +1,20 @@
-import pytest
+from unittest import mock
 
-from foveal import ConfigError
+import pytest
+import torch
+
+from foveal import LLM, ConfigError
 from foveal.config import EngineConfig
-from foveal.worker.capacity import plan_capacity
-from foveal.worker.memory import available_host_bytes
+from foveal.worker.loading import ModelFacts
+from foveal.worker.memory import available_bytes, available_host_bytes
 from tests.support.files import write_files
 
 GB, PAGE = 2**30, 2**20
 
 
-def plan(positions=8192, free=64 * GB, **options):
-    config = EngineConfig(model="m", **options)
-    return plan_capacity(
-        config, max_positions=positions, page_bytes=PAGE, row_bytes=0, free_bytes=free, on_cpu=True
-    )
+def plan(positions=8192, free=64 * GB, device="cpu", row_bytes=0, **options):
+    facts = ModelFacts(1, 1, 1, None, (), None, device, positions, PAGE, row_bytes)
+    return facts.capacity(EngineConfig(model="m", **options), free)
 
 
 def test_the_default_is_a_gigabyte_or_one_context_whichever_is_larger():
@@ -31,6 +32,31 @@ def test_short_memory_shortens_the_context_and_says_so(caplog):
 def test_a_context_that_was_asked_for_is_not_shortened():
     with pytest.raises(ConfigError, match="max_model_len is 65536"):
         plan(positions=65536, free=GB, max_model_len=65536)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"mm_processor_cache_gb": 8}, {"kv_cache_memory_bytes": 9 * GB + GB // 2}]
+)
+def test_the_caches_fill_a_gpu_and_no_more(options):
+    capacity = plan(free=10 * GB, device="cuda", row_bytes=2**14, **options)
+    assert 9.99 * GB < capacity.pages * PAGE + capacity.unit_rows * 2**14 <= 10 * GB
+
+
+def test_given_sizes_must_fit_together():
+    with pytest.raises(ConfigError, match="kv_cache_memory_bytes with mm_processor_cache_gb exceeds"):
+        plan(free=10 * GB, device="cuda", row_bytes=1, mm_processor_cache_gb=8, kv_cache_memory_bytes=7 * GB)
+
+
+def test_other_accelerators_follow_the_cpus_rule():
+    assert plan(device="mps") == plan() != plan(device="cuda")
+
+
+def test_what_pytorch_keeps_for_reuse_is_given_back(tiny_llama, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "empty_cache", emptied := mock.Mock())
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (GB * emptied.call_count, GB))
+    assert available_bytes(torch.device("cuda")) == GB
+    LLM(tiny_llama).close()
+    assert emptied.call_count == 2
 
 
 @pytest.mark.parametrize(

@@ -34,10 +34,14 @@ class ModelFacts:
     sites: Sites
     head_names: Sequence[str]
     missing_head: str | None  # the tensor without which the model cannot generate
-    on_cpu: bool
+    device_type: str
     max_positions: int
     page_bytes: int  # in this process
     row_bytes: int  # of an encoded unit
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.device_type == "cpu"
 
     def capacity(self, config: EngineConfig, free_bytes: int) -> Capacity:
         return plan_capacity(
@@ -46,7 +50,7 @@ class ModelFacts:
             page_bytes=self.page_bytes,
             row_bytes=self.row_bytes,
             free_bytes=free_bytes,
-            on_cpu=self.on_cpu,
+            on_cuda=self.device_type == "cuda",
         )
 
 
@@ -112,9 +116,12 @@ def load(
         notice_once(
             f"The checkpoint lacks the tensor {missing}, so it gives hidden states but cannot generate."
         )
-    decoder, on_cpu = model.decoder.config, backend.device.type == "cpu"
-    if on_cpu and config.gpu_memory_utilization is not None:
-        notice_once("gpu_memory_utilization has no effect on a CPU; kv_cache_memory_bytes sizes the cache.")
+    decoder, device_type = model.decoder.config, backend.device.type
+    if device_type != "cuda" and config.gpu_memory_utilization is not None:
+        where = "a CPU" if device_type == "cpu" else device_type
+        notice_once(
+            f"gpu_memory_utilization has no effect on {where}; kv_cache_memory_bytes sizes the cache."
+        )
     state_bytes = decoder.width * backend.dtype.itemsize
     cache_bytes = model.decoder.own_depth * backend.page_bytes(model.decoder.own_heads)
     facts = ModelFacts(
@@ -124,7 +131,7 @@ def load(
         sites=weights.sites,
         head_names=list(heads),
         missing_head=missing,
-        on_cpu=on_cpu,
+        device_type=device_type,
         max_positions=decoder.max_positions,
         page_bytes=cache_bytes + (PAGE_TOKENS * state_bytes if shard.samples else 0),
         row_bytes=model.planes * state_bytes if model.encode else 0,
