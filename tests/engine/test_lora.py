@@ -1,5 +1,6 @@
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -7,10 +8,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from foveal import LLM, LoRARequest, RequestError
+from foveal.engine import adapter_store
+from foveal.media.scope import Scope, WouldDownload
 from tests.support.adapters import linear_names, save_adapter
 from tests.support.engines import bits, greedy, mean_kl, noise, recorded_logits, user
 from tests.support.minicpmv import prompt_of, save_minicpmv
 from tests.support.qwen import save_qwen_vl
+from tests.support.server import latched, wait_until
 
 MESSAGES = user(noise(84, 56), "What is in this picture?")
 TEXT_ONLY = greedy(allowed_token_ids=list(range(256)))  # transformers would take a pad for the prompt's
@@ -196,3 +200,18 @@ def test_an_adapter_is_applied_whole_or_refused(
     (tmp_path / "adapter_config.json").write_text(json.dumps(config))
     with pytest.raises(RequestError, match=message):
         LLM(tiny_smolvlm, **options).generate("x", lora_request=request_for(tmp_path))
+
+
+def test_a_slow_adapter_delays_no_other_and_downloads_on_no_planning_thread(
+    tiny_smolvlm, adapters, monkeypatch
+):
+    store = LLM(tiny_smolvlm)._engine.adapters
+    loaded = store.get(request_for(adapters / "decoder"))
+    with ThreadPoolExecutor(3) as pool, latched(adapter_store, "read_adapter") as held:
+        slow = [pool.submit(store.get, request_for(adapters / "other")) for _ in range(2)]
+        wait_until(lambda: held)
+        assert pool.submit(store.get, request_for(adapters / "decoder")).result(10) is loaded
+    assert slow[0].result() is slow[1].result()
+    monkeypatch.setattr(adapter_store, "Checkpoint", None)
+    with pytest.raises(WouldDownload):
+        Scope(may_download=False).run(lambda: store.get(request_for("owls/adapter")))

@@ -3,7 +3,9 @@
 import os
 import threading
 from collections import OrderedDict
+from contextlib import nullcontext
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from foveal import checks
 from foveal.checkpoint import Checkpoint
@@ -12,6 +14,7 @@ from foveal.engine.peft import MAX_RANK, read_adapter
 from foveal.errors import CheckpointError, RequestError
 from foveal.layers.weights import Sites
 from foveal.lora import Adapter, LoRARequest
+from foveal.media.scope import current_scope
 
 _SETTINGS, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -22,7 +25,8 @@ class AdapterStore:
     def __init__(self, config: EngineConfig, sites: Sites, base: Checkpoint) -> None:
         self._config, self._sites, self._base = config, sites, base
         self._kept: OrderedDict[str, tuple[Checkpoint, object, Adapter]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._path_locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+        self._lock = threading.Lock()  # for the two tables only, so that a slow adapter delays no other
 
     def get(self, request: object) -> Adapter | None:
         if request is None:
@@ -31,16 +35,25 @@ class AdapterStore:
             checks.refuse("lora_request", "a LoRARequest", request)
         if not self._config.enable_lora:
             raise RequestError("lora_request cannot be used, as enable_lora is false.", "lora_request")
+        path = os.fspath(request.lora_path)
+        with self._lock:
+            path_lock = self._path_locks.setdefault(path, threading.Lock())
+            is_kept = path in self._kept
+        is_at_hand = is_kept or os.path.isdir(os.path.expanduser(path))  # noqa: PTH111, PTH112 - never raise
         try:
-            with self._lock:
-                return self._current(os.fspath(request.lora_path))
+            with nullcontext() if is_at_hand else current_scope().downloading(), path_lock:
+                return self._current(path)
         except (CheckpointError, OSError) as error:
+            with self._lock:
+                self._kept.pop(path, None)
             raise RequestError(
                 f"The adapter {request.lora_name!r} was not loaded: {error}", "lora_request"
             ) from error
 
     def _current(self, path: str) -> Adapter:
-        source, stamp, adapter = self._kept.pop(path, None) or (Checkpoint(path), None, None)
+        with self._lock:
+            kept = self._kept.get(path)
+        source, stamp, adapter = kept or (Checkpoint(path), None, None)
         files = [source.file(name) for name in (_SETTINGS, _TENSORS)]
         now = list(map(_stamp, files))
         if adapter is None or stamp != now:
@@ -50,9 +63,11 @@ class AdapterStore:
             raise CheckpointError(
                 "it updates the tower or the connector, and enable_tower_connector_lora is false"
             )
-        self._kept[path] = source, now, adapter
-        if len(self._kept) > self._config.max_loras:
-            self._kept.popitem(last=False)
+        with self._lock:
+            self._kept[path] = source, now, adapter
+            self._kept.move_to_end(path)
+            if len(self._kept) > self._config.max_loras:
+                self._kept.popitem(last=False)
         return adapter
 
 
