@@ -33,12 +33,12 @@ def failure(*arguments):
 
 
 @contextmanager
-def server_process(model, *flags):
+def server_process(model, *flags, command=COMMAND):
     """Yields the process and its base URL. A `--port` among the flags replaces the free one."""
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
         with log.open("wb") as file:
-            command = [*COMMAND, str(model), "--port", "0", *map(str, flags)]
+            command = [*command, str(model), "--port", "0", *map(str, flags)]
             environment = {name: value for name, value in os.environ.items() if name != "FOVEAL_API_KEY"}
             process = subprocess.Popen(command, stdout=file, stderr=file, env=environment)
 
