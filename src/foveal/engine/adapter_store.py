@@ -12,7 +12,7 @@ from foveal.checkpoint import Checkpoint
 from foveal.config import EngineConfig
 from foveal.engine.peft import MAX_RANK, read_adapter
 from foveal.errors import CheckpointError, RequestError
-from foveal.layers.weights import Sites
+from foveal.layers.sites import Sites
 from foveal.lora import Adapter, LoRARequest
 from foveal.media.scope import current_scope
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from foveal.checkpoint import Checkpoint, Json
 from foveal.errors import CheckpointError
-from foveal.layers.weights import Site, Sites
+from foveal.layers.sites import Site, Sites
 from foveal.lora import Adapter
 from foveal.ops.backend import LowRank
 

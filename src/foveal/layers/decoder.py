@@ -12,7 +12,8 @@ from foveal.errors import CheckpointError
 from foveal.layers.activations import activation_named
 from foveal.layers.mlp import Mlp
 from foveal.layers.rotary import text_rotary
-from foveal.layers.weights import Cut, Weights
+from foveal.layers.sites import Cut
+from foveal.layers.weights import Weights
 from foveal.ops.backend import Activation, Batch, Heads, Linear, Packed, RotaryTable
 
 

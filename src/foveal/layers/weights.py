@@ -2,10 +2,8 @@
 
 import copy
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -15,69 +13,17 @@ from torch import Tensor
 
 from foveal.errors import CheckpointError
 from foveal.layers.shard import WHOLE, Shard
-from foveal.ops.backend import Backend, Linear, LowRank, Norm
+from foveal.layers.sites import Cut, Sites
+from foveal.ops.backend import Backend, Linear, Norm
 
 # Buffers that some exporters save, and that are computed from the config.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_pos_emb.inv_freq", "embeddings.position_ids")
-_ALL = slice(None)
 
 
 class _Source(NamedTuple):
     path: Path
     name: str  # within the file
     shape: Sequence[int]
-
-
-@dataclass(frozen=True)
-class Site:
-    """Where a checkpoint's linear layer lies in the model's, which may be several of them fused."""
-
-    index: int
-    first: int  # of the fused layer's outputs
-    outputs: int
-    fused_outputs: int
-    inputs: int
-
-
-class Cut(NamedTuple):
-    """What a rank holds of a layer."""
-
-    outputs: Sequence[slice]  # one for each of the layers that are fused
-    inputs: slice = _ALL
-
-
-@dataclass
-class Sites:
-    """The layers that adapters can update."""
-
-    renames: Mapping[str, str]
-    by_name: dict[str, Site] = field(default_factory=dict)
-    of_decoder: set[int] = field(default_factory=set)
-    cuts: dict[int, Cut | None] = field(default_factory=dict)  # None where this rank holds nothing
-
-    def find(self, module: str) -> Site | None:
-        # An adapter that was trained beneath the language head lacks the prefix.
-        names = (self.canonical(f"{prefix}{module}.")[:-1] for prefix in ("", "model."))
-        return next((self.by_name[name] for name in names if name in self.by_name), None)
-
-    def canonical(self, name: str) -> str:
-        return _renamed(name, self.renames)
-
-    def share_of(self, updates: Mapping[int, LowRank]) -> dict[int, LowRank]:
-        """Cuts an adapter's updates as this rank's layers were cut."""
-        sizes = defaultdict(list)
-        for site in self.by_name.values():
-            sizes[site.index].append(site.outputs)
-        share = {}
-        for index, (shrink, expand) in updates.items():
-            if index not in self.cuts:
-                share[index] = LowRank(shrink, expand)
-            elif cut := self.cuts[index]:
-                blocks = zip(torch.split(expand, sizes[index]), cut.outputs, strict=True)
-                share[index] = LowRank(
-                    shrink[:, cut.inputs].contiguous(), torch.cat([block[rows] for block, rows in blocks])
-                )
-        return share
 
 
 class Weights:
@@ -105,9 +51,7 @@ class Weights:
             # PyTorch's mapping is writable, so the system refuses it for a file larger than the memory.
             with _opened(path, "numpy") as file:
                 for stored in file.keys():  # noqa: SIM118 - not a dict
-                    name = _renamed(
-                        f"model.{stored.removeprefix('model.')}" if bare else stored, renames or {}
-                    )
+                    name = self.sites.canonical(f"model.{stored.removeprefix('model.')}" if bare else stored)
                     if name in self._sources:
                         raise CheckpointError(f"The checkpoint holds the tensor {name} twice.")
                     self._sources[name] = _Source(path, stored, file.get_slice(stored).get_shape())
@@ -129,13 +73,8 @@ class Weights:
 
     def new_site(self, outputs: Mapping[str, int], inputs: int) -> int:
         """Lets adapters update the named layers, which are one in the model. "" names this prefix itself."""
-        index, first = len(self.sites.by_name), 0
-        for name, size in outputs.items():
-            self.sites.by_name[(self._prefix + name).rstrip(".")] = Site(
-                index, first, size, sum(outputs.values()), inputs
-            )
-            first += size
-        return index
+        named = {self.name_of(name).rstrip("."): size for name, size in outputs.items()}
+        return self.sites.add(named, inputs)
 
     def quantized(self) -> Self:
         """The same tensors, whose linear layers take the back end's narrow format if it has one."""
@@ -176,25 +115,13 @@ class Weights:
 
     def fused(self, outputs: Mapping[str, int], inputs: int | Sequence[int], *, bias: bool) -> Linear:
         """Several layers that read the same input, as one."""
-        shape = [inputs] if isinstance(inputs, int) else inputs
-        parts = [self.stored(f"{name}.weight", size, *shape).flatten(1) for name, size in outputs.items()]
-        weight = self._pack(*parts)
-        biases = [self.tensor(f"{name}.bias", size) for name, size in outputs.items() if bias]
-        return Linear(weight, torch.cat(biases) if bias else None, self.new_site(outputs, math.prod(shape)))
+        return self._linear(outputs, inputs, Cut([slice(None)] * len(outputs)), bias=bias)[0]
 
     def cut(self, outputs: Mapping[str, int], inputs: int, cut: Cut | None, *, bias: bool) -> Linear:
         """A part of what `fused` gives. With no part, the tensors are checked but not loaded."""
-        parts = [self.stored(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-        biases = [self.tensor(f"{name}.bias", size) for name, size in outputs.items() if bias]
-        site = self.new_site(outputs, inputs)
+        layer, site = self._linear(outputs, inputs, cut, bias=bias)
         self.sites.cuts[site] = cut
-        if cut is None:
-            return Linear(None)
-        weight = self._pack(*(part[rows, cut.inputs] for part, rows in zip(parts, cut.outputs, strict=True)))
-        if not bias or cut.inputs.start:  # ranks that divide the inputs sum their results
-            return Linear(weight, None, site)
-        own = [vector[rows] for vector, rows in zip(biases, cut.outputs, strict=True)]
-        return Linear(weight, torch.cat(own), site)
+        return layer
 
     def rms_norm(self, name: str, width: int, eps: float) -> Norm:
         return Norm(self._float32(f"{name}.weight", width), None, eps, centered=False)
@@ -213,6 +140,21 @@ class Weights:
             more = f" and {len(names) - 5} more" if len(names) > 5 else ""
             raise CheckpointError(f"The model has no place for the tensors {', '.join(names[:5])}{more}.")
 
+    def _linear(
+        self, outputs: Mapping[str, int], inputs: int | Sequence[int], cut: Cut | None, *, bias: bool
+    ) -> tuple[Linear, int]:
+        shape = [inputs] if isinstance(inputs, int) else inputs
+        parts = [self.stored(f"{name}.weight", size, *shape).flatten(1) for name, size in outputs.items()]
+        biases = [self.tensor(f"{name}.bias", size) for name, size in outputs.items() if bias]
+        site = self.new_site(outputs, math.prod(shape))
+        if cut is None:
+            return Linear(None), site
+        weight = self._pack(*(part[rows, cut.inputs] for part, rows in zip(parts, cut.outputs, strict=True)))
+        if not bias or cut.inputs.start:  # ranks that divide the inputs sum their results
+            return Linear(weight, None, site), site
+        own = [vector[rows] for vector, rows in zip(biases, cut.outputs, strict=True)]
+        return Linear(weight, torch.cat(own), site), site
+
     def _float32(self, name: str, width: int) -> Tensor:
         return self.stored(name, width).to(self.backend.device, torch.float32, copy=True)
 
@@ -224,7 +166,3 @@ def _opened(path: Path, framework: str = "pt") -> Iterator[Any]:
             yield file
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"{path} is damaged or cut short: {error}") from error
-
-
-def _renamed(name: str, renames: Mapping[str, str]) -> str:
-    return next((new + name.removeprefix(old) for old, new in renames.items() if name.startswith(old)), name)

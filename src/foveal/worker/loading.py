@@ -9,7 +9,8 @@ from foveal.config import EngineConfig
 from foveal.errors import CheckpointError, ConfigError
 from foveal.heads import HeadFunction
 from foveal.layers.shard import WHOLE, Shard
-from foveal.layers.weights import Sites, Weights
+from foveal.layers.sites import Sites
+from foveal.layers.weights import Weights
 from foveal.models.family import Family, Model
 from foveal.notices import notice_once
 from foveal.ops.backend import Backend

@@ -1,0 +1,72 @@
+"""Where adapters attach: a checkpoint's linear layers, as the model fuses them and ranks cut them."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from foveal.ops.backend import LowRank
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a checkpoint's linear layer lies in the model's, which may be several of them fused."""
+
+    index: int
+    first: int  # of the fused layer's outputs
+    outputs: int
+    fused_outputs: int
+    inputs: int
+
+
+class Cut(NamedTuple):
+    """What a rank holds of a layer."""
+
+    outputs: Sequence[slice]  # one for each of the layers that are fused
+    inputs: slice = slice(None)
+
+
+@dataclass
+class Sites:
+    """The layers that adapters can update."""
+
+    renames: Mapping[str, str]
+    by_name: dict[str, Site] = field(default_factory=dict)
+    of_decoder: set[int] = field(default_factory=set)
+    cuts: dict[int, Cut | None] = field(default_factory=dict)  # None where this rank holds nothing
+
+    def add(self, outputs: Mapping[str, int], inputs: int) -> int:
+        """Registers the named layers, which are one in the model, and gives its index."""
+        index, first = len(self.by_name), 0
+        for name, size in outputs.items():
+            self.by_name[name] = Site(index, first, size, sum(outputs.values()), inputs)
+            first += size
+        return index
+
+    def find(self, module: str) -> Site | None:
+        # An adapter that was trained beneath the language head lacks the prefix.
+        names = (self.canonical(f"{prefix}{module}.")[:-1] for prefix in ("", "model."))
+        return next((self.by_name[name] for name in names if name in self.by_name), None)
+
+    def canonical(self, name: str) -> str:
+        """With the prefix that the model asks for."""
+        found = (new + name.removeprefix(old) for old, new in self.renames.items() if name.startswith(old))
+        return next(found, name)
+
+    def share_of(self, updates: Mapping[int, LowRank]) -> dict[int, LowRank]:
+        """Cuts an adapter's updates as this rank's layers were cut."""
+        sizes = defaultdict(list)
+        for site in self.by_name.values():
+            sizes[site.index].append(site.outputs)
+        share = {}
+        for index, (shrink, expand) in updates.items():
+            if index not in self.cuts:
+                share[index] = LowRank(shrink, expand)
+            elif cut := self.cuts[index]:
+                blocks = zip(torch.split(expand, sizes[index]), cut.outputs, strict=True)
+                share[index] = LowRank(
+                    shrink[:, cut.inputs].contiguous(), torch.cat([block[rows] for block, rows in blocks])
+                )
+        return share
