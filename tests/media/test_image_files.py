@@ -160,6 +160,17 @@ def test_truncated_files_are_refused(format, host_tolerates_truncation, monkeypa
         read(data[:-128])
 
 
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+@pytest.mark.parametrize("options", [{}, {"optimize": True}, {"restart_marker_rows": 1}], ids=str)
+def test_a_jpeg_that_ends_early_is_told_from_one_that_is_grey(mode, options):
+    pixels = noise(64, 64)
+    pixels[48:] = 128
+    data = image_bytes(PIL.Image.fromarray(pixels).convert(mode), "JPEG", **options)
+    assert abs(int(read(data)[-1, -1, 0]) - 128) <= 1
+    with pytest.raises(MediaError, match="truncated"):
+        read(data[: len(data) // 2] + b"\xff\xd9")
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [

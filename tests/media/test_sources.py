@@ -1,13 +1,18 @@
 import base64
+import hashlib
 import os
+from unittest import mock
 from urllib.parse import quote_from_bytes
 
 import pytest
 
 from foveal.errors import ConfigError, MediaError
+from foveal.media import blobs
+from foveal.media.formats import sniff_modality
 from foveal.media.image import open_image
 from foveal.media.limits import MediaLimits
-from foveal.media.sources import MediaAccess, open_blob, sniff_modality
+from foveal.media.scope import Scope
+from foveal.media.sources import MediaAccess, open_blob
 from tests.support.media_fixtures import card, counter_clip, image_bytes, noise
 
 JPEG = image_bytes(noise(16, 16), "JPEG")
@@ -106,6 +111,29 @@ def test_a_file_that_changes_after_opening_is_refused(root, change):
     change(root / "a cat.jpg")
     with pytest.raises(MediaError, match="changed or vanished"):
         image.decode()
+
+
+def test_hashing_stops_when_its_request_is_cancelled(root):
+    blob, scope = open_blob(root / "a cat.jpg", MediaAccess(local_root=root), "video"), Scope()
+    scope.cancel()
+    with pytest.raises(MediaError, match="cancelled"):
+        scope.run(lambda: blob.sha256)
+
+
+@pytest.mark.parametrize(("settled_seconds", "hashings"), [(-1, 1), (3600, 2)])
+def test_a_settled_file_is_hashed_once_until_it_changes(root, monkeypatch, settled_seconds, hashings):
+    def digest():
+        return open_blob(path, MediaAccess(local_root=root), "video").sha256
+
+    path, expected = root / "a cat.jpg", hashlib.sha256(JPEG).digest()
+    monkeypatch.setattr(blobs, "_SETTLED_SECONDS", settled_seconds)
+    with mock.patch.object(blobs, "hashlib", wraps=hashlib) as spy:
+        assert (digest(), digest(), spy.sha256.call_count) == (expected, expected, hashings)
+    before = path.stat()
+    while path.stat().st_ctime_ns == before.st_ctime_ns:  # only ctime gives this change away
+        path.write_bytes(JPEG[::-1])
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert digest() == hashlib.sha256(JPEG[::-1]).digest()
 
 
 def test_a_streamed_video_may_exceed_what_is_held_in_memory(root):

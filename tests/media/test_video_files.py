@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 from foveal.errors import MediaError
 from foveal.media import limits, video_file, video_walk
+from foveal.media.ffmpeg import open_container
 from foveal.media.limits import MediaLimits
 from foveal.media.sources import MediaAccess
 from foveal.media.video import FramesLost, open_video
@@ -29,6 +30,7 @@ from tests.support.media_fixtures import (
     image_bytes,
     noise,
     read_counter,
+    with_frames_overwritten,
 )
 from tests.support.shared import shared_file
 
@@ -69,15 +71,6 @@ def remuxed(data, path, *, shift=0, skip=0, **muxer_options):
             packet.pts, packet.dts, packet.stream = packet.pts + ticks, packet.dts + ticks, stream
             output.mux(packet)
     return path.read_bytes()
-
-
-def with_frames_overwritten(data, frames):
-    damaged = bytearray(data)
-    with av.open(io.BytesIO(data)) as container:
-        packets = sorted((p.pts, p.pos, p.size) for p in container.demux() if p.size)
-    for _, start, size in (packets[frame] for frame in frames):
-        damaged[start : start + size] = b"\xff" * size
-    return bytes(damaged)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -335,3 +328,22 @@ def test_sample_videos_equal_plain_decoding(name):
     video = open_video(path, ACCESS)
     assert video.times[indices] == pytest.approx([time - expected[0][0] for time, _ in expected])
     assert np.array_equal(list(video.decode(indices)), [pixels for _, pixels in expected])
+
+
+@pytest.mark.parametrize(
+    ("demuxer", "text"),
+    [
+        ("concat", "ffconcat version 1.0\nfile other.ts\n"),
+        ("hls", "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nother.ts\n#EXT-X-ENDLIST\n"),
+    ],
+    ids=["concat", "hls"],
+)
+def test_ffmpeg_opens_no_file_that_its_input_names(tmp_path, monkeypatch, demuxer, text):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other.ts").write_bytes(counter_clip(3, container="mpegts"))
+    (tmp_path / "list").write_text(text)
+    with (tmp_path / "list").open("rb") as file:
+        with av.open(file, format=demuxer) as unguarded:
+            assert len(list(unguarded.decode(video=0))) == 3
+        with pytest.raises((MediaError, av.FFmpegError)):
+            open_container(file, demuxer, ("h264",), MediaLimits())

@@ -66,12 +66,19 @@ def test_metadata_places_frames_in_their_source(wrap):
         ({"fps": 2, "duration": 2.2}, [0, 0.5, 1, 1.5], 2.2, None),
         ({"fps": 1, "total_num_frames": 10}, [0, 3, 6, 9], 10, "evenly spread"),
         ({"fps": 1, "speed": 2}, [0, 1, 2, 3], 4, "no effect: speed"),
+        ({"fps": 10, "frames_indices": [600, 610, 620, 630]}, [60, 61, 62, 63], 64, None),
     ],
 )
 def test_partial_metadata_is_completed(metadata, times, duration, note):
     video = open_video((FRAMES, metadata), ACCESS)
     assert (video.times.tolist(), video.duration) == (times, duration)
     assert note in video.notes[0] if note else video.notes == ()
+
+
+def test_indices_without_a_rate_are_noted():
+    video = open_video((FRAMES, {"frames_indices": [0, 30, 60, 900]}), ACCESS)
+    assert video.times is None
+    assert "frames_indices has no effect" in video.notes[0]
 
 
 def test_a_nearly_black_frame_is_not_mistaken_for_the_unit_range():

@@ -104,3 +104,13 @@ def test_tiles_equal_the_reference_around_every_rounding_edge(tiny_smolvlm, edge
         ][0]
         assert len(plan.slots) == len(expected), size
         assert np.array_equal(np.concatenate(list(plan.cut())), expected.permute(0, 2, 3, 1)), size
+
+
+def test_only_a_great_change_of_shape_is_noted(tiny_smolvlm):
+    def notes(*size, **options):
+        return processor.plan_image(open_image(noise(*size), MediaAccess()), options, 0).notes
+
+    processor = Idefics3Processor(Checkpoint(str(tiny_smolvlm)))
+    assert "4096x18 is stretched to 96x32" in notes(4096, 18)[0]
+    assert "18x4096 is stretched to 32x96" in notes(18, 4096)[0]
+    assert notes(257, 27) == notes(210, 90, do_image_splitting=False) == ()

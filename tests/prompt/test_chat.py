@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from foveal import LLM, RequestError
+from foveal.notices import notice_once
 from foveal.prompt import sandbox
 from tests.support.engines import bits, greedy, noise, user
 
@@ -115,6 +116,16 @@ def test_ids_equal_transformers(text_llm, tiny_llama, options):
     assert ids_of(text_llm, messages, **options) == expected["input_ids"]
 
 
+def test_a_role_that_the_template_skips_is_noticed(text_llm, caplog):
+    notice_once.cache_clear()
+    messages = [{"role": role, "content": "Hi"} for role in ("system", "user", "assistant", "tool")]
+    ids_of(text_llm, messages)
+    assert "does not show" not in caplog.text
+    template = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+    ids_of(text_llm, messages, chat_template=template)
+    assert caplog.messages == ["The chat template does not show the text of system messages."]
+
+
 def test_a_part_may_carry_its_own_options(llm):
     split = {"image_pil": noise(), "do_image_splitting": True}
     assert [len(item.spans) for item in llm.chat(user(split, noise()), greedy(1))[0].media] == [7, 1]
@@ -154,6 +165,13 @@ def test_bad_messages_are_refused_by_name(llm, messages, options, message):
         ("{{ items.append(1) }}", "may not use the attribute 'append'"),
         ("{% for _ in range(99) %}0123456789{% endfor %}", "exceeds 500 characters"),
         ("{% set x = 'a' * 501 %}", "too large"),
+        ("{% set x = 'a'.ljust(10**15) %}", "ljust is too large"),
+        ("{% set x = 'a' | center(width=10**15) %}", "center is too large"),
+        ("{% set x = 'a' * 300 %}{{ (x ~ x) | length }}", "too large"),
+        ("{% set x = 'a' * 300 %}{{ (x + x) | length }}", "too large"),
+        ("{% set x = 'a' * 300 %}{% set y %}{{ x }}{{ x }}{% endset %}", "too large"),
+        ("{% set x = 'a' * 30 %}{{ x.replace('a', x) | length }}", "replace is too large"),
+        ("{% set x = 'a' * 300 %}{{ [x, x] | join | length }}", "join is too large"),
         ("{% for _ in range(9999) %}{% for _ in range(999) %}{% endfor %}{% endfor %}", "ran for more than"),
     ],
 )

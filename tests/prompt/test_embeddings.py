@@ -53,6 +53,15 @@ def test_rows_alone_are_one_unit(llm):
     assert len({repr(bits(output)) for output in llm.generate(raw, greedy(), **options)}) == 1
 
 
+def test_markers_tell_three_stacked_images_from_a_picture(llm):
+    tensor = torch.full((3, 16, 48), 100.0)
+    for count, size in ((3, (448, 448)), (1, (48, 16))):
+        [output] = llm.generate(
+            {"prompt": "<image>" * count, "multi_modal_data": {"image": tensor}}, greedy(1)
+        )
+        assert [report.source_size for report in output.media] == [size] * count
+
+
 def test_vllms_form_for_qwen_holds_several_images(tmp_path):
     llm, images = LLM(save_qwen_vl(tmp_path, "2.5")), [noise(84, 56), noise(56, 112)]
     rows = torch.cat([llm.image_embeds(image)["image_embeds"] for image in images])

@@ -1,18 +1,17 @@
 """Which frames reach the model. SmolVLM2 takes them singly, and Qwen2.5-VL in pairs."""
 
-import io
+from fractions import Fraction
 from functools import cache
 from unittest import mock
 
-import av
 import numpy as np
 import pytest
 
 from foveal import LLM
 from foveal.errors import MediaError, PromptTooLongError, RequestError
-from tests.support.engines import greedy, user
-from tests.support.media_fixtures import counter_clip, counter_frame, read_counter
-from tests.support.qwen import save_qwen_vl
+from tests.support.engines import greedy, noise, user
+from tests.support.media_fixtures import counter_clip, counter_frame, read_counter, with_frames_overwritten
+from tests.support.qwen import IMAGE, save_qwen_vl
 
 clip_of = cache(counter_clip)  # ten frames a second
 UNEVEN_TIMES = (*(index / 30 for index in range(30)), *range(1, 10))
@@ -60,7 +59,7 @@ def watch(llm, video, text="", **options):
         ({"start": 3, "end": 99, "fps": 2}, [30, 35]),
         ({"start": 0.3, "end": 0.7, "fps": 10}, [3, 4, 5, 6]),
         ({"start": 1, "end": 1.3, "fps": 100}, [10, 11, 12]),
-        ({"start": 1.25, "end": 1.75}, [12]),
+        ({"start": 1.25, "end": 1.75}, [13]),
         ({"start": 1, "end": 3, "num_frames": 4}, [10, 15, 20, 25]),
         ({"end": 4, "fps": 4, "num_frames": 5}, [0, 10, 20, 30]),
     ],
@@ -110,6 +109,49 @@ def test_a_frame_that_is_long_on_show_is_repeated_only_in_pairs(singly, in_pairs
     assert len(set(alone)) == len(alone) < 18 <= len(paired)
 
 
+@pytest.mark.parametrize(
+    ("options", "alone", "paired"),
+    [
+        ({"end": 1, "fps": 10}, range(0, 30, 3), range(0, 30, 3)),
+        ({"end": 1, "num_frames": 10}, range(0, 30, 3), range(0, 30, 3)),
+        ({"start": 2, "end": 4, "fps": 3}, [31, 32], [31, 31, 31, 32, 32, 32]),
+        ({"start": 2.4, "end": 4, "fps": 2}, [32], [32, 32]),
+    ],
+    ids=str,
+)
+def test_a_window_of_a_variable_rate_takes_its_own_frames(singly, in_pairs, options, alone, paired):
+    clip = clip_of(39, times=UNEVEN_TIMES)
+    assert [watch(llm, clip, **options)[0] for llm in (singly, in_pairs)] == [list(alone), list(paired)]
+
+
+def test_a_window_in_which_no_frame_appears_says_so(singly):
+    numbers, report = watch(singly, clip_of(39, times=UNEVEN_TIMES), start=2.2, end=2.8)
+    assert (numbers, "no frame appears between 2.2 and 2.8 s" in report.notes[0]) == ([31], True)
+
+
+def test_a_slid_window_shares_frames_that_lie_between_ticks(singly):
+    clip = clip_of(130, fps=Fraction(30000, 1001))
+    assert watch(singly, clip, start=1, end=3)[0] == [30, 60]
+    assert watch(singly, clip, start=2, end=4)[0] == [60, 90]
+
+
+def test_frames_from_late_in_a_clip_keep_their_rate(singly, in_pairs):
+    video = [counter_frame(n) for n in range(8)], {"fps": 10, "frames_indices": range(600, 680, 10)}
+    for llm in (singly, in_pairs):
+        assert watch(llm, video, fps=1, do_sample_frames=False)[1].notes == ()
+        assert watch(llm, video, fps=1)[0] == watch(llm, video, start=0, fps=1)[0] == list(range(8))
+        assert watch(llm, video, start=62, end=66, fps=1)[0] == [2, 3, 4, 5]
+        with pytest.raises(RequestError, match="between 0 and 30 s; they lie from 60 to 67 s"):
+            watch(llm, video, end=30)
+
+
+def test_uneven_frames_that_are_handed_over_are_sampled_by_time(singly, in_pairs):
+    metadata = {"fps": 30, "frames_indices": [round(time * 30) for time in UNEVEN_TIMES]}
+    video = [counter_frame(number) for number in range(39)], metadata
+    assert watch(singly, video, num_frames=4)[1].frame_times == (0, 3, 6, 9)
+    assert watch(in_pairs, video, num_frames=39)[0] == [*range(39), 38]
+
+
 def test_frames_that_are_handed_over_are_all_taken_unless_an_option_chooses(singly):
     frames = [counter_frame(number) for number in range(8)]
     numbers, report = watch(singly, frames, fps=4)
@@ -156,6 +198,19 @@ def test_a_short_video_stays_whole_beside_a_long_one(qwen):
     assert 8 < len(long.frame_times) < 100
 
 
+def test_a_video_takes_the_room_of_what_is_dropped_and_nothing_of_that_stays(qwen):
+    llm, video = LLM(qwen, max_model_len=100), {"video": clip_of(100, fps=2), **FOUR_TOKENS_A_PAIR}
+    [alone] = llm.chat(user(video), greedy(1))
+    [output] = llm.chat(user(noise(280, 280), video), greedy(1), drop_oldest_media=True)
+    assert [report.dropped for report in output.media] == [True, False]
+    assert output.prompt_token_ids == alone.prompt_token_ids
+
+    data = {"image": [noise(280, 280), noise(56, 56)]}
+    prompt = {"prompt_token_ids": llm.get_tokenizer().encode(IMAGE * 2), "multi_modal_data": data}
+    [output] = llm.generate(prompt, greedy(1), drop_oldest_media=True)
+    assert len(output.prompt_token_ids) == 1 + 4 + 1
+
+
 def test_a_thinned_window_stays_on_the_clock(qwen):
     llm = LLM(qwen, max_model_len=100, mm_processor_kwargs=FOUR_TOKENS_A_PAIR)
     numbers, report = watch(llm, clip_of(100, fps=2), start=8)
@@ -177,24 +232,14 @@ def test_frames_that_were_asked_for_are_refused_rather_than_thinned(qwen, option
         watch(llm, clip_of(100, fps=2), **options)
 
 
-def damaged(numbers):
-    """A clip of 40 keyframes, in which these cannot be decoded."""
-    data = bytearray(clip_of(40, keyframe_interval=1))
-    with av.open(io.BytesIO(bytes(data))) as container:
-        for number, packet in enumerate(container.demux()):
-            if number in numbers:
-                data[packet.pos : packet.pos + packet.size] = b"\xff" * packet.size
-    return bytes(data)
-
-
 def test_a_lost_frame_gives_way_to_its_neighbour_with_its_true_time(singly):
-    numbers, report = watch(singly, damaged([20]), start=0)
-    assert (numbers, report.frame_times) == ([0, 10, 19, 30], (0, 1, 1.9, 3))
+    numbers, report = watch(singly, with_frames_overwritten(clip_of(40, keyframe_interval=1), [20]), start=0)
+    assert (numbers, report.frame_times) == ([0, 10, 21, 30], (0, 1, 2.1, 3))
     assert "1 of 40 frames are damaged" in report.notes[0]
 
 
 def test_lost_frames_do_not_put_the_end_out_of_reach(singly):
-    numbers, report = watch(singly, damaged(range(11, 17)))
+    numbers, report = watch(singly, with_frames_overwritten(clip_of(40, keyframe_interval=1), range(11, 17)))
     assert (numbers, report.frame_times) == ([0, 10, 26, 39], (0, 1, 2.6, 3.9))
 
 

@@ -5,6 +5,9 @@ import pytest
 import torch
 
 from foveal import LLM, RequestError
+from foveal.prompt.items import MediaOptions
+from foveal.prompt.layout import Room
+from foveal.server.ceilings import check_ceilings
 from tests.support.engines import greedy, noise, user
 from tests.support.media_fixtures import counter_clip
 from tests.support.qwen import frames, save_qwen_vl, timed
@@ -29,6 +32,24 @@ def test_resolution(qwen, engines, own):
     assert output.media[0].size == (112, 112)
 
 
+@pytest.mark.parametrize(
+    ("engines", "side"),
+    [
+        ({}, 448),
+        ({"min_pixels": 560**2}, 448),
+        ({"max_pixels": 112**2}, 112),
+        ({"size": {"longest_edge": 112**2}}, 112),
+    ],
+    ids=str,
+)
+def test_low_detail_only_lowers(qwen, engines, side):
+    planner = LLM(qwen, mm_processor_kwargs=engines, max_model_len=1024)._engine.planner
+    parts = [{"image": noise(896, 896), "detail": "low"}, {"video": frames(2, 896, 896), "detail": "low"}]
+    planned = planner.plan_parts(parts, MediaOptions(), Room())
+    assert [entry.plan.size for entry in planned.layout.items] == [(side, side)] * 2
+    check_ceilings(planned, planner.settings.media_options, planner.processor)
+
+
 def test_frames(tiny_smolvlm):
     def count(engines, video, **own):
         prompt = {"prompt": "<video>", "multi_modal_data": {"video": video}, "mm_processor_kwargs": own}
@@ -39,6 +60,17 @@ def test_frames(tiny_smolvlm):
     assert count({"fps": 1}, counter_clip(40), num_frames=12) == 12
     assert count({"num_frames": 4}, (pixels, metadata), do_sample_frames=False) == 8
     assert count({"fps": 1}, (pixels, {**metadata, "do_sample_frames": False})) == 8
+    assert count({"fps": 0.5}, counter_clip(40), num_frames=-1) == 2
+    assert count({"do_sample_frames": False}, counter_clip(40), fps=1) == 4
+    assert count({"do_sample_frames": False}, counter_clip(40), start=1) == 3
+
+
+def test_options_that_do_nothing_for_a_video_are_neither_taken_nor_advised(tiny_smolvlm):
+    llm, part = LLM(tiny_smolvlm, max_model_len=200), {"video": counter_clip(40), "fps": 10}
+    with pytest.raises(RequestError, match="'do_image_splitting' is not supported"):
+        llm.chat(user({**part, "do_image_splitting": False}))
+    with pytest.raises(RequestError, match=r"lower num_frames or fps\.$"):
+        llm.chat(user(part))
 
 
 def test_a_familys_own_maximum_is_noted(tiny_smolvlm):

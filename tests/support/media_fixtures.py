@@ -135,6 +135,16 @@ def clip_bytes(
     return file.getvalue()
 
 
+def with_frames_overwritten(data: bytes, frames: Iterable[int]) -> bytes:
+    """The clip with these frames' packets made undecodable."""
+    damaged = bytearray(data)
+    with av.open(io.BytesIO(data)) as container:
+        packets = sorted((p.pts, p.pos, p.size) for p in container.demux() if p.size)
+    for _, start, size in (packets[frame] for frame in frames):
+        damaged[start : start + size] = b"\xff" * size
+    return bytes(damaged)
+
+
 def pdf_bytes(pictures: list[PIL.Image.Image], dpi: float = 200) -> bytes:
     """A page for each picture."""
     return image_bytes(pictures[0], "PDF", save_all=True, append_images=pictures[1:], resolution=dpi)

@@ -4,14 +4,19 @@ import hashlib
 import io
 import os
 import stat
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
 from foveal.errors import MediaError
 from foveal.media.messages import excerpt
+from foveal.media.scope import current_scope
+
+_SETTLED_SECONDS = 3.0  # more than the coarsest file system's tick
 
 
 class Blob(ABC):
@@ -29,12 +34,16 @@ class Blob(ABC):
     @property
     def sha256(self) -> bytes:
         if self._sha256 is None:  # On Python 3.11, `cached_property` would make all blobs share a lock.
-            sha = hashlib.sha256()
-            with self.open() as file:
-                while block := file.read(2**20):
-                    sha.update(block)
-            self._sha256 = sha.digest()
+            self._sha256 = self._hash()
         return self._sha256
+
+    def _hash(self) -> bytes:
+        sha, scope = hashlib.sha256(), current_scope()
+        with self.open() as file:
+            while block := file.read(2**20):
+                scope.check()
+                sha.update(block)
+        return sha.digest()
 
 
 class MemoryBlob(Blob):
@@ -71,12 +80,29 @@ class FileBlob(Blob):
             if _identity(file) != self._identity:
                 raise self._changed()
 
+    def _hash(self) -> bytes:
+        """Once for an unchanged file. Unlike the time of modification, ctime cannot be set back."""
+        with self.open() as file:
+            changed = os.fstat(file.fileno()).st_ctime_ns
+        if time.time() - changed / 1e9 < _SETTLED_SECONDS:  # a write in the same tick would go unseen
+            return super()._hash()
+        known = _known_hash(self._path, self._identity, changed)
+        if not known:
+            known.append(super()._hash())
+        return known[0]
+
     def _open_file(self) -> BinaryIO:
         # A link or a pipe put in the file's place must neither be followed nor block.
         return os.fdopen(os.open(self._path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")
 
     def _changed(self) -> MediaError:
         return MediaError(f"the file {excerpt(self._path.name)} changed or vanished after it was opened")
+
+
+@lru_cache(maxsize=1024)
+def _known_hash(*version: object) -> list[bytes]:
+    """Empty until this version of a file has been hashed."""
+    return []
 
 
 def _identity(file: BinaryIO) -> tuple[int, ...]:

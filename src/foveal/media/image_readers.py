@@ -33,6 +33,7 @@ _PLUGINS: dict[str, Callable[[BinaryIO], ImageFile.ImageFile]] = {
     "BMP": BmpImagePlugin.BmpImageFile,
     "AVIF": AvifImagePlugin.AvifImageFile,
 }
+_JPEG_END = b"\xff\xd9"
 _PNG_METADATA_CHUNKS = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
 
 
@@ -96,6 +97,10 @@ class _PillowReader(ImageReader):
         if isinstance(self._file, _StrictFile):
             self._file.is_decoding = True
         self._picture.load()
+        if isinstance(self._picture, JpegImagePlugin.JpegImageFile) and _ends_early(
+            self._picture, self._file
+        ):
+            raise MediaError("the image file is truncated")
         return turn_upright(to_eight_bits(self._picture), self._orientation)
 
 
@@ -109,6 +114,21 @@ class _StrictFile(io.BytesIO):
         if self.is_decoding and size and not data:
             raise MediaError("the image file is truncated")
         return data
+
+
+def _ends_early(picture: PIL.Image.Image, file: BinaryIO) -> bool:
+    """If a JPEG's end marker comes too soon, libjpeg fills the rest with grey and Pillow says nothing.
+
+    Bytes put before that marker tell such grey from the picture's own: a whole picture ignores them.
+    """
+    corner = picture.crop((picture.width - 1, picture.height - 1, *picture.size))
+    if not set(corner.tobytes()) <= {127, 128}:
+        return False
+    file.seek(0)
+    if not (data := file.read()).endswith(_JPEG_END):
+        return False
+    padded = JpegImagePlugin.JpegImageFile(io.BytesIO(data[:-2] + bytes(4096) + _JPEG_END))
+    return padded.tobytes() != picture.tobytes()
 
 
 def _read_trailing_png_metadata(picture: ImageFile.ImageFile, file: BinaryIO) -> None:

@@ -3,13 +3,23 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from foveal.errors import FovealError, MediaError
+from foveal.errors import FovealError, MediaError, RequestError
 
 
 def excerpt(text: object, length: int = 120) -> str:
     whole = str(text)
     shown = "".join(c if c.isprintable() else " " for c in whole[:length]).strip()
     return shown + "..." if len(whole) > length else shown
+
+
+@contextmanager
+def naming(item: str) -> Iterator[None]:
+    """Says which frame, item or prompt an error is about."""
+    try:
+        yield
+    except RequestError as error:
+        error.args = (f"{item}: {error}",)
+        raise
 
 
 @contextmanager

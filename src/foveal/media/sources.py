@@ -10,13 +10,10 @@ from urllib.parse import unquote
 from foveal.errors import MediaError
 from foveal.media.blobs import Blob, FileBlob, MemoryBlob
 from foveal.media.fetch import fetch
-from foveal.media.formats import sniff_modality
 from foveal.media.inline import decode_base64, decode_data_url, is_base64_media
 from foveal.media.limits import ByteLimit, MediaLimits
 from foveal.media.messages import excerpt
 from foveal.media.scope import current_scope
-
-__all__ = ["EncodedSource", "MediaAccess", "is_encoded_source", "open_blob", "sniff_modality"]
 
 EncodedSource = bytes | bytearray | memoryview | str | os.PathLike[str]
 

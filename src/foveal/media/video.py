@@ -9,7 +9,7 @@ from foveal.media.limits import MediaLimits
 from foveal.media.pixels import WHITE, Colour, checked_colour
 from foveal.media.sources import MediaAccess, is_encoded_source, open_blob
 from foveal.media.video_base import FramesLost, Video
-from foveal.media.video_frames import FrameList, is_metadata
+from foveal.media.video_frames import FrameList, has_metadata
 
 __all__ = ["FramesLost", "Video", "open_video"]
 
@@ -26,7 +26,7 @@ def open_video(source: object, access: MediaAccess, *, background: Colour = WHIT
 
         return VideoFile(open_blob(source, access, "video"), access.limits, background)
     frames, metadata = source, None
-    if isinstance(source, Sequence) and len(source) == 2 and is_metadata(source[1]):
+    if isinstance(source, Sequence) and has_metadata(source):
         frames, metadata = source
     if is_encoded_source(frames):
         raise MediaError("metadata goes with decoded frames only; a video file has its own")

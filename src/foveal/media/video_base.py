@@ -29,6 +29,16 @@ class Video(ABC):
     """What the user should be told about how the video was read."""
     limits: MediaLimits
 
+    @property
+    def own_fps(self) -> float | None:
+        """The average rate of these frames, by their times."""
+        return self.fps
+
+    @property
+    def sampled_fps(self) -> float | None:
+        """The rate that a model is told when it gets all of these frames."""
+        return self.fps
+
     @abstractmethod
     def digest(self) -> bytes:
         """SHA-256 over everything that shapes the frames and their times."""

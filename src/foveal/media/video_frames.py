@@ -1,8 +1,7 @@
 """A video handed over as frames, with or without metadata about the clip they came from."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from foveal.media.arrays import channels_last, check_levels, is_array
 from foveal.media.digests import digest_of
 from foveal.media.image import ArrayImage, Image, open_image
 from foveal.media.limits import DecodeClock
-from foveal.media.messages import blaming_input, excerpt
+from foveal.media.messages import blaming_input, excerpt, naming
 from foveal.media.pixels import Colour, Pixels
 from foveal.media.sources import MediaAccess
 from foveal.media.video_base import Video
@@ -22,8 +21,12 @@ _TIMING_KEYS = ("fps", "duration", "total_num_frames", "frames_indices")
 _DESCRIPTIVE_KEYS = ("width", "height", "video_backend")
 
 
-def is_metadata(value: object) -> bool:
-    return value is None or isinstance(value, Mapping) or any(hasattr(value, key) for key in _TIMING_KEYS)
+def has_metadata(source: Sequence[object]) -> bool:
+    """Whether this is (frames, metadata), and not two frames or two videos."""
+    if len(source) != 2:
+        return False
+    last = source[1]
+    return last is None or isinstance(last, Mapping) or any(hasattr(last, key) for key in _TIMING_KEYS)
 
 
 class FrameList(Video):
@@ -46,27 +49,44 @@ class FrameList(Video):
             self.notes += (f"this metadata has no effect: {excerpt(', '.join(unused))}",)
 
         fps, duration, total = (_positive(given, key) for key in ("fps", "duration", "total_num_frames"))
-        if given.get("frames_indices") is not None:
+        self._states_total = total is not None
+        if has_indices := given.get("frames_indices") is not None:
             indices = _frame_indices(given["frames_indices"], self.frame_count)
-            total = total or (fps * duration if fps and duration else indices[-1] + 1)
         elif total is not None and round(total) > self.frame_count:
             indices = np.linspace(0, round(total) - 1, self.frame_count).round()
             self.notes += ("the metadata has no frames_indices, so the frames are taken to be evenly spread",)
         else:
             indices = np.arange(self.frame_count, dtype=np.float64)
 
+        self._stride = float(indices[-1] - indices[0]) / max(1, self.frame_count - 1) or 1.0
+        if has_indices and total is None:
+            # With a rate, the last frame lasts as long as the others. Without one, it ends the duration.
+            total = fps * duration if fps and duration else float(indices[-1]) + (self._stride if fps else 1)
         total = total or self.frame_count
         self.source_frame_count = max(1, round(total))
         self.fps = fps or (total / duration if duration else None)
         self.duration = duration or (total / fps if fps else None)
         self.times = indices / self.fps if self.fps else None
+        if has_indices and not self.fps:
+            self.notes += ("the metadata's frames_indices has no effect without its fps or duration",)
+
+    @property
+    def own_fps(self) -> float | None:
+        return self.fps and self.fps / self._stride
+
+    @property
+    def sampled_fps(self) -> float | None:
+        """transformers' reckoning, where the metadata allows it."""
+        if self.fps and self._states_total:
+            return self.frame_count / self.source_frame_count * self.fps
+        return self.own_fps
 
     def digest(self) -> bytes:
         timing = self.fps, self.duration, self.source_frame_count
         times = None if self.times is None else self.times.data
         digests = []
         for index, frame in enumerate(self._frames):
-            with _naming_frame(index):
+            with naming(f"frame {index + 1}"):
                 digests.append(frame.digest())
         return digest_of("frames", timing, times, *digests)
 
@@ -74,7 +94,7 @@ class FrameList(Video):
         clock = DecodeClock(self.limits)
         for index in indices:
             clock.check()
-            with _naming_frame(index):
+            with naming(f"frame {index + 1}"):
                 pixels = self._frames[index].decode()
             clock.pause()
             yield pixels
@@ -93,7 +113,7 @@ def _open_frames(frames: Any, access: MediaAccess, background: Colour) -> list[I
     arrays = []
     for index, frame in enumerate(frames):
         clock.check()
-        with _naming_frame(index):
+        with naming(f"frame {index + 1}"):
             if is_array(frame):
                 arrays.append(frame if is_stacked else channels_last(frame))
                 images.append(ArrayImage(arrays[-1], limits, background))
@@ -104,14 +124,6 @@ def _open_frames(frames: Any, access: MediaAccess, background: Colour) -> list[I
                 raise MediaError(f"it is {this}, but the first is {first}; all frames must have one size")
     check_levels(arrays)
     return images
-
-
-@contextmanager
-def _naming_frame(index: int) -> Iterator[None]:
-    try:
-        yield
-    except MediaError as error:
-        raise MediaError(f"frame {index + 1}: {error}") from error
 
 
 def _positive(metadata: Mapping[Any, Any], key: str) -> float | None:

@@ -82,12 +82,21 @@ def precomputed_images(value: Any, row_width: int) -> Iterator[Precomputed] | No
             for i, grid in enumerate(grids)
         )
     # No picture is a float tensor whose rows are as long as the model's, unless it has a picture's channels.
-    if isinstance(value, torch.Tensor) and value.is_floating_point() and value.shape[-1:] == (row_width,):
+    if _has_rows(value, row_width):
         if value.ndim == 2:
             return iter([Precomputed(value)])
-        if value.ndim == 3 and len(value) != 3:
+        if value.ndim == 3 and not may_be_three_images(value, row_width):
             return map(Precomputed, value)
     return None
+
+
+def may_be_three_images(value: Any, row_width: int) -> bool:
+    """A picture's three channels look like three images' rows, if it is as wide as they are."""
+    return _has_rows(value, row_width) and value.ndim == 3 and len(value) == 3
+
+
+def _has_rows(value: object, width: int) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.shape[-1:] == (width,)
 
 
 def _from_file(data: str | bytes, limits: MediaLimits) -> object:

@@ -1,16 +1,17 @@
 """The media items of a request, and the options that apply to each."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from foveal import checks
 from foveal.errors import RequestError
 from foveal.media.image import Image
+from foveal.media.messages import naming as naming
 from foveal.media.video import Video
-from foveal.prompt.embeddings import precomputed_images
-from foveal.prompt.frames import FRAME_OPTIONS
+from foveal.media.video_frames import has_metadata
+from foveal.prompt.embeddings import Precomputed, may_be_three_images, precomputed_images
+from foveal.prompt.frames import FRAME_OPTIONS, is_set
 from foveal.prompt.processor import Options, Processor
 from foveal.units import Modality
 
@@ -25,6 +26,7 @@ class Attachment:
     modality: Modality
     source: object
     options: Options = field(default_factory=dict)  # those of its own content part
+    low_detail: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Item:
     ordinal: int  # among the request's items of its modality
     media: Image | Video
     options: Options
+    low_options: Options | None = None  # replace `options` if they make it cheaper
 
     @property
     def name(self) -> str:
@@ -80,8 +83,11 @@ def layered(*layers: Options) -> dict[str, Any]:
         are_crossed = all(isinstance(bound, int | float) for bound in bounds) and bounds[0] > bounds[1]
         if are_crossed and layer.keys() & {"min_pixels", "max_pixels"}:
             overruled |= {"min_pixels", "max_pixels"}
-        if "num_frames" in layer:
+        if is_set(layer, "num_frames"):
             overruled |= {"fps", "do_sample_frames"}
+        chooses = any(is_set(layer, name) for name in ("fps", "start", "end"))
+        if chooses and options.get("do_sample_frames") is False:
+            overruled |= {"do_sample_frames"}
         if layer.get("do_sample_frames") is False:
             overruled |= {"fps", "num_frames"}
         options = {name: value for name, value in options.items() if name not in overruled} | dict(layer)
@@ -101,22 +107,24 @@ def attachments_of(multi_modal_data: object, unit_width: int) -> list[Attachment
     return [*(Attachment("image", x) for x in images), *map(_video_attachment, videos)]
 
 
+def unstacked(attachments: list[Attachment], image_markers: int, unit_width: int) -> list[Attachment]:
+    """Takes what may be a picture or three images' rows as the latter, if the markers ask for that."""
+    split: list[Attachment] = []
+    for each in attachments:
+        source: Any = each.source
+        if each.modality == "image" and may_be_three_images(source, unit_width):
+            split += [Attachment("image", Precomputed(rows)) for rows in source]
+        else:
+            split.append(each)
+    return split if sum(each.modality == "image" for each in split) == image_markers else attachments
+
+
 def _video_attachment(source: object) -> Attachment:
     """vLLM's scripts may put `do_sample_frames` into the metadata."""
     match source:
         case [frames, {"do_sample_frames": samples, **metadata}]:
             return Attachment("video", (frames, metadata), {"do_sample_frames": samples})
     return Attachment("video", source)
-
-
-@contextmanager
-def naming(item: str) -> Iterator[None]:
-    """Says which item or prompt an error is about."""
-    try:
-        yield
-    except RequestError as error:
-        error.args = (f"{item}: {error}",)
-        raise
 
 
 def _is_list_of(value: object, dimensions: int) -> bool:
@@ -127,6 +135,6 @@ def _is_list_of_videos(value: Any) -> bool:
     """A list may hold videos, or the frames of one. Decoded pictures are frames; files are videos."""
     if not isinstance(value, Sequence) or isinstance(value, str | bytes | bytearray | memoryview):
         return _is_list_of(value, dimensions=4)
-    if len(value) == 2 and (value[1] is None or isinstance(value[1], Mapping) or hasattr(value[1], "fps")):
-        return False  # (frames, metadata)
+    if has_metadata(value):
+        return False
     return not any(hasattr(entry, "getbands") or getattr(entry, "ndim", 0) in (2, 3) for entry in value[:1])

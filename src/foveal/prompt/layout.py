@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from foveal.errors import PromptTooLongError, RequestError
+from foveal.media.messages import naming
 from foveal.media.video import Video
 from foveal.prompt.bulk import ALWAYS_COUNTED, check_characters
 from foveal.prompt.embeddings import EmbeddedImage
 from foveal.prompt.frames import FrameChoice
-from foveal.prompt.items import Item, naming
+from foveal.prompt.items import Item
 from foveal.prompt.outline import Outline, expansion
 from foveal.prompt.processor import Clip, MediaPlan, Placed, Processor
 from foveal.prompt.tokenizer import Tokenizer
@@ -57,23 +58,24 @@ class Fitter:
         check_characters(len(outline.text or ""), self.max_length)
         limit = max(self.max_length, ALWAYS_COUNTED) if room.only_counting else self.max_length
         limit += room.max_tokens == 0
-        planned = [self._plan(item) for item in items]
-        text_tokens = len(outline.fill([None] * len(items), self.tokenizer)[0]) if items else 0
+        wanted = [self._plan(item) for item in items]
         # A caller who allows a very long answer does not mean to give up the media for it.
         answer = min(
             self.max_length if room.max_tokens is None else room.max_tokens, max(1, self.max_length // 8)
         )
+        kept, text_tokens = outline, self._text_tokens(outline)
         left = self.max_length - answer - text_tokens
-        planned = self._thin_videos(planned, left)
-        if room.drop_oldest_media:
-            excess = _tokens(planned) - left
-            for index, entry in enumerate(planned[:-1]):
-                if excess > 0:
-                    planned[index], excess = replace(entry, dropped=True), excess - entry.tokens
+        planned = self._thin_videos(wanted, left)
+        if room.drop_oldest_media and (count := _oldest_to_drop(planned, left)):
+            kept = outline.without_brackets(range(count), self.processor, self.tokenizer)
+            text_tokens = self._text_tokens(kept)
+            # Videos take back the room that this frees.
+            planned = [replace(entry, dropped=True) for entry in wanted[:count]]
+            planned += self._thin_videos(wanted[count:], self.max_length - answer - text_tokens)
         # Checked before the pads are written out, too: there could be billions.
         if sum(slot.rows for entry in planned if not entry.dropped for slot in entry.plan.slots) >= limit:
             raise self._too_long(text_tokens + _tokens(planned), planned)
-        token_ids, placed = outline.fill(
+        token_ids, placed = kept.fill(
             [None if entry.dropped else entry.plan for entry in planned], self.tokenizer
         )
         if not token_ids:
@@ -82,25 +84,37 @@ class Fitter:
             raise self._too_long(len(token_ids), planned)
         return Layout(outline, room, planned, token_ids, placed)
 
+    def _text_tokens(self, outline: Outline) -> int:
+        return len(outline.fill([None] * len(outline.holes), self.tokenizer)[0]) if outline.holes else 0
+
     def _plan(self, item: Item, frame_ceiling: int | None = None) -> PlannedItem:
         choice = clip = None
         with naming(item.name):
             if isinstance(item.media, Video):
                 choice = FrameChoice(item.media, item.options, self.processor)
                 clip = choice.clip(frame_ceiling)
-                plan = self.processor.plan_video(clip, item.options)
-                plan = replace(plan, notes=(*clip.notes, *plan.notes))
-            else:
-                plan = self.processor.plan_image(item.media, item.options, item.ordinal)
+            plan = self._media_plan(item, clip)
+            if item.low_options is not None:
+                low = replace(item, options=item.low_options, low_options=None)
+                if _cost(low_plan := self._media_plan(low, clip)) < _cost(plan):
+                    item, plan = low, low_plan
             if isinstance(item.media, EmbeddedImage):
                 item.media.check_rows(sum(slot.rows for slot in plan.slots))
         tokens = len(self.tokenizer.encode(expansion(plan))) + sum(slot.rows - 1 for slot in plan.slots)
         return PlannedItem(item, plan, tokens, clip, choice)
 
+    def _media_plan(self, item: Item, clip: Clip | None) -> MediaPlan:
+        if not isinstance(item.media, Video):
+            return self.processor.plan_image(item.media, item.options, item.ordinal)
+        assert clip
+        plan = self.processor.plan_video(clip, item.options)
+        return replace(plan, notes=(*clip.notes, *plan.notes))
+
     def _thin_videos(self, planned: list[PlannedItem], left: int) -> list[PlannedItem]:
         """Videos whose frames the caller left open share what the rest leave, the shortest first."""
         if _tokens(planned) <= left:
             return planned
+        planned = list(planned)
         flexible = [index for index, entry in enumerate(planned) if entry.choice and entry.choice.is_flexible]
         left -= _tokens(planned) - sum(planned[index].tokens - _SEAM_TOKENS for index in flexible)
         for done, index in enumerate(sorted(flexible, key=lambda index: planned[index].tokens)):
@@ -129,15 +143,27 @@ class Fitter:
         shares += [f"{len(kept) - 32} more items: {_tokens(kept[32:])}"] if kept[32:] else []
         advice = "Shorten the text"
         if kept:
-            frames = "num_frames or fps, or " if any(entry.clip for entry in kept) else ""
-            advice += (
-                f", send fewer items, or in mm_processor_kwargs lower {frames}{self.processor.size_hint}"
-            )
+            remedies = ["num_frames or fps"] if any(entry.clip for entry in kept) else []
+            if self.processor.size_hint_covers_video or not all(entry.clip for entry in kept):
+                remedies.append(self.processor.size_hint)
+            advice += f", send fewer items, or in mm_processor_kwargs lower {', or '.join(remedies)}"
         return PromptTooLongError(
             f"The prompt takes {total} tokens ({', '.join(shares)}), but max_model_len is {self.max_length} "
             f"and an answer needs at least 1. {advice}.",
             "prompt",
         )
+
+
+def _oldest_to_drop(planned: Sequence[PlannedItem], left: int) -> int:
+    """How many must go for the rest to fit. The newest always stays."""
+    count, excess = 0, _tokens(planned) - left
+    while excess > 0 and count < len(planned) - 1:
+        count, excess = count + 1, excess - planned[count].tokens
+    return count
+
+
+def _cost(plan: MediaPlan) -> int:
+    return sum(slot.cost for slot in plan.slots)
 
 
 def _tokens(planned: Sequence[PlannedItem]) -> int:

@@ -7,8 +7,9 @@ from typing import Any
 
 from foveal import checks
 from foveal.errors import RequestError
+from foveal.media.messages import naming
 from foveal.prompt.embeddings import Precomputed
-from foveal.prompt.items import Attachment, naming, option_names
+from foveal.prompt.items import Attachment, option_names
 from foveal.prompt.processor import Processor
 from foveal.units import Modality
 
@@ -96,8 +97,8 @@ def read_part(given: object, processor: Processor) -> str | Attachment:
         source = checks.text(f"{kind}.url", part.pop("url", None))
     if (detail := part.pop("detail", None)) not in (None, *DETAILS):
         checks.refuse("detail", "auto, high or low", detail)
-    names = option_names(processor) if MODALITY_OF[kind] == "video" else processor.options
-    options = checks.mapping(f"the {kind} part", part, names)
-    return Attachment(
-        MODALITY_OF[kind], source, {**(processor.low_detail if detail == "low" else {}), **options}
+    modality = MODALITY_OF[kind]
+    names = (
+        option_names(processor) - processor.image_only_options if modality == "video" else processor.options
     )
+    return Attachment(modality, source, checks.mapping(f"the {kind} part", part, names), detail == "low")

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from foveal.errors import CheckpointError, RequestError
@@ -54,6 +54,19 @@ class Outline:
                     f"It needs {markers[0]} once for each, not expanded.",
                     "prompt",
                 )
+
+    def without_brackets(self, holes: Sequence[int], processor: Processor, tokenizer: Tokenizer) -> Self:
+        """For holes whose items are left out."""
+        stretches = list(self.stretches)
+        for hole in holes:
+            before, after = (
+                tokenizer.encode(text) if self.text is None else text
+                for text in processor.marker_brackets(self.holes[hole])
+            )
+            left, right = stretches[hole : hole + 2]
+            if before and left[-len(before) :] == before and right[: len(after)] == after:
+                stretches[hole : hole + 2] = left[: -len(before)], right[len(after) :]
+        return replace(self, stretches=stretches)
 
     def fill(
         self, plans: Sequence[MediaPlan | None], tokenizer: Tokenizer

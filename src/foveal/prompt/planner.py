@@ -14,6 +14,7 @@ from foveal import checks
 from foveal.errors import RequestError
 from foveal.lora import Adapter
 from foveal.media.image import Image, open_image
+from foveal.media.messages import naming
 from foveal.media.pixels import WHITE, checked_colour
 from foveal.media.scope import current_scope
 from foveal.media.sources import MediaAccess
@@ -23,7 +24,7 @@ from foveal.outputs import MediaReport
 from foveal.prompt.bulk import check_bulk, check_characters, check_values
 from foveal.prompt.embeddings import EmbeddedImage, Precomputed
 from foveal.prompt.escapes import escape_marks
-from foveal.prompt.items import BACKGROUND, Attachment, Item, MediaOptions, attachments_of, layered, naming
+from foveal.prompt.items import BACKGROUND, Attachment, Item, MediaOptions, attachments_of, layered, unstacked
 from foveal.prompt.layout import Fitter, Layout, PlannedItem, Room
 from foveal.prompt.memo import UnitMemo
 from foveal.prompt.messages import read_messages, read_part
@@ -159,6 +160,8 @@ class Planner:
             text = checks.text("prompt", alone if given is None and alone else given) or alone
             check_characters(len(text), self._settings.max_length)
             outline = Outline.of_text(escape_marks(text), self.processor, add_special_tokens=True)
+        attachments = unstacked(attachments, outline.holes.count("image"), self._settings.unit_width)
+        self._check_counts(attachments)
         outline.check_holes([attachment.modality for attachment in attachments], self.processor)
         own = MediaOptions.checked(
             self.processor, fields.get("mm_processor_kwargs"), fields.get("media_io_kwargs")
@@ -212,16 +215,18 @@ class Planner:
         ordinals = {kind: iter(range(len(of_its_kind))) for kind, of_its_kind in by_kind.items()}
         for modality in outline.holes:
             of_its_kind, ordinal = by_kind[modality], next(ordinals[modality])
-            wider = (
+            wider = [
                 layer.for_item(modality, ordinal, len(of_its_kind))
                 for layer in (self._settings.media_options, *media)
-            )
-            options = layered(*wider, of_its_kind[ordinal].options)
+            ]
+            attachment = of_its_kind[ordinal]
+            options = layered(*wider, attachment.options)
+            low = layered(*wider, {**self.processor.low_detail, **attachment.options})
             with naming(f"{modality} {ordinal + 1}"):
-                opened = self._open(of_its_kind[ordinal], options)
+                opened = self._open(attachment, options)
             if isinstance(opened, EmbeddedImage) and not opened.has_size:
                 options = layered(options, self.processor.low_detail)
-            items.append(Item(modality, ordinal, opened, options))
+            items.append(Item(modality, ordinal, opened, options, low if attachment.low_detail else None))
         layout = self._fitter.lay_out(outline, items, room)
         if max(layout.token_ids) >= self._settings.vocab_size:
             token = self.tokenizer.token_of(max(layout.token_ids))

@@ -92,10 +92,13 @@ class Processor:
     """What chat writes instead, where a marker needs tokens around it that the template would not add."""
     options: ClassVar[frozenset[str]] = frozenset()
     """The `mm_processor_kwargs` that it reads, apart from those that choose frames."""
+    image_only_options: ClassVar[frozenset[str]] = frozenset()
+    """Those of `options` that a video does not read."""
     size_hint: ClassVar[str] = ""
     """The options that make an item take fewer tokens, for errors and warnings."""
+    size_hint_covers_video: ClassVar[bool] = True
     low_detail: ClassVar[Options] = {}
-    """The options that make an item cheapest."""
+    """The options of `detail: "low"`. They apply only where they make an item cheaper."""
     control_tokens: ClassVar[Sequence[str]] = ()
     """Those of its expansions that a tokenizer may not mark as special. Users' text cannot spell them."""
     stop_tokens: ClassVar[Sequence[str]] = ()
@@ -111,6 +114,11 @@ class Processor:
 
     def chat_marker(self, modality: Modality) -> str:
         return self.chat_markers.get(modality) or self.markers[modality][0]
+
+    def marker_brackets(self, modality: Modality) -> tuple[str, str]:
+        """The tokens that stand before and after a marker, and have no meaning without it."""
+        before, _, after = self.chat_marker(modality).partition(self.markers[modality][-1])
+        return before, after
 
     def plan_image(self, image: Image, options: Options, ordinal: int) -> MediaPlan:
         """`ordinal` counts the prompt's images from 0."""

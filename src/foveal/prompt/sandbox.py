@@ -1,15 +1,22 @@
-"""Runs chat templates, which come with checkpoints and so are not trusted, within bounds."""
+"""Runs chat templates, which come with checkpoints and so are not trusted.
+
+Time and output are bounded, and so is the length of each string or list that a template makes. Their
+total memory is not. Repeating, concatenating and padding are checked beforehand and the rest afterwards, so
+one step, such as a format with a vast width, can still take much memory before it is refused.
+"""
 
 import json
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
+from functools import wraps
 from types import FrameType
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import meta, nodes
+from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
@@ -19,6 +26,8 @@ from foveal.errors import RequestError
 
 MAX_CHARACTERS = 1 << 25
 MAX_SECONDS = 10.0
+# Methods and filters that take a size as a number.
+_PADDERS = frozenset({"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice"})
 
 
 class _GenerationTag(Extension):
@@ -31,16 +40,40 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Generator(CodeGenerator):
+    def visit_Concat(self, node: nodes.Concat, frame: Frame) -> None:
+        """`~` is not among the operators that a sandbox can intercept."""
+        self.write("environment.concat(map(str, (")
+        for operand in node.nodes:
+            self.visit(operand, frame)
+            self.write(", ")
+        self.write(")))")
+
+
 class _Environment(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**"})
+    intercepted_binops = frozenset({"*", "**", "+", "%"})
+    code_generator_class = _Generator
+
+    def concat(self, pieces: Iterable[str]) -> str:
+        """Also joins what macros and `set` blocks print."""
+        pieces = list(pieces)
+        _check_size("joining", sum(map(len, pieces)))
+        return "".join(pieces)
+
+    def call(self, context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:
+        name = str(getattr(function, "__name__", "a call"))
+        _check_padding(name, [*arguments, *options.values()])
+        return _bounded(name, super().call(context, function, *arguments, **options))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         """One product or power could take all memory before any other bound is looked at."""
-        sizes = [len(x) if isinstance(x, str | list | tuple) else abs(x) for x in (left, right)]
-        repeats = any(isinstance(x, str | list | tuple) for x in (left, right))
-        if (repeats and sizes[0] * sizes[1] > MAX_CHARACTERS) or (operator == "**" and max(sizes) > 1024):
-            _fail(f"the result of {operator} is too large")
-        return super().call_binop(context, operator, left, right)
+        if operator in ("*", "**"):
+            sizes = [len(x) if isinstance(x, str | list | tuple) else abs(x) for x in (left, right)]
+            if any(isinstance(x, str | list | tuple) for x in (left, right)):
+                _check_size(operator, sizes[0] * sizes[1])
+            if operator == "**" and max(sizes) > 1024:
+                _fail("the result of ** is too large")
+        return _bounded(operator, super().call_binop(context, operator, left, right))
 
     def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
         _fail(f"it may not use the attribute {attribute!r}")
@@ -50,13 +83,41 @@ def _fail(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+def _check_size(step: str, size: float) -> None:
+    if size > MAX_CHARACTERS:
+        _fail(f"the result of {step} is too large")
+
+
+def _check_padding(step: str, arguments: Iterable[object]) -> None:
+    if step in _PADDERS:
+        _check_size(step, max((x for x in arguments if isinstance(x, int)), default=0))
+
+
+def _bounded(step: str, result: Any) -> Any:
+    if isinstance(result, str | bytes | list | tuple):
+        _check_size(step, len(result))
+    return result
+
+
+def _bounded_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)  # keeps the mark by which Jinja passes a filter its context
+    def bounded(*arguments: Any, **options: Any) -> Any:
+        _check_padding(name, [*arguments, *options.values()])
+        return _bounded(name, function(*arguments, **options))
+
+    return bounded
+
+
 def _to_json(value: object, indent: int | None = None, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes for HTML, which no model was trained on."""
     return json.dumps(value, indent=indent, ensure_ascii=ensure_ascii, **options)
 
 
 _ENVIRONMENT = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
-_ENVIRONMENT.filters["tojson"] = _to_json
+_ENVIRONMENT.filters = {
+    name: _bounded_filter(name, function)
+    for name, function in {**_ENVIRONMENT.filters, "tojson": _to_json}.items()
+}
 _ENVIRONMENT.globals |= {"raise_exception": _fail, "strftime_now": lambda form: datetime.now().strftime(form)}
 
 

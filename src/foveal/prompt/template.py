@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from foveal import checks
@@ -72,6 +72,7 @@ class ChatTemplate:
         self._named_tokens = tokenizer.named_tokens
         self._markers, self._chat_marker = processor.markers, processor.chat_marker
         self._escape = text_escaper(tokenizer, processor)
+        self._skips = cache(self._probe_role)
 
     def shows(self, field: str) -> bool:
         """Whether the template mentions a variable or a message's field."""
@@ -81,6 +82,9 @@ class ChatTemplate:
         """The text is escaped, and has a marker for each attachment."""
         variables = self._variables(options)
         laid_out = [self._message(message) for message in messages]
+        for role in {message.role for message in messages if any(message.parts)}:
+            if self._skips(role):
+                notice_once(f"The chat template does not show the text of {role} messages.")
         if not options.continue_final_message:
             return self._template.render({**variables, "messages": laid_out})
         final = laid_out[-1]
@@ -164,10 +168,24 @@ class ChatTemplate:
             if any(marker in self._probe([{"type": modality}]) for marker in markers)
         }
 
+    def _probe_role(self, role: str) -> bool:
+        """Whether the template leaves out this role's text, at its usual place in a conversation."""
+        around = {
+            "system": ([], ["user"]),
+            "developer": ([], ["user"]),
+            "user": ([], []),
+            "assistant": (["user"], []),
+        }
+        before, after = around.get(role, (["user", "assistant"], []))
+        turns = [*((other, "x") for other in before), (role, "[probe]"), *((other, "x") for other in after)]
+        text = self._try([self._message(Message(who, [said], {})) for who, said in turns])
+        return text is not None and "[probe]" not in text
+
     def _probe(self, content: object) -> str:
+        return self._try([{"role": "user", "content": content}]) or ""
+
+    def _try(self, messages: Sequence[Mapping[str, object]]) -> str | None:
         try:
-            return self._template.render(
-                {**self._named_tokens, "messages": [{"role": "user", "content": content}]}
-            )
+            return self._template.render({**self._named_tokens, "messages": messages})
         except RequestError:
-            return ""
+            return None

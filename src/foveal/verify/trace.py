@@ -14,8 +14,9 @@ from foveal.engine.assembly import Engine, assemble
 from foveal.layers.decoder import Decoder
 from foveal.layers.weights import Weights
 from foveal.media.image import Image
+from foveal.media.messages import naming
 from foveal.models.family import Family, Model
-from foveal.prompt.items import MediaOptions, naming
+from foveal.prompt.items import MediaOptions
 from foveal.prompt.layout import PlannedItem, Room
 from foveal.prompt.planner import Planned
 from foveal.prompt.processor import Clip

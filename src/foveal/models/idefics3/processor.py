@@ -19,6 +19,7 @@ from foveal.units import Modality, Pixels
 
 _PAD, _FENCE, _OVERVIEW = "<image>", "<fake_token_around_image>", "<global-img>"
 _LARGEST_EDGE = 4096
+_ORDINARY_STRETCH = 4  # squaring a photo or a screen stays well below this
 
 
 class Idefics3Processor(Processor):
@@ -67,7 +68,8 @@ class Idefics3Processor(Processor):
                 yield pixels[None, row * tile : (row + 1) * tile, column * tile : (column + 1) * tile]
             yield self._resize(pixels, (tile, tile))[None]
 
-        return MediaPlan(pieces, (width, height), cut, recipe=(scaled, width, height))
+        notes = _stretch_notes((image.width, image.height), (width, height))
+        return MediaPlan(pieces, (width, height), cut, recipe=(scaled, width, height), notes=notes)
 
     def _resize(self, pixels: Pixels, *sizes: tuple[int, int]) -> Pixels:
         """Through each size in turn: the model was trained on pixels that had been rounded at each."""
@@ -84,6 +86,8 @@ class Idefics3Processor(Processor):
 
 class SmolVlmProcessor(Idefics3Processor):
     markers: ClassVar[Mapping[Modality, Sequence[str]]] = {"image": [_PAD], "video": ["<video>"]}
+    image_only_options = frozenset({"do_image_splitting"})
+    size_hint_covers_video = False  # `size` changes a frame's sharpness, but it stays one tile
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -117,7 +121,17 @@ class SmolVlmProcessor(Idefics3Processor):
         def cut() -> Iterator[Pixels]:
             return (self._resize(frame, scaled, square)[None] for frame in clip.decode())
 
-        return MediaPlan([*pieces, "\n\n"], square, cut, recipe=scaled)
+        notes = _stretch_notes((clip.video.width, clip.video.height), square)
+        return MediaPlan([*pieces, "\n\n"], square, cut, recipe=scaled, notes=notes)
+
+
+def _stretch_notes(source: tuple[int, int], size: tuple[int, int]) -> tuple[str, ...]:
+    stretch = source[0] * size[1] / (source[1] * size[0])
+    if 1 / _ORDINARY_STRETCH <= stretch <= _ORDINARY_STRETCH:
+        return ()
+    return (
+        f"{source[0]}x{source[1]} is stretched to {size[0]}x{size[1]}; cut it up or pad it to keep its shape",
+    )
 
 
 def _longest_edge(size: Any) -> int:
