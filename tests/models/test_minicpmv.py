@@ -204,9 +204,11 @@ def test_a_wrong_option_is_refused_by_name(llm, options):
         llm.chat(user(noise()), greedy(), mm_processor_kwargs=options)
 
 
-def test_a_hairline_is_refused_before_it_is_decoded(llm):
-    with pytest.raises(MediaError, match="1x5000000 it is too thin"):
-        llm.chat(user(PIL.Image.new("L", (1, 5_000_000))), greedy())
+def test_a_hairline_is_refused_before_it_is_decoded(tmp_path, folder):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"scale_resolution": 128}))
+    with pytest.raises(MediaError, match="1x1000000 it is too thin"):
+        LLM(tmp_path).chat(user(PIL.Image.new("L", (1, 1_000_000))), greedy())
 
 
 @pytest.mark.parametrize(

@@ -169,7 +169,11 @@ def test_a_units_rows_do_not_depend_on_its_company(generation, folder, dtype):
         Unit.of(frames(count, columns * side, rows * side), rows * columns, 4 * rows * columns)
         for count, rows, columns in ((1, 3, 5), (2, 1, 1), (2, 4, 2))
     ]
-    assert torch.equal(model.encode(units), torch.cat([model.encode([unit]) for unit in units]))
+    together, apart = model.encode(units), torch.cat([model.encode([unit]) for unit in units])
+    if dtype == "auto":
+        assert torch.equal(together, apart)
+    else:  # PyTorch's matmuls choose their order of summing by the number of rows
+        torch.testing.assert_close(together, apart)
 
 
 def test_the_same_frames_at_another_rate_are_not_encoded_again(generation, engine):

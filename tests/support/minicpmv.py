@@ -13,6 +13,7 @@ from foveal.prompt.items import MediaOptions
 from foveal.prompt.layout import Room
 from foveal.prompt.template import ChatOptions
 from tests.support.checkpoints import STRING_TEMPLATE, TEXT_CONFIG, randomized, tiny_tokenizer
+from tests.support.qwen import plant_outliers
 
 QUERIES, PATCH, SCALE = 6, 4, 32  # a square slice has 8 x 8 patches
 _MEAN, _STD = [0.4, 0.5, 0.6], [0.3, 0.25, 0.2]
@@ -92,13 +93,7 @@ def with_outliers(source, folder):
     for file in source.glob("*"):
         shutil.copyfile(file, folder / file.name)
     tensors = load_file(source / "model.safetensors")
-    for name, tensor in tensors.items():
-        if name.endswith(("layers.0.mlp.down_proj.weight", "layers.0.mlp.fc2.weight", "kv_proj.weight")):
-            tensor[[3, 17]] *= 100
-        elif name.endswith(("mlp.up_proj.weight", "mlp.fc1.weight")):
-            tensor[5] *= 50
-        elif name.endswith(("layer_norm2.weight", "post_attention_layernorm.weight", "ln_kv.weight")):
-            tensor[11] *= 20
+    plant_outliers(tensors)
     save_file(tensors, folder / "model.safetensors")
     return folder
 

@@ -104,17 +104,25 @@ def _size(least, most):
 
 
 @torch.no_grad()
-def _with_outliers(model):
-    """As in trained models: a few huge channels in the residual stream, the MLPs and the keys."""
-    for name, weight in model.named_parameters():
-        if name.endswith(("0.mlp.down_proj.weight", "0.mlp.fc2.weight", "0.mlp.linear_fc2.weight")):
-            weight[3] *= 100
+def plant_outliers(tensors):
+    """As in trained models: a few huge channels in the residual streams, the norms, the MLPs and the keys."""
+    for name, weight in tensors.items():
+        if name.endswith(
+            ("0.mlp.down_proj.weight", "0.mlp.fc2.weight", "0.mlp.linear_fc2.weight", "kv_proj.weight")
+        ):
+            weight[[3, 17]] *= 100
         elif name.endswith(("up_proj.weight", "mlp.fc1.weight", "mlp.linear_fc1.weight")):
-            weight[5] *= 30
+            weight[5] *= 50
         elif name.endswith(("k_proj.bias", "k_norm.weight")):
             weight[-1] += 10
-        elif name.endswith(("layernorm.weight", "norm1.weight", "norm2.weight")):
+        elif name.endswith(("post_attention_layernorm.weight", "norm2.weight", "ln_kv.weight")):
+            weight[11] *= 20
+        elif name.endswith(("input_layernorm.weight", "norm1.weight")):
             weight[7] *= 10
+
+
+def _with_outliers(model):
+    plant_outliers(dict(model.named_parameters()))
     return model
 
 
