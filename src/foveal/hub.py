@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,12 +28,21 @@ class HubModel:
 
     def provide(self, file: str) -> None:
         if not (self.folder / file).is_file():
+            advice = self._other_commit_with(file)
             if self._outage:  # the client would only keep trying
-                raise CheckpointError(f"The cached copy of {self._name} lacks {file}: {self._outage}")
-            with _refusing(f"The hub did not give {file} of {self._name}"):
+                raise CheckpointError(f"The cached copy of {self._name} lacks {file}: {self._outage}{advice}")
+            with _refusing(f"The hub did not give {file} of {self._name}", advice):
                 hf_hub_download(self._name, file, revision=self.folder.name)
         elif self._outage and not constants.HF_HUB_OFFLINE:
             notice_once(f"The cached copy of {self._name} is used: {self._outage}")
+
+    def _other_commit_with(self, file: str) -> str:
+        """Its weights may not suit this commit's settings, so it is only offered."""
+        others = [folder for folder in self.folder.parent.glob("*") if (folder / file).is_file()]
+        if not others:
+            return ""
+        commit = max(others, key=lambda folder: (folder / file).lstat().st_mtime).name
+        return f" Another commit is cached; --revision {commit} uses it."
 
     def _settings(self, revision: str | None) -> Path:
         download = partial(snapshot_download, self._name, revision=revision, tqdm_class=_NoBar, **_SETTINGS)
@@ -57,8 +66,22 @@ class HubModel:
         pool = ThreadPoolExecutor(1, "foveal-hub")
         try:
             return Path(pool.submit(download).result())
+        except Exception as error:
+            if cached is None or cached.name == latest.sha:  # then the copy is known to lack settings
+                raise
+            _point_back(revision, cached)
+            self._outage = _cause(error)
+            return cached
         finally:
             pool.shutdown(wait=False)
+
+
+def _point_back(revision: str | None, snapshot: Path) -> None:
+    """The client moves a branch before it fetches, so the next start would find half a commit."""
+    reference = snapshot.parents[1] / "refs" / (revision or constants.DEFAULT_REVISION)
+    with suppress(OSError):
+        if reference.is_file():
+            reference.write_text(snapshot.name)
 
 
 class _NoBar(tqdm):  # type: ignore[type-arg]
@@ -68,11 +91,11 @@ class _NoBar(tqdm):  # type: ignore[type-arg]
 
 
 @contextmanager
-def _refusing(what: str) -> Iterator[None]:
+def _refusing(what: str, advice: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub's client raises several libraries' errors
-        raise CheckpointError(f"{what}: {_cause(error)}") from error
+        raise CheckpointError(f"{what}: {_cause(error)}{advice}") from error
 
 
 def _cause(error: Exception) -> str:

@@ -4,16 +4,20 @@ import json
 import runpy
 import sys
 from pathlib import Path
+from unittest import mock
 
+import pytest
 from click.testing import CliRunner
 
-from foveal import LLM, SamplingParams
+from foveal import LLM, ConfigError, EngineError, SamplingParams
+from foveal.bench.peer import Peer
 from foveal.bench.work import WorkCounter
+from foveal.bench.workloads import Question
 from foveal.checkpoint import Checkpoint
 from foveal.cli.commands import cli
 from tests.support.engines import greedy, noise, user
 from tests.support.minicpmv import prompt_of
-from tests.support.server import serving
+from tests.support.server import serving, serving_here
 
 
 def test_all_contestants_get_the_same_prompts(tiny_smolvlm, caplog):
@@ -38,6 +42,20 @@ def test_all_contestants_get_the_same_prompts(tiny_smolvlm, caplog):
     assert all(cell.endswith("x)") for row in rows[:3] for cell in row[4:])
     assert "followup: the prompts differ" not in caplog.text
     assert "decode1: the prompts differ" not in caplog.text
+
+
+def test_a_peers_own_words_say_why_it_failed(tiny_llama):
+    with serving_here(tiny_llama) as (service, url):
+        peer = Peer(url)
+        with pytest.raises(ConfigError, match=r"400.*max_model_len"):
+            peer.ask([Question(text="~" * 5000, tokens=1)])
+
+        async def breaking_off(*_):
+            yield b"data: {}\n\n"
+            raise EngineError("injected")
+
+        with mock.patch.object(service, "stream", breaking_off), pytest.raises(ConfigError, match="injected"):
+            peer.ask([Question(text="Hi", tokens=1)])
 
 
 def test_work_is_counted_as_by_hand(tiny_smolvlm):

@@ -4,9 +4,12 @@ import shutil
 import signal
 import socket
 from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
+from foveal import CheckpointError
 from tests.support.hub import MODEL, check_that_the_client_is_not_imported, hub_environment, mock_hub
 from tests.support.processes import INTERRUPTED, started
 
@@ -73,6 +76,32 @@ def test_the_cached_copy_stands_in_for_a_hub_that_fails(hub, dead_url, cached, f
     assert (status, out) == (0, answer)
     assert line.startswith(f"foveal: The cached copy of {MODEL} is used: ")
     assert cause in line
+
+
+def test_a_new_commit_that_cannot_be_fetched_leaves_the_cached_one_in_reach(tmp_path, monkeypatch, caplog):
+    from foveal import hub  # not above, since the processes of other tests must import the client themselves
+
+    old, new = (tmp_path / "snapshots" / (letter * 40) for letter in "ab")
+    for path in (old / "model.safetensors", branch := tmp_path / "refs" / "main", new / "config.json"):
+        path.parent.mkdir(parents=True)
+        path.write_text(old.name)
+
+    def download(*_, local_files_only=False, **__):
+        if not local_files_only:
+            branch.write_text(new.name)  # as the client does, before it fetches
+            fetch_settings()
+        return old.with_name(branch.read_text())
+
+    fetch_settings, latest = mock.Mock(side_effect=[OSError("cut"), None]), SimpleNamespace(sha=new.name)
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    monkeypatch.setattr(hub, "hf_hub_download", mock.Mock(side_effect=OSError("cut")))
+    monkeypatch.setattr(hub, "HfApi", lambda: mock.Mock(model_info=mock.Mock(return_value=latest)))
+    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", False)
+    (model := hub.HubModel(MODEL, None)).provide("model.safetensors")
+    assert (model.folder, branch.read_text()) == (old, old.name)
+    assert f"The cached copy of {MODEL} is used: cut" in caplog.text
+    with pytest.raises(CheckpointError, match=f"did not give model.safetensors .* --revision {old.name}"):
+        hub.HubModel(MODEL, None).provide("model.safetensors")
 
 
 def test_without_a_cached_copy_the_line_says_why(hub, dead_url, tmp_path):

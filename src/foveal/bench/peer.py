@@ -3,13 +3,16 @@
 import base64
 import json
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from foveal.bench.workloads import Question, Timing
 from foveal.errors import ConfigError
+from foveal.media.messages import excerpt
 
 _PATIENCE_SECONDS = 3600
 
@@ -26,7 +29,7 @@ class Peer:
             with self._opener.open(f"{self._url}/models", timeout=30) as response:
                 self._model = json.load(response)["data"][0]["id"]
         except (OSError, ValueError, LookupError) as error:
-            raise ConfigError(f"{url} did not list its models: {error}") from None
+            raise ConfigError(f"{url} did not list its models: {_cause(error)}") from None
 
     def ask(self, questions: Sequence[Question]) -> Timing:
         bodies, start = list(map(self._body, questions)), time.perf_counter()
@@ -65,16 +68,26 @@ class Peer:
         try:
             with self._opener.open(request, timeout=_PATIENCE_SECONDS) as response:
                 for chunk in (json.loads(line[5:]) for line in response if line.startswith(b"data: {")):
+                    if "error" in chunk:
+                        raise ConfigError(f"{self._url} failed: {excerpt(json.dumps(chunk['error']), 500)}")
                     usage = chunk.get("usage") or usage
                     if any(
                         c["delta"].get("content") or c.get("finish_reason") for c in chunk.get("choices", ())
                     ):
                         arrivals.append(time.perf_counter())
         except OSError as error:
-            raise ConfigError(f"{self._url} failed: {error}") from None
+            raise ConfigError(f"{self._url} failed: {_cause(error)}") from None
         if usage.get("completion_tokens") != question.tokens or not arrivals:
             raise ConfigError(f"{self._url} was asked for {question.tokens} tokens, but reported {usage}.")
         return Timing(arrivals[0], arrivals[-1], usage["prompt_tokens"])
+
+
+def _cause(error: Exception) -> str:
+    """A refusal's reason is in its body."""
+    if isinstance(error, urllib.error.HTTPError):
+        with suppress(OSError), error:
+            return f"{error}: {excerpt(error.read(4096).decode(errors='replace'), 500)}"
+    return str(error)
 
 
 def _data_url(kind: str, files: Sequence[bytes]) -> str:
