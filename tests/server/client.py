@@ -3,6 +3,8 @@
 import base64
 import json
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from unittest import mock
 
@@ -151,3 +153,25 @@ def served(model, settings=None, **options):
     with serving_here(model, settings, **options) as (service, url), Client(url, service) as client:
         yield client
         client.openai.close()
+
+
+@contextmanager
+def beside_a_running_answer(server, body):
+    """The answer to `body` has begun before the block, and cannot end until after it. Yields a future of it.
+
+    Meanwhile the engine takes a step only for other requests, which so share each step with it.
+    """
+    loop, step, released = server.service.dispatcher.loop_thread, server.core.step, threading.Event()
+
+    def step_in_company(**options):
+        is_alone = len(loop._mailboxes) == len(loop._started) == 1
+        return [] if is_alone and not released.wait(0.002) else step(**options)
+
+    with mock.patch.object(server.core, "step", step_in_company), ThreadPoolExecutor(1) as pool:
+        running = pool.submit(server.chunks, body)
+        try:
+            wait_until(lambda: loop._started)
+            yield running
+            assert not running.done()
+        finally:
+            released.set()

@@ -1,10 +1,12 @@
 """Every address here is that of a server which the test started."""
 
 import json
+from unittest import mock
 
 import httpx
 import pytest
 
+from foveal.media.limits import DecodeClock
 from foveal.server.routes import page
 from tests.server.client import CHAT, data_url, image, picture, question, refusal, said, served, video
 from tests.support.media_fixtures import card, counter_clip, image_bytes
@@ -35,7 +37,7 @@ def _guarded(tiny_smolvlm, folders):
         tiny_smolvlm,
         settings,
         allowed_local_media_path=folders[0],
-        media_limits={"max_pixels": 64 * 64, "max_frames": 8},
+        media_limits={"max_pixels": 64 * 64, "max_frames": 8, "max_frames_walked": 9},
         limit_mm_per_prompt={"image": 2},
         mm_processor_kwargs={"size": {"longest_edge": 64}},
         media_io_kwargs={"video": {"num_frames": 16}},
@@ -50,14 +52,18 @@ def guarded(_guarded):
     _guarded.wait_until_idle()
 
 
-def on_each_route(client, kind, url):
-    part, marker = {"type": f"{kind}_url", f"{kind}_url": url}, f"<{kind}>"
-    item = {"type": f"input_{kind}", f"{kind}_url": url}
+def on_each_route(client, kind, url, count=1):
+    parts, markers = [{"type": f"{kind}_url", f"{kind}_url": url}] * count, f"<{kind}>" * count
+    items, raw = (
+        [{"type": f"input_{kind}", f"{kind}_url": url}] * count,
+        {"text": markers, f"{kind}_data": [url] * count},
+    )
     bodies = {
-        CHAT: question(part),
-        "/tokenize": {"messages": said(part)},
-        "/v1/responses": {"input": said(item), "max_output_tokens": 1},
-        "/generate": {"text": marker, f"{kind}_data": url, "sampling_params": {"max_new_tokens": 1}},
+        CHAT: question(*parts),
+        **{path: {"messages": said(*parts)} for path in ("/tokenize", "/v1/embeddings", "/pooling")},
+        "/v1/responses": {"input": said(*items), "max_output_tokens": 1},
+        "/generate": {**raw, "sampling_params": {"max_new_tokens": 1}},
+        "/encode": raw,
     }
     return [client.post(path, json=body) for path, body in bodies.items()]
 
@@ -99,12 +105,14 @@ def test_the_page_needs_no_key_and_serves_only_its_own_files(guarded, tmp_path, 
 
 @pytest.mark.parametrize("chunked", [False, True])
 def test_a_body_is_limited_whether_or_not_it_states_its_size(guarded, chunked):
-    def post(size):
+    def post(path, size):
         data = json.dumps(question()).encode().ljust(size)
-        return guarded.post(CHAT, content=iter([data]) if chunked else data, headers=JSON)
+        return guarded.post(path, content=iter([data]) if chunked else data, headers=JSON)
 
-    assert post(200_000).status_code == 200
-    assert "max-body-bytes" in refusal(post(200_001), 413)["message"]
+    assert post(CHAT, 200_000).status_code == 200
+    for path, operations in guarded.get("/openapi.json").json()["paths"].items():
+        if "post" in operations:
+            assert "max-body-bytes" in refusal(post(path, 200_001), 413)["message"]
 
 
 def test_a_body_of_too_many_values_is_not_parsed(server):
@@ -121,9 +129,25 @@ def test_limits_on_media_hold_on_every_route(guarded):
         ("video", data_url(counter_clip(8)), data_url(counter_clip(9)), "max_frames"),
     ):
         assert {response.status_code for response in on_each_route(guarded, kind, fits)} == {200}
-        assert all(name in refusal(response)["message"] for response in on_each_route(guarded, kind, exceeds))
-    three = question(*[image(data_url(PNG))] * 3)
-    assert "limit_mm_per_prompt" in refusal(guarded.post(CHAT, json=three))["message"]
+        assert all(f"({name})" in refusal(r)["message"] for r in on_each_route(guarded, kind, exceeds))
+    assert {response.status_code for response in on_each_route(guarded, "image", data_url(PNG), 2)} == {200}
+    for responses, name in (
+        (on_each_route(guarded, "image", data_url(PNG), 3), "limit_mm_per_prompt"),
+        (on_each_route(guarded, "video", data_url(counter_clip(10))), "max_frames_walked"),
+    ):
+        assert all(name in refusal(response)["message"] for response in responses)
+
+
+def test_the_time_for_decoding_is_limited_on_every_route(guarded):
+    start = DecodeClock.__init__
+
+    def start_late(clock, limits):
+        start(clock, limits)
+        clock._spent = limits.decode_seconds + 1
+
+    with mock.patch.object(DecodeClock, "__init__", start_late):
+        responses = on_each_route(guarded, "video", data_url(counter_clip(3)))
+    assert all("decode_seconds" in refusal(response)["message"] for response in responses)
 
 
 def test_a_request_may_lower_the_servers_media_options_but_not_raise_them(guarded):

@@ -179,3 +179,12 @@ def test_values_and_answers_are_charged_to_the_memory_budget(tiny_smolvlm):
         server.ask(question(image(), metadata={"a": [[]] * 100}, n=8))
         for body in (question(metadata={"a": [[]] * 2000}), question(messages=said(""), n=128)):
             assert "request-memory-bytes" in refusal(server.post(CHAT, json=body))["message"]
+        # The budget holds some 20 tokens' logprobs. An answer pays for those it has, not for its limit.
+        scored = question(logprobs=True, top_logprobs=20, max_tokens=None, ignore_eos=False)
+        with server.scripted("Yes."):
+            server.ask(scored)
+        endless = {**scored, "ignore_eos": True, "n": 2}
+        assert refusal(server.post(CHAT, json=endless))["param"] == "logprobs"
+        assert "request-memory-bytes" in server.post(CHAT, json={**endless, "stream": True}).text
+        server.wait_until_idle()
+        assert server.metric("request_success_total", finished_reason="abort") == 4

@@ -94,14 +94,17 @@ def test_leaving_stops_the_decoder_and_its_memory_counts_until_then(server):
 
 
 def test_leaving_stops_the_scan_of_a_video(server):
-    ticks, check = [], DecodeClock.check
+    ticks, check, body = [], DecodeClock.check, question(video(counter_clip(30)), logprobs=True)
     with mock.patch.object(DecodeClock, "check", lambda clock: (check(clock), ticks.append(1))):
         with latched(DecodeClock, "check") as held:
-            with server.connection(question(video(counter_clip(30)))):
+            with server.connection(body):
                 wait_until(lambda: held)
             wait_until(lambda: not server.metric("num_requests_waiting"))
         server.wait_until_idle()
     assert ticks == []
+    resent = server.ask(body)["choices"]
+    server.forget()
+    assert resent == server.ask(body)["choices"]
 
 
 def test_a_client_that_stalls_is_let_go(server, monkeypatch):
@@ -225,7 +228,7 @@ def test_pixels_die_with_their_request_without_the_collector(tiny_smolvlm):
 def test_health_follows_the_engines_progress(server, monkeypatch):
     with latched(server.core, "_execute") as held, server.connection(question()):
         wait_until(lambda: held)
-        assert server.get("/health").status_code == 200
+        assert server.get("/health").status_code == server.head("/health").status_code == 200
         monkeypatch.setattr(loop_thread, "STALL_SECONDS", 0)
         assert "one step" in refusal(server.get("/health"), 503)["message"]
     wait_until(lambda: server.get("/health").status_code == 200)

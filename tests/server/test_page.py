@@ -319,7 +319,9 @@ def test_settings_are_checked_and_sent(page):
 
 
 @pytest.mark.parametrize(
-    ("size", "complaint"), [(100, "^broken.png: .*format"), (10**6, "exceeds the limit")], ids=["400", "413"]
+    ("size", "complaint"),
+    [(100, "^broken.png: .*format"), (750_000, "exceeds the limit")],
+    ids=["400", "413"],
 )
 def test_a_refusal_keeps_the_text_and_the_files(page, size, complaint):
     ask(page, "Compare.", file("good.png", image_bytes(card())), file("broken.png", b"?" * size))
@@ -332,6 +334,13 @@ def test_a_refusal_keeps_the_text_and_the_files(page, size, complaint):
     expect(page.locator("figure .name")).to_have_text(["good.png"])
     expect(page.locator(".turn")).to_have_count(1)
     expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_what_the_server_would_refuse_is_not_offered(page):
+    picker = page.locator("#picker")
+    picker.set_input_files([file("large.png", b"?" * 750_001)])
+    expect(page.get_by_role("alert")).to_have_text("large.png is too large to send (751 kB; at most 750 kB).")
+    assert {".mp4", ".avi", "video/*"} & set(picker.get_attribute("accept").split(",")) == {".mp4"}
 
 
 def test_a_server_that_is_gone_or_breaks_off_is_reported(page):

@@ -10,7 +10,18 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from foveal.worker import runner
-from tests.server.client import CHAT, data_url, events_of, image, joined, picture, question, refusal, said
+from tests.server.client import (
+    CHAT,
+    beside_a_running_answer,
+    data_url,
+    events_of,
+    image,
+    joined,
+    picture,
+    question,
+    refusal,
+    said,
+)
 from tests.support.media_fixtures import image_bytes, noise
 
 JSON = {"Content-Type": "application/json"}
@@ -58,6 +69,12 @@ BAD = {
         {"chat_template_kwargs": {"chat_template": "{{ messages }}"}},
         {"continue_final_message": True},
         {"stop": [""]},
+        *(
+            {"stop": [s], "tools": [TOOL], "tool_choice": "required"}
+            for s in ("\n", "look", "}", "/tool_call>")
+        ),
+        {"messages": [{"role": "user", "content": "What?", "images": ["AAAA"]}]},
+        {"messages": [{"role": "assistant", "function_call": {"name": "look", "arguments": "{}"}}]},
         {"stream_options": {"owl": True}},
         {"modalities": ["audio"]},
         {"prompt_logprobs": 21},
@@ -88,6 +105,7 @@ BAD = {
         {"background": 0},
         {"input": [{"type": 0, "role": "user", "content": "Hi"}]},
         {"n": 2},
+        {"stop": "\n", "tools": [{"type": "function", "name": "look"}], "tool_choice": "required"},
     ],
     "/generate": [
         {"text": "Hello", "input_ids": [1]},
@@ -96,6 +114,9 @@ BAD = {
         {"image_data": [picture(), CUT_JPEG], "text": ["<image>", "<image>"]},
         {"image_data": [picture()], "text": ["<image>", "<image>"]},
         *({"sampling_params": p} for p in ({"top_p": 2}, {"max_new_tokens": 0}, {"owl": 1}, {"regex": "("})),
+        {"sampling_params": {"regex": "a", "structured_outputs": {"regex": "b"}}},
+        {"sampling_params": {"sampling_seed": 1, "seed": 2}},
+        {"sampling_params": {"min_new_tokens": 1, "min_tokens": 0}},
         {"return_hidden_states": True, "sampling_params": {"n": 2}},
         {"logprob_start_len": 0},
         *({"logprob_start_len": start, "return_logprob": True} for start in (-2, 100)),
@@ -136,10 +157,41 @@ def test_the_first_field_is_named(server, path, fields):
     assert refusal(sent(server, path, fields))["param"] == next(iter(fields))
 
 
+def test_an_error_names_a_place_that_was_sent(server):
+    owl, call = {"role": "owl", "content": ""}, {"type": "function_call", "name": "look", "arguments": "{}"}
+    for path, fields, place in [
+        (CHAT, {"messages": [owl], "tools": [TOOL]}, "messages[0]: role"),
+        ("/v1/responses", {"input": [owl], "instructions": "Be brief."}, "input[0]: role"),
+        ("/v1/responses", {"input": [call, call, owl]}, "input[2]: role"),
+        ("/v1/embeddings", {"input": ["Hi", {"image": CUT_JPEG}]}, "input[1]: image 1"),
+        ("/generate", {"text": ["<image>"] * 2, "image_data": [picture(), CUT_JPEG]}, "text[1]: image 1"),
+        ("/encode", {"text": None, "image_data": [picture(), CUT_JPEG]}, "image_data[1]: image 1"),
+    ]:
+        assert refusal(sent(server, path, fields))["message"].startswith(place)
+
+
+def test_a_schemas_error_is_laid_at_its_owner_without_the_grammar(server):
+    good, bad = {"type": "object"}, {"type": "owl"}
+    for parameters, schema, param, opening in [
+        (bad, good, "tools", "tools: the parameters of 'click': "),
+        (good, bad, "response_format", "The answer's schema: "),
+    ]:
+        tools = [TOOL, {"function": {"name": "click", "parameters": parameters}}]
+        answer = {"type": "json_schema", "json_schema": {"schema": schema}}
+        error = refusal(sent(server, CHAT, {"tools": tools, "response_format": answer}))
+        assert error["param"] == param
+        assert error["message"] == f"{opening}failed to compile JSON schema: Invalid type: owl"
+
+
+def test_two_spellings_may_agree(server):
+    server.ask(
+        {"text": "Hi", "sampling_params": {"max_new_tokens": 1, "sampling_seed": 1, "seed": 1}}, "/generate"
+    )
+
+
 def test_a_stream_is_unchanged_by_bad_neighbours(server):
     body = question(image(), max_tokens=400)
-    with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(server.chunks, body)
+    with beside_a_running_answer(server, body) as running:
         assert {sent(server, *case).status_code for case in CASES} == {400}
     server.forget()
     assert joined(running.result()) == server.text(body)

@@ -162,3 +162,9 @@ def test_responses_call_tools_and_take_their_results(server):
         input=turns, tool_choice={"type": "function", "name": "click"}, **options
     )
     assert ([item.type for item in forced.output], len(forced.media)) == (["function_call"], 1)
+
+
+def test_a_forced_call_may_stop_at_its_closing_tag(server):
+    with wishing(server, CALL):
+        reply = server.ask(asking(tool_choice="required", stop=["</tool_call>", "\n\n"]))
+    assert calls_in(reply) == [("click", {"side": "left"})]

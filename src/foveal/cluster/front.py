@@ -20,6 +20,7 @@ from foveal.media.limits import MediaLimits
 from foveal.server.app import guarded_app
 from foveal.server.exchange import Exchange
 from foveal.server.parsing import json_object
+from foveal.server.routes.responses.reply import failed_event
 from foveal.server.settings import ServerSettings
 from foveal.server.wire import Refusal, describe, event, json_response
 
@@ -58,7 +59,7 @@ class Front:
                 if link.adapters != self._links[0].adapters:
                     raise ConfigError("The files of --lora-modules differ between the replicas' machines.")
             app = guarded_app(self._settings.api_keys, openapi_url=None)
-            app.get("/health")(self._health)
+            app.api_route("/health", methods=["GET", "HEAD"])(self._health)
             app.get("/metrics")(self._metrics)
             app.router.routes.append(Route("/{path:path}", self))
             yield app
@@ -87,10 +88,11 @@ class Front:
         headers = [(name, value) for name, value in scope["headers"] if name != b"authorization"]
         portable = {key: scope[key] for key in _SCOPE_KEYS} | {"headers": headers}
         sent: Message | None = None
+        opening = b""
 
         async def noting_send(message: Message) -> None:
-            nonlocal sent
-            sent = message
+            nonlocal sent, opening
+            sent, opening = message, opening or message.get("body", b"")
             await send(message)
 
         failure, tried = Refusal(503, "No replica is ready; /health has the causes."), set[int]()
@@ -102,7 +104,11 @@ class Front:
         if not sent:
             raise failure
         if sent.get("more_body"):
-            await send({"type": "http.response.body", "body": event({"error": describe(failure)})})
+            if scope["path"] == "/v1/responses":
+                last = failed_event(opening, sent["body"], failure)
+            else:
+                last = event({"error": describe(failure)})
+            await send({"type": "http.response.body", "body": last})
         return None
 
     def _ready(self) -> list[int]:

@@ -29,6 +29,7 @@ class ReplicaSetup:
     settings: ServerSettings
     options: Mapping[str, Any]
     threads: int
+    front_has_keys: bool
 
 
 class Beat(NamedTuple):
@@ -99,7 +100,7 @@ class Replica:
         setup = self._setup
         torch.set_num_threads(setup.threads)
         service = Service(setup.model, setup.settings, **setup.options)
-        self._app, self._loaded = create_app(service), service
+        self._app, self._loaded = create_app(service, front_has_keys=setup.front_has_keys), service
         gc.freeze()
 
 

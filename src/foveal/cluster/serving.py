@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -45,7 +46,7 @@ def run_replicas(
             with _deployed(name, setups, resources) as handles:
                 asyncio.run(_serve(settings, handles, listener))
         finally:
-            if address is not None:
+            if (address or os.environ.get("RAY_ADDRESS") or "local") != "local":  # a local Ray ends whole
                 _stop_idle_serve()
 
 
@@ -56,7 +57,8 @@ def _setup(
     if own.get("seed") is not None:  # or all replicas would sample the same answers
         own["seed"] += index
     modules = {name: anchored(path) for name, path in settings.lora_modules.items()}
-    return ReplicaSetup(anchored(model), replace(settings, api_keys=(), lora_modules=modules), own, threads)
+    keyless = replace(settings, api_keys=(), lora_modules=modules)
+    return ReplicaSetup(anchored(model), keyless, own, threads, front_has_keys=bool(settings.api_keys))
 
 
 @contextmanager

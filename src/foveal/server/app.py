@@ -44,12 +44,13 @@ def guarded_app(keys: Sequence[str], openapi_url: str | None = "/openapi.json") 
     return app
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service, *, front_has_keys: bool = False) -> FastAPI:
+    """A replica asks for no key, but its document must tell of the one that its front asks for."""
     app = guarded_app(service.settings.api_keys)
     app.state.service = service
     for group in _ROUTE_GROUPS:
         app.include_router(group.router)
-    complete_document(app, has_keys=bool(service.settings.api_keys))
+    complete_document(app, has_keys=front_has_keys or bool(service.settings.api_keys))
     return app
 
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from foveal.errors import RequestError
 from foveal.sampling_params import MAX_SAMPLES, SamplingParams
 from foveal.server import shapes
-from foveal.server.parsing import check_values, json_object
+from foveal.server.parsing import check_writable, json_object
 from foveal.server.shapes import stated
 from foveal.server.wire import Json
 
@@ -124,7 +124,7 @@ def validated(kind: type[_Fields], given: Json) -> _Fields:
     except ValidationError as error:
         raise _refusal(error, given) from None
     for name in fields.model_fields_set:
-        check_values(name, given[name])
+        check_writable(name, given[name])
     return fields
 
 

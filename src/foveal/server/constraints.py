@@ -1,14 +1,16 @@
 """Turns `response_format`, `tools` and `tool_choice` into the grammar that an answer must follow."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from foveal.errors import RequestError
-from foveal.server.bodies import Fields
+from foveal.server.bodies import Fields, name_in
 from foveal.server.shapes import Listed
 from foveal.server.tool_calls import CLOSE, OPEN, ToolCallParser
 from foveal.server.wire import Json
@@ -16,6 +18,9 @@ from foveal.server.wire import Json
 MAX_TOOLS = 512
 # Free white space lets a small model write nothing else.
 _COMPACT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+_CALL_END = f"}}\n{CLOSE}"
+# The compiler gives a line's number and a cause, and then lists the lines around it.
+_COMPLAINT = re.compile(r"(?:structured_outputs\S*: )?(?:at (\d+)\(\d+\): )?(.*?)(?: \d+ \| .*)?", re.DOTALL)
 
 
 class Function(Fields):
@@ -113,15 +118,53 @@ class ToolUse:
             return None
         return {"grammar": "\n".join([f"start: {start}", *self._call_rules()])}
 
+    def check_stops(self, stops: Sequence[str]) -> None:
+        """A call that the server forces must not be cut in the text that the server forces."""
+        if not self.must_call:
+            return
+        framing = [*(OPEN + _head(function) + "{" for function in self.callable), "}" + _CALL_END]
+        for stop in stops:
+            is_after_call = stop.removeprefix("\n") == CLOSE  # a call is read without its closing tag too
+            if not is_after_call and any(stop in text for text in framing):
+                raise RequestError(
+                    f"stop has {stop!r}, which would cut the call that tool_choice asks for.", "stop"
+                )
+
+    @contextmanager
+    def explaining(self, constraint: Json | None) -> Iterator[None]:
+        """The caller never saw the grammar made for tools, so an error in it is laid at its source."""
+        try:
+            yield
+        except RequestError as error:
+            if self.callable and constraint and name_in(error) == "structured_outputs":
+                raise self._explained(str(error), constraint["grammar"]) from None
+            raise
+
+    def _explained(self, complaint: str, grammar: str) -> RequestError:
+        found = _COMPLAINT.fullmatch(complaint)
+        assert found
+        number, cause = int(found[1] or 0), found[2]
+        rule = "".join(grammar.split("\n")[number - 1 : number]).partition(":")[0]
+        if rule == "answer":
+            return RequestError(f"The answer's schema: {cause}", "structured_outputs")
+        if rule.startswith("arguments"):
+            name = self.callable[int(rule.removeprefix("arguments"))].name
+            return RequestError(f"tools: the parameters of {name!r}: {cause}", "tools")
+        both = ", together with the answer's schema" if "\nanswer: " in grammar else ""
+        return RequestError(f"tools{both}: {cause}", "tools")
+
     def _call_rules(self) -> list[str]:
         """Each schema has a rule of its own, which keeps its references rooted in it."""
         heads, rules = [], []
         for index, function in enumerate(self.callable):
-            head = f'\n{{"name": {json.dumps(function.name, ensure_ascii=False)}, "arguments": '
             schema = function.parameters or {"additionalProperties": False}
-            heads.append(f"{_quoted(head)} arguments{index}")
+            heads.append(f"{_quoted(_head(function))} arguments{index}")
             rules.append(f"arguments{index}: {_json_rule({'type': 'object', **schema})}")
-        return [f"call: ({' | '.join(heads)}) {_quoted('}' + chr(10) + CLOSE)}", *rules]
+        return [f"call: ({' | '.join(heads)}) {_quoted(_CALL_END)}", *rules]
+
+
+def _head(function: Function) -> str:
+    return f'\n{{"name": {_quoted(function.name)}, "arguments": '
 
 
 def _schema_of(constraint: Json) -> Json:

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import aclosing, contextmanager
 from functools import partial
 from typing import TypeAlias, TypeVar
 
@@ -135,13 +135,20 @@ async def _answer(
 ) -> None:
     service: Service = request.app.state.service
     body = await ticket.run(lambda: kind.parse(_drained(data), ticket.charge))
-    service.check_model(body.model)
-    try:
+    with answering(service, body):
         reply = await handler(service, ticket, body)
         if isinstance(reply, Response):
             await reply(request.scope, request.receive, send)
         else:
             await _stream(reply, body, send)
+
+
+@contextmanager
+def answering(service: Service, body: Body) -> Iterator[None]:
+    """Goes around a handler: the model must be served, and an error names a field that was sent."""
+    service.check_model(body.model)
+    try:
+        yield
     except RequestError as error:
         error.param = body.field_behind(error)
         raise

@@ -33,7 +33,7 @@ def json_object(
     return given
 
 
-def check_values(field: str, value: object) -> None:
+def check_writable(field: str, value: object) -> None:
     """Replies, prompts and grammars spell some fields out again, which these two would break."""
     level: list[Any] = [value]
     for _ in range(MAX_DEPTH + 1):

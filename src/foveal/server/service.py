@@ -26,6 +26,7 @@ from foveal.sampling_params import SamplingParams
 from foveal.server.adapters import ServedAdapters
 from foveal.server.bodies import MediaFields, TemplateFields
 from foveal.server.ceilings import check_ceilings
+from foveal.server.places import messages_known_as
 from foveal.server.settings import ServerSettings
 from foveal.server.shapes import MAX_PROMPTS
 from foveal.server.tool_prompts import present_tools
@@ -35,6 +36,8 @@ from foveal.step import HeadCall, Pool
 _BYTES_PER_TOKEN, _LISTS_PER_PROMPT = 8, 8  # each answer keeps one more list of its prompt's ids
 _BYTES_PER_ANSWER = 2048  # its sequence, its completion and its part of the reply
 _BYTES_PER_LOGPROB = 400  # as an object, and as text
+# A template would drop these, and the answer would seem to have heeded them.
+_FOREIGN_MESSAGE_FIELDS = {"images": "image_url parts in content", "function_call": "tool_calls"}
 
 _Outputs: TypeAlias = AsyncGenerator[tuple[int, RequestOutput], None]
 
@@ -97,7 +100,8 @@ class Service(BaseLLM):
                 "chat_template",
             )
         check_bulk([messages, tools], self.max_length)
-        messages, tools = present_tools(messages, tools, self.planner.template(template.chat_template))
+        _check_message_fields(messages)
+        shown, tools = present_tools(messages, tools, self.planner.template(template.chat_template))
         chat = ChatOptions(
             template.chat_template,
             template.add_generation_prompt,
@@ -105,7 +109,9 @@ class Service(BaseLLM):
             tools,
             template.chat_template_kwargs,
         )
-        return self._allowed(self.planner.plan_chat(messages, chat, self._media(media), room, cache_salt))
+        places = ["tools"] * (len(shown) - len(messages)) + [f"messages[{i}]" for i in range(len(messages))]
+        with messages_known_as(places):
+            return self._allowed(self.planner.plan_chat(shown, chat, self._media(media), room, cache_salt))
 
     def plan_prompt(self, prompt: Mapping[str, Any], media: MediaFields, room: Room) -> Planned:
         return self._allowed(self.planner.plan_prompt(prompt, self._media(media), room))
@@ -121,6 +127,7 @@ class Service(BaseLLM):
         jobs: Sequence[Job],
         request_id: str,
         spell: Callable[[int, RequestOutput], bytes],
+        field: str = "prompt",
     ) -> Events:
         """`spell` gets a job's index and its newest output, and gives the events that tell what is new."""
         # With logprobs or states, a reader could be owed megabytes.
@@ -128,25 +135,36 @@ class Service(BaseLLM):
             planned.readout or (params.logprobs, params.prompt_logprobs) != (None, None)
             for planned, params in jobs
         )
-        async with aclosing(self._outputs(ticket, jobs, request_id, streams=True)) as outputs:
+        async with aclosing(self._outputs(ticket, jobs, request_id, field, streams=True)) as outputs:
             async for index, output in outputs:
                 yield await ticket.run(partial(spell, index, output)) if is_bulky else spell(index, output)
 
-    async def finish(self, ticket: Ticket, jobs: Sequence[Job], request_id: str) -> list[RequestOutput]:
-        async with aclosing(self._outputs(ticket, jobs, request_id, streams=False)) as outputs:
+    async def finish(
+        self, ticket: Ticket, jobs: Sequence[Job], request_id: str, field: str = "prompt"
+    ) -> list[RequestOutput]:
+        async with aclosing(self._outputs(ticket, jobs, request_id, field, streams=False)) as outputs:
             finished = {index: output async for index, output in outputs if output.finished}
         return [finished[index] for index in range(len(jobs))]
 
-    def _outputs(self, ticket: Ticket, jobs: Sequence[Job], request_id: str, *, streams: bool) -> _Outputs:
-        """An error in one job ends them all."""
+    def _outputs(
+        self, ticket: Ticket, jobs: Sequence[Job], request_id: str, field: str, *, streams: bool
+    ) -> _Outputs:
+        """An error in one job ends them all, and names its place in the request's `field`."""
         ticket.charge(
             sum(
                 params.n * _BYTES_PER_ANSWER + len(planned.layout.token_ids) * _bytes_per_token(params)
                 for planned, params in jobs
             )
         )
-        answers = [self.dispatcher.answer(ticket, job, request_id, Mailbox(streams=streams)) for job in jobs]
-        return _only(answers[0]) if len(answers) == 1 else _merged(answers)
+        answers = []
+        for job in jobs:
+            likeliest = job.params.logprobs
+            mailbox = Mailbox(streams=streams or likeliest is not None)
+            answer = self.dispatcher.answer(ticket, job, request_id, mailbox)
+            answers.append(answer if likeliest is None else _paying_for_logprobs(answer, ticket, likeliest))
+        # Logprobs pile up however slow the reader is, so a task of their own must count them.
+        is_plain = len(jobs) == 1 and jobs[0].params.logprobs is None
+        return _only(answers[0]) if is_plain else _merged(answers, field)
 
     def _media(self, media: MediaFields) -> MediaOptions:
         return MediaOptions.checked(self.planner.processor, media.mm_processor_kwargs, media.media_io_kwargs)
@@ -188,10 +206,35 @@ def check_batch(count: int, field: str) -> None:
         raise RequestError(f"{field} has {count} prompts; a request takes 1 to {MAX_PROMPTS}.", field)
 
 
+def _check_message_fields(messages: Sequence[Json]) -> None:
+    for index, message in enumerate(messages):
+        for name, instead in _FOREIGN_MESSAGE_FIELDS.items():
+            if message.get(name):
+                raise RequestError(f"messages[{index}]: {name} is not supported; send {instead}.", "messages")
+
+
 def _bytes_per_token(params: SamplingParams) -> int:
     """Of a prompt."""
     logprobs = 0 if params.prompt_logprobs is None else params.n * (params.prompt_logprobs + 1)
     return _BYTES_PER_TOKEN * (params.n + _LISTS_PER_PROMPT) + _BYTES_PER_LOGPROB * logprobs
+
+
+async def _paying_for_logprobs(
+    answer: AsyncGenerator[RequestOutput, None], ticket: Ticket, likeliest: int
+) -> AsyncGenerator[RequestOutput, None]:
+    """As they come, since most answers end far short of their limit."""
+    paid = 0
+    async with aclosing(answer):
+        async for output in answer:
+            tokens = sum(len(each.token_ids) for each in output.outputs)
+            try:
+                ticket.charge((tokens - paid) * (likeliest + 1) * _BYTES_PER_LOGPROB)
+            except RequestError as error:
+                raise RequestError(
+                    f"{error} Ask for fewer logprobs, tokens or answers.", "logprobs"
+                ) from None
+            paid = tokens
+            yield output
 
 
 async def _only(answer: AsyncGenerator[RequestOutput, None]) -> _Outputs:
@@ -200,7 +243,7 @@ async def _only(answer: AsyncGenerator[RequestOutput, None]) -> _Outputs:
             yield 0, output
 
 
-async def _merged(answers: Sequence[AsyncGenerator[RequestOutput, None]]) -> _Outputs:
+async def _merged(answers: Sequence[AsyncGenerator[RequestOutput, None]], field: str) -> _Outputs:
     newest: dict[int, RequestOutput | Exception] = {}  # a slow reader must not hold back a job's release
     moved = asyncio.Event()
 
@@ -210,7 +253,8 @@ async def _merged(answers: Sequence[AsyncGenerator[RequestOutput, None]]) -> _Ou
                 newest[index] = output
                 moved.set()
         except Exception as error:
-            error.args = (f"prompt[{index}]: {error}",)
+            if len(answers) > 1:
+                error.args = (f"{field}[{index}]: {error}",)
             newest[index] = error
             moved.set()
 

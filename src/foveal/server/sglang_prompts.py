@@ -55,7 +55,7 @@ class PromptsBody(Body, MediaFields):
         return len(getattr(self, self.leading_field)) if self.is_batch else 1
 
     def field_behind(self, error: RequestError) -> str | None:
-        if item := re.match(r"(?:prompt\[\d+\]: )?(image|video) \d+: ", str(error)):
+        if item := re.match(r"(?:\w+\[\d+\]: )?(image|video) \d+: ", str(error)):
             return f"{item[1]}_data"
         return f"{error.param}_data" if error.param in ("image", "video") else super().field_behind(error)
 
@@ -87,4 +87,5 @@ class PromptsBody(Body, MediaFields):
                 "cache_salt": self.cache_salt,
             }
             adapter = service.adapters.named(name, "lora_path") if name else of_model
-            yield RawPrompt(fields, adapter, naming(f"prompt[{index}]") if self.is_batch else nullcontext())
+            place = f"{self.leading_field}[{index}]"
+            yield RawPrompt(fields, adapter, naming(place) if self.is_batch else nullcontext())

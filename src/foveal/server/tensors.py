@@ -28,10 +28,10 @@ def charge_states(service: Service, ticket: Ticket, jobs: Sequence[Job], encodin
 
 
 async def pooled(
-    service: Service, ticket: Ticket, jobs: Sequence[Job], request_id: str, encoding: Encoding
+    service: Service, ticket: Ticket, jobs: Sequence[Job], request_id: str, field: str, encoding: Encoding
 ) -> list[RequestOutput]:
     charge_states(service, ticket, jobs, encoding)
-    outputs = await service.finish(ticket, jobs, request_id)
+    outputs = await service.finish(ticket, jobs, request_id, field)
     for job, output in zip(jobs, outputs, strict=True):
         if isinstance(job.planned.readout, HeadCall):  # only now is its size known
             ticket.charge(output._tensors[0].numel() * _BYTES_PER_VALUE[encoding])

@@ -6,12 +6,18 @@ import { ClipPreview, ImagePreview } from "./preview.js";
 // A browser often gives no type for a format that it cannot show, although the server reads it.
 const EXTENSIONS = {
   image: ["avif", "bmp", "gif", "heic", "heif", "jpeg", "jpg", "png", "tif", "tiff", "webp"],
-  video: ["3gp", "avi", "flv", "m2ts", "m4v", "mkv", "mov", "mp4", "mpeg", "mpg", "mts", "ts", "webm", "wmv"],
+  video: ["3gp", "m4v", "mkv", "mov", "mp4", "webm"],
 };
-const MAX_BYTES = 350e6; // beyond this, its base64 nears the longest string that browsers hold
+const TYPES = { image: ["image/*"], video: ["video/mp4", "video/quicktime", "video/webm"] };
+const LONGEST_BODY = 466e6; // near the longest string that browsers hold
+let maxBodyBytes = LONGEST_BODY;
+
+export function limitBodies(bytes) {
+  maxBodyBytes = Math.min(bytes ?? Infinity, LONGEST_BODY);
+}
 
 export const pickerFilter = (modalities) =>
-  modalities.flatMap((kind) => [`${kind}/*`, ...EXTENSIONS[kind].map((ending) => `.${ending}`)]).join();
+  modalities.flatMap((kind) => [...TYPES[kind], ...EXTENSIONS[kind].map((ending) => `.${ending}`)]).join();
 
 export class Attachment {
   #file;
@@ -27,7 +33,10 @@ export class Attachment {
     if (!modalities.includes(this.modality)) {
       throw new Error(`${file.name} was left out: this model takes no ${this.modality} input.`);
     }
-    if (file.size > MAX_BYTES) throw new Error(`${file.name} is too large to send (${this.size}).`);
+    const most = Math.floor(maxBodyBytes * 0.75); // base64 adds a third
+    if (file.size > most) {
+      throw new Error(`${file.name} is too large to send (${this.size}; at most ${fileSize(most)}).`);
+    }
     this.preview = this.modality === "video" ? new ClipPreview(file) : new ImagePreview(file);
   }
 

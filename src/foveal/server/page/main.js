@@ -1,6 +1,7 @@
 // Puts the page together: finds the model, sends a message, stops an answer.
 
 import { fetchModel, hasKey, streamChat, useKey } from "./api.js";
+import { limitBodies } from "./attachment.js";
 import * as composer from "./composer.js";
 import { byId } from "./dom.js";
 import { announce, clearError, showError } from "./notices.js";
@@ -14,6 +15,7 @@ async function connect() {
   try {
     const model = await fetchModel();
     byId("model").textContent = byId("model").title = model.id;
+    limitBodies(model.max_body_bytes);
     composer.accept(model.input_modalities);
     byId("key-form").hidden = true;
     byId("key").value = "";

@@ -19,6 +19,7 @@ from foveal.prompt.planner import Planned
 from foveal.server import shapes
 from foveal.server.bodies import Body, Fields, MediaFields, TemplateFields
 from foveal.server.exchange import Reply, post
+from foveal.server.places import messages_known_as
 from foveal.server.reports import media_field, new_id, usage
 from foveal.server.service import Service, check_batch, job_without_answer
 from foveal.server.shapes import Batch
@@ -111,7 +112,7 @@ async def _answer(
         return json_response({**head, "object": "list", "data": data, "usage": usage(outputs)})
 
     jobs = await ticket.run(lambda: _plan(service, body, task))
-    outputs = await pooled(service, ticket, jobs, request_id, body.encoding_format)
+    outputs = await pooled(service, ticket, jobs, request_id, "input", body.encoding_format)
     return await ticket.run(lambda: reply(outputs))
 
 
@@ -140,5 +141,6 @@ def _plan_input(service: Service, body: EmbeddingBody, given: object, room: Room
     # SGLang shows an item to the model as a user's turn, and llama.cpp as it is.
     if given.content is None and service.planner.settings.chat_template is not None:
         turn = [{"role": "user", "content": given.parts()}]
-        return service.plan_chat(turn, (), TemplateFields(), body, room, body.cache_salt)
+        with messages_known_as([None]):
+            return service.plan_chat(turn, (), TemplateFields(), body, room, body.cache_salt)
     return service.plan_parts(given.parts(), body, room, body.cache_salt)

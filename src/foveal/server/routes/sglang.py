@@ -46,6 +46,7 @@ class GenerateParams(SamplingFields):
     spaces_between_special_tokens: bool = True  # fast tokenizers take no notice of it in SGLang either
 
     def ours(self, service: Service, body: "GenerateBody") -> SamplingParams:
+        self._check_spellings_agree()
         sent = self.model_fields_set
         own = {ours: getattr(self, theirs) for theirs, ours in _OUR_NAMES.items() if theirs in sent}
         if constraint := {
@@ -65,6 +66,20 @@ class GenerateParams(SamplingFields):
         if body.return_hidden_states and params.n > 1:
             raise RequestError("return_hidden_states needs n to be 1.", "return_hidden_states")
         return service.checked(params, answers=length > 0)
+
+    def _check_spellings_agree(self) -> None:
+        structure = self.structured_outputs or {}
+        for theirs, ours, value in (
+            *((theirs, ours, getattr(self, ours)) for theirs, ours in _OUR_NAMES.items()),
+            *(
+                (theirs, f"structured_outputs.{key}", structure.get(key))
+                for theirs, key in _CONSTRAINTS.items()
+            ),
+        ):
+            if value is not None and getattr(self, theirs) not in (None, value):
+                raise RequestError(
+                    f"{theirs} and {ours} are one option, and differ. Send one of them.", theirs
+                )
 
 
 class GenerateBody(PromptsBody):
@@ -88,8 +103,8 @@ async def generate(service: Service, ticket: Ticket, body: GenerateBody) -> Repl
     charge_states(service, ticket, jobs, "float")
     reply, request_id = _Reply(service, body, jobs), new_id("")
     if body.stream:
-        return service.stream(ticket, jobs, request_id, reply.chunks)
-    outputs = await service.finish(ticket, jobs, request_id)
+        return service.stream(ticket, jobs, request_id, reply.chunks, body.leading_field)
+    outputs = await service.finish(ticket, jobs, request_id, body.leading_field)
     return await ticket.run(lambda: json_response(reply.whole(outputs)))
 
 

@@ -34,7 +34,7 @@ async def encode(service: Service, ticket: Ticket, body: EncodeBody) -> Reply:
         return json_response(results if body.is_batch else results[0])
 
     jobs, ids = await ticket.run(lambda: (_plan(service, body), body.ids()))
-    outputs = await pooled(service, ticket, jobs, new_id(""), "float")
+    outputs = await pooled(service, ticket, jobs, new_id(""), body.leading_field, "float")
     return await ticket.run(lambda: reply(outputs))
 
 

@@ -11,6 +11,7 @@ from foveal.server.wire import Json, Refusal, json_response
 router = APIRouter()
 
 
+@router.head("/health", include_in_schema=False)
 @router.get("/health", response_class=Response)
 async def health(request: Request) -> Response:
     """200 while the engine is idle or making progress, and 503 with the cause otherwise."""
@@ -58,5 +59,6 @@ def _card(service: Service, name: str) -> Json:
         "owned_by": "foveal",
         "parent": None if name in service.settings.model_names else service.name,
         "max_model_len": service.max_length,
+        "max_body_bytes": service.settings.max_body_bytes,
         "input_modalities": ["text", *service.planner.processor.markers],
     }

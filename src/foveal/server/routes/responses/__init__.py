@@ -11,6 +11,7 @@ from foveal.prompt.layout import Room
 from foveal.sampling_params import MAX_LOGPROBS
 from foveal.server.constraints import ToolUse, format_constraint
 from foveal.server.exchange import Reply, post
+from foveal.server.places import messages_known_as
 from foveal.server.routes.responses.body import ResponseBody
 from foveal.server.routes.responses.reply import ResponseReply
 from foveal.server.service import Service, job_with_answer
@@ -34,15 +35,19 @@ def _plan(service: Service, body: ResponseBody) -> tuple[Job, ToolUse]:
     if body.n not in (None, 1):
         raise RequestError("n must be 1: a response holds one answer.", "n")
     top_logprobs, tools = checks.integer("top_logprobs", body.top_logprobs, 0, MAX_LOGPROBS), body.tool_use()
-    params = body.sampling(
-        service.default_params,
-        max_tokens=body.max_output_tokens,
-        logprobs=top_logprobs if top_logprobs or "message.output_text.logprobs" in body.include else None,
-        structured_outputs=tools.constraint(
-            format_constraint(body.response_format(), body.structured_outputs)
-        ),
-    )
-    params, room = service.checked(params), Room(params.max_tokens, body.drop_oldest_media)
+    constraint = tools.constraint(format_constraint(body.response_format(), body.structured_outputs))
+    with tools.explaining(constraint):
+        params = body.sampling(
+            service.default_params,
+            max_tokens=body.max_output_tokens,
+            logprobs=top_logprobs if top_logprobs or "message.output_text.logprobs" in body.include else None,
+            structured_outputs=constraint,
+        )
+        params, room = service.checked(params), Room(params.max_tokens, body.drop_oldest_media)
+    tools.check_stops(params.stop or ())
     check_bulk(body.input, service.max_length)
-    planned = service.plan_chat(body.messages(), tools.definitions(), body, body, room, body.cache_salt)
+    by_place = body.messages()
+    with messages_known_as(list(by_place)):
+        messages = list(by_place.values())
+        planned = service.plan_chat(messages, tools.definitions(), body, body, room, body.cache_salt)
     return job_with_answer(planned, params, service.adapters.for_model(body.model)), tools

@@ -87,16 +87,21 @@ class ResponseBody(Body, SamplingFields, MediaFields, TemplateFields, Bookkeepin
         given = self.text.format
         return ResponseFormat(type=given.type, json_schema=given if isinstance(given, JsonSchema) else None)
 
-    def messages(self) -> list[Json]:
-        items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for index, item in enumerate(items):
-            with naming(f"input[{index}]"):
+    def messages(self) -> dict[str, Json]:
+        """Each under the place in this body where it begins."""
+        messages: dict[str, Json] = {}
+        if self.instructions:
+            messages["instructions"] = {"role": "system", "content": self.instructions}
+        if isinstance(self.input, str):
+            return {**messages, "input": {"role": "user", "content": self.input}}
+        last: Json = {}
+        for index, item in enumerate(self.input):
+            with naming(place := f"input[{index}]"):
                 message = _message(item)
-            if "tool_calls" in message and messages and messages[-1]["role"] == "assistant":
-                messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])  # one turn made them
+            if "tool_calls" in message and last.get("role") == "assistant":
+                last.setdefault("tool_calls", []).extend(message["tool_calls"])  # one turn made them
             else:
-                messages.append(message)
+                messages[place] = last = message
         return messages
 
 

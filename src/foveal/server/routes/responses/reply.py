@@ -1,5 +1,6 @@
 """Builds a response item by item. A whole reply is the last event of the stream that it would have been."""
 
+import json
 import time
 from collections.abc import Iterator
 from contextlib import aclosing
@@ -59,7 +60,7 @@ class ResponseReply:
             except Exception as error:
                 if not self._events_sent:
                     raise
-                self._response["error"] = {"code": "server_error", "message": describe(error)["message"]}
+                self._response["error"] = _failure(error)
                 yield self._spelt(self._state("failed"))
 
     def _spelt(self, change: Json) -> bytes:
@@ -141,6 +142,20 @@ class ResponseReply:
     def _state(self, status: str) -> Json:
         self._response["status"] = status
         return {"type": f"response.{status}", "response": self._response}
+
+
+def failed_event(first: bytes, latest: bytes, error: Exception) -> bytes:
+    """Ends a stream that another process began, given the first and the latest piece that it sent."""
+    created = json.loads(first.partition(b"\ndata: ")[2].partition(b"\n")[0])
+    number = json.loads(latest.rpartition(b"\ndata: ")[2])["sequence_number"] + 1
+    response = {**created["response"], "status": "failed", "error": _failure(error)}
+    return event(
+        {"type": "response.failed", "response": response, "sequence_number": number}, "response.failed"
+    )
+
+
+def _failure(error: Exception) -> Json:
+    return {"code": "server_error", "message": describe(error)["message"]}
 
 
 def _usage(output: RequestOutput) -> Json:
