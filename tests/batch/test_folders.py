@@ -1,10 +1,13 @@
 import json
 import os
+from contextlib import closing
 from itertools import islice
+from pathlib import Path
 
 import pytest
 
 from foveal import LLM, ConfigError, RequestError, SamplingParams
+from foveal.batch.media_files import MediaFiles
 from foveal.media.pdf import pages_of
 from tests.support.batch import answer, answers, records
 from tests.support.engines import noise, user
@@ -75,6 +78,34 @@ def test_patterns_and_single_files(job, output, folder, pattern, names):
     assert [name for name, _ in answers(output)] == names
 
 
+def surveyed(given):
+    with closing(MediaFiles(given)) as source:
+        source.survey()
+        return [row.custom_id for row in source.rows(lambda _: False)]
+
+
+def test_a_pattern_skips_what_a_folder_does_unless_it_names_it(folder, caplog, monkeypatch):
+    (folder / "link").symlink_to(folder / "写真")
+    noise().save(folder / ".hidden.png")
+    monkeypatch.chdir(folder)
+    for pattern in (folder / "**/*.png", Path("**/*.png")):
+        assert surveyed(pattern) == ["A b.PNG", "写真/é.png"]
+    assert f"Skipped {folder / 'link'}: links to folders" in caplog.text
+    assert f"Skipped {folder / '.hidden.png'}: it is hidden" in caplog.text
+    assert surveyed(folder / "**") == surveyed(folder / "**/*") == surveyed(folder)
+    assert surveyed(folder / "*/é.png") == ["写真/é.png"]
+    assert surveyed(folder / "link/*") == ["é.png"]
+    assert surveyed(folder / ".*.png") == [".hidden.png"]
+
+
+def test_a_tiff_whose_other_pages_are_not_read_is_named(tmp_path, caplog):
+    noise().save(tmp_path / "fax.tif", save_all=True, append_images=[noise(seed=1)])
+    noise().save(tmp_path / "one.tif")
+    assert surveyed(tmp_path) == ["fax.tif", "one.tif"]
+    assert f"Only the first page of {tmp_path / 'fax.tif'} is read" in caplog.text
+    assert "one.tif" not in caplog.text
+
+
 def test_answers_follow_a_schema(job, folder):
     schema = {"properties": {"cat": {"type": "boolean"}}, "required": ["cat"], "additionalProperties": False}
     rows = job(folder, prompt="Cat?", json_schema={"type": "object", **schema}, max_tokens=200)
@@ -86,6 +117,7 @@ def test_answers_follow_a_schema(job, folder):
     [
         ("*.tif", ASK, "No image, video or PDF"),
         ("", {}, "give --prompt"),
+        ("", {**ASK, "lora_modules": {"a": "x", "b": "y"}}, "takes one adapter"),
         ("", {"prompt": " "}, "prompt is empty"),
         ("", {"prompt": "x", "temperature": -1}, "temperature"),
         ("", {"prompt": "x", "json_schema": {"type": "colour"}}, "colour"),

@@ -56,8 +56,13 @@ def test_a_bad_line_is_reported_by_number_and_costs_nothing_else(job, output, tm
         (request("d").replace("POST", "GET"), "d", "Line 7: method"),
         ('{"custom_id": "caf\udce9"}', None, "Line 8 is not valid UTF-8"),
         ("[" * 100_000, None, "Line 9 is not valid JSON"),
-        (request("e", url="/v1/moderations"), "e", "url must be /v1/chat/completions or /v1/embeddings"),
+        (
+            request("e", url="/v1/moderations"),
+            "e",
+            "Line 10: url must be /v1/chat/completions or /v1/embeddings",
+        ),
         (request("f", question(stream=True)), "f", "stream is not supported"),
+        (request("g", question(chat_template="x")), "g", "chat_template is not supported in a line"),
         (request("\ud800 \u2028 東京", question()), "\ud800 \u2028 東京", None),
     ]
     source = tmp_path / "in.jsonl"
@@ -67,7 +72,7 @@ def test_a_bad_line_is_reported_by_number_and_costs_nothing_else(job, output, tm
         assert record["custom_id"] == custom_id
         assert record["error"]["message"].startswith(message) if message else record["error"] is None
     assert "Line 4 repeats" in caplog.text
-    assert "10 of 12 rows failed" in caplog.text
+    assert "11 of 13 rows failed" in caplog.text
     assert "東京" in output.read_text()
 
 

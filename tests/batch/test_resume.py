@@ -93,8 +93,13 @@ def test_no_file_is_overwritten(job, source, output):
     assert lines_in(source) == 6
 
 
-def test_removing_the_output_starts_afresh(job, source, output):
+@pytest.mark.parametrize(
+    "damage", [bytes, lambda _: b"", lambda state: state[:9], lambda state: state.replace(b": 1,", b": 2,")]
+)
+def test_removing_the_output_starts_afresh(job, source, output, damage):
     output.unlink()
+    state = Path(f"{output}.state")
+    state.write_bytes(damage(state.read_bytes()))
     list(job(source, dtype="float32"))
     assert names(output) == ALL
 

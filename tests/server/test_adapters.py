@@ -7,11 +7,12 @@ import click
 import pytest
 import transformers
 
-from foveal import LLM, ConfigError, LoRARequest
+from foveal import LLM, ConfigError, LoRARequest, run_batch
 from foveal.cli.serve import serve
 from tests.server.client import CHAT, GREEDY, image, question, refusal, said, served
 from tests.support.adapters import save_adapter
-from tests.support.engines import greedy
+from tests.support.batch import request
+from tests.support.engines import greedy, noise
 from tests.support.server import latched, wait_until
 
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
@@ -32,8 +33,8 @@ def expected(tiny_smolvlm, folders):
     """The logprobs of the answer to BODY, by adapter."""
     found = {}
     for name in ("owl", "wren", None):
-        request = name and LoRARequest(name, 1, folders / name)
-        (answer,) = LLM(tiny_smolvlm).chat(BODY["messages"], greedy(6), lora_request=request)[0].outputs
+        adapter = name and LoRARequest(name, 1, folders / name)
+        (answer,) = LLM(tiny_smolvlm).chat(BODY["messages"], greedy(6), lora_request=adapter)[0].outputs
         found[name] = [row[i].logprob for i, row in zip(answer.token_ids, answer.logprobs, strict=True)]
     assert len(set(map(tuple, found.values()))) == 3
     return found
@@ -143,3 +144,20 @@ def test_the_flag_takes_vllms_forms():
     for bad in (["a"], ["a="], ["{"], ['{"name": "a", "path": "x", "owl": 1}'], ["a=x", "a=y"]):
         with pytest.raises(click.BadParameter):
             parsed("model", "--lora-modules", *bad)
+
+
+def test_a_batch_job_uses_adapters_and_knows_them_by_content(tiny_smolvlm, folders, expected, tmp_path):
+    def job(name, source="in", **options):
+        paths = tmp_path / source, tmp_path / f"{source}.out"
+        return list(run_batch(*paths, model=tiny_smolvlm, lora_modules={"mine": name}, **options))
+
+    (tmp_path / "in").write_text(f"{request('mine', {**BODY, 'model': 'mine'})}\n{request('base', BODY)}")
+    choices = {row["custom_id"]: row["response"]["body"]["choices"][0] for row in job(folders / "owl")}
+    found = {name: [step["logprob"] for step in choices[name]["logprobs"]["content"]] for name in choices}
+    assert found == {"mine": expected["owl"], "base": expected[None]}
+    assert job(shutil.copytree(folders / "owl", tmp_path / "moved")) == []
+    with pytest.raises(ConfigError, match=r"lora_modules\.mine was"):
+        job(folders / "wren")
+    noise().save(tmp_path / "a.png")
+    [row] = job(folders / "owl", "a.png", prompt="What?", max_tokens=1)
+    assert row["response"]["body"]["model"] == "mine"

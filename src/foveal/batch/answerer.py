@@ -10,13 +10,12 @@ from typing import Any
 
 from fastapi import Response
 
-from foveal import checks
 from foveal.batch.question import Question
 from foveal.batch.rows import Row
 from foveal.errors import EngineError, RequestError
 from foveal.media.digests import digest_of
-from foveal.server.bodies import Body, validated
-from foveal.server.exchange import Handler
+from foveal.server.bodies import Body, TemplateFields, validated
+from foveal.server.exchange import Handler, answering
 from foveal.server.parsing import json_object
 from foveal.server.routes.chat import ChatBody, chat_completions
 from foveal.server.routes.pooling import EmbeddingBody, embeddings
@@ -25,7 +24,7 @@ from foveal.server.settings import ServerSettings
 from foveal.server.wire import Json
 
 _CHAT = "/v1/chat/completions"
-_ROUTES: Mapping[str, tuple[type[Body], Handler[Any]]] = {
+ROUTES: Mapping[str, tuple[type[Body], Handler[Any]]] = {
     _CHAT: (ChatBody, chat_completions),
     "/v1/embeddings": (EmbeddingBody, embeddings),
 }
@@ -86,12 +85,8 @@ class Answerer:
         # The job bounds how many rows wait, so none is turned away for another's size.
         with service.dispatcher.intake.admit() as ticket:
             body, handler = await ticket.run(lambda: self._request(row))
-            service.check_model(body.model)
-            try:
+            with answering(service, body):
                 reply = await handler(service, ticket, body)
-            except RequestError as error:
-                error.param = body.field_behind(error)
-                raise
         assert isinstance(reply, Response)
         return json.loads(bytes(reply.body))
 
@@ -104,10 +99,14 @@ class Answerer:
         else:
             assert self._question
             url, given = _CHAT, self._question.body(row.content)
-        if url not in _ROUTES:
-            checks.refuse("url", " or ".join(_ROUTES), url)
-        kind, handler = _ROUTES[url]
+            given["model"] = next(iter(self._service.settings.lora_modules), None)
+        kind, handler = ROUTES[url]
         body = validated(kind, given)
+        if isinstance(body, TemplateFields) and body.chat_template is not None:
+            raise RequestError(
+                "chat_template is not supported in a line; --chat-template sets one for the job.",
+                "chat_template",
+            )
         if isinstance(body, ChatBody):
             if body.stream:
                 raise RequestError("stream is not supported in a batch.", "stream")

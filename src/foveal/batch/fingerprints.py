@@ -9,6 +9,7 @@ from foveal.checkpoint import Checkpoint
 _BLOCK = 4096
 _MODEL_BLOCKS = 4096
 _MODEL_SUFFIXES = (".json", ".jinja", ".safetensors")
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
 def file_fingerprint(path: Path, blocks: int) -> bytes:
@@ -34,3 +35,12 @@ def model_fingerprint(model: str, revision: str | None = None) -> str:
         if path.suffix in _MODEL_SUFFIXES and path.is_file():
             sha.update(os.fsencode(path.name) + b"\0" + file_fingerprint(path, _MODEL_BLOCKS))
     return f"files {sha.hexdigest()}"
+
+
+def adapter_fingerprint(path: str) -> str:
+    """By all of its contents, which are small, wherever they are."""
+    source, sha = Checkpoint(path), hashlib.sha256()
+    for name in _ADAPTER_FILES:
+        with source.file(name).open("rb") as file:
+            sha.update(hashlib.file_digest(file, "sha256").digest())
+    return sha.hexdigest()

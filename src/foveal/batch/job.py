@@ -46,6 +46,7 @@ def run_batch(
     temperature: float | None = None,
     retry_failed: bool = False,
     served_model_name: str | Sequence[str] = (),
+    lora_modules: Mapping[str, str | os.PathLike[str]] | None = None,
     data_parallel_size: int = 1,
     ray_address: str | None = None,
     use_tqdm: bool = True,
@@ -62,7 +63,9 @@ def run_batch(
         prompt, system=system, json_schema=json_schema, max_tokens=max_tokens, temperature=temperature
     )
     names = (served_model_name,) if isinstance(served_model_name, str) else tuple(served_model_name)
-    setup = Setup(config.model, options, ServerSettings(model_names=names or (config.model,)), question)
+    adapters = _adapters(lora_modules, question)
+    settings = ServerSettings(model_names=names or (config.model,), lora_modules=adapters)
+    setup = Setup(config.model, options, settings, question)
     rows_per_engine = config.max_num_seqs + MAX_DECODED_AHEAD
 
     with ExitStack() as stack:
@@ -70,7 +73,7 @@ def run_batch(
         source = stack.enter_context(closing(kind(Path(input_file).expanduser())))
         journal = stack.enter_context(closing(Journal(Path(output_file).expanduser())))
         source.survey()
-        journal.begin(State.of(config, question, source), source.last_number, retry_failed)
+        journal.begin(State.of(config, question, adapters, source), source.last_number, retry_failed)
         if journal.written < source.count:
             if journal.written:
                 logger.info("Resuming after %s of %s rows.", f"{journal.written:,}", f"{source.count:,}")
@@ -97,6 +100,16 @@ def _question(prompt: str | None, **details: Any) -> Question | None:
     if prompt is None and given:
         raise ConfigError(f"{', '.join(given)} needs a prompt; in a file of requests, each line has its own.")
     return None if prompt is None else Question(prompt, **given)
+
+
+def _adapters(given: object, question: Question | None) -> dict[str, str]:
+    paths = {}
+    for name, path in checks.mapping("lora_modules", given).items():
+        path = os.fspath(path) if isinstance(path, os.PathLike) else path
+        paths[checks.text("an adapter's name", name)] = anchored(checks.text(f"lora_modules.{name}", path))
+    if question and len(paths) > 1:
+        raise ConfigError(f"With a prompt, lora_modules takes one adapter for all rows, not {len(paths)}.")
+    return paths
 
 
 def _answer_here(answerer: Answerer, rows: Iterator[Row], window: int) -> _Records:

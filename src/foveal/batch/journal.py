@@ -38,19 +38,14 @@ class Journal:
         self._file = self._locked(self._path)
         self._wrote_state = False
         try:
-            self._earlier = State.read(self._state_path) if self._state_path.exists() else None
-            if self._size() and self._earlier is None:
-                raise ConfigError(
-                    f"{path} exists, and without {self._state_path.name} it is no job to resume. "
-                    "Choose another output, or remove it."
-                )
+            self._earlier = self._job_to_resume()
         except BaseException:
             self.close()
             raise
 
     def begin(self, state: State, last_number: int, retry_failed: bool) -> None:
         self._marks = bytearray(last_number + 1)
-        if not (self._earlier and self._size()):
+        if self._earlier is None:
             os.close(self._replace(self._state_path, [state.encoded()]))
             self._wrote_state = True
             return
@@ -93,6 +88,22 @@ class Journal:
             os.fsync(self._file)
         finally:
             os.close(self._file)
+
+    def _job_to_resume(self) -> State | None:
+        state = self._state_path
+        if not self._size():
+            if state.exists() and not State.is_remnant(state):
+                raise ConfigError(
+                    f"{state} is not the state of a foveal job, and a new job would replace it. "
+                    "Choose another output, or remove it."
+                )
+            return None
+        if not state.exists():
+            raise ConfigError(
+                f"{self._name} exists, and without {state.name} it is no job to resume. "
+                "Choose another output, or remove it."
+            )
+        return State.read(state)
 
     def _mark(self, number: int, record: Json) -> None:
         self._marks[number] = _ANSWERED if record["error"] is None else _FAILED

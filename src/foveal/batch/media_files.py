@@ -5,20 +5,23 @@ import hashlib
 import os
 import re
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import Path
 
+from PIL import TiffImagePlugin
+
 from foveal.batch.fingerprints import file_fingerprint
 from foveal.batch.rows import Row, Source
+from foveal.batch.suffixes import MEDIA_SUFFIXES
 from foveal.errors import ConfigError, MediaError
 from foveal.media.formats import MEDIA_FORMATS, format_of_file
 from foveal.media.messages import blaming_input, excerpt
 from foveal.media.pdf import PdfPage, pages_of
 
-# A file with such a name was meant to be read, so if it cannot be, it gets an error and is not skipped.
-_MEDIA_NAME = re.compile(r"\.(jpe?g|png|webp|gif|tiff?|bmp|avif|hei[cf]|mp4|m4v|mov|mkv|webm|pdf)$", re.I)
 _SAMPLED_BLOCKS = 3
+_HIDDEN, _LINKED = "it is hidden", "links to folders are not followed"
 
 
 class MediaFiles(Source):
@@ -38,7 +41,7 @@ class MediaFiles(Source):
         )
         for path in self._paths():
             self._add(path)
-        self._sum_up("files are skipped")
+        self._sum_up("files are skipped or read in part")
         sha, self.count = hashlib.sha256(), 0
         for name, fingerprint, pages in self._sorted("name, fingerprint, pages"):
             sha.update(b"%s\0%d %s" % (name, pages, fingerprint))
@@ -69,36 +72,77 @@ class MediaFiles(Source):
         elif self._given.exists():
             yield self._given
         else:
-            for path in map(Path, glob.iglob(_in_any_case(self._given), recursive=True)):  # noqa: PTH207
-                if not (path.is_dir() and "**" in self._given.parts):  # which goes into folders itself
-                    yield path
+            pattern = Path(_in_any_case(self._given))
+            yield from self._matches(self._root, pattern.parts[len(self._root.parts) :])
+
+    def _matches(self, folder: Path, pattern: Sequence[str]) -> Iterator[Path]:
+        """`glob` would follow links to folders, and pass over hidden files without a word."""
+        part, *rest = pattern
+        if not os.path.isdir(folder):  # noqa: PTH112 - Path raises where it may not look
+            return
+        if glob.escape(part) == part:  # what is named outright may be hidden, or a link
+            if rest:
+                yield from self._matches(folder / part, rest)
+            elif os.path.lexists(folder / part):
+                yield folder / part
+        elif part != "**":
+            yield from self._matches_among_entries(folder, part, rest)
+        elif rest:
+            yield from self._matches(folder, rest)
+            yield from self._matches_among_entries(folder, "*", pattern)
+        else:
+            yield from self._walk(folder)
+
+    def _matches_among_entries(self, folder: Path, part: str, rest: Sequence[str]) -> Iterator[Path]:
+        for entry in self._entries(folder):
+            if not fnmatchcase(entry.name, part):
+                continue
+            is_folder = os.path.isdir(entry)  # noqa: PTH112
+            if (not is_folder) if rest else (is_folder and "**" in self._given.parts):  # `**` sees to those
+                continue
+            if entry.name.startswith(".") and not part.startswith("."):
+                self._skip(Path(entry), _HIDDEN)
+            elif not rest:
+                yield Path(entry)
+            elif entry.is_symlink():
+                self._skip(Path(entry), _LINKED)
+            else:
+                yield from self._matches(Path(entry), rest)
 
     def _walk(self, folder: Path) -> Iterator[Path]:
+        for entry in self._entries(folder):
+            if entry.name.startswith("."):
+                self._skip(Path(entry), _HIDDEN)
+            elif entry.is_dir(follow_symlinks=False):
+                yield from self._walk(Path(entry))
+            else:
+                yield Path(entry)
+
+    def _entries(self, folder: Path) -> Iterator[os.DirEntry[str]]:
         try:
             entries = os.scandir(folder)  # streams, where `walk` would list a million names first
         except OSError as error:
             self._skip(folder, error.strerror or "it cannot be listed")
             return
         with entries:
-            for entry in entries:
-                if entry.name.startswith("."):
-                    self._skip(Path(entry), "it is hidden")
-                elif entry.is_dir(follow_symlinks=False):
-                    yield from self._walk(Path(entry))
-                else:
-                    yield Path(entry)
+            yield from entries
 
     def _add(self, path: Path) -> None:
         if os.path.isdir(path):  # noqa: PTH112 - Path raises where it may not look
-            self._skip(path, "links to folders are not followed" if path.is_symlink() else "it is a folder")
+            self._skip(path, _LINKED if path.is_symlink() else "it is a folder")
             return
-        is_media, fingerprint, pages, problem = bool(_MEDIA_NAME.search(path.name)), b"", 0, ""
+        # A file with such a name was meant to be read, so if it cannot be, it fails and is not skipped.
+        is_media, fingerprint, pages, problem = path.name.lower().endswith(MEDIA_SUFFIXES), b"", 0, ""
         try:
             kind = format_of_file(path)
             if is_media := is_media or kind in ("PDF", *MEDIA_FORMATS):
                 with blaming_input("cannot read the file"):
                     fingerprint = file_fingerprint(path, _SAMPLED_BLOCKS)
                 pages = len(pages_of(path)) if kind == "PDF" else 0
+                if kind == "TIFF" and _has_more_pages(path):
+                    self._warn(
+                        f"Only the first page of {excerpt(path, 300)} is read; a PDF gives a row for each."
+                    )
             else:
                 problem = f"{kind} is not read" if kind else "it is no image, video or PDF"
         except MediaError as error:
@@ -111,6 +155,14 @@ class MediaFiles(Source):
 
     def _skip(self, path: Path, reason: str) -> None:
         self._warn(f"Skipped {excerpt(path, 300)}: {reason}.")
+
+
+def _has_more_pages(tiff: Path) -> bool:
+    try:
+        with tiff.open("rb") as file:
+            return bool(TiffImagePlugin.TiffImageFile(file).is_animated)
+    except Exception:  # its row will say what is wrong, if the decoder agrees
+        return False
 
 
 def _in_any_case(pattern: Path) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
 
+from foveal import checks
+from foveal.batch.answerer import ROUTES
 from foveal.batch.lines import Line, read_lines
 from foveal.batch.rows import Row, Source
 from foveal.errors import ConfigError, FovealError, RequestError
@@ -86,7 +88,8 @@ class RequestFile(Source):
             if first := self._index.execute(query, [_packed(custom_id)]).fetchone():
                 return None, f"{where} repeats the custom_id {custom_id!r:.200} of line {first[0]}."
         try:
-            validated(RequestLine, given)
+            if (url := validated(RequestLine, given).url) not in ROUTES:
+                checks.refuse("url", " or ".join(ROUTES), url)
         except RequestError as error:
             return custom_id, f"{where}: {error}"
         return custom_id, ""

@@ -1,11 +1,12 @@
 """What a job was started with. Every later release must still read version 1."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from foveal.batch.fingerprints import model_fingerprint
+from foveal.batch.fingerprints import adapter_fingerprint, model_fingerprint
 from foveal.batch.question import Question
 from foveal.batch.rows import Source
 from foveal.config import EngineConfig
@@ -53,13 +54,16 @@ class State:
     input_digest: str
 
     @classmethod
-    def of(cls, config: EngineConfig, question: Question | None, source: Source) -> Self:
+    def of(
+        cls, config: EngineConfig, question: Question | None, adapters: Mapping[str, str], source: Source
+    ) -> Self:
         options = {
             field.name: getattr(config, field.name)
             for field in fields(config)
             if field.name not in _FREE_OPTIONS and getattr(config, field.name) != field.default
         }
         options["chat_template"] = given_template(config.chat_template)
+        options |= {f"lora_modules.{name}": adapter_fingerprint(path) for name, path in adapters.items()}
         settings = {**options, **(question.settings() if question else {})}
         stored = json.loads(json.dumps({k: v for k, v in settings.items() if v is not None}, default=_plain))
         fingerprint = model_fingerprint(config.model, config.revision)
@@ -88,6 +92,14 @@ class State:
             } if name == FORMAT:
                 return cls(model, fingerprint, settings, rows, digest)
         raise ConfigError(f"{path} is damaged, or is not the state of a foveal job.")
+
+    @staticmethod
+    def is_remnant(path: Path) -> bool:
+        """Whether a file is some job's state, of any version, or what a crash left of one."""
+        opening = b'{"format":"%s"' % FORMAT.encode()
+        with path.open("rb") as file:
+            head = b"".join(file.read(4096).rstrip(b"\0").split())
+        return opening.startswith(head[: len(opening)])
 
     def encoded(self) -> bytes:
         return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=2).encode() + b"\n"
