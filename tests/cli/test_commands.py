@@ -1,4 +1,5 @@
 import io
+import json
 import re
 import shutil
 import subprocess
@@ -10,6 +11,8 @@ import pytest
 from foveal import LLM, SamplingParams
 from foveal.cli.ask import ask
 from foveal.cli.main import main
+from foveal.cli.run_batch import run_batch
+from foveal.cli.serve import serve
 from foveal.config import EngineConfig
 from foveal.media.pdf import pages_of
 from foveal.notices import logger
@@ -120,6 +123,59 @@ def test_run_batch_shows_progress_and_says_what_failed(foveal, tiny_smolvlm, tmp
     assert "Put a glob pattern in quotes" in foveal(*job, "-i", "a.png", "b.png")[2]
     assert "not valid JSON" in foveal(*job, "-i", ".", "--json-schema", "missing.json")[2]
     assert "needs a prompt" in foveal("run-batch", "-i", "out", "-o", "other", "--temperature", 0)[2]
+
+
+def test_ask_and_chat_follow_the_generation_config(foveal, tiny_llama, tmp_path):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    settings = json.loads((path := folder / "generation_config.json").read_text())
+    path.write_text(json.dumps({**settings, "top_k": 1}))
+    flags, expected = ("-m", folder, "--max-tokens", 6, "--temperature", 2), answer(folder, user("Hi")) + "\n"
+    assert foveal("ask", "Hi", *flags)[1] == foveal("chat", *flags, typed="Hi\n")[1] == expected
+
+
+@pytest.mark.parametrize(
+    "flag", [("--max-tokens", 0), ("--dtype", "owl"), ("--max-model-len", "1x"), ("--owl",)]
+)
+def test_a_wrong_flag_has_status_2(foveal, flag):
+    for command in (("ask", "Hi"), ("chat",), ("run-batch", "-i", ".", "-o", "out", "--prompt", "Hi")):
+        assert foveal(*command, "-m", ".", *flag)[0] == 2
+
+
+def parsed(command, line):
+    return command.make_context("foveal", line.split()).params
+
+
+def test_the_key_is_read_whole_and_may_not_be_empty(foveal, monkeypatch):
+    monkeypatch.setenv("FOVEAL_API_KEY", "two words")
+    assert parsed(serve, "model")["api_key"] == ("two words",)
+    assert parsed(serve, "model --api-key flag")["api_key"] == ("flag",)
+    for empty in ("", " "):
+        monkeypatch.setenv("FOVEAL_API_KEY", empty)
+        assert foveal("serve", ".", "--port", 0) == (2, "", "foveal: FOVEAL_API_KEY is empty.\n")
+        assert foveal("serve", ".", "--port", 0, "--api-key", empty) == (
+            2,
+            "",
+            "foveal: --api-key is empty.\n",
+        )
+
+
+def test_vllms_spellings_of_flags_are_taken():
+    theirs = (
+        "model --served-model-name a b --api_key=c d --allowed-media-domains e f -tp 2 -pp 3 -dp 4 "
+        "--max_model_len 32k --max-num-batched-tokens 2K --limit-mm-per-prompt.image 2 "
+        "--media-io-kwargs.video.num_frames=8 --limit_mm_per_prompt.video 0 --enforce_eager"
+    )
+    ours = (
+        "--served-model-name a --served-model-name b model --api-key c --api-key d --allowed-media-domains e "
+        "--allowed-media-domains f --tensor-parallel-size 2 --pipeline-parallel-size 3 "
+        "--data-parallel-size 4 "
+        '--max-model-len 32000 --max-num-batched-tokens 2048 --limit-mm-per-prompt {"image":2,"video":0} '
+        '--media-io-kwargs {"video":{"num_frames":8}} --enforce-eager'
+    )
+    assert parsed(serve, theirs) == parsed(serve, ours)
+    asked = parsed(ask, "a.png --system --a_b --allowed-media-domains e b.png Why?")
+    assert (asked["system"], asked["files"], asked["question"]) == ("--a_b", ("a.png", "b.png"), "Why?")
+    assert parsed(run_batch, "-i a -o b --lora-modules c=d e=f")["lora_modules"] == {"c": "d", "e": "f"}
 
 
 def test_every_engine_option_has_a_flag():

@@ -22,10 +22,6 @@ def test_a_port_in_use_is_refused_before_the_model_is_looked_for(tmp_path):
         assert f"port {port}: Address already in use" in failure(tmp_path, "--port", port)
 
 
-def test_an_empty_key_is_refused(tmp_path):
-    assert "--api-key is empty" in failure(tmp_path, "--api-key", "")
-
-
 def test_a_killed_server_restarts_on_its_port_and_a_terminated_one_drains(tiny_smolvlm):
     flags = ["--served-model-name", "owl", "--api-key", "secret", "--max-num-seqs", 1]
     bodies = [question(image(picture(seed)), model="owl", max_tokens=700) for seed in range(4)]

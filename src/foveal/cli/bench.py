@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
-from foveal.cli.flags import engine_flags
+from foveal.cli.flags import EngineCommand, engine_flags
 
 
-@click.command(context_settings={"show_default": True})
+@click.command(cls=EngineCommand, context_settings={"show_default": True})
 @click.argument("model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
 @click.option(
     "--only", default="", help="Some of photo, followup, screen, video, prefill, decode1, decode16, decode64."

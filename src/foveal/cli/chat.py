@@ -9,15 +9,14 @@ from typing import Any
 
 import click
 
-from foveal.cli.flags import answer_flags, engine_flags
+from foveal.cli.flags import EngineCommand, answer_flags, engine_flags
 from foveal.errors import FovealError, RequestError
 from foveal.notices import logger
-from foveal.sampling_params import SamplingParams
 
 _HELP = "/attach FILE... adds files to your next message, /clear starts over, and /quit or Ctrl-D ends."
 
 
-@click.command(epilog=_HELP)
+@click.command(cls=EngineCommand, epilog=_HELP)
 @click.argument("files", nargs=-1, metavar="[FILE]...")
 @answer_flags
 @engine_flags
@@ -30,14 +29,13 @@ def chat(
     **options: Any,
 ) -> None:
     """Holds a conversation. Files named here go with the first message."""
-    params = SamplingParams(temperature=temperature, max_tokens=max_tokens)
 
     from foveal.cli.dialogue import Dialogue, media_parts
     from foveal.engine.llm import LLM
 
     attached = media_parts(files)
     llm = click.get_current_context().with_resource(LLM(model, **options))
-    dialogue = Dialogue(llm, params, system)
+    dialogue = Dialogue(llm, temperature, max_tokens, system)
     for line in _lines():
         command, _, rest = line.partition(" ")
         try:

@@ -5,25 +5,24 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from tqdm import tqdm
 
+from foveal.batch.suffixes import VIDEO_SUFFIXES
 from foveal.engine.jobs import chat_plan, generation_job
 from foveal.engine.llm import LLM
 from foveal.engine.request import Request
 from foveal.errors import FovealError, MediaError
-from foveal.media.formats import format_of_file
+from foveal.media.formats import format_of_file, sniff_modality
 from foveal.media.pdf import pages_of
-from foveal.media.sources import sniff_modality
 from foveal.notices import logger
 from foveal.prompt.items import naming
 from foveal.prompt.template import ChatOptions
-from foveal.sampling_params import SamplingParams
 
-_VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm")
 # A picture can make the model write anything, and a terminal would obey its escape codes.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -43,7 +42,7 @@ def media_parts(names: Iterable[str]) -> list[dict[str, Any]]:
 def media_part(name: str) -> dict[str, Any]:
     """A local file is known by its content, and a URL by its ending."""
     if name.lower().startswith(("http://", "https://")):
-        modality = "video" if urlsplit(name).path.lower().endswith(_VIDEO_SUFFIXES) else "image"
+        modality = "video" if urlsplit(name).path.lower().endswith(VIDEO_SUFFIXES) else "image"
         return {"type": modality, modality: name}
     path = Path(name).expanduser()
     if not path.is_file():
@@ -54,8 +53,11 @@ def media_part(name: str) -> dict[str, Any]:
 
 
 class Dialogue:
-    def __init__(self, llm: LLM, params: SamplingParams, system: str | None) -> None:
-        self._llm, self._params = llm, params
+    def __init__(self, llm: LLM, temperature: float, max_tokens: int, system: str | None) -> None:
+        self._llm = llm
+        self._params = replace(
+            llm.get_default_sampling_params(), temperature=temperature, max_tokens=max_tokens
+        )
         self._opening: list[Mapping[str, Any]] = [{"role": "system", "content": system}] if system else []
         self._turns: list[Mapping[str, Any]] = []
 

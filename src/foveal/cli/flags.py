@@ -1,12 +1,17 @@
 """The engine's options as flags, which every command that loads a model takes."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
+from fractions import Fraction
 from typing import Any, TypeVar
 
 import click
 
-from foveal.config import WITHOUT_EFFECT
+from foveal.cli.spellings import respelt
+from foveal.config import WITHOUT_EFFECT, EngineConfig
+from foveal.errors import ConfigError, RequestError
+from foveal.sampling_params import SamplingParams
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -25,6 +30,19 @@ class Json(click.ParamType):  # type: ignore[type-arg]
             return value if self._or_text else self.fail(f"not valid JSON: {error}", param, ctx)
 
 
+class Amount(click.ParamType):  # type: ignore[type-arg]
+    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+
+    name = "integer"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", str(value))):
+            return click.INT.convert(value, param, ctx)
+        unit = (1000 if found[2].islower() else 1024) ** ("kmg".index(found[2].lower()) + 1)
+        return int(Fraction(found[1]) * unit)
+
+
+_SHORT = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
 _FLAGS: Mapping[str, tuple[Any, str]] = {
     "tokenizer": (str, "Take the tokenizer from another folder or hub model."),
     "revision": (str, "A branch, tag or commit on the hub."),
@@ -38,11 +56,11 @@ _FLAGS: Mapping[str, tuple[Any, str]] = {
     "pipeline_parallel_size": (int, "Stages that each take a run of the decoder's layers."),
     "distributed_executor_backend": (str, "Where ranks live: mp (local processes, the default) or ray."),
     "seed": (int, "Seeds requests that bring no seed."),
-    "max_model_len": (int, "The context, in tokens."),
+    "max_model_len": (Amount(), "The context, in tokens."),
     "max_num_seqs": (int, "Answers generated at once."),
-    "max_num_batched_tokens": (int, "Tokens computed in one step."),
+    "max_num_batched_tokens": (Amount(), "Tokens computed in one step."),
     "gpu_memory_utilization": (float, "The share of a GPU's memory to use."),
-    "kv_cache_memory_bytes": (int, "The size of the KV cache."),
+    "kv_cache_memory_bytes": (Amount(), "The size of the KV cache."),
     "enforce_eager": (bool, "Call ops one by one instead of replaying a recorded step."),
     "enable_prefix_caching": (bool, "Reuse the keys and values of earlier prompts (on by default)."),
     "mm_processor_cache_gb": (float, "Memory for cached tiles and frames; 0 turns that cache off."),
@@ -64,6 +82,23 @@ _FLAGS: Mapping[str, tuple[Any, str]] = {
 }
 
 
+class EngineCommand(click.Command):
+    """For `engine_flags`. It takes vLLM's spellings, and a value that suits no model is a usage error."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        json_flags = [flag for param in self.params if isinstance(param.type, Json) for flag in param.opts]
+        return super().parse_args(ctx, respelt(args, self.params, json_flags))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        given = ctx.params
+        try:
+            EngineConfig.from_options(given["model"], {name: given[name] for name in _FLAGS})
+            SamplingParams(**{name: given[name] for name in ("temperature", "max_tokens") if name in given})
+        except (ConfigError, RequestError) as error:
+            raise click.UsageError(str(error)) from None
+        return super().invoke(ctx)
+
+
 def engine_flags(command: _Command) -> _Command:
     """The command gets them as keywords that `LLM` takes, None where a flag is not given."""
     for name, (kind, text) in reversed(list(_FLAGS.items())):
@@ -72,7 +107,8 @@ def engine_flags(command: _Command) -> _Command:
             option = click.option(f"--{flag}/--no-{flag}", default=None, help=text)
         else:
             many = kind is list
-            option = click.option(f"--{flag}", type=str if many else kind, multiple=many, help=text)
+            spellings = f"--{flag}", *_SHORT.get(name, ())
+            option = click.option(*spellings, type=str if many else kind, multiple=many, help=text)
         command = option(command)
     # vLLM's other flags reach the engine too, which answers each by name.
     for name in WITHOUT_EFFECT:

@@ -1,28 +1,25 @@
 """`--lora-modules`, in the forms that vLLM takes."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import click
 
 from foveal.notices import notice_once
 
 FLAG = "--lora-modules"
+_Command = TypeVar("_Command", bound=Callable[..., Any])
 
 
-class CommandWithModules(click.Command):
-    """Lets several modules follow one flag, which click has no option for."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        spread: list[str] = []
-        for word in args:
-            follows_module = spread[-2:-1] == [FLAG] or "".join(spread[-1:]).startswith(f"{FLAG}=")
-            is_module = not word.startswith("-") and ("=" in word or word.startswith("{"))
-            spread += [FLAG, word] if follows_module and is_module else [word]
-        return super().parse_args(ctx, spread)
+def option(name: str, text: str) -> Callable[[_Command], _Command]:
+    """The command gets a path for each adapter's name."""
+    return click.option(
+        FLAG, name, multiple=True, metavar="NAME=PATH ...", callback=_paths_by_name, help=text
+    )
 
 
-def paths_by_name(_: click.Context, __: click.Parameter, modules: Sequence[str]) -> dict[str, str]:
+def _paths_by_name(_: click.Context, __: click.Parameter, modules: Sequence[str]) -> dict[str, str]:
     paths: dict[str, str] = {}
     for name, path in map(_name_and_path, modules):
         if name in paths:

@@ -9,7 +9,8 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from foveal.cli.flags import answer_flags, engine_flags
+from foveal.cli import lora_modules
+from foveal.cli.flags import EngineCommand, answer_flags, engine_flags
 from foveal.notices import logger
 
 _SOME_ROWS_FAILED = 3  # apart from 1, after which a script may well run the command again
@@ -28,7 +29,7 @@ def _schema(_context: click.Context, _flag: click.Parameter, given: str | None) 
     return schema
 
 
-@click.command("run-batch", context_settings={"allow_extra_args": True})
+@click.command("run-batch", cls=EngineCommand, context_settings={"allow_extra_args": True})
 @click.option(
     "-i",
     "--input-file",
@@ -45,8 +46,15 @@ def _schema(_context: click.Context, _flag: click.Parameter, given: str | None) 
 @click.option(
     "--served-model-name", multiple=True, help="A name that lines may give as `model`; may be repeated."
 )
+@lora_modules.option(
+    "lora_modules", "LoRA adapters, which lines choose by `model`; with --prompt, one for all rows."
+)
 @click.option(
-    "--data-parallel-size", default=1, type=click.IntRange(min=1), help="Replicas of the model, on Ray."
+    "--data-parallel-size",
+    "-dp",
+    default=1,
+    type=click.IntRange(min=1),
+    help="Replicas of the model, on Ray.",
 )
 @click.option("--ray-address", help="Run on this Ray cluster, and not on a local one.")
 @engine_flags

@@ -1,11 +1,12 @@
 """`foveal serve`"""
 
+import os
 from typing import Any
 
 import click
 
 from foveal.cli import lora_modules
-from foveal.cli.flags import engine_flags
+from foveal.cli.flags import EngineCommand, engine_flags
 from foveal.notices import notice_once
 from foveal.server.listening import listen
 from foveal.server.settings import ServerSettings
@@ -13,14 +14,24 @@ from foveal.server.settings import ServerSettings
 _POSITIVE = click.IntRange(min=1)
 
 
-@click.command(cls=lora_modules.CommandWithModules, context_settings={"show_default": True})
+def _keys(_: click.Context, __: click.Parameter, keys: tuple[str, ...]) -> tuple[str, ...]:
+    """click would split the variable at spaces, and take an empty one for no key."""
+    source = "--api-key"
+    if not keys and (key := os.environ.get(source := "FOVEAL_API_KEY")) is not None:
+        keys = (key,)
+    if not all(key.strip() for key in keys):  # most likely an unset variable in a script
+        raise click.UsageError(f"{source} is empty.")
+    return keys
+
+
+@click.command(cls=EngineCommand, context_settings={"show_default": True})
 @click.argument("model")
 @click.option("--host", default="127.0.0.1", help="The address to listen on.")
 @click.option("--port", default=8000, type=click.IntRange(0, 65535), help="0 takes any free port.")
 @click.option(
     "--api-key",
     multiple=True,
-    envvar="FOVEAL_API_KEY",
+    callback=_keys,
     help="Ask clients for this bearer token (or FOVEAL_API_KEY); may be repeated.",
 )
 @click.option("--served-model-name", multiple=True, help="The model's name in the API; may be repeated.")
@@ -43,18 +54,13 @@ _POSITIVE = click.IntRange(min=1)
     help="What all requests together may hold: half as bodies and downloads, half as pixels.",
 )
 @click.option("--trust-request-chat-template", is_flag=True, help="Let requests bring a chat template.")
-@click.option(
-    lora_modules.FLAG,
-    "adapter_paths",
-    multiple=True,
-    metavar="NAME=PATH ...",
-    callback=lora_modules.paths_by_name,
-    help="LoRA adapters, which requests choose by sending NAME as their model.",
-)
+@lora_modules.option("adapter_paths", "LoRA adapters, which requests choose by sending NAME as their model.")
 @click.option(
     "--allow-runtime-lora-updating", is_flag=True, help="Let requests load and unload LoRA adapters."
 )
-@click.option("--data-parallel-size", default=1, type=_POSITIVE, help="Replicas of the model, on Ray Serve.")
+@click.option(
+    "--data-parallel-size", "-dp", default=1, type=_POSITIVE, help="Replicas of the model, on Ray Serve."
+)
 @click.option("--ray-address", help="Run the replicas on this Ray cluster, and not on a local one.")
 @click.option("--enable-auto-tool-choice", is_flag=True, hidden=True)
 @click.option("--tool-call-parser", type=click.Choice(["hermes"]), hidden=True)
@@ -78,8 +84,6 @@ def serve(
     **options: Any,
 ) -> None:
     """Serves a model to OpenAI, vLLM and SGLang clients, with a page to try it."""
-    if not all(key.strip() for key in api_key):  # most likely an unset variable in a script
-        raise click.UsageError("--api-key is empty.")
     if enable_auto_tool_choice or tool_call_parser:
         notice_once("Tool calls are always read, in the Hermes form; they need no flag.")
     settings = ServerSettings(

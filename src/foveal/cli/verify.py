@@ -5,11 +5,11 @@ from typing import Any
 
 import click
 
-from foveal.cli.flags import engine_flags
+from foveal.cli.flags import EngineCommand, engine_flags
 from foveal.config import EngineConfig
 
 
-@click.command()
+@click.command(cls=EngineCommand)
 @click.argument("model")
 @click.argument("files", nargs=-1, metavar="[FILE]...")
 @engine_flags
