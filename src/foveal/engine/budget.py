@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from foveal.errors import FovealError
 
+DEFAULT_MEMORY_BYTES = 2 * 2**30
 # Enough to fill the encoder's next step. More would only turn waiting requests into pixels.
 MAX_DECODED_AHEAD = 16
 

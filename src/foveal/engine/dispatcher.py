@@ -3,14 +3,13 @@
 from collections.abc import AsyncGenerator
 
 from foveal.engine.assembly import Engine
+from foveal.engine.budget import DEFAULT_MEMORY_BYTES
 from foveal.engine.intake import Intake, Ticket
 from foveal.engine.jobs import Job
 from foveal.engine.loop_thread import LoopThread
 from foveal.engine.mailbox import Mailbox
 from foveal.engine.statistics import Statistics
 from foveal.outputs import RequestOutput
-
-DEFAULT_MEMORY_BYTES = 2 * 2**30
 
 
 class Dispatcher:

@@ -27,9 +27,9 @@ from foveal.engine.jobs import (
 from foveal.engine.request import Request
 from foveal.errors import FovealError, RequestError
 from foveal.lora import LoRARequest
+from foveal.media.messages import naming
 from foveal.outputs import EmbeddingRequestOutput, PoolingRequestOutput, RequestOutput
 from foveal.pooling_params import PoolingParams
-from foveal.prompt.items import naming
 from foveal.prompt.template import ChatOptions
 from foveal.sampling_params import SamplingParams
 

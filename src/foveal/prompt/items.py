@@ -7,7 +7,6 @@ from typing import Any
 from foveal import checks
 from foveal.errors import RequestError
 from foveal.media.image import Image
-from foveal.media.messages import naming as naming
 from foveal.media.video import Video
 from foveal.media.video_frames import has_metadata
 from foveal.prompt.embeddings import Precomputed, may_be_three_images, precomputed_images

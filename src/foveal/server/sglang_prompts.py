@@ -9,7 +9,7 @@ from pydantic import Field
 
 from foveal.errors import RequestError
 from foveal.lora import Adapter
-from foveal.prompt.items import naming
+from foveal.media.messages import naming
 from foveal.server import shapes
 from foveal.server.bodies import Body, MediaFields
 from foveal.server.reports import new_id

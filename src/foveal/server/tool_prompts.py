@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from foveal import checks
-from foveal.prompt.items import naming
+from foveal.media.messages import naming
 from foveal.prompt.template import ChatTemplate
 from foveal.server.tool_calls import CLOSE, OPEN
 from foveal.server.wire import Json

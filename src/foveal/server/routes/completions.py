@@ -10,8 +10,8 @@ from fastapi import APIRouter
 from foveal import checks
 from foveal.engine.intake import Ticket
 from foveal.engine.jobs import Job
+from foveal.media.messages import naming
 from foveal.outputs import CompletionOutput, RequestOutput
-from foveal.prompt.items import naming
 from foveal.prompt.layout import Room
 from foveal.sampling_params import MAX_LOGPROBS
 from foveal.server import shapes

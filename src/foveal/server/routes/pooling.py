@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from foveal.engine.intake import Ticket
 from foveal.engine.jobs import Job
 from foveal.errors import RequestError
+from foveal.media.messages import naming
 from foveal.outputs import RequestOutput
 from foveal.pooling_params import PoolingParams
-from foveal.prompt.items import naming
 from foveal.prompt.layout import Room
 from foveal.prompt.planner import Planned
 from foveal.server import shapes

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from foveal import checks
-from foveal.prompt.items import naming
+from foveal.media.messages import naming
 from foveal.server import shapes
 from foveal.server.bodies import Body, BookkeepingFields, Fields, MediaFields, SamplingFields, TemplateFields
 from foveal.server.constraints import MAX_TOOLS, Function, JsonSchema, ResponseFormat, ToolUse
