@@ -1,0 +1,62 @@
+"""The programs in examples/, on a tiny model."""
+
+import ast
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support.engines import noise
+from tests.support.media_fixtures import clip_bytes, pdf_bytes
+from tests.support.server import serving
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(Path(__file__).parents[1] / "examples" / name, run_name="__main__")
+        return capsys.readouterr().out.splitlines()
+
+    return run
+
+
+def test_a_pdf_is_transcribed_once(run, tiny_smolvlm, tmp_path):
+    (tmp_path / "scan.pdf").write_bytes(pdf_bytes([noise(seed=1), noise(seed=2)]))
+    arguments = tmp_path / "scan.pdf", tmp_path / "pages.jsonl", "--model", tiny_smolvlm
+    pages = dict(line.split(" ", 1) for line in run("transcribe_pdf.py", *arguments))
+    assert pages.keys() == {"scan.pdf#page=1", "scan.pdf#page=2"}
+    assert all(ast.literal_eval(page).keys() == {"title", "first_paragraph"} for page in pages.values())
+    assert run("transcribe_pdf.py", *arguments) == []
+
+
+def test_overlapping_parts_of_a_clip_share_frames(run, tiny_smolvlm, tmp_path):
+    frames = [np.asarray(noise(64, 48, seed)) for seed in range(40)]
+    (tmp_path / "clip.mp4").write_bytes(clip_bytes(frames, fps=2))
+    lines = run(
+        "ask_clip.py", tmp_path / "clip.mp4", "What?", "4-8", "6-10", "--frames=2", "--model", tiny_smolvlm
+    )
+    reports = [line for line in lines if line.endswith("encoded:")]
+    assert reports[1:] == ["4 to 7 s, 4 frames, 4 encoded:", "6 to 9 s, 4 frames, 2 encoded:"]
+
+
+def test_an_agent_pays_only_for_what_changed_on_its_screen(run, tiny_smolvlm, tmp_path):
+    screen = noise()
+    screen.save(tmp_path / "1.png")
+    screen.putpixel((16, 16), (0, 0, 0))
+    screen.save(tmp_path / "2.png")
+    with serving(tiny_smolvlm) as url:
+        lines = run("screen_agent.py", "Go", tmp_path / "1.png", tmp_path / "2.png", "--url", f"{url}/v1")
+    assert [line.rpartition("; ")[2] for line in lines] == ["7 tiles encoded", "2 tiles encoded"]
+
+
+def test_a_search_ranks_the_pictures(run, tiny_smolvlm, tmp_path):
+    for seed, name in enumerate(["a.png", "b.JPG"]):
+        noise(seed=seed).save(tmp_path / name)
+    (tmp_path / "notes.txt").touch()
+    [line] = run("image_search.py", tmp_path, "a river", "--model", tiny_smolvlm)
+    names, scores = zip(*(hit.split() for hit in line.removeprefix("a river: ").split(", ")), strict=True)
+    assert sorted(names) == ["a.png", "b.JPG"]
+    assert float(scores[0].strip("()")) >= float(scores[1].strip("()"))
