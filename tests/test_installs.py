@@ -51,7 +51,7 @@ def test_it_answers_and_serves_its_page(pattern, distributions, tiny_smolvlm, tm
     assert answer.strip()
 
     with server_process(tiny_smolvlm, command=[foveal, "serve"]) as (_, url):
-        page = CHECKOUT / "src/foveal/server/page"
+        page = distributions / "clone/src/foveal/server/page"
         assert re.search("<title>.*foveal", httpx.get(url).text)
         for file in page.glob("*.[!h]*"):
             assert httpx.get(f"{url}/page/{file.name}").content == file.read_bytes()

@@ -151,6 +151,7 @@ def test_a_terminated_server_drains_and_leaves_no_process(pair):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_a_replica_that_cannot_load_stops_the_start_and_leaves_the_cluster_clean(local_ray, tmp_path):
     from ray import serve
 

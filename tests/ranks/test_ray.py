@@ -48,6 +48,7 @@ def test_tensor_ranks_in_stages_agree_with_one_process_until_one_dies(tmp_path):
 
 @pytest.mark.real_weights
 @pytest.mark.parametrize("sizes", [{"tensor_parallel_size": 3}, PIPELINE], ids=["tensor", "pipeline"])
+@pytest.mark.slow
 def test_smolvlm(smolvlm_yardstick, sizes):
     with LLM(SMOLVLM, distributed_executor_backend="ray", **UNSPLIT, **sizes) as llm:
         smolvlm_yardstick.check(llm)
