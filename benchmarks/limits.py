@@ -2,7 +2,7 @@
 
     python benchmarks/limits.py [WORD]
 
-Starts its own server on loopback, with default limits and a tiny random model, and runs the cases whose
+Starts its own servers on loopback, with default limits and a tiny random model, and runs the cases whose
 names have WORD. Linux only; needs the dev extra. Exits with 1 if a case exceeds its cap.
 """
 
@@ -14,8 +14,8 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -102,7 +102,8 @@ PAST_THE_LIMITS: dict[str, tuple[str, Callable[[], Request]]] = {
     "tools": ("512", lambda: (CHAT, question(tools=tools(513)))),
     "prompts": ("1024", lambda: batch(1025)),
     "far: longest text that is counted": ("max_model_len", lambda: (CHAT, question(words(2**20 - 100)))),
-    "far: 100 MB of text": ("max_model_len", lambda: (CHAT, question(words(10**8) + "🙂"))),
+    "far: 100 MB of text": ("max_model_len", lambda: (CHAT, question(words(10**8)))),
+    "far: 100 MB of text with an emoji": ("not ASCII", lambda: (CHAT, question(words(10**8) + "🙂"))),
     "far: 20 MB of control tokens": ("max_model_len", lambda: (CHAT, question("<image>" * 3 * 10**6))),
     "far: 20 MB of markers": ("max_model_len", lambda: batch(1, "<image>" * 3 * 10**6)),
     "far: 200,000 messages": ("max_model_len", lambda: (CHAT, question(messages=turns(200_000)))),
@@ -128,7 +129,8 @@ BELOW_THE_LIMITS: dict[str, tuple[int, Callable[[int], Request]]] = {
         lambda n: ("/tokenize", {"messages": [{"role": "tool", "content": [words(20)] * n}]}),
     ),
     "tools shown": (50, lambda n: ("/tokenize", {"messages": turns(1), "tools": tools(n)})),
-    "tools enforced": (10, lambda n: (CHAT, question(tools=tools(n), tool_choice="required"))),
+    # As required tools are enforced, but without their prompt.
+    "alternatives of a schema": (50, lambda n: (CHAT, formatted({"anyOf": [schema(1) for _ in range(n)]}))),
     "schema fields": (100, lambda n: (CHAT, formatted(schema(n)))),
     "choices": (
         8000,
@@ -245,6 +247,14 @@ def report_growth(name: str, size: int, usual: Cost, large: Cost) -> bool:
     return passed
 
 
+@contextmanager
+def warm_server(model: Path) -> Iterator[Meter]:
+    with server_process(model) as (process, url):
+        meter = Meter(url, process.pid)
+        meter.cost(CHAT, spelt(formatted(schema(1), messages=said(image(), video(counter_clip(2))))))
+        yield meter
+
+
 def main(word: str = "") -> None:
     # Freed memory goes back to the system at once, so that one case does not hide the next one's peak.
     os.environ |= {"MALLOC_MMAP_THRESHOLD_": "131072", "MALLOC_TRIM_THRESHOLD_": "131072"}
@@ -253,20 +263,19 @@ def main(word: str = "") -> None:
         model = save_idefics3(
             Path(folder), video=True, vocab_size=VOCABULARY, max_position_embeddings=CONTEXT
         )
-        with server_process(model) as (process, url):
-            meter = Meter(url, process.pid)
-            meter.cost(CHAT, spelt(formatted(schema(1), messages=said(image(), video(counter_clip(2))))))
+        with warm_server(model) as meter:
             for name, (cause, request) in PAST_THE_LIMITS.items():
                 if word in name:
                     path, body = request()
                     data = spelt(body)
                     results.append(report_refusal(name, cause, meter.cost(path, data), len(data)))
-            for name, (size, sized) in BELOW_THE_LIMITS.items():
-                if word in name:
-                    usual, large = (least_cost(meter, sized, count) for count in (size, 10 * size))
-                    results.append(report_growth(name, size, usual, large))
             if word in "queue":
                 results.append(report_refusal("queue", "max-num-queued-reqs", meter.cost_when_full(), 0))
+        for name, (size, sized) in BELOW_THE_LIMITS.items():
+            if word in name:
+                with warm_server(model) as meter:  # a heap that other cases grew would hide the usual size
+                    usual, large = (least_cost(meter, sized, count) for count in (size, 10 * size))
+                results.append(report_growth(name, size, usual, large))
     sys.exit(not all(results) if results else f"No case has {word!r} in its name.")
 
 

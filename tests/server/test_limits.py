@@ -17,7 +17,7 @@ from foveal.media.scope import Scope
 from foveal.prompt.items import BACKGROUND, Attachment
 from foveal.prompt.outline import Outline
 from foveal.prompt.template import ChatTemplate
-from foveal.server import service
+from foveal.server import parsing, service
 from foveal.server.bodies import validated
 from foveal.server.exchange import BODIES
 from foveal.server.routes.chat import ChatBody
@@ -25,6 +25,7 @@ from foveal.server.routes.completions import CompletionBody
 from foveal.server.routes.pooling import EmbeddingBody
 from foveal.server.routes.responses.body import ResponseBody
 from foveal.server.routes.sglang import GenerateBody
+from foveal.server.wire import Refusal
 from tests.server.client import CHAT, data_url, image, picture, question, refusal, said, served
 from tests.support.media_fixtures import card, image_bytes
 from tests.support.server import media_host
@@ -188,3 +189,17 @@ def test_values_and_answers_are_charged_to_the_memory_budget(tiny_smolvlm):
         assert "request-memory-bytes" in server.post(CHAT, json={**endless, "stream": True}).text
         server.wait_until_idle()
         assert server.metric("request_success_total", finished_reason="abort") == 4
+
+
+@pytest.mark.parametrize("escapes", [True, False])
+def test_only_strings_beyond_ascii_count_as_wide_text(escapes, monkeypatch):
+    monkeypatch.setattr(parsing, "MAX_WIDE_TEXT_BYTES", 50)
+
+    def parsed(body):
+        return parsing.json_object(json.dumps(body, ensure_ascii=escapes).encode())
+
+    beside_media = {"path": "C:\\", "media": "A" * 100, "text": "🙂"}
+    assert parsed(beside_media) == beside_media
+    for body in ({"text": 'a "quote" ' * 10 + "🙂"}, {"texts": ["🙂 and some words"] * 4}):
+        with pytest.raises(Refusal, match="50 bytes of text that is not ASCII"):
+            parsed(body)

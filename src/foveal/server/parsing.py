@@ -2,9 +2,10 @@
 
 import json
 import math
+import re
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NoReturn
 
 import pydantic_core
@@ -14,6 +15,7 @@ from foveal.server.wire import Json, Refusal
 
 MAX_VALUES = 2**21
 MAX_DEPTH = 100
+MAX_WIDE_TEXT_BYTES = 2**25  # far more than a context holds
 _BYTES_PER_VALUE = 64  # once parsed; its spelling may take two
 
 
@@ -23,6 +25,8 @@ def json_object(
     """`charge` hears of the memory that the values will take beside their text."""
     if (values := sum(map(data.count, (b",", b"[", b"{")))) > MAX_VALUES:
         raise Refusal(413, f"{what} has more than {MAX_VALUES:,} JSON values.")
+    if len(data) > MAX_WIDE_TEXT_BYTES and _wide_text_bytes(data) > MAX_WIDE_TEXT_BYTES:
+        raise Refusal(413, f"{what} has more than {MAX_WIDE_TEXT_BYTES:,} bytes of text that is not ASCII.")
     charge(values * _BYTES_PER_VALUE)
     try:
         given = _parsed(data)
@@ -43,6 +47,13 @@ def check_writable(field: str, value: object) -> None:
             return
         level = list(chain.from_iterable(h.values() if type(h) is dict else h for h in holders))
     raise RequestError(f"{field} is nested more than {MAX_DEPTH} deep.", field)
+
+
+def _wide_text_bytes(data: bytes | bytearray) -> int:
+    """One emoji makes Python hold its whole string at four bytes a character. Media has none."""
+    plain = data.replace(b"\\\\", b"..").replace(b'\\"', b"..")  # so that each quote begins or ends a string
+    strings = (match[0] for match in islice(re.finditer(b'"[^"]*"', plain), 2 * MAX_VALUES))
+    return sum(len(s) for s in strings if not s.isascii() or s.count(b"\\u") > s.count(b"\\u00"))
 
 
 def _parsed(data: bytes | bytearray) -> object:
