@@ -91,7 +91,7 @@ def run_batch(
                 output_file,
             )
         else:
-            logger.info("All %s rows are in %s.", f"{source.count:,}", output_file)
+            logger.info("%s has every row (%s).", output_file, f"{source.count:,}")
     return journal.failed
 
 
