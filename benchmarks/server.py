@@ -43,28 +43,31 @@ def server_port(model: str) -> Iterator[int]:
         "0",
     ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert process.stderr
+        relay = threading.Thread(target=sys.stderr.writelines, args=(process.stderr,), daemon=True)
         try:
-            assert process.stderr
             for line in process.stderr:
                 if announced := re.search(r" on http://127.0.0.1:(\d+)$", line):
                     break
                 print(line, end="", file=sys.stderr)
             else:
                 raise SystemExit("The server did not start.")
-            threading.Thread(target=sys.stderr.writelines, args=(process.stderr,), daemon=True).start()
+            relay.start()
             yield int(announced[1])
         finally:
             process.terminate()
+            if relay.is_alive():
+                relay.join()  # before the pipe is closed under it
 
 
-def chat_body(messages: Messages, tokens: int) -> bytes:
+def chat_body(messages: Messages, tokens: int, **extra: Any) -> bytes:
     options = {
         "temperature": 0,
         "ignore_eos": True,
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    return json.dumps({"messages": messages, "max_tokens": tokens, **options}).encode()
+    return json.dumps({"messages": messages, "max_tokens": tokens, **options, **extra}).encode()
 
 
 def stream(port: int, body: bytes) -> int:
@@ -127,7 +130,8 @@ def longest_pause(port: int) -> float:
     """In seconds, between the chunks of a stream while another request's photo is answered."""
     body, arrivals = chat_body(unseen_photo(), 1), []
     with ThreadPoolExecutor(1) as pool, closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        tale = chat_body(unseen_conversations(1)[0], 4000)
+        # With logprobs, a token that prints nothing still sends a chunk, and is not taken for a pause.
+        tale = chat_body(unseen_conversations(1)[0], 4000, logprobs=True)
         connection.request("POST", "/v1/chat/completions", tale, {"Content-Type": "application/json"})
         response = connection.getresponse()
         photo = pool.submit(stream, port, body)
