@@ -7,6 +7,8 @@ from typing import Any
 
 from foveal import checks
 
+ADAPTER_SETTINGS, ADAPTER_TENSORS = "adapter_config.json", "adapter_model.safetensors"
+
 
 @dataclass(frozen=True)
 class LoRARequest:

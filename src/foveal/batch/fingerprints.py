@@ -5,11 +5,11 @@ import os
 from pathlib import Path
 
 from foveal.checkpoint import Checkpoint
+from foveal.lora import ADAPTER_SETTINGS, ADAPTER_TENSORS
 
 _BLOCK = 4096
 _MODEL_BLOCKS = 4096
 _MODEL_SUFFIXES = (".json", ".jinja", ".safetensors")
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
 def file_fingerprint(path: Path, blocks: int) -> bytes:
@@ -40,7 +40,7 @@ def model_fingerprint(model: str, revision: str | None = None) -> str:
 def adapter_fingerprint(path: str) -> str:
     """By all of its contents, which are small, wherever they are."""
     source, sha = Checkpoint(path), hashlib.sha256()
-    for name in _ADAPTER_FILES:
+    for name in (ADAPTER_SETTINGS, ADAPTER_TENSORS):
         with source.file(name).open("rb") as file:
             sha.update(hashlib.file_digest(file, "sha256").digest())
     return sha.hexdigest()

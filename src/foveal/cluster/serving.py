@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ from foveal.cluster.placement import anchored, anchored_options, replica_resourc
 from foveal.cluster.replica import Replica, ReplicaSetup
 from foveal.config import EngineConfig
 from foveal.errors import ConfigError
-from foveal.ranks.connection import connected
+from foveal.ranks.connection import connected, resolved_address
 from foveal.server.app import announce, server_of
 from foveal.server.settings import ServerSettings
 
@@ -46,7 +45,7 @@ def run_replicas(
             with _deployed(name, setups, resources) as handles:
                 asyncio.run(_serve(settings, handles, listener))
         finally:
-            if (address or os.environ.get("RAY_ADDRESS") or "local") != "local":  # a local Ray ends whole
+            if resolved_address(address) != "local":  # a local Ray ends whole
                 _stop_idle_serve()
 
 

@@ -13,10 +13,8 @@ from foveal.config import EngineConfig
 from foveal.engine.peft import MAX_RANK, read_adapter
 from foveal.errors import CheckpointError, RequestError
 from foveal.layers.sites import Sites
-from foveal.lora import Adapter, LoRARequest
+from foveal.lora import ADAPTER_SETTINGS, ADAPTER_TENSORS, Adapter, LoRARequest
 from foveal.media.scope import current_scope
-
-_SETTINGS, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
 
 
 class AdapterStore:
@@ -54,11 +52,11 @@ class AdapterStore:
         with self._lock:
             kept = self._kept.get(path)
         source, stamp, adapter = kept or (Checkpoint(path), None, None)
-        files = [source.file(name) for name in (_SETTINGS, _TENSORS)]
+        files = [source.file(name) for name in (ADAPTER_SETTINGS, ADAPTER_TENSORS)]
         now = list(map(_stamp, files))
         if adapter is None or stamp != now:
             rank = min(MAX_RANK, self._config.max_lora_rank or MAX_RANK)
-            adapter = read_adapter(source.json(_SETTINGS), files[1], self._sites, rank, self._base)
+            adapter = read_adapter(source.json(ADAPTER_SETTINGS), files[1], self._sites, rank, self._base)
         if adapter.tower_digest and not self._config.enable_tower_connector_lora:
             raise CheckpointError(
                 "it updates the tower or the connector, and enable_tower_connector_lora is false"

@@ -221,12 +221,14 @@ class Planner:
             ]
             attachment = of_its_kind[ordinal]
             options = layered(*wider, attachment.options)
-            low = layered(*wider, {**self.processor.low_detail, **attachment.options})
+            low = None
+            if attachment.low_detail:
+                low = layered(*wider, {**self.processor.low_detail, **attachment.options})
             with naming(f"{modality} {ordinal + 1}"):
                 opened = self._open(attachment, options)
             if isinstance(opened, EmbeddedImage) and not opened.has_size:
                 options = layered(options, self.processor.low_detail)
-            items.append(Item(modality, ordinal, opened, options, low if attachment.low_detail else None))
+            items.append(Item(modality, ordinal, opened, options, low))
         layout = self._fitter.lay_out(outline, items, room)
         if max(layout.token_ids) >= self._settings.vocab_size:
             token = self.tokenizer.token_of(max(layout.token_ids))

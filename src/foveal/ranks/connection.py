@@ -17,6 +17,10 @@ _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _CONNECT_SECONDS = 10.0
 
 
+def resolved_address(given: str | None) -> str:
+    return given or os.environ.get("RAY_ADDRESS") or "local"
+
+
 @contextmanager
 def connected(address: str | None) -> Iterator[None]:
     """Without `address` or RAY_ADDRESS, a local Ray lasts as long as the block. Import `ray` inside it.
@@ -33,7 +37,7 @@ def connected(address: str | None) -> Iterator[None]:
             raise ConfigError(f"Cannot join Ray at {address}: this process has joined the one at {current}.")
         yield
         return
-    address = address or os.environ.get("RAY_ADDRESS") or "local"
+    address = resolved_address(address)
     with ExitStack() as stack:
         stack.enter_context(_environment(_NO_REPORTS))
         if address == "local":

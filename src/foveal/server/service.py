@@ -24,8 +24,9 @@ from foveal.prompt.planner import Planned
 from foveal.prompt.template import ChatOptions
 from foveal.sampling_params import SamplingParams
 from foveal.server.adapters import ServedAdapters
-from foveal.server.bodies import MediaFields, TemplateFields
+from foveal.server.bodies import MediaFields, SamplingFields, TemplateFields
 from foveal.server.ceilings import check_ceilings
+from foveal.server.constraints import ToolUse
 from foveal.server.places import messages_known_as
 from foveal.server.settings import ServerSettings
 from foveal.server.shapes import MAX_PROMPTS
@@ -84,6 +85,16 @@ class Service(BaseLLM):
         if not answers:
             own.max_tokens = 0
         return own
+
+    def chat_params(
+        self, body: SamplingFields, tools: ToolUse, answer_format: Json | None, **own: Any
+    ) -> SamplingParams:
+        """Checked, with the one grammar that serves both the tools and the answer's format."""
+        constraint = tools.constraint(answer_format)
+        with tools.explaining(constraint):
+            params = self.checked(body.sampling(self.default_params, structured_outputs=constraint, **own))
+        tools.check_stops(params.stop or ())
+        return params
 
     def plan_chat(
         self,

@@ -90,17 +90,15 @@ def _plan(service: Service, body: ChatBody) -> tuple[Job, ToolUse]:
     if checks.integer("top_logprobs", body.top_logprobs, 0, MAX_LOGPROBS) and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     tools = body.tool_use()
-    constraint = tools.constraint(format_constraint(body.response_format, body.structured_outputs))
-    with tools.explaining(constraint):
-        params = body.sampling(
-            service.default_params,
-            max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
-            logprobs=body.top_logprobs if body.logprobs else None,
-            prompt_logprobs=body.prompt_logprobs,
-            structured_outputs=constraint,
-        )
-        params, room = service.checked(params), Room(params.max_tokens, body.drop_oldest_media)
-    tools.check_stops(params.stop or ())
+    params = service.chat_params(
+        body,
+        tools,
+        format_constraint(body.response_format, body.structured_outputs),
+        max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
+        logprobs=body.top_logprobs if body.logprobs else None,
+        prompt_logprobs=body.prompt_logprobs,
+    )
+    room = Room(params.max_tokens, body.drop_oldest_media)
     planned = service.plan_chat(body.messages, tools.definitions(), body, body, room, body.cache_salt)
     return job_with_answer(planned, params, service.adapters.for_model(body.model)), tools
 

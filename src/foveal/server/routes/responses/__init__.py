@@ -35,16 +35,14 @@ def _plan(service: Service, body: ResponseBody) -> tuple[Job, ToolUse]:
     if body.n not in (None, 1):
         raise RequestError("n must be 1: a response holds one answer.", "n")
     top_logprobs, tools = checks.integer("top_logprobs", body.top_logprobs, 0, MAX_LOGPROBS), body.tool_use()
-    constraint = tools.constraint(format_constraint(body.response_format(), body.structured_outputs))
-    with tools.explaining(constraint):
-        params = body.sampling(
-            service.default_params,
-            max_tokens=body.max_output_tokens,
-            logprobs=top_logprobs if top_logprobs or "message.output_text.logprobs" in body.include else None,
-            structured_outputs=constraint,
-        )
-        params, room = service.checked(params), Room(params.max_tokens, body.drop_oldest_media)
-    tools.check_stops(params.stop or ())
+    params = service.chat_params(
+        body,
+        tools,
+        format_constraint(body.response_format(), body.structured_outputs),
+        max_tokens=body.max_output_tokens,
+        logprobs=top_logprobs if top_logprobs or "message.output_text.logprobs" in body.include else None,
+    )
+    room = Room(params.max_tokens, body.drop_oldest_media)
     check_bulk(body.input, service.max_length)
     by_place = body.messages()
     with messages_known_as(list(by_place)):
