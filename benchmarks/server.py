@@ -11,53 +11,24 @@ import http.client
 import io
 import json
 import random
-import re
 import statistics
-import subprocess
 import sys
-import threading
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import PIL.Image
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
 from foveal import LLM, SamplingParams
+from tests.support.server import serving
 
 WORDS = ["harbour", "lantern", "orchard", "violin", "glacier", "compass", "bakery", "meadow", "anchor"]
 Messages = list[dict[str, Any]]
-
-
-@contextmanager
-def server_port(model: str) -> Iterator[int]:
-    command = [
-        sys.executable,
-        "-c",
-        "from foveal.cli.main import main; main()",
-        "serve",
-        model,
-        "--port",
-        "0",
-    ]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        assert process.stderr
-        relay = threading.Thread(target=sys.stderr.writelines, args=(process.stderr,), daemon=True)
-        try:
-            for line in process.stderr:
-                if announced := re.search(r" on http://127.0.0.1:(\d+)$", line):
-                    break
-                print(line, end="", file=sys.stderr)
-            else:
-                raise SystemExit("The server did not start.")
-            relay.start()
-            yield int(announced[1])
-        finally:
-            process.terminate()
-            if relay.is_alive():
-                relay.join()  # before the pipe is closed under it
 
 
 def chat_body(messages: Messages, tokens: int, **extra: Any) -> bytes:
@@ -152,8 +123,8 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
 
-    with server_port(options.model) as port, LLM(options.model) as llm:
-        pairs = []
+    with serving(options.model) as url, LLM(options.model) as llm:
+        port, pairs = int(url.rpartition(":")[2]), []
         for _ in range(options.repeats + 1):  # in turns, so that both meet the same machine
             conversations = unseen_conversations(options.streams)
             offline = offline_rate(llm, conversations, options.tokens)

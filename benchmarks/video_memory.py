@@ -15,8 +15,11 @@ from pathlib import Path
 import av
 import numpy as np
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
 from foveal.media.sources import MediaAccess
 from foveal.media.video import open_video
+from tests.support.media_fixtures import repeated_clip
 
 WIDTH, HEIGHT, FPS = 1280, 720, 30
 SCENE_FRAMES = 60
@@ -35,20 +38,6 @@ def encode_scene() -> bytes:
             output.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(texture, 3 * index, 1), "rgb24")))
         output.mux(stream.encode())
     return file.getvalue()
-
-
-def write_clip(path: Path, scene: bytes, repeats: int) -> None:
-    """Copies the scene's packets, which is far quicker than encoding a long clip."""
-    with av.open(path, "w") as output:
-        for repeat in range(repeats):
-            with av.open(io.BytesIO(scene)) as source:
-                if repeat == 0:
-                    stream = output.add_stream_from_template(source.streams.video[0])
-                for packet in source.demux():
-                    if packet.size:
-                        shift = int(repeat * SCENE_FRAMES / (FPS * packet.time_base))
-                        packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
-                        output.mux(packet)
 
 
 def peak_mib() -> float:
@@ -81,7 +70,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "clip.mp4"
         for factor in (1, 10):
-            write_clip(path, scene, repeats * factor)
+            path.write_bytes(repeated_clip(scene, repeats * factor))
             subprocess.run([sys.executable, __file__, "--measure", path], check=True)
 
 

@@ -1,9 +1,7 @@
 """What taking a few frames costs does not depend on the clip's length."""
 
-import io
 import sys
 
-import av
 import pytest
 
 from foveal.errors import MediaError
@@ -11,30 +9,14 @@ from foveal.media import video_walk
 from foveal.media.limits import MediaLimits
 from foveal.media.sources import MediaAccess
 from foveal.media.video import open_video
-from tests.support.media_fixtures import counter_clip, read_counter
+from tests.support.media_fixtures import counter_clip, read_counter, repeated_clip
 
 SCENE, TAKEN = 300, 16
 
 
-def repeated(scene, times):
-    """Copies packets, which is far quicker than encoding."""
-    file = io.BytesIO()
-    with av.open(file, "w", "mp4") as output:
-        for repeat in range(times):
-            with av.open(io.BytesIO(scene)) as source:
-                if repeat == 0:
-                    stream = output.add_stream_from_template(source.streams.video[0])
-                for packet in source.demux():
-                    if packet.size:
-                        shift = repeat * source.streams.video[0].duration
-                        packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
-                        output.mux(packet)
-    return file.getvalue()
-
-
 @pytest.mark.parametrize("count", [300, 18_000])
 def test_a_long_clip_decodes_and_holds_no_more_frames_than_a_short_one(count, monkeypatch):
-    video = open_video(repeated(counter_clip(SCENE), count // SCENE), MediaAccess())
+    video = open_video(repeated_clip(counter_clip(SCENE), count // SCENE), MediaAccess())
     decoded, decode_packet = [], video_walk.decode_packet
 
     def watch(*arguments):

@@ -135,6 +135,22 @@ def clip_bytes(
     return file.getvalue()
 
 
+def repeated_clip(scene: bytes, times: int) -> bytes:
+    """Copies packets, which is far quicker than encoding."""
+    file = io.BytesIO()
+    with av.open(file, "w", "mp4") as output:
+        for repeat in range(times):
+            with av.open(io.BytesIO(scene)) as source:
+                if repeat == 0:
+                    stream = output.add_stream_from_template(source.streams.video[0])
+                for packet in source.demux():
+                    if packet.size:
+                        shift = repeat * source.streams.video[0].duration
+                        packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
+                        output.mux(packet)
+    return file.getvalue()
+
+
 def with_frames_overwritten(data: bytes, frames: Iterable[int]) -> bytes:
     """The clip with these frames' packets made undecodable."""
     damaged = bytearray(data)
