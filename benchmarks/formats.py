@@ -20,8 +20,8 @@ import torch
 from torch import Tensor
 
 from foveal import LLM, SamplingParams
-from foveal.step import Draw, Sample
-from foveal.worker import runner
+from foveal.step import Sample, SamplingMetadata
+from foveal.worker import model_runner
 
 FORMATS: dict[str, dict[str, Any]] = {
     "float32": {"dtype": "float32"},
@@ -54,12 +54,12 @@ def answer(llm: LLM, content: Any, forced: Sequence[int]) -> Tensor:
     """The logits behind each token of the forced answer, or else of the greedy one: [tokens, vocabulary]."""
     rows: list[Tensor] = []
 
-    def record(logits: Tensor, draw: Draw) -> Sample:
+    def record(logits: Tensor, draw: SamplingMetadata) -> Sample:
         rows.append(logits.clone())
         return Sample(forced[len(rows) - 1] if forced else int(logits.argmax()))
 
     params = SamplingParams(temperature=0, max_tokens=len(forced) if forced else ANSWER_TOKENS)
-    with mock.patch.object(runner, "sample", record):
+    with mock.patch.object(model_runner, "sample", record):
         llm.chat([{"role": "user", "content": content}], params, use_tqdm=False)
     return torch.stack(rows)
 

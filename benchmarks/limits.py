@@ -24,9 +24,9 @@ import PIL.Image
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from foveal.constraints import MAX_GRAMMAR_CHARACTERS
 from foveal.media.limits import MediaLimits
 from foveal.server.settings import ServerSettings
+from foveal.structured_outputs.params import MAX_GRAMMAR_CHARACTERS
 from tests.server.client import CHAT, data_url, image, picture, question, said, video
 from tests.support.checkpoints import save_idefics3
 from tests.support.media_fixtures import counter_clip, image_bytes, noise

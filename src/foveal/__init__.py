@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from foveal.batch.job import run_batch
-    from foveal.constraints import RepetitionDetectionParams, StructuredOutputsParams
     from foveal.engine.async_llm import AsyncLLM
     from foveal.engine.llm import LLM
     from foveal.errors import (
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
         RequestError,
     )
     from foveal.heads import Head, HeadInput
-    from foveal.lora import LoRARequest
+    from foveal.lora.request import LoRARequest
     from foveal.outputs import (
         CompletionOutput,
         EmbeddingOutput,
@@ -35,6 +34,7 @@ if TYPE_CHECKING:
     )
     from foveal.pooling_params import PoolerConfig, PoolingParams
     from foveal.sampling_params import SamplingParams
+    from foveal.structured_outputs.params import RepetitionDetectionParams, StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -70,13 +70,13 @@ __all__ = [
 # handle Ctrl-C until this file has run.
 _MODULES = {
     "batch.job": "run_batch",
-    "constraints": "RepetitionDetectionParams StructuredOutputsParams",
+    "structured_outputs.params": "RepetitionDetectionParams StructuredOutputsParams",
     "engine.async_llm": "AsyncLLM",
     "engine.llm": "LLM",
     "errors": "CheckpointError ConfigError EngineError FovealError MediaError PromptTooLongError "
     "RequestError",
     "heads": "Head HeadInput",
-    "lora": "LoRARequest",
+    "lora.request": "LoRARequest",
     "outputs": "CompletionOutput EmbeddingOutput EmbeddingRequestOutput Logprob MediaReport PoolingOutput "
     "PoolingRequestOutput RequestMetrics RequestOutput",
     "pooling_params": "PoolerConfig PoolingParams",

@@ -1,13 +1,35 @@
 """The errors that foveal raises on purpose. Each message is one line that names the cause."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Place:
+    """One step of the way to what is at fault: a field or a file, or an entry of a list."""
+
+    name: str
+    index: int | None = None
+
+    def __str__(self) -> str:
+        if self.index is None:
+            return self.name
+        # Media is counted across the whole prompt, as people count, and not within one field.
+        is_media = self.name in ("image", "video", "frame")
+        return f"{self.name} {self.index + 1}" if is_media else f"{self.name}[{self.index}]"
 
 
 class FovealError(Exception):
     """The base of every deliberate error."""
 
+    path: tuple[Place, ...] = ()
+    """Where in the input it arose, from the outside in. The message begins with it."""
     results: Sequence[object] = ()
     """Set when some prompts of one call failed while running: each prompt's output, or its error."""
+
+    def __str__(self) -> str:
+        return ": ".join([*map(str, self.path), super().__str__()])
 
 
 class ConfigError(FovealError, ValueError):
@@ -36,3 +58,14 @@ class PromptTooLongError(RequestError):
 
 class EngineError(FovealError, RuntimeError):
     """The engine failed while it ran a valid request, or is closed."""
+
+
+@contextmanager
+def naming(name: str, index: int | None = None, *, among: int | None = None) -> Iterator[None]:
+    """Adds a step to the path of an error in the input. The only entry `among` one needs no name."""
+    try:
+        yield
+    except RequestError as error:
+        if among != 1:
+            error.path = (Place(name, index), *error.path)
+        raise

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from foveal import checks
-from foveal.constraints import RepetitionDetectionParams, StructuredOutputsParams, from_dict
 from foveal.errors import RequestError
+from foveal.structured_outputs.params import RepetitionDetectionParams, StructuredOutputsParams, from_dict
 
 MAX_SAMPLES = 128
 MAX_LOGPROBS = 20

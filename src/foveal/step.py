@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from foveal.lora import Adapter
+from foveal.lora.request import Adapter
 from foveal.outputs import MediaReport
 from foveal.sampling_params import SamplingParams
 from foveal.units import Positions, Unit
@@ -37,7 +37,7 @@ class Sampling:
     keeps_states: bool = False  # each sample brings the hidden state that it was drawn from
 
 
-class Draw(NamedTuple):
+class SamplingMetadata(NamedTuple):
     """Asks for the token after `token_ids`, of which the first `prompt_length` are the prompt."""
 
     sampling: Sampling
@@ -82,7 +82,7 @@ class Chunk:
     positions: Positions
     pages: Sequence[int]
     unit_rows: Sequence[UnitRows]
-    draw: Draw | None  # set when the chunk reaches the sequence's end
+    metadata: SamplingMetadata | None  # set when the chunk reaches the sequence's end
     readouts: Sequence[Readout] = ()  # given when it first reaches the prompt's end
     adapter: Adapter | None = None
 
@@ -132,7 +132,7 @@ class Executor(Protocol):
     def encode(self, unit: Unit) -> Any:
         """Gives a tensor [rows, planes, width], outside any step and any cache."""
 
-    def trouble(self) -> str | None:
+    def health_error(self) -> str | None:
         """Why it can run no more steps, if so. Any thread may ask."""
 
     def close(self) -> None: ...

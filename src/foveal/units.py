@@ -7,7 +7,7 @@ from typing import Literal, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from foveal.lora import Adapter
+from foveal.lora.request import Adapter
 
 Modality: TypeAlias = Literal["image", "video"]
 Pixels: TypeAlias = NDArray[np.uint8]

@@ -28,7 +28,7 @@ from tests.support.server import wait_until
 
 LINE = "foveal: interrupted."
 LOADING, ENCODING = "foveal.layers.weights.Weights.stored", "foveal.worker.encoder.Encoder._compute"
-GENERATING = "foveal.worker.runner.Runner._decode"
+GENERATING = "foveal.worker.model_runner.ModelRunner._decode"
 ENDLESS = question(max_tokens=900, n=128)
 
 DURING_AN_IMPORT = """

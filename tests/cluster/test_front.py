@@ -12,8 +12,8 @@ import pytest
 from foveal.cluster import serving
 from foveal.cluster.traces import Traces
 from foveal.server.app import create_app
+from foveal.server.protocol.wire import event
 from foveal.server.settings import ServerSettings
-from foveal.server.wire import event
 
 SETTINGS = ServerSettings(("tiny",), api_keys=("key",))
 
@@ -55,7 +55,7 @@ def test_a_lost_replica_ends_a_stream_of_responses_in_its_own_form():
             await send({"type": "http.response.body", "body": body, "more_body": True})
         raise front.ReplicaLost
 
-    link, send = SimpleNamespace(index=0, trouble=None, relay=relay), mock.AsyncMock()
+    link, send = SimpleNamespace(index=0, health_error=None, relay=relay), mock.AsyncMock()
     scope = dict.fromkeys(front._SCOPE_KEYS) | {"path": "/v1/responses", "headers": []}
     with mock.patch.object(front, "ReplicaLink", return_value=link):
         asyncio.run(front.Front(SETTINGS, [None])._relay(scope, b"", Traces(), send))

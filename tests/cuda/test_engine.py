@@ -6,7 +6,7 @@ import transformers
 
 from foveal import LLM, EngineError, LoRARequest, SamplingParams, StructuredOutputsParams
 from foveal.engine.jobs import chat_plan
-from foveal.prompt.template import ChatOptions
+from foveal.prompt.chat_template import ChatOptions
 from foveal.worker.encoder import Encoder
 from tests.support.adapters import linear_names, save_adapter
 from tests.support.devices import ON_GPU
@@ -93,7 +93,7 @@ def test_steps_overlap_and_answers_end_where_they_should(cuda_llm, tiny_llama):
     outputs = llm.generate([{"prompt_token_ids": [1] * 15}] * 3, params)
     assert [output.outputs[0].token_ids for output in outputs[:2]] == [[7, 8], [11] * 3]
     assert outputs[2].outputs[0].text == "xy"
-    ahead = [[chunk.sequence_id for chunk in step.chunks if chunk.draw.is_ahead] for step in launched]
+    ahead = [[chunk.sequence_id for chunk in step.chunks if chunk.metadata.is_ahead] for step in launched]
     assert ahead[:3] == [[], [0, 1], [0, 1]]
     assert ledger(llm) == (0, 0, 0)
 

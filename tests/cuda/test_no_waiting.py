@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from foveal import SamplingParams
 from foveal.ops.cuda import graphs
-from foveal.step import Chunk, Draw, Sampling, Step
-from foveal.worker import device_runner
+from foveal.step import Chunk, Sampling, SamplingMetadata, Step
+from foveal.worker import cuda_runner
 from tests.cuda.models import model_on, units_of
 from tests.support.devices import cuda_backend, interpreted
 
@@ -52,18 +52,18 @@ def step_of_every_kind(vocab_size):
     chunks = []
     for index, each in enumerate(options):
         sampling = Sampling(SamplingParams(**each), 0, frozenset([5]), keeps_states=True)
-        draw = Draw(sampling, [1, 2, 3], 2, b"\xff" * vocab_size, is_ahead=index == 1)
+        draw = SamplingMetadata(sampling, [1, 2, 3], 2, b"\xff" * vocab_size, is_ahead=index == 1)
         chunks.append(Chunk(index, 2 + draw.is_ahead, [3], np.full((3, 1), 2), [index], (), draw))
     return Step(chunks=chunks)
 
 
 def test_captured_functions_touch_nothing_on_the_host(folder_of, family, launches, monkeypatch):
-    monkeypatch.setattr(device_runner, "Download", mock.Mock())
+    monkeypatch.setattr(cuda_runner, "Download", mock.Mock())
     ops, works = cuda_backend("meta"), []
     monkeypatch.setattr(graphs.Graphs, "_record", lambda _, work: works.append(work))
     model = model_on(ops, folder_of(family))
     model.encode(units_of(folder_of(family), 3))
-    device_runner.DeviceRunner(model, ops, 4, {}).launch(step_of_every_kind(model.decoder.config.vocab_size))
+    cuda_runner.CudaRunner(model, ops, 4, {}).launch(step_of_every_kind(model.decoder.config.vocab_size))
     assert len(works) == 2
     for work in works:
         launches.clear()
@@ -75,11 +75,11 @@ def test_captured_functions_touch_nothing_on_the_host(folder_of, family, launche
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
 def test_a_step_has_one_copy_each_way(folder_of, quantization, monkeypatch):
-    monkeypatch.setattr(device_runner, "Download", download := mock.Mock())
+    monkeypatch.setattr(cuda_runner, "Download", download := mock.Mock())
     ops = cuda_backend("meta", quantization)
     model = model_on(ops, folder_of("qwen3-vl"))
     runner, step = (
-        device_runner.DeviceRunner(model, ops, 4, {}),
+        cuda_runner.CudaRunner(model, ops, 4, {}),
         step_of_every_kind(model.decoder.config.vocab_size),
     )
     runner.launch(step)  # which moves the rotary table

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from foveal import SamplingParams
 from foveal.ops.cuda.transfers import Download, upload
-from foveal.step import PAGE_TOKENS, Chunk, Draw, Sampling
-from foveal.worker.device_sampler import Draws
+from foveal.step import PAGE_TOKENS, Chunk, Sampling, SamplingMetadata
+from foveal.worker.cuda_sampler import SamplingBatch
 from foveal.worker.sampler import sample
 
 VOCAB = 43
@@ -31,7 +31,7 @@ options = st.fixed_dictionaries(
     },
 )
 draws = st.builds(
-    lambda options, seed, prompt, answer, allowed: Draw(
+    lambda options, seed, prompt, answer, allowed: SamplingMetadata(
         Sampling(SamplingParams(**options), seed, frozenset([0, 1])), prompt + answer, len(prompt), allowed
     ),
     options,
@@ -49,7 +49,7 @@ def on_device(device, logits, draws):
         for index, token_id in enumerate(history):
             page_tokens[pages[index // PAGE_TOKENS], index % PAGE_TOKENS] = token_id
         chunks.append(Chunk(row, len(history) - 1, history[-1:], None, pages, (), draw))
-    batch = Draws(chunks, VOCAB)
+    batch = SamplingBatch(chunks, VOCAB)
     given = upload(batch.arrays, torch.device(device))
     outcome = Download(batch.choose(logits.to(device), given, page_tokens.flatten().to(device))).wait()
     assert ((outcome["tokens"] >= 0) & (outcome["tokens"] < VOCAB)).all()  # the next step may embed them
@@ -73,6 +73,9 @@ def test_any_options_in_any_batch(device, draws, seed):
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("options", [{"temperature": 0}, {}, {"top_p": 0.5}], ids=str)
 def test_a_row_that_is_not_finite_fails_alone(device, poison, options):
-    logits, draw = torch.arange(2.0 * VOCAB).view(2, -1), Draw(Sampling(SamplingParams(**options), 0), [1], 1)
+    logits, draw = (
+        torch.arange(2.0 * VOCAB).view(2, -1),
+        SamplingMetadata(Sampling(SamplingParams(**options), 0), [1], 1),
+    )
     logits[0, 5] = poison
     assert on_device(device, logits, [draw] * 2) == ["a row of logits is not finite", sample(logits[1], draw)]

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from foveal import LLM, AsyncLLM, EngineError, MediaError, RequestError
-from foveal.engine import budget, loop_thread
+from foveal.engine import budget, engine_loop
 from tests.support.engines import bits, greedy, noise, user
 from tests.support.server import holdings, latched, media_host, wait_until
 
@@ -54,7 +54,7 @@ def test_streams_grow_into_the_blocking_engines_answers(llm, tiny_smolvlm):
 
 
 def test_the_loop_is_woken_once_a_step(llm, monkeypatch):
-    monkeypatch.setattr(loop_thread, "_SECONDS_PER_UPDATE", 0)
+    monkeypatch.setattr(engine_loop, "_SECONDS_PER_UPDATE", 0)
     monkeypatch.setattr(llm._dispatcher.loop_thread, "_pause_ends", 0)
     core = llm._engine.core
 

@@ -20,7 +20,7 @@ from foveal import (
     SamplingParams,
 )
 from foveal.worker.encoder import Encoder
-from foveal.worker.runner import Runner
+from foveal.worker.model_runner import ModelRunner
 from tests.support.engines import bits, greedy, ledger, noise, runner_of, user
 
 
@@ -215,7 +215,7 @@ def test_a_failing_encoder_costs_only_its_own_request(fresh, llm, fault):
 
 
 def test_a_failing_decoder_batch_is_retried_member_by_member(fresh, llm, monkeypatch):
-    decode = Runner._decode
+    decode = ModelRunner._decode
 
     def fail_late(runner, result, chunks):
         decode(runner, result, chunks)
@@ -223,7 +223,7 @@ def test_a_failing_decoder_batch_is_retried_member_by_member(fresh, llm, monkeyp
             raise RuntimeError("planted")
 
     expected = list(map(bits, llm.generate(["a", "b", "c"], greedy(9))))
-    monkeypatch.setattr(Runner, "_decode", fail_late)
+    monkeypatch.setattr(ModelRunner, "_decode", fail_late)
     with pytest.raises(EngineError, match="planted") as caught:
         fresh.generate(["a", "b", "c"], greedy(9))
     assert [bits(caught.value.results[index]) for index in (0, 2)] == expected[::2]
@@ -242,7 +242,7 @@ def test_an_interrupt_leaves_the_engine_clean(fresh, llm, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(Runner, "_decode", interrupt)
+        patch.setattr(ModelRunner, "_decode", interrupt)
         with pytest.raises(KeyboardInterrupt):
             fresh.chat([user(noise()), user("Hi")], greedy())
     assert ledger(fresh) == (0, 0, 0)

@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from foveal import LLM, LoRARequest, RequestError
-from foveal.engine import adapter_store
+from foveal.lora import store as lora_store
 from foveal.media.scope import Scope, WouldDownload
 from tests.support.adapters import linear_names, save_adapter
 from tests.support.engines import bits, greedy, mean_kl, noise, recorded_logits, user
@@ -207,11 +207,11 @@ def test_a_slow_adapter_delays_no_other_and_downloads_on_no_planning_thread(
 ):
     store = LLM(tiny_smolvlm)._engine.adapters
     loaded = store.get(request_for(adapters / "decoder"))
-    with ThreadPoolExecutor(3) as pool, latched(adapter_store, "read_adapter") as held:
+    with ThreadPoolExecutor(3) as pool, latched(lora_store, "read_adapter") as held:
         slow = [pool.submit(store.get, request_for(adapters / "other")) for _ in range(2)]
         wait_until(lambda: held)
         assert pool.submit(store.get, request_for(adapters / "decoder")).result(10) is loaded
     assert slow[0].result() is slow[1].result()
-    monkeypatch.setattr(adapter_store, "Checkpoint", None)
+    monkeypatch.setattr(lora_store, "Checkpoint", None)
     with pytest.raises(WouldDownload):
         Scope(may_download=False).run(lambda: store.get(request_for("owls/adapter")))

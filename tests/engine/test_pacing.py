@@ -8,8 +8,8 @@ import transformers
 
 from foveal import LLM, LoRARequest
 from foveal.engine.jobs import chat_plan, generation_job
-from foveal.engine.pacing import STEP_SECONDS, Pacer
-from foveal.prompt.template import ChatOptions
+from foveal.prompt.chat_template import ChatOptions
+from foveal.scheduler.pacing import STEP_SECONDS, Pacer
 from tests.support.adapters import save_adapter
 from tests.support.engines import bits, greedy, ledger, noise, runner_of, user
 

@@ -5,8 +5,8 @@ import jsonschema
 import pytest
 
 from foveal import LLM, RepetitionDetectionParams, RequestError, SamplingParams, StructuredOutputsParams
-from foveal.engine import grammar_source
 from foveal.engine.repetition import ends_in_a_loop
+from foveal.structured_outputs import compiler
 from tests.support.engines import bits, greedy, ledger, noise, page_bytes, user
 from tests.support.schemas import chained_schema
 
@@ -103,7 +103,7 @@ def test_a_bad_grammar_is_refused_before_anything_runs(llm, structure, message):
 
 
 def test_a_grammar_that_takes_too_long_to_compile_is_refused(llm, monkeypatch):
-    monkeypatch.setattr(grammar_source, "TRIAL_SECONDS", 1)
+    monkeypatch.setattr(compiler, "TRIAL_SECONDS", 1)
     # Flat, and quadratic in its alternatives: it takes many times the limit.
     wide = "start: " + "|".join(f'"{index}"' for index in range(125_000))
     with pytest.raises(RequestError, match="more than 1 s to compile"):
@@ -112,7 +112,7 @@ def test_a_grammar_that_takes_too_long_to_compile_is_refused(llm, monkeypatch):
 
 @pytest.mark.parametrize("max_tokens", [2, 9])
 def test_a_grammar_that_fails_on_a_token_fails_its_request(llm, monkeypatch, max_tokens):
-    monkeypatch.setattr(grammar_source, "_TRIED_ABOVE", 2**20)
+    monkeypatch.setattr(compiler, "_TRIED_ABOVE", 2**20)
     rules = [f"r{index}" for index in range(2500)]  # more than the parser takes at one place
     grammar = "\n".join(
         ["start: /[a-z]/ /[0-9]/ tail", "tail: " + "|".join(rules), *(f'{r}: "b" "{r}"' for r in rules)]

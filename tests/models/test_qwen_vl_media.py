@@ -21,7 +21,7 @@ from foveal.media.video import Video, open_video
 from foveal.models.qwen_vl import model
 from foveal.models.registry import family_of
 from foveal.prompt.frames import FrameChoice
-from foveal.prompt.outline import Outline
+from foveal.prompt.placeholders import Outline
 from foveal.prompt.processor import Timeline
 from foveal.prompt.tokenizer import Tokenizer
 from tests.support.engines import greedy, noise, user

@@ -8,7 +8,7 @@ import pytest
 
 from foveal import LLM
 from foveal.engine.jobs import chat_plan, generation_job
-from foveal.prompt.template import ChatOptions
+from foveal.prompt.chat_template import ChatOptions
 from tests.support.engines import bits, greedy, ledger, noise, user
 from tests.support.qwen import save_qwen_vl
 

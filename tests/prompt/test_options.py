@@ -7,7 +7,7 @@ import torch
 from foveal import LLM, RequestError
 from foveal.prompt.items import MediaOptions
 from foveal.prompt.layout import Room
-from foveal.server.ceilings import check_ceilings
+from foveal.server.media_limits import check_ceilings
 from tests.support.engines import greedy, noise, user
 from tests.support.media_fixtures import counter_clip
 from tests.support.qwen import frames, save_qwen_vl, timed

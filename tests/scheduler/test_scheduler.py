@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foveal import SamplingParams
-from foveal.scheduler.ledger import UnitLedger
-from foveal.scheduler.pages import PagePool
+from foveal.scheduler.encoder_cache import EncoderCache
+from foveal.scheduler.prefix_cache import PrefixCache
 from foveal.scheduler.scheduler import Budgets, Scheduler
 from foveal.scheduler.sequence import Sequence
 from foveal.step import PAGE_TOKENS, Sample, Sampling, StepResult
@@ -42,7 +42,7 @@ def scheduler_of(
     pages=64, rows=100, sequences=8, tokens=1000, encode_cost=1000, cache=True, depth=1, ahead=False
 ):
     budgets = Budgets(sequences, tokens, encode_cost, depth, ahead)
-    return Scheduler(budgets, PagePool(pages), UnitLedger(rows), cache)
+    return Scheduler(budgets, PrefixCache(pages), EncoderCache(rows), cache)
 
 
 class HashingWorker:
@@ -66,7 +66,7 @@ class HashingWorker:
                 self.drawn.pop((chunk.sequence_id, chunk.end), None)
                 continue
             inputs = list(chunk.token_ids)
-            if chunk.draw and chunk.draw.is_ahead:
+            if chunk.metadata and chunk.metadata.is_ahead:
                 if (chunk.sequence_id, chunk.start) not in self.drawn:  # the step before failed
                     continue
                 inputs = [self.drawn.pop((chunk.sequence_id, chunk.start))]
@@ -80,7 +80,7 @@ class HashingWorker:
             for slot, value, position in zip(slots[chunk.start :], inputs, chunk.positions[0], strict=True):
                 self.slots[slot] = repr((state, value, int(position))).encode()
                 state = zlib.crc32(self.slots[slot], state)
-            if chunk.draw:
+            if chunk.metadata:
                 result.samples[chunk.sequence_id] = Sample(state % 1000)
                 self.drawn[chunk.sequence_id, chunk.end] = state % 1000
         return result

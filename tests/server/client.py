@@ -13,7 +13,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from foveal.step import Sample
-from foveal.worker import runner
+from foveal.worker import model_runner
 from tests.support.media_fixtures import image_bytes, noise
 from tests.support.server import holdings, serving_here, wait_until
 
@@ -140,7 +140,7 @@ class Client(httpx.Client):
             tokenizer.eos_token_id,
         ]
         with mock.patch.object(
-            runner, "sample", lambda _, d: Sample(ids[len(d.token_ids) - d.prompt_length])
+            model_runner, "sample", lambda _, d: Sample(ids[len(d.token_ids) - d.prompt_length])
         ):
             yield
 

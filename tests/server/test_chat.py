@@ -4,14 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from foveal import LLM, SamplingParams
-from foveal.engine import loop_thread
+from foveal.engine import engine_loop
 from tests.server.client import CHAT, GREEDY, image, joined, picture, question, said, video
 from tests.support.media_fixtures import counter_clip
 
 
 @pytest.fixture
 def each_token_sent(monkeypatch):
-    monkeypatch.setattr(loop_thread, "_SECONDS_PER_UPDATE", 0)
+    monkeypatch.setattr(engine_loop, "_SECONDS_PER_UPDATE", 0)
 
 
 def test_the_answer_is_the_offline_one(server, tiny_smolvlm):

@@ -11,21 +11,22 @@ from PIL import Image
 from pydantic import ValidationError
 
 from foveal import RequestError, SamplingParams
-from foveal.constraints import MAX_GRAMMAR_CHARACTERS
 from foveal.media import sources
 from foveal.media.scope import Scope
+from foveal.prompt.chat_template import ChatTemplate
 from foveal.prompt.items import BACKGROUND, Attachment
-from foveal.prompt.outline import Outline
-from foveal.prompt.template import ChatTemplate
-from foveal.server import parsing, service
-from foveal.server.bodies import validated
+from foveal.prompt.placeholders import Outline
+from foveal.server import service
 from foveal.server.exchange import BODIES
+from foveal.server.protocol import json_body
+from foveal.server.protocol.requests import validated
+from foveal.server.protocol.wire import Refusal
 from foveal.server.routes.chat import ChatBody
 from foveal.server.routes.completions import CompletionBody
 from foveal.server.routes.pooling import EmbeddingBody
 from foveal.server.routes.responses.body import ResponseBody
-from foveal.server.routes.sglang import GenerateBody
-from foveal.server.wire import Refusal
+from foveal.server.routes.sglang.generate import GenerateBody
+from foveal.structured_outputs.params import MAX_GRAMMAR_CHARACTERS
 from tests.server.client import CHAT, data_url, image, picture, question, refusal, said, served
 from tests.support.media_fixtures import card, image_bytes
 from tests.support.server import media_host
@@ -193,10 +194,10 @@ def test_values_and_answers_are_charged_to_the_memory_budget(tiny_smolvlm):
 
 @pytest.mark.parametrize("escapes", [True, False])
 def test_only_strings_beyond_ascii_count_as_wide_text(escapes, monkeypatch):
-    monkeypatch.setattr(parsing, "MAX_WIDE_TEXT_BYTES", 50)
+    monkeypatch.setattr(json_body, "MAX_WIDE_TEXT_BYTES", 50)
 
     def parsed(body):
-        return parsing.json_object(json.dumps(body, ensure_ascii=escapes).encode())
+        return json_body.json_object(json.dumps(body, ensure_ascii=escapes).encode())
 
     beside_media = {"path": "C:\\", "media": "A" * 100, "text": "🙂"}
     assert parsed(beside_media) == beside_media

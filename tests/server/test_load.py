@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from foveal.engine import budget, loop_thread
+from foveal.engine import budget, engine_loop
 from foveal.media import image as image_module
 from foveal.media.limits import DecodeClock
 from foveal.server import exchange
@@ -87,7 +87,7 @@ def test_leaving_stops_the_decoder_and_its_memory_counts_until_then(server):
         wait_until(lambda: not server.metric("num_requests_waiting"))
         assert server.service.dispatcher.intake.budget.pixel_bytes > 0
     server.wait_until_idle()
-    assert len(server.service.planner.memo._entries) == 1
+    assert len(server.service.planner.processor_cache._entries) == 1
     resent = server.text(body)
     server.forget()
     assert resent == server.text(body)
@@ -229,7 +229,7 @@ def test_health_follows_the_engines_progress(server, monkeypatch):
     with latched(server.core, "_execute") as held, server.connection(question()):
         wait_until(lambda: held)
         assert server.get("/health").status_code == server.head("/health").status_code == 200
-        monkeypatch.setattr(loop_thread, "STALL_SECONDS", 0)
+        monkeypatch.setattr(engine_loop, "STALL_SECONDS", 0)
         assert "one step" in refusal(server.get("/health"), 503)["message"]
     wait_until(lambda: server.get("/health").status_code == 200)
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from foveal.worker import runner
+from foveal.worker import model_runner
 from tests.server.client import (
     CHAT,
     beside_a_running_answer,
@@ -285,14 +285,14 @@ def test_no_body_is_the_servers_fault(server, data):
 
 def failing_after(tokens, seed):
     """Makes the request with that seed fail, once it has that many tokens."""
-    sample = runner.sample
+    sample = model_runner.sample
 
     def sample_or_fail(logits, draw):
         if draw.sampling.seed == seed and len(draw.token_ids) - draw.prompt_length >= tokens:
             raise ArithmeticError("injected")
         return sample(logits, draw)
 
-    return mock.patch.object(runner, "sample", sample_or_fail)
+    return mock.patch.object(model_runner, "sample", sample_or_fail)
 
 
 def test_a_failure_in_the_engine_is_one_500(server):

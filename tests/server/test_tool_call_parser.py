@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foveal.server.tool_calls import CLOSE, OPEN, ToolCall, ToolCallParser
+from foveal.server.parsers.hermes import CLOSE, OPEN, ToolCall, ToolCallParser
 
 NAMES = ("look", "click")
 BARE = '{"name": "look"}'

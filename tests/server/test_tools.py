@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 import torch
 
-from foveal.worker import runner
+from foveal.worker import model_runner
 from tests.server.client import image, picture, question, said, served
 
 SIDE = {"$defs": {"side": {"enum": ["left", "right"]}}, "properties": {"side": {"$ref": "#/$defs/side"}}}
@@ -35,7 +35,7 @@ def calls_in(reply):
 
 def wishing(client, text):
     """The model says `text` for as long as the grammar lets it, and ends as soon as it may after that."""
-    tokenizer, sample = client.service.get_tokenizer(), runner.sample
+    tokenizer, sample = client.service.get_tokenizer(), model_runner.sample
     wished = tokenizer.encode(text, False)
 
     def biased(logits, draw):
@@ -43,7 +43,7 @@ def wishing(client, text):
         logits[torch.tensor([tokenizer.eos_token_id, *wished[done : done + 1]])[-1]] += 1000
         return sample(logits, draw)
 
-    return mock.patch.object(runner, "sample", biased)
+    return mock.patch.object(model_runner, "sample", biased)
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import torch
 
 from foveal import SamplingParams
 from foveal.step import PAGE_TOKENS, Sample
-from foveal.worker import runner
+from foveal.worker import model_runner
 
 
 def greedy(max_tokens=4, **options):
@@ -46,7 +46,7 @@ def recorded_logits(forced=None):
 
     With `forced`, a request answers those tokens, so that a near tie cannot send it down another path.
     """
-    rows, sample = [], runner.sample
+    rows, sample = [], model_runner.sample
 
     def record(logits, draw):
         rows.append(logits.clone())
@@ -56,7 +56,7 @@ def recorded_logits(forced=None):
             else Sample(forced[len(draw.token_ids) - draw.prompt_length])
         )
 
-    with mock.patch.object(runner, "sample", record):
+    with mock.patch.object(model_runner, "sample", record):
         yield rows
 
 

@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.models.idefics2.modeling_idefics2 import Idefics2VisionTransformer
 
+from foveal.prompt.chat_template import ChatOptions
 from foveal.prompt.items import MediaOptions
 from foveal.prompt.layout import Room
-from foveal.prompt.template import ChatOptions
 from tests.support.checkpoints import STRING_TEMPLATE, TEXT_CONFIG, randomized, tiny_tokenizer
 from tests.support.qwen import plant_outliers
 

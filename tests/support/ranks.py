@@ -42,7 +42,7 @@ class Yardstick:
 
     def check(self, llm):
         measured = self._measure(llm)
-        if llm._engine.core.executor._crew.size == llm._engine.core.executor.depth:
+        if llm._engine.core.executor._group.size == llm._engine.core.executor.depth:
             assert torch.equal(measured, self.expected)
         else:
             assert 0 < distance(measured, self.expected) <= self.tolerance
@@ -53,7 +53,7 @@ def distance(a, b):
 
 
 def host_of(llm):
-    return llm._engine.core.executor._crew._host
+    return llm._engine.core.executor._group._host
 
 
 def processes_of(llm):

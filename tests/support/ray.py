@@ -2,7 +2,7 @@
 
 import pytest
 
-from foveal.ranks.connection import connected
+from foveal.distributed.ray_cluster import connected
 
 
 @pytest.fixture(scope="session")

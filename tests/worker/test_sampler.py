@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from foveal import RequestError, SamplingParams
-from foveal.step import Draw, Sampling
+from foveal.step import Sampling, SamplingMetadata
 from foveal.worker.sampler import ranked, sample
 
 SHARES = [0.05, 0.5, 0.15, 0.3]
@@ -14,7 +14,8 @@ SHARES = [0.05, 0.5, 0.15, 0.3]
 
 def draw(logits, history=(0,), prompt_length=1, seed=0, **options):
     return sample(
-        torch.as_tensor(logits), Draw(Sampling(SamplingParams(**options), seed), history, prompt_length)
+        torch.as_tensor(logits),
+        SamplingMetadata(Sampling(SamplingParams(**options), seed), history, prompt_length),
     )
 
 
@@ -69,7 +70,10 @@ def test_logprobs_are_the_models_own_and_include_the_chosen_token():
 
 
 def test_logits_leave_their_device_before_any_arithmetic():
-    logits, asked = torch.tensor(SHARES).log(), Draw(Sampling(SamplingParams(logprobs=1), 0), [0], 1)
+    logits, asked = (
+        torch.tensor(SHARES).log(),
+        SamplingMetadata(Sampling(SamplingParams(logprobs=1), 0), [0], 1),
+    )
     elsewhere = mock.Mock(["to"], is_cpu=False, to=logits.to)
     assert sample(elsewhere, asked) == sample(logits, asked)
 

@@ -14,14 +14,14 @@ from foveal.batch.question import Question
 from foveal.batch.rows import Row
 from foveal.errors import EngineError, RequestError
 from foveal.media.digests import digest_of
-from foveal.server.bodies import Body, TemplateFields, validated
 from foveal.server.exchange import Handler, answering
-from foveal.server.parsing import json_object
+from foveal.server.protocol.json_body import json_object
+from foveal.server.protocol.requests import Body, TemplateFields, validated
+from foveal.server.protocol.wire import Json
 from foveal.server.routes.chat import ChatBody, chat_completions
 from foveal.server.routes.pooling import EmbeddingBody, embeddings
 from foveal.server.service import Service
 from foveal.server.settings import ServerSettings
-from foveal.server.wire import Json
 
 _CHAT = "/v1/chat/completions"
 ROUTES: Mapping[str, tuple[type[Body], Handler[Any]]] = {
@@ -76,8 +76,10 @@ class Answerer:
         try:
             return row.answered(await self._reply(row))
         except Exception as error:
-            if isinstance(error, EngineError) and (trouble := self._service.dispatcher.loop_thread.trouble()):
-                raise EngineError(f"{trouble} {error}") from error
+            if isinstance(error, EngineError) and (
+                health_error := self._service.dispatcher.loop_thread.health_error()
+            ):
+                raise EngineError(f"{health_error} {error}") from error
             return row.failed(error)
 
     async def _reply(self, row: Row) -> Any:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from foveal.checkpoint import Checkpoint
-from foveal.lora import ADAPTER_SETTINGS, ADAPTER_TENSORS
+from foveal.lora.request import ADAPTER_SETTINGS, ADAPTER_TENSORS
 
 _BLOCK = 4096
 _MODEL_BLOCKS = 4096

@@ -23,13 +23,13 @@ from foveal.batch.state import State
 from foveal.batch.window import through_window
 from foveal.cluster.placement import anchored, anchored_options, replica_resources
 from foveal.config import EngineConfig
+from foveal.distributed.ray_cluster import connected
 from foveal.engine.budget import MAX_DECODED_AHEAD
 from foveal.errors import ConfigError
-from foveal.media.messages import excerpt
+from foveal.media.errors import excerpt
 from foveal.notices import logger
-from foveal.ranks.connection import connected
+from foveal.server.protocol.wire import Json
 from foveal.server.settings import ServerSettings
-from foveal.server.wire import Json
 
 _Records = Generator[Json, None, None]
 

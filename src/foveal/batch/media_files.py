@@ -15,8 +15,8 @@ from PIL import TiffImagePlugin
 from foveal.batch.fingerprints import file_fingerprint
 from foveal.batch.rows import Row, Source
 from foveal.errors import ConfigError, MediaError
+from foveal.media.errors import blaming_input, excerpt
 from foveal.media.formats import MEDIA_FORMATS, format_of_file
-from foveal.media.messages import blaming_input, excerpt
 from foveal.media.pdf import PdfPage, pages_of
 from foveal.media.suffixes import MEDIA_SUFFIXES
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from foveal import checks
-from foveal.constraints import StructuredOutputsParams
 from foveal.errors import RequestError
 from foveal.media.formats import sniff_modality
 from foveal.media.pdf import PdfPage
 from foveal.sampling_params import SamplingParams
-from foveal.server.wire import Json
+from foveal.server.protocol.wire import Json
+from foveal.structured_outputs.params import StructuredOutputsParams
 
 
 @dataclass(frozen=True)

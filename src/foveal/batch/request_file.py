@@ -12,9 +12,9 @@ from foveal.batch.lines import Line, read_lines
 from foveal.batch.rows import Row, Source
 from foveal.errors import ConfigError, FovealError, RequestError
 from foveal.media.formats import format_of_file
-from foveal.server.bodies import Fields, validated
-from foveal.server.parsing import json_object
-from foveal.server.wire import Json
+from foveal.server.protocol.json_body import json_object
+from foveal.server.protocol.requests import Fields, validated
+from foveal.server.protocol.wire import Json
 
 
 class RequestLine(Fields):

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from foveal.media.pdf import PdfPage
 from foveal.notices import logger
-from foveal.server.reports import new_id
-from foveal.server.wire import Json, describe
+from foveal.server.protocol.replies import new_id
+from foveal.server.protocol.wire import Json, describe
 
 _ID = re.compile(r"row-([1-9][0-9]{0,17})")
 _MAX_WARNINGS = 10

@@ -10,9 +10,9 @@ from foveal.batch.fingerprints import adapter_fingerprint, model_fingerprint
 from foveal.batch.question import Question
 from foveal.batch.rows import Source
 from foveal.config import EngineConfig
-from foveal.engine.assembly import given_template
+from foveal.engine.engine import given_template
 from foveal.errors import ConfigError
-from foveal.server.wire import Json
+from foveal.server.protocol.wire import Json
 
 FORMAT, VERSION = "foveal-batch-state", 1
 # These decide speed, placement, or whether a row is refused. Any other option counts as changing answers.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from foveal.batch.rows import Row, number_of
-from foveal.server.wire import Json
+from foveal.server.protocol.wire import Json
 
 _MAX_BYTES = 256 * 2**20  # of lines, which may have their media inline
 

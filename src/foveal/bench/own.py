@@ -11,7 +11,7 @@ from foveal.checkpoint import Checkpoint
 from foveal.engine.async_llm import AsyncLLM
 from foveal.engine.jobs import chat_plan
 from foveal.outputs import RequestOutput
-from foveal.prompt.template import ChatOptions
+from foveal.prompt.chat_template import ChatOptions
 from foveal.sampling_params import SamplingParams
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from foveal.bench.workloads import Question, Timing
 from foveal.errors import ConfigError
-from foveal.media.messages import excerpt
+from foveal.media.errors import excerpt
 
 _PATIENCE_SECONDS = 3600
 

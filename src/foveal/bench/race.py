@@ -81,7 +81,7 @@ def _measured_limits() -> Limits | None:
 def _limits() -> Limits | None:
     from foveal.ops.cpu_backend import CpuBackend
     from foveal.ops.selection import select_backend
-    from foveal.worker.cores import fit_threads_to_cores
+    from foveal.platform import fit_threads_to_cores
 
     fit_threads_to_cores()
     backend = select_backend("cpu", "auto")

@@ -15,13 +15,12 @@ from tqdm import tqdm
 from foveal.engine.jobs import chat_plan, generation_job
 from foveal.engine.llm import LLM
 from foveal.engine.request import Request
-from foveal.errors import FovealError, MediaError
+from foveal.errors import FovealError, MediaError, naming
 from foveal.media.formats import format_of_file, sniff_modality
-from foveal.media.messages import naming
 from foveal.media.pdf import pages_of
 from foveal.media.suffixes import VIDEO_SUFFIXES
 from foveal.notices import logger
-from foveal.prompt.template import ChatOptions
+from foveal.prompt.chat_template import ChatOptions
 
 # A picture can make the model write anything, and a terminal would obey its escape codes.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from foveal.cli.spellings import respelt
+from foveal.cli.vllm_flags import respelt
 from foveal.config import WITHOUT_EFFECT, EngineConfig
 from foveal.errors import ConfigError, RequestError
 from foveal.sampling_params import SamplingParams

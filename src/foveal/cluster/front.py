@@ -13,16 +13,16 @@ from starlette.types import Message, Receive, Scope, Send
 from foveal.cluster.affinity import Affinity
 from foveal.cluster.replica_link import ReplicaLink, ReplicaLost
 from foveal.cluster.traces import Traces, traces_of
-from foveal.engine.intake import Intake, Ticket
-from foveal.engine.statistics import Statistics
+from foveal.engine.admission import Intake, Ticket
+from foveal.engine.metrics import Metrics
 from foveal.errors import ConfigError
 from foveal.media.limits import MediaLimits
 from foveal.server.app import guarded_app
 from foveal.server.exchange import Exchange
-from foveal.server.parsing import json_object
+from foveal.server.protocol.json_body import json_object
+from foveal.server.protocol.wire import Refusal, describe, event, json_response
 from foveal.server.routes.responses.reply import failed_event
 from foveal.server.settings import ServerSettings
-from foveal.server.wire import Refusal, describe, event, json_response
 
 _ATTEMPTS = 2  # more would let a request that crashes a replica crash them all
 _SCOPE_KEYS = (
@@ -43,9 +43,7 @@ class Front:
         self._settings = settings
         self._affinity = Affinity(len(handles))
         self._links = [ReplicaLink(i, handle, self._affinity.forget) for i, handle in enumerate(handles)]
-        self._intake = Intake(
-            settings.request_memory_bytes, MediaLimits(), Statistics(settings.model_names[0])
-        )
+        self._intake = Intake(settings.request_memory_bytes, MediaLimits(), Metrics(settings.model_names[0]))
 
     @asynccontextmanager
     async def started(self) -> AsyncIterator[FastAPI]:
@@ -54,8 +52,8 @@ class Front:
         try:
             for link in self._links:
                 await link.has_reported.wait()
-                if link.trouble:
-                    raise ConfigError(f"Replica {link.index} did not start: {link.trouble}")
+                if link.health_error:
+                    raise ConfigError(f"Replica {link.index} did not start: {link.health_error}")
                 if link.adapters != self._links[0].adapters:
                     raise ConfigError("The files of --lora-modules differ between the replicas' machines.")
             app = guarded_app(self._settings.api_keys, openapi_url=None)
@@ -112,13 +110,15 @@ class Front:
         return None
 
     def _ready(self) -> list[int]:
-        return [link.index for link in self._links if not link.trouble]
+        return [link.index for link in self._links if not link.health_error]
 
     async def _health(self) -> Response:
         """200 while any replica can serve, so that a load balancer keeps sending."""
         if not self._ready():
-            raise Refusal(503, " ".join(f"Replica {link.index}: {link.trouble}" for link in self._links))
-        replicas = [{"ready": not link.trouble, "trouble": link.trouble} for link in self._links]
+            raise Refusal(503, " ".join(f"Replica {link.index}: {link.health_error}" for link in self._links))
+        replicas = [
+            {"ready": not link.health_error, "trouble": link.health_error} for link in self._links
+        ]
         return json_response({"replicas": replicas})
 
     async def _metrics(self) -> Response:

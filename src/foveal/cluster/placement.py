@@ -12,7 +12,7 @@ from foveal.config import EngineConfig
 from foveal.errors import ConfigError
 from foveal.notices import logger
 from foveal.ops.selection import resolved_device
-from foveal.worker.cores import usable_cores
+from foveal.platform import usable_cores
 
 _PATH_OPTIONS = ("tokenizer", "chat_template", "allowed_local_media_path")
 

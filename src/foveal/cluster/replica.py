@@ -33,7 +33,7 @@ class ReplicaSetup:
 
 
 class Beat(NamedTuple):
-    trouble: str | None
+    health_error: str | None
     adapters: Mapping[str, bytes]  # the digest of each
     log: list[str]
 
@@ -59,7 +59,7 @@ class Replica:
         service = self._service
         digests = {name: service.adapters.named(name, "model").digest for name in service.adapters.names}
         while True:
-            yield Beat(service.dispatcher.loop_thread.trouble(), digests, self._log.take())
+            yield Beat(service.dispatcher.loop_thread.health_error(), digests, self._log.take())
             await asyncio.sleep(_BEAT_SECONDS)
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
@@ -87,8 +87,8 @@ class Replica:
 
     async def check_health(self) -> None:
         """Serve calls this, and replaces a replica that keeps raising."""
-        if self._loaded and (trouble := self._loaded.dispatcher.loop_thread.trouble()):
-            raise EngineError(trouble)
+        if self._loaded and (health_error := self._loaded.dispatcher.loop_thread.health_error()):
+            raise EngineError(health_error)
 
     @property
     def _service(self) -> Service:

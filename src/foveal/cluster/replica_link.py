@@ -29,7 +29,7 @@ class ReplicaLost(EngineError):
 class ReplicaLink:
     def __init__(self, index: int, handle: Any, on_loss: Callable[[int], None]) -> None:
         self.index = index
-        self.trouble: str | None = "It is starting."
+        self.health_error: str | None = "It is starting."
         self.adapters: Mapping[str, bytes] | None = None  # as they were when it first started
         self.has_reported = asyncio.Event()
         self._handle, self._on_loss = handle, on_loss
@@ -69,25 +69,27 @@ class ReplicaLink:
     def _hear(self, beat: Beat) -> None:
         for line in beat.log:
             logger.warning("Replica %d: %s", self.index, line)
-        if self.adapters is None and not beat.trouble:
+        if self.adapters is None and not beat.health_error:
             self.adapters = beat.adapters
         changed = "The files of --lora-modules have changed since the server started."
-        self._note(beat.trouble or (None if beat.adapters == self.adapters else changed))
+        self._note(beat.health_error or (None if beat.adapters == self.adapters else changed))
 
-    def _note(self, trouble: str | None) -> None:
-        if self.has_reported.is_set() and self.adapters is not None and trouble != self.trouble:
+    def _note(self, health_error: str | None) -> None:
+        if self.has_reported.is_set() and self.adapters is not None and health_error != self.health_error:
             logger.warning(
-                "Replica %d %s", self.index, f"is out of service. {trouble}" if trouble else "is back."
+                "Replica %d %s",
+                self.index,
+                f"is out of service. {health_error}" if health_error else "is back.",
             )
-        if trouble and not self.trouble:
+        if health_error and not self.health_error:
             self._lost.set_result(None)
             self._lost = asyncio.Future()
             self._on_loss(self.index)
-        self.trouble = trouble
+        self.health_error = health_error
         self.has_reported.set()
 
     async def _unless_lost(self, call: Callable[[], Awaitable[_Result]]) -> _Result:
-        if not self.trouble:
+        if not self.health_error:
             working = asyncio.ensure_future(call())
             try:
                 await asyncio.wait([working, self._lost], return_when=asyncio.FIRST_COMPLETED)
@@ -95,7 +97,7 @@ class ReplicaLink:
                     return working.result()
             finally:
                 working.cancel()
-        raise ReplicaLost(self.trouble)
+        raise ReplicaLost(self.health_error)
 
     async def _streamed(self, method: str, *arguments: object) -> AsyncGenerator[Any, None]:
         results = self._handle.options(method_name=method, stream=True).remote(*arguments)

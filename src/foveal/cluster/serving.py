@@ -11,8 +11,8 @@ from typing import Any
 from foveal.cluster.placement import anchored, anchored_options, replica_resources
 from foveal.cluster.replica import Replica, ReplicaSetup
 from foveal.config import EngineConfig
+from foveal.distributed.ray_cluster import connected, resolved_address
 from foveal.errors import ConfigError
-from foveal.ranks.connection import connected, resolved_address
 from foveal.server.app import announce, server_of
 from foveal.server.settings import ServerSettings
 

@@ -18,7 +18,7 @@ from ray.exceptions import RayError
 from ray.util.queue import Queue
 
 from foveal.errors import EngineError, FovealError
-from foveal.media.messages import excerpt
+from foveal.media.errors import excerpt
 
 _Item = TypeVar("_Item", contravariant=True)
 _Result = TypeVar("_Result")

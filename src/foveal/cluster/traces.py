@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from foveal.server.wire import Json
+from foveal.server.protocol.wire import Json
 
 _MEDIA_FIELDS = {"image", "image_url", "image_embeds", "image_data", "video", "video_url", "video_data"}
 _PROMPT_FIELDS = ("messages", "input", "prompt", "text", "input_ids")

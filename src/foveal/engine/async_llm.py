@@ -9,17 +9,17 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, Self
 
+from foveal.engine.admission import Ticket
 from foveal.engine.base import BaseLLM
 from foveal.engine.dispatcher import Dispatcher
-from foveal.engine.intake import Ticket
 from foveal.engine.jobs import Job, Plan, chat_plan, generation_job, pooling_job, pooling_plan, raw_plan
 from foveal.engine.llm import Conversation, PromptInput
 from foveal.engine.mailbox import Mailbox
 from foveal.errors import RequestError
-from foveal.lora import LoRARequest
+from foveal.lora.request import LoRARequest
 from foveal.outputs import CompletionOutput, PoolingRequestOutput, RequestMetrics, RequestOutput
 from foveal.pooling_params import PoolingParams
-from foveal.prompt.template import ChatOptions
+from foveal.prompt.chat_template import ChatOptions
 from foveal.sampling_params import SamplingParams
 
 _Outputs = AsyncGenerator[RequestOutput, None]

@@ -4,8 +4,8 @@ import os
 from typing import Any
 
 from foveal.config import EngineConfig
-from foveal.engine.assembly import Engine, assemble
-from foveal.engine.public_tokenizer import PublicTokenizer
+from foveal.engine.engine import Engine, assemble
+from foveal.engine.tokenizer import PublicTokenizer
 from foveal.errors import CheckpointError, EngineError
 from foveal.sampling_params import SamplingParams
 

@@ -8,18 +8,18 @@ from concurrent.futures import Future
 from itertools import count
 from typing import Any, NamedTuple
 
-from foveal.engine.completion import Completion, named_logprobs
-from foveal.engine.grammars import Grammars
-from foveal.engine.pacing import STEP_SECONDS, Pacer
+from foveal.engine.detokenizer import Detokenizer, named_logprobs
 from foveal.engine.request import Request
 from foveal.errors import EngineError, FovealError, RequestError
 from foveal.outputs import RequestMetrics
 from foveal.prompt.planner import Prepared
 from foveal.prompt.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
+from foveal.scheduler.pacing import STEP_SECONDS, Pacer
 from foveal.scheduler.scheduler import Scheduler
 from foveal.scheduler.sequence import Sequence
 from foveal.step import Executor, HeadCall, PromptLogprobs, Readout, Sample, Sampling, Step, StepResult
+from foveal.structured_outputs.matcher import Grammars
 
 
 class _Flight(NamedTuple):
@@ -53,7 +53,7 @@ class Core:
         self._pacer = Pacer()
         self._left_unfinished = False  # the worker holds part of an encode, which takes a step to drop
         self._sequence_ids = count()
-        self._owners: dict[int, tuple[Request, Completion]] = {}  # of the sequences that have not ended
+        self._owners: dict[int, tuple[Request, Detokenizer]] = {}  # of the sequences that have not ended
 
     @property
     def is_busy(self) -> bool:
@@ -92,7 +92,7 @@ class Core:
                 _readouts(prepared, params) if index == 0 else (),
             )
             matcher = self._grammars.start(params.structured_outputs) if params.structured_outputs else None
-            completion = Completion(index, params, self._tokenizer, eos_ids, matcher)
+            completion = Detokenizer(index, params, self._tokenizer, eos_ids, matcher)
             request.sequences.append(sequence)
             request.completions.append(completion)
             self._owners[sequence.id] = request, completion
@@ -165,8 +165,8 @@ class Core:
                 return
             step.encode_seconds, started = STEP_SECONDS if paced else None, time.time()
             for chunk in step.chunks:
-                if chunk.draw and (matcher := self._owners[chunk.sequence_id][1].matcher):
-                    chunk.draw = chunk.draw._replace(allowed=matcher.allowed())
+                if chunk.metadata and (matcher := self._owners[chunk.sequence_id][1].matcher):
+                    chunk.metadata = chunk.metadata._replace(allowed=matcher.allowed())
             self._flights.append(_Flight(step, started, self._execute(step)))
 
     def _keep(self, request: Request, readouts: Collection[Any], sample: Sample | None) -> None:

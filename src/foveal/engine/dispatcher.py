@@ -2,27 +2,27 @@
 
 from collections.abc import AsyncGenerator
 
-from foveal.engine.assembly import Engine
+from foveal.engine.admission import Intake, Ticket
 from foveal.engine.budget import DEFAULT_MEMORY_BYTES
-from foveal.engine.intake import Intake, Ticket
+from foveal.engine.engine import Engine
+from foveal.engine.engine_loop import EngineLoop
 from foveal.engine.jobs import Job
-from foveal.engine.loop_thread import LoopThread
 from foveal.engine.mailbox import Mailbox
-from foveal.engine.statistics import Statistics
+from foveal.engine.metrics import Metrics
 from foveal.outputs import RequestOutput
 
 
 class Dispatcher:
     def __init__(self, engine: Engine, model_name: str, memory_bytes: int = DEFAULT_MEMORY_BYTES) -> None:
-        self.statistics = statistics = Statistics(model_name)
+        self.statistics = statistics = Metrics(model_name)
         self.intake = Intake(memory_bytes, engine.planner.settings.access.limits, statistics)
-        self.loop_thread = LoopThread(engine.core, statistics)
+        self.loop_thread = EngineLoop(engine.core, statistics)
         self._planner = engine.planner
 
     def close(self) -> None:
         self.intake.close()
         self.loop_thread.stop()
-        self._planner.memo.clear()
+        self._planner.processor_cache.clear()
 
     async def answer(
         self, ticket: Ticket, job: Job, request_id: str, mailbox: Mailbox

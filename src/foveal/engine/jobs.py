@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
-from foveal.engine.assembly import Engine
+from foveal.engine.engine import Engine
 from foveal.errors import RequestError
+from foveal.prompt.chat_template import ChatOptions
 from foveal.prompt.items import MediaOptions
 from foveal.prompt.layout import Room
 from foveal.prompt.planner import Planned, Planner
-from foveal.prompt.template import ChatOptions
 from foveal.sampling_params import SamplingParams
 
 Plan: TypeAlias = Callable[[Planner, int | None], Planned]

@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from functools import partial
 from itertools import count
 from typing import Any, Self, TypeAlias, TypeVar
@@ -25,12 +25,11 @@ from foveal.engine.jobs import (
     raw_plan,
 )
 from foveal.engine.request import Request
-from foveal.errors import FovealError, RequestError
-from foveal.lora import LoRARequest
-from foveal.media.messages import naming
+from foveal.errors import FovealError, Place, RequestError, naming
+from foveal.lora.request import LoRARequest
 from foveal.outputs import EmbeddingRequestOutput, PoolingRequestOutput, RequestOutput
 from foveal.pooling_params import PoolingParams
-from foveal.prompt.template import ChatOptions
+from foveal.prompt.chat_template import ChatOptions
 from foveal.sampling_params import SamplingParams
 
 PromptInput: TypeAlias = str | Mapping[str, Any]
@@ -211,7 +210,8 @@ class LLM(BaseLLM):
         first = errors[min(errors)]
         first.results = [errors.get(index) or outputs[index] for index in range(len(jobs))]
         if len(jobs) > 1:
-            first.args = (f"prompts[{min(errors)}]: {first} ({len(outputs)} others finished: see .results)",)
+            first.path = (Place("prompts", min(errors)), *first.path)
+            first.args = (f"{first.args[0]} ({len(outputs)} others finished: see .results)",)
         raise first
 
     def _run(self, jobs: Sequence[Job]) -> Generator[tuple[int, Request | FovealError], None, None]:
@@ -223,7 +223,7 @@ class LLM(BaseLLM):
             try:
                 while pending or indices:
                     # Pixels are decoded only once the scheduler could use them, so memory stays flat.
-                    while pending and core.scheduler.has_appetite:
+                    while pending and core.scheduler.has_capacity:
                         index, (planned, params) = pending.popleft()
                         try:
                             prepared = planner.prepare(planned)
@@ -266,6 +266,6 @@ def _jobs(
     for arguments in zip(
         plans, for_each(params_name, params), for_each("lora_request", adapters), strict=True
     ):
-        with naming(f"prompts[{len(jobs)}]") if len(plans) > 1 else nullcontext():
+        with naming("prompts", len(jobs), among=len(plans)):
             jobs.append(make(*arguments))
     return jobs

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from foveal.constraints import RepetitionDetectionParams
+from foveal.structured_outputs.params import RepetitionDetectionParams
 
 
 def ends_in_a_loop(token_ids: Sequence[int], params: RepetitionDetectionParams) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from foveal.engine.completion import Completion
+from foveal.engine.detokenizer import Detokenizer
 from foveal.errors import FovealError
 from foveal.outputs import Logprob, MediaReport, RequestMetrics, RequestOutput
 from foveal.prompt.planner import Prepared
@@ -18,7 +18,7 @@ class Request:
     prepared: Prepared
     metrics: RequestMetrics
     sequences: list[Sequence] = field(default_factory=list)
-    completions: list[Completion] = field(default_factory=list)
+    completions: list[Detokenizer] = field(default_factory=list)
     error: FovealError | None = None
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     tensors: list[Any] = field(default_factory=list)  # the readout, and then any states of the answer

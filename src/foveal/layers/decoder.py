@@ -12,8 +12,8 @@ from foveal.errors import CheckpointError
 from foveal.layers.activations import activation_named
 from foveal.layers.mlp import Mlp
 from foveal.layers.rotary import text_rotary
-from foveal.layers.sites import Cut
 from foveal.layers.weights import Weights
+from foveal.lora.sites import Cut
 from foveal.ops.backend import Activation, Batch, Heads, Linear, Packed, RotaryTable
 
 
@@ -62,7 +62,7 @@ class DecoderConfig:
         )
 
 
-class SideFeatures(NamedTuple):
+class Deepstack(NamedTuple):
     """`features[i]`, [len(rows), width], is added to `rows` of the output of this stage's layer i."""
 
     rows: Tensor
@@ -126,7 +126,7 @@ class Decoder:
         return self._ops.embed(self._embedding, token_ids)
 
     def forward(
-        self, x: Tensor, batch: Batch, caches: Sequence[Packed], side: SideFeatures | None = None
+        self, x: Tensor, batch: Batch, caches: Sequence[Packed], side: Deepstack | None = None
     ) -> Tensor:
         """From embeddings to final hidden states, both [rows, width], or one stage's part of that way."""
         ops, heads, all_reduce = self._ops, self.own_heads, self.shard.all_reduce

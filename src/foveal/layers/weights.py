@@ -13,7 +13,7 @@ from torch import Tensor
 
 from foveal.errors import CheckpointError
 from foveal.layers.shard import WHOLE, Shard
-from foveal.layers.sites import Cut, Sites
+from foveal.lora.sites import Cut, Sites
 from foveal.ops.backend import Backend, Linear, Norm
 
 # Buffers that some exporters save, and that are computed from the config.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 from foveal.errors import MediaError
-from foveal.media.messages import excerpt
+from foveal.media.errors import excerpt
 
 Resolver = Callable[[str], Sequence[str]]
 """From a host name to its addresses."""

@@ -10,7 +10,7 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from foveal.errors import MediaError
-from foveal.media.messages import blaming_input
+from foveal.media.errors import blaming_input
 from foveal.media.pixels import Colour, Pixels, flatten
 
 Samples = NDArray[Any]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from foveal.errors import MediaError
-from foveal.media.messages import excerpt
+from foveal.media.errors import excerpt
 from foveal.media.scope import current_scope
 
 _SETTLED_SECONDS = 3.0  # more than the coarsest file system's tick

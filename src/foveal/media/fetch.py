@@ -17,8 +17,8 @@ import certifi
 
 from foveal.errors import MediaError
 from foveal.media.addresses import Resolver, permitted_addresses
+from foveal.media.errors import excerpt
 from foveal.media.limits import ByteLimit
-from foveal.media.messages import excerpt
 from foveal.media.scope import current_scope
 
 Connector = Callable[[tuple[str, int], float], socket.socket]

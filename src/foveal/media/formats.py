@@ -7,7 +7,7 @@ from PIL import GifImagePlugin
 
 from foveal.errors import MediaError
 from foveal.media.blobs import FileBlob
-from foveal.media.messages import blaming_input, excerpt
+from foveal.media.errors import blaming_input, excerpt
 
 HEAD_BYTES = 96
 IMAGE_FORMATS = ("JPEG", "PNG", "WebP", "GIF", "TIFF", "BMP", "AVIF", "HEIC")

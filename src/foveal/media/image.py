@@ -12,10 +12,10 @@ from foveal.errors import MediaError
 from foveal.media.arrays import Samples, channels_last, check_levels, is_array, to_pixels
 from foveal.media.blobs import Blob, FileBlob, MemoryBlob
 from foveal.media.digests import digest_of
+from foveal.media.errors import blaming_input
 from foveal.media.formats import HEAD_BYTES, IMAGE_FORMATS, require_format
 from foveal.media.image_readers import open_reader
 from foveal.media.limits import MediaLimits
-from foveal.media.messages import blaming_input
 from foveal.media.orientation import exif_orientation, turn_upright, upright_size
 from foveal.media.pixels import WHITE, Colour, Pixels, checked_colour, depth_notes, flatten, to_eight_bits
 from foveal.media.scope import current_scope

@@ -12,8 +12,8 @@ import pypdfium2
 from foveal.errors import MediaError
 from foveal.media.blobs import Blob, FileBlob
 from foveal.media.digests import digest_of
+from foveal.media.errors import blaming_input
 from foveal.media.image import DeferredImage, Image
-from foveal.media.messages import blaming_input
 from foveal.media.pixels import Colour, Pixels, flatten
 from foveal.media.scope import current_scope
 from foveal.media.sources import MediaAccess, open_blob

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, TiffImagePlugin
 
 from foveal.errors import MediaError
-from foveal.media.messages import excerpt
+from foveal.media.errors import excerpt
 
 Pixels = NDArray[np.uint8]
 """[height, width, 3]"""

@@ -9,10 +9,10 @@ from urllib.parse import unquote
 
 from foveal.errors import MediaError
 from foveal.media.blobs import Blob, FileBlob, MemoryBlob
+from foveal.media.errors import excerpt
 from foveal.media.fetch import fetch
 from foveal.media.inline import decode_base64, decode_data_url, is_base64_media
 from foveal.media.limits import ByteLimit, MediaLimits
-from foveal.media.messages import excerpt
 from foveal.media.scope import current_scope
 
 EncodedSource = bytes | bytearray | memoryview | str | os.PathLike[str]

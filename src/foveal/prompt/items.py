@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from foveal import checks
-from foveal.errors import RequestError
+from foveal.errors import Place, RequestError
 from foveal.media.image import Image
 from foveal.media.video import Video
-from foveal.media.video_frames import has_metadata
+from foveal.media.video.frames import has_metadata
 from foveal.prompt.embeddings import Precomputed, may_be_three_images, precomputed_images
 from foveal.prompt.frames import FRAME_OPTIONS, is_set
 from foveal.prompt.processor import Options, Processor
@@ -40,7 +40,7 @@ class Item:
 
     @property
     def name(self) -> str:
-        return f"{self.modality} {self.ordinal + 1}"
+        return str(Place(self.modality, self.ordinal))
 
 
 @dataclass(frozen=True)

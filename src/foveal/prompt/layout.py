@@ -4,14 +4,13 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from foveal.errors import PromptTooLongError, RequestError
-from foveal.media.messages import naming
+from foveal.errors import PromptTooLongError, RequestError, naming
 from foveal.media.video import Video
 from foveal.prompt.bulk import ALWAYS_COUNTED, check_characters
 from foveal.prompt.embeddings import EmbeddedImage
 from foveal.prompt.frames import FrameChoice
 from foveal.prompt.items import Item
-from foveal.prompt.outline import Outline, expansion
+from foveal.prompt.placeholders import Outline, expansion
 from foveal.prompt.processor import Clip, MediaPlan, Placed, Processor
 from foveal.prompt.tokenizer import Tokenizer
 
@@ -89,7 +88,7 @@ class Fitter:
 
     def _plan(self, item: Item, frame_ceiling: int | None = None) -> PlannedItem:
         choice = clip = None
-        with naming(item.name):
+        with naming(item.modality, item.ordinal):
             if isinstance(item.media, Video):
                 choice = FrameChoice(item.media, item.options, self.processor)
                 clip = choice.clip(frame_ceiling)

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from foveal import checks
-from foveal.errors import RequestError
-from foveal.lora import Adapter
+from foveal.errors import RequestError, naming
+from foveal.lora.request import Adapter
 from foveal.media.image import Image, open_image
-from foveal.media.messages import naming
 from foveal.media.pixels import WHITE, checked_colour
 from foveal.media.scope import current_scope
 from foveal.media.sources import MediaAccess
@@ -22,15 +21,15 @@ from foveal.media.video import FramesLost, Video, open_video
 from foveal.notices import notice_once
 from foveal.outputs import MediaReport
 from foveal.prompt.bulk import check_bulk, check_characters, check_values
+from foveal.prompt.chat_template import ChatOptions, ChatTemplate, text_escaper
+from foveal.prompt.conversation import read_messages, read_part
 from foveal.prompt.embeddings import EmbeddedImage, Precomputed
 from foveal.prompt.escapes import escape_marks
 from foveal.prompt.items import BACKGROUND, Attachment, Item, MediaOptions, attachments_of, layered, unstacked
 from foveal.prompt.layout import Fitter, Layout, PlannedItem, Room
-from foveal.prompt.memo import UnitMemo
-from foveal.prompt.messages import read_messages, read_part
-from foveal.prompt.outline import Outline
+from foveal.prompt.placeholders import Outline
 from foveal.prompt.processor import Placed, Processor
-from foveal.prompt.template import ChatOptions, ChatTemplate, text_escaper
+from foveal.prompt.processor_cache import ProcessorCache
 from foveal.prompt.tokenizer import Tokenizer
 from foveal.step import HeadCall, Pool
 from foveal.units import Prompt, Span, Unit
@@ -56,7 +55,7 @@ class PlannerSettings:
     media_options: MediaOptions
     item_limits: Mapping[str, int]
     access: MediaAccess
-    memo_bytes: int
+    processor_cache_bytes: int
     unit_width: int
     takes_embeddings: bool
     patch_size: int | None  # of the grids that come with precomputed embeddings
@@ -85,7 +84,7 @@ class Planner:
     def __init__(self, tokenizer: Tokenizer, processor: Processor, settings: PlannerSettings) -> None:
         self.tokenizer = tokenizer
         self.processor = processor
-        self.memo = UnitMemo(settings.memo_bytes)
+        self.processor_cache = ProcessorCache(settings.processor_cache_bytes)
         self._settings = settings
         self._fitter = Fitter(tokenizer, processor, settings.max_length)
         self._escape = text_escaper(tokenizer, processor)
@@ -224,7 +223,7 @@ class Planner:
             low = None
             if attachment.low_detail:
                 low = layered(*wider, {**self.processor.low_detail, **attachment.options})
-            with naming(f"{modality} {ordinal + 1}"):
+            with naming(modality, ordinal):
                 opened = self._open(attachment, options)
             if isinstance(opened, EmbeddedImage) and not opened.has_size:
                 options = layered(options, self.processor.low_detail)
@@ -259,16 +258,16 @@ class Planner:
         adapter = (
             adapter if adapter and adapter.tower_digest else None
         )  # the others share the base model's units
-        with naming(item.name):
+        with naming(item.modality, item.ordinal):
             key = None
-            if self.memo.capacity_bytes:
+            if self.processor_cache.capacity_bytes:
                 frames = tuple(entry.clip.indices) if entry.clip else None
                 key = (item.media.digest(), frames, repr(plan.recipe), salt, adapter and adapter.tower_digest)
-                if (known := self.memo.get(key)) is not None:
+                if (known := self.processor_cache.get(key)) is not None:
                     return known
             cuts = zip(plan.cut(), plan.slots, strict=True)
             units = [Unit.of(pixels, slot.rows, slot.cost, salt, adapter) for pixels, slot in cuts]
-        self.memo.put(key, units)
+        self.processor_cache.put(key, units)
         return units
 
     def _notes(self, entry: PlannedItem) -> tuple[str, ...]:

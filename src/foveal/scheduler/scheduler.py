@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from foveal.scheduler.ledger import UnitLedger
-from foveal.scheduler.pages import PagePool
+from foveal.scheduler.encoder_cache import EncoderCache
+from foveal.scheduler.prefix_cache import PrefixCache
 from foveal.scheduler.sequence import Sequence
-from foveal.step import PAGE_TOKENS, Chunk, Draw, Sample, Step, StepResult, UnitRows
+from foveal.step import PAGE_TOKENS, Chunk, Sample, SamplingMetadata, Step, StepResult, UnitRows
 from foveal.units import Unit
 
 
@@ -32,7 +32,7 @@ class Progress(NamedTuple):
 
 
 @dataclass
-class _Draft:
+class _StepPlan:
     """A step being planned, and what is left of its budgets."""
 
     tokens: int
@@ -65,7 +65,7 @@ class Scheduler:
     """
 
     def __init__(
-        self, budgets: Budgets, pages: PagePool, units: UnitLedger, cache_prefixes: bool = True
+        self, budgets: Budgets, pages: PrefixCache, units: EncoderCache, cache_prefixes: bool = True
     ) -> None:
         self.pages = pages
         self.units = units
@@ -75,7 +75,7 @@ class Scheduler:
         self._cache_prefixes = cache_prefixes
 
     @property
-    def has_appetite(self) -> bool:
+    def has_capacity(self) -> bool:
         """Whether the next step could start more than the sequences that are waiting."""
         waiting_tokens = sum(len(sequence.token_ids) for sequence in self.waiting)
         return len(self.waiting) < self._budgets.sequences and waiting_tokens < self._budgets.tokens
@@ -98,16 +98,16 @@ class Scheduler:
             while sequence.id in self.running and not self._grow(sequence):
                 self._preempt(self.running[next(reversed(self.running))])
                 had_room = False
-        draft = self._draft(in_flight)
-        streams = sum(sequence.is_streaming for sequence in self.running.values())
+        plan = self._new_plan(in_flight)
+        streams = sum(sequence.is_decoding for sequence in self.running.values())
         if streams and prompt_tokens is not None:
-            draft.tokens = min(draft.tokens, streams + prompt_tokens)
-        for sequence in sorted(self.running.values(), key=lambda sequence: not sequence.is_streaming):
-            self._advance(sequence, draft)
+            plan.tokens = min(plan.tokens, streams + prompt_tokens)
+        for sequence in sorted(self.running.values(), key=lambda sequence: not sequence.is_decoding):
+            self._advance(sequence, plan)
         if had_room:
-            self._admit_waiting(draft)
+            self._admit_waiting(plan)
         told = sum(len(step.evict) for step in in_flight)
-        return Step(self.units.evicted[told:], list(draft.encode.values()), draft.chunks)
+        return Step(self.units.evicted[told:], list(plan.encode.values()), plan.chunks)
 
     def commit(self, step: Step, result: StepResult) -> list[Progress]:
         del self.units.evicted[: len(step.evict)]
@@ -127,37 +127,37 @@ class Scheduler:
             self._release(self.running[sequence_id])
         return progress
 
-    def _draft(self, in_flight: Collection[Step]) -> _Draft:
+    def _new_plan(self, in_flight: Collection[Step]) -> _StepPlan:
         budgets = self._budgets
         sequences = min(len(self.running) + len(self.waiting), budgets.sequences)
         share = sequences if budgets.runs_ahead else -(-sequences // budgets.steps)
         busy = {each.sequence_id: each for step in in_flight for each in step.chunks if self._is_wanted(each)}
         # One step encodes at a time: every rank has a part in it, and the next resumes what it leaves.
         may_encode = not any(step.encode for step in in_flight)
-        return _Draft(budgets.tokens, budgets.encode_cost if may_encode else 0, share, busy, may_encode)
+        return _StepPlan(budgets.tokens, budgets.encode_cost if may_encode else 0, share, busy, may_encode)
 
     def _is_wanted(self, chunk: Chunk) -> bool:
         """Not if its sequence was removed or pre-empted since: each admission brings a new page list."""
         return chunk.sequence_id in self.running and self.running[chunk.sequence_id].pages is chunk.pages
 
-    def _admit_waiting(self, draft: _Draft) -> None:
+    def _admit_waiting(self, plan: _StepPlan) -> None:
         """In order, but a sequence that waits for a prefix or for the encoder is passed.
 
         None starves: those who pass cannot prolong either wait, and nobody passes one that lacks room.
         """
         most, passed, encoder_is_awaited = self._budgets.sequences, 0, False
-        while passed < min(len(self.waiting), most) and len(self.running) < most and draft.tokens:
+        while passed < min(len(self.waiting), most) and len(self.running) < most and plan.tokens:
             sequence = self.waiting[passed]
             # The last token is always computed, for its logits.
             reusable = (len(sequence.token_ids) - 1) // PAGE_TOKENS if self._cache_prefixes else 0
             hit = self.pages.find(sequence.page_digest(page) for page in range(reusable))
             if len(hit) < reusable and self._is_coming(len(hit), sequence.page_digest(len(hit))):
                 passed += 1
-            elif draft.encode_cost <= 0 and self._needs_encoder(sequence, len(hit), encoder_is_awaited):
+            elif plan.encode_cost <= 0 and self._needs_encoder(sequence, len(hit), encoder_is_awaited):
                 passed, encoder_is_awaited = passed + 1, True  # it would only hold pages
             elif self._admit(sequence, hit):
                 del self.waiting[passed]
-                self._advance(sequence, draft)
+                self._advance(sequence, plan)
             else:
                 return
 
@@ -195,15 +195,15 @@ class Scheduler:
         sequence.pages.extend(self.pages.allocate() for _ in range(missing))
         return True
 
-    def _advance(self, sequence: Sequence, draft: _Draft) -> None:
+    def _advance(self, sequence: Sequence, plan: _StepPlan) -> None:
         start, length, prompt_length = (
             sequence.computed,
             len(sequence.token_ids),
             len(sequence.prompt.token_ids),
         )
-        end = min(self._claim_units(sequence, draft), start + draft.tokens)
-        if sequence.id in draft.in_flight:
-            self._run_ahead(sequence, draft)
+        end = min(self._claim_units(sequence, plan), start + plan.tokens)
+        if sequence.id in plan.in_flight:
+            self._run_ahead(sequence, plan)
             return
         if end == start:
             return
@@ -212,8 +212,8 @@ class Scheduler:
             for span in sequence.spans(start, end)
             for first in [max(span.start, start)]
         ]
-        draw = Draw(sequence.sampling, sequence.token_ids, prompt_length)
-        draft.add(
+        draw = SamplingMetadata(sequence.sampling, sequence.token_ids, prompt_length)
+        plan.add(
             Chunk(
                 sequence_id=sequence.id,
                 start=start,
@@ -221,16 +221,16 @@ class Scheduler:
                 positions=sequence.positions(start, end),
                 pages=sequence.pages,
                 unit_rows=unit_rows,
-                draw=draw if end == length < sequence.max_length else None,
+                metadata=draw if end == length < sequence.max_length else None,
                 readouts=sequence.readouts if end == length == prompt_length else (),
                 adapter=sequence.prompt.adapter,
             )
         )
 
-    def _run_ahead(self, sequence: Sequence, draft: _Draft) -> None:
+    def _run_ahead(self, sequence: Sequence, plan: _StepPlan) -> None:
         """Plans the token after the one that is being drawn. Should that end the answer, this is dropped."""
-        flying, start = draft.in_flight[sequence.id], len(sequence.token_ids)
-        if not (self._budgets.runs_ahead and draft.tokens and flying.draw and flying.end == start):
+        flying, start = plan.in_flight[sequence.id], len(sequence.token_ids)
+        if not (self._budgets.runs_ahead and plan.tokens and flying.metadata and flying.end == start):
             return
         # A grammar must see each token before the next is drawn.
         if sequence.sampling.params.structured_outputs or start + 1 >= sequence.max_length:
@@ -239,18 +239,20 @@ class Scheduler:
             if not self.pages.available:
                 return
             sequence.pages.append(self.pages.allocate())
-        draw = Draw(sequence.sampling, sequence.token_ids, len(sequence.prompt.token_ids), is_ahead=True)
+        draw = SamplingMetadata(
+            sequence.sampling, sequence.token_ids, len(sequence.prompt.token_ids), is_ahead=True
+        )
         positions = sequence.positions(start, start + 1)
-        draft.add(Chunk(sequence.id, start, [0], positions, sequence.pages, (), draw, adapter=flying.adapter))
+        plan.add(Chunk(sequence.id, start, [0], positions, sequence.pages, (), draw, adapter=flying.adapter))
 
-    def _claim_units(self, sequence: Sequence, draft: _Draft) -> int:
+    def _claim_units(self, sequence: Sequence, plan: _StepPlan) -> int:
         """Pins the units ahead and has the missing ones encoded. Gives the token where those begin."""
         ready = len(sequence.token_ids)
         for span in sequence.spans(sequence.computed, sequence.computed + self._budgets.tokens):
             if not self.units.has(span.unit):
                 ready = min(ready, max(span.start, sequence.computed))
-                is_new = span.unit.digest not in draft.encode
-                if not draft.take(span.unit):
+                is_new = span.unit.digest not in plan.encode
+                if not plan.take(span.unit):
                     break
                 if is_new:
                     sequence.encoded.add(span)

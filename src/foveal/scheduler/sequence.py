@@ -40,7 +40,7 @@ class Sequence:
         self._digests = [hashlib.sha256(root).digest()]  # the root, then one for each full page
 
     @property
-    def is_streaming(self) -> bool:
+    def is_decoding(self) -> bool:
         """Whether its last token is all that it has left to compute."""
         return len(self.prompt.token_ids) <= self.computed == len(self.token_ids) - 1
 

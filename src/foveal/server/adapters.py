@@ -3,10 +3,10 @@
 from collections.abc import Collection
 
 from foveal import checks
-from foveal.engine.adapter_store import AdapterStore
 from foveal.errors import RequestError
-from foveal.lora import Adapter, LoRARequest
-from foveal.server.wire import Refusal
+from foveal.lora.request import Adapter, LoRARequest
+from foveal.lora.store import AdapterStore
+from foveal.server.protocol.wire import Refusal
 
 
 class ServedAdapters:

@@ -12,10 +12,11 @@ from starlette.exceptions import HTTPException
 
 from foveal import __version__
 from foveal.notices import logger
+from foveal.server.auth import KeyGuard
 from foveal.server.draining import DrainingServer
-from foveal.server.keys import KeyGuard
 from foveal.server.listening import url_of
-from foveal.server.openapi import complete_document
+from foveal.server.protocol.openapi import complete_document
+from foveal.server.protocol.wire import Refusal, error_response
 from foveal.server.routes import (
     adapters,
     chat,
@@ -23,15 +24,13 @@ from foveal.server.routes import (
     page,
     pooling,
     responses,
-    sglang,
-    sglang_encode,
     status,
     tokens,
 )
+from foveal.server.routes.sglang import encode, generate
 from foveal.server.service import Service
-from foveal.server.wire import Refusal, error_response
 
-_ROUTE_GROUPS = (chat, completions, responses, pooling, sglang, sglang_encode, tokens, adapters, status, page)
+_ROUTE_GROUPS = (chat, completions, responses, pooling, generate, encode, tokens, adapters, status, page)
 
 
 def guarded_app(keys: Sequence[str], openapi_url: str | None = "/openapi.json") -> FastAPI:

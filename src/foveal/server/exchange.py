@@ -12,12 +12,12 @@ from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from foveal.engine.intake import Intake, Ticket
+from foveal.engine.admission import Intake, Ticket
 from foveal.errors import RequestError
-from foveal.server.bodies import Body
+from foveal.server.protocol.requests import Body
+from foveal.server.protocol.wire import Events, Refusal, describe, error_response, event
 from foveal.server.service import Service
 from foveal.server.settings import ServerSettings
-from foveal.server.wire import Events, Refusal, describe, error_response, event
 
 PATIENCE_SECONDS = 120.0  # for an upload, and for a client that has stopped reading
 _BODY_COPIES = 2  # the parsed text, and the media decoded from its base64

@@ -1,21 +1,18 @@
 """Errors name the places that a caller sent, though the server adds messages and makes others."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from foveal.errors import RequestError
-
-_MESSAGE = re.compile(r"messages\[(\d+)\]: ")
+from foveal.errors import Place, RequestError
 
 
 @contextmanager
-def messages_known_as(places: Sequence[str | None]) -> Iterator[None]:
-    """`places` has a name for each message, or None if the caller knows it by none."""
+def messages_known_as(places: Sequence[Place | None]) -> Iterator[None]:
+    """`places` has one for each message, or None if the caller knows it by none."""
     try:
         yield
     except RequestError as error:
-        if found := _MESSAGE.match(text := str(error)):
-            place, rest = places[int(found[1])], text[found.end() :]
-            error.args = (f"{place}: {rest}" if place else rest,)
+        match error.path:
+            case (Place("messages", int(index)), *rest):
+                error.path = (place, *rest) if (place := places[index]) else tuple(rest)
         raise

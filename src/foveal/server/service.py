@@ -9,29 +9,29 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
+from foveal.engine.admission import Ticket
 from foveal.engine.base import BaseLLM
 from foveal.engine.dispatcher import Dispatcher
-from foveal.engine.intake import Ticket
 from foveal.engine.jobs import Job
 from foveal.engine.mailbox import Mailbox
-from foveal.errors import ConfigError, RequestError
-from foveal.lora import Adapter
+from foveal.errors import ConfigError, FovealError, Place, RequestError
+from foveal.lora.request import Adapter
 from foveal.outputs import RequestOutput
 from foveal.prompt.bulk import check_bulk
+from foveal.prompt.chat_template import ChatOptions
 from foveal.prompt.items import MediaOptions
 from foveal.prompt.layout import Room
 from foveal.prompt.planner import Planned
-from foveal.prompt.template import ChatOptions
 from foveal.sampling_params import SamplingParams
 from foveal.server.adapters import ServedAdapters
-from foveal.server.bodies import MediaFields, SamplingFields, TemplateFields
-from foveal.server.ceilings import check_ceilings
-from foveal.server.constraints import ToolUse
+from foveal.server.media_limits import check_ceilings
+from foveal.server.parsers.hermes_prompt import present_tools
 from foveal.server.places import messages_known_as
+from foveal.server.protocol.requests import MediaFields, SamplingFields, TemplateFields
+from foveal.server.protocol.tools import ToolUse
+from foveal.server.protocol.types import MAX_PROMPTS
+from foveal.server.protocol.wire import Events, Json
 from foveal.server.settings import ServerSettings
-from foveal.server.shapes import MAX_PROMPTS
-from foveal.server.tool_prompts import present_tools
-from foveal.server.wire import Events, Json
 from foveal.step import HeadCall, Pool
 
 _BYTES_PER_TOKEN, _LISTS_PER_PROMPT = 8, 8  # each answer keeps one more list of its prompt's ids
@@ -120,7 +120,8 @@ class Service(BaseLLM):
             tools,
             template.chat_template_kwargs,
         )
-        places = ["tools"] * (len(shown) - len(messages)) + [f"messages[{i}]" for i in range(len(messages))]
+        places = [Place("tools")] * (len(shown) - len(messages))
+        places += [Place("messages", index) for index in range(len(messages))]
         with messages_known_as(places):
             return self._allowed(self.planner.plan_chat(shown, chat, self._media(media), room, cache_salt))
 
@@ -264,8 +265,8 @@ async def _merged(answers: Sequence[AsyncGenerator[RequestOutput, None]], field:
                 newest[index] = output
                 moved.set()
         except Exception as error:
-            if len(answers) > 1:
-                error.args = (f"{field}[{index}]: {error}",)
+            if len(answers) > 1 and isinstance(error, FovealError):
+                error.path = (Place(field, index), *error.path)
             newest[index] = error
             moved.set()
 

@@ -10,17 +10,17 @@ from torch import Tensor
 
 from foveal.checkpoint import Checkpoint
 from foveal.config import EngineConfig
-from foveal.engine.assembly import Engine, assemble
+from foveal.engine.engine import Engine, assemble
+from foveal.errors import naming
 from foveal.layers.decoder import Decoder
 from foveal.layers.weights import Weights
 from foveal.media.image import Image
-from foveal.media.messages import naming
 from foveal.models.family import Family, Model
+from foveal.prompt.chat_template import ChatOptions
 from foveal.prompt.items import MediaOptions
 from foveal.prompt.layout import PlannedItem, Room
 from foveal.prompt.planner import Planned
 from foveal.prompt.processor import Clip
-from foveal.prompt.template import ChatOptions
 from foveal.sampling_params import SamplingParams
 from foveal.units import Pixels, Prompt, Unit
 from foveal.verify.cases import Case

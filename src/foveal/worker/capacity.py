@@ -17,7 +17,7 @@ class Capacity:
     max_length: int
     pages: int
     unit_rows: int  # of encoded units that are kept for later requests
-    memo_bytes: int
+    processor_cache_bytes: int
 
 
 def plan_capacity(

@@ -9,11 +9,11 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor
 
 from foveal.errors import EngineError
+from foveal.lora.packed import PackedAdapters
 from foveal.models.family import Model
 from foveal.ops.backend import Backend
 from foveal.step import Step, StepResult
 from foveal.units import Unit
-from foveal.worker.adapters import PackedAdapters
 from foveal.worker.isolation import require_finite, together_or_singly
 
 _FAILED = "Encoding media failed"

@@ -12,10 +12,10 @@ from foveal.models.family import Family
 from foveal.step import Executor, Step, StepResult
 from foveal.units import Unit
 from foveal.worker.capacity import Capacity
-from foveal.worker.device_runner import DeviceRunner
+from foveal.worker.cuda_runner import CudaRunner
 from foveal.worker.heads import HeadSet
 from foveal.worker.loading import ModelFacts, load
-from foveal.worker.runner import Runner
+from foveal.worker.model_runner import ModelRunner
 
 
 class InProcess:
@@ -23,7 +23,7 @@ class InProcess:
 
     depth, runs_ahead = 1, False
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ModelRunner) -> None:
         self.runner = runner
 
     def submit(self, step: Step) -> Future[StepResult]:
@@ -35,7 +35,7 @@ class InProcess:
     def encode(self, unit: Unit) -> Tensor:
         return self.runner.encoder.encode([unit])[0]
 
-    def trouble(self) -> None:
+    def health_error(self) -> None:
         """No failure here outlasts its step."""
 
     def close(self) -> None:
@@ -50,7 +50,7 @@ class Overlapped(InProcess):
     """Only launches a step, so that the next is planned and launched while the device works."""
 
     depth, runs_ahead = 2, True
-    runner: DeviceRunner
+    runner: CudaRunner
 
     def submit(self, step: Step) -> Future[StepResult]:
         return _Launched(self.runner.launch(step))
@@ -76,6 +76,6 @@ def start_in_process(
     capacity = loaded.facts.capacity(config, loaded.free_bytes(config))
     parts = loaded.model, loaded.backend, capacity.pages, loaded.heads
     executor = (
-        Overlapped(DeviceRunner(*parts)) if loaded.backend.is_asynchronous else InProcess(Runner(*parts))
+        Overlapped(CudaRunner(*parts)) if loaded.backend.is_asynchronous else InProcess(ModelRunner(*parts))
     )
     return executor, loaded.facts, capacity

@@ -9,20 +9,20 @@ from foveal.config import EngineConfig
 from foveal.errors import CheckpointError, ConfigError
 from foveal.heads import HeadFunction
 from foveal.layers.shard import WHOLE, Shard
-from foveal.layers.sites import Sites
 from foveal.layers.weights import Weights
+from foveal.lora.sites import Sites
 from foveal.models.family import Family, Model
 from foveal.notices import notice_once
 from foveal.ops.backend import Backend
 from foveal.ops.selection import select_backend
+from foveal.platform import fit_threads_to_cores
 from foveal.prompt.processor import Processor
 from foveal.step import PAGE_TOKENS
 from foveal.worker.capacity import Capacity, plan_capacity
-from foveal.worker.cores import fit_threads_to_cores
 from foveal.worker.footprint import packed_bytes
 from foveal.worker.heads import HeadSet
 from foveal.worker.memory import available_bytes
-from foveal.worker.rehearsal import working_bytes
+from foveal.worker.profile_run import working_bytes
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from foveal.worker.cgroups import cgroup_folders, read_or_empty
+from foveal.platform import cgroup_folders, read_or_empty
 
 # By cgroup version: the limit, the usage, and the part of that which is only file cache.
 _NAMES = {

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from foveal.sampling_params import SamplingParams
-from foveal.step import Draw, RankedToken, Sample
+from foveal.step import RankedToken, Sample, SamplingMetadata
 from foveal.worker.isolation import require_finite
 
 FORBIDDEN = "the options forbid every token"
@@ -17,7 +17,7 @@ _GREEDY_BELOW = 1e-5
 _FIRST_GUESS = 128  # tokens that top_p looks at before it looks at more
 
 
-def sample(logits: Tensor, draw: Draw) -> Sample:
+def sample(logits: Tensor, draw: SamplingMetadata) -> Sample:
     """logits: [vocabulary]."""
     params = draw.sampling.params
     if not (logits.is_cpu and logits.dtype == torch.float32):
@@ -46,7 +46,7 @@ def _argmax(scores: Tensor) -> int:
     return int(scores.numpy().argmax())  # NumPy's is vectorised
 
 
-def _adjusted(logits: Tensor, draw: Draw) -> Tensor:
+def _adjusted(logits: Tensor, draw: SamplingMetadata) -> Tensor:
     params = draw.sampling.params
     generated = draw.generated
     counts_output = generated and (params.presence_penalty or params.frequency_penalty)
@@ -81,7 +81,7 @@ def _adjusted(logits: Tensor, draw: Draw) -> Tensor:
     return scores
 
 
-def uniform_of(draw: Draw) -> float:
+def uniform_of(draw: SamplingMetadata) -> float:
     """In (0, 1]. A hash needs no state, so pre-emption and neighbours cannot disturb it."""
     bits = hashlib.blake2b(f"{draw.sampling.seed} {draw.generated}".encode(), digest_size=8).digest()
     return ((int.from_bytes(bits) >> 11) + 1) / 2**53

@@ -3,12 +3,12 @@
 from fastapi import APIRouter
 from fastapi.responses import PlainTextResponse
 
-from foveal.engine.intake import Ticket
+from foveal.engine.admission import Ticket
 from foveal.errors import RequestError
-from foveal.server.bodies import Body
 from foveal.server.exchange import Reply, post
+from foveal.server.protocol.requests import Body
+from foveal.server.protocol.wire import Refusal
 from foveal.server.service import Service
-from foveal.server.wire import Refusal
 
 router = APIRouter()
 

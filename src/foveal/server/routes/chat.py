@@ -7,14 +7,17 @@ from fastapi import APIRouter
 from pydantic import Field
 
 from foveal import checks
-from foveal.engine.intake import Ticket
+from foveal.engine.admission import Ticket
 from foveal.engine.jobs import Job
 from foveal.errors import RequestError
 from foveal.outputs import CompletionOutput, RequestOutput
 from foveal.prompt.layout import Room
 from foveal.sampling_params import MAX_LOGPROBS
-from foveal.server import shapes
-from foveal.server.bodies import (
+from foveal.server.exchange import Reply, post
+from foveal.server.parsers.hermes import ToolCall
+from foveal.server.protocol import types
+from foveal.server.protocol.replies import Cursor, is_early, media_field, new_id, token_logprobs, usage
+from foveal.server.protocol.requests import (
     Body,
     BookkeepingFields,
     Fields,
@@ -23,13 +26,10 @@ from foveal.server.bodies import (
     StreamOptions,
     TemplateFields,
 )
-from foveal.server.constraints import ResponseFormat, Tools, ToolUse, format_constraint
-from foveal.server.exchange import Reply, post
-from foveal.server.reports import Cursor, is_early, media_field, new_id, token_logprobs, usage
+from foveal.server.protocol.tools import ResponseFormat, Tools, ToolUse, format_constraint
+from foveal.server.protocol.types import Listed
+from foveal.server.protocol.wire import DONE, Json, event, json_response
 from foveal.server.service import Service, job_with_answer
-from foveal.server.shapes import Listed
-from foveal.server.tool_calls import ToolCall
-from foveal.server.wire import DONE, Json, event, json_response
 
 router = APIRouter()
 
@@ -52,12 +52,12 @@ class ChatBody(Body, SamplingFields, MediaFields, TemplateFields, BookkeepingFie
         ("structured_outputs", "tools"),
     )
 
-    messages: shapes.Messages
-    max_tokens: shapes.Positive | None = None
-    max_completion_tokens: shapes.Positive | None = None
+    messages: types.Messages
+    max_tokens: types.Positive | None = None
+    max_completion_tokens: types.Positive | None = None
     logprobs: bool = False
-    top_logprobs: shapes.LogprobCount = 0
-    prompt_logprobs: shapes.LogprobCount | None = None
+    top_logprobs: types.LogprobCount = 0
+    prompt_logprobs: types.LogprobCount | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
@@ -66,7 +66,7 @@ class ChatBody(Body, SamplingFields, MediaFields, TemplateFields, BookkeepingFie
     parallel_tool_calls: bool = True
     modalities: Listed[Literal["text"]] | None = None
     prediction: Json | None = None  # a hint for speed
-    cache_salt: shapes.Salt | None = None
+    cache_salt: types.Salt | None = None
     return_token_ids: bool = False
 
     def tool_use(self) -> ToolUse:

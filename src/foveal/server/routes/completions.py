@@ -2,26 +2,31 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Annotated, Literal
 
 from fastapi import APIRouter
 
 from foveal import checks
-from foveal.engine.intake import Ticket
+from foveal.engine.admission import Ticket
 from foveal.engine.jobs import Job
-from foveal.media.messages import naming
+from foveal.errors import naming
 from foveal.outputs import CompletionOutput, RequestOutput
 from foveal.prompt.layout import Room
 from foveal.sampling_params import MAX_LOGPROBS
-from foveal.server import shapes
-from foveal.server.bodies import Body, BookkeepingFields, MediaFields, SamplingFields, StreamOptions
-from foveal.server.constraints import ResponseFormat, format_constraint
 from foveal.server.exchange import Reply, post
-from foveal.server.reports import Cursor, Scores, is_early, new_id, prompt_scores, spelling, usage
+from foveal.server.protocol import types
+from foveal.server.protocol.replies import Cursor, Scores, is_early, new_id, prompt_scores, spelling, usage
+from foveal.server.protocol.requests import (
+    Body,
+    BookkeepingFields,
+    MediaFields,
+    SamplingFields,
+    StreamOptions,
+)
+from foveal.server.protocol.tools import ResponseFormat, format_constraint
+from foveal.server.protocol.types import Batch
+from foveal.server.protocol.wire import DONE, Json, event, json_response
 from foveal.server.service import Service, check_batch, job_with_answer
-from foveal.server.shapes import Batch
-from foveal.server.wire import DONE, Json, event, json_response
 
 router = APIRouter()
 
@@ -30,17 +35,17 @@ class CompletionBody(Body, SamplingFields, BookkeepingFields):
     prompt_fields = ("prompt",)
     spellings = (("structured_outputs", "response_format"),)
 
-    prompt: str | Batch[str] | shapes.TokenIds | Batch[shapes.TokenIds]
-    max_tokens: shapes.NonNegative = 16
-    logprobs: shapes.LogprobCount | None = None
-    prompt_logprobs: shapes.LogprobCount | None = None
+    prompt: str | Batch[str] | types.TokenIds | Batch[types.TokenIds]
+    max_tokens: types.NonNegative = 16
+    logprobs: types.LogprobCount | None = None
+    prompt_logprobs: types.LogprobCount | None = None
     echo: bool = False
-    best_of: Annotated[Literal[1], shapes.exactly(int)] | None = None
+    best_of: Annotated[Literal[1], types.exactly(int)] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
-    add_special_tokens: Annotated[Literal[True], shapes.exactly(bool)] = True
-    cache_salt: shapes.Salt | None = None
+    add_special_tokens: Annotated[Literal[True], types.exactly(bool)] = True
+    cache_salt: types.Salt | None = None
     return_token_ids: bool = False
 
     def prompts(self) -> list[Json]:
@@ -77,7 +82,7 @@ def _plan(service: Service, body: CompletionBody) -> tuple[list[Job], list[str]]
     prompts, decode = body.prompts(), service.planner.tokenizer.decode
     jobs, echoes = [], []
     for index, prompt in enumerate(prompts):
-        with naming(f"prompt[{index}]") if len(prompts) > 1 else nullcontext():
+        with naming("prompt", index, among=len(prompts)):
             salted = {**prompt, "cache_salt": body.cache_salt}
             planned = service.plan_prompt(salted, MediaFields(), Room(params.max_tokens))
         jobs.append(job_with_answer(planned, params, adapter))

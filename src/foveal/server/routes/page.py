@@ -5,7 +5,7 @@ from pathlib import Path
 from fastapi import APIRouter, Response
 from fastapi.responses import FileResponse
 
-from foveal.server.wire import Refusal
+from foveal.server.protocol.wire import Refusal
 
 router = APIRouter(include_in_schema=False)
 

@@ -2,29 +2,27 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 from fastapi import APIRouter
 from numpy.typing import NDArray
 
-from foveal.engine.intake import Ticket
+from foveal.engine.admission import Ticket
 from foveal.engine.jobs import Job
-from foveal.errors import RequestError
-from foveal.media.messages import naming
+from foveal.errors import RequestError, naming
 from foveal.outputs import RequestOutput
 from foveal.pooling_params import PoolingParams
 from foveal.prompt.layout import Room
 from foveal.prompt.planner import Planned
-from foveal.server import shapes
-from foveal.server.bodies import Body, Fields, MediaFields, TemplateFields
 from foveal.server.exchange import Reply, post
 from foveal.server.places import messages_known_as
-from foveal.server.reports import media_field, new_id, usage
+from foveal.server.protocol import types
+from foveal.server.protocol.replies import media_field, new_id, usage
+from foveal.server.protocol.requests import Body, Fields, MediaFields, TemplateFields
+from foveal.server.protocol.tensors import Encoding, array_of, pooled, spelt
+from foveal.server.protocol.types import Batch
+from foveal.server.protocol.wire import Json, json_response
 from foveal.server.service import Service, check_batch, job_without_answer
-from foveal.server.shapes import Batch
-from foveal.server.tensors import Encoding, array_of, pooled, spelt
-from foveal.server.wire import Json, json_response
 
 router = APIRouter()
 
@@ -35,7 +33,7 @@ class Item(Fields):
     text: str | None = None
     image: str | None = None
     video: str | None = None
-    content: str | shapes.Parts | None = None
+    content: str | types.Parts | None = None
 
     def parts(self) -> list[str | Json]:
         if self.content is None:
@@ -53,13 +51,13 @@ class Item(Fields):
 class EmbeddingBody(Body, MediaFields, TemplateFields):
     prompt_fields = ("input", "messages")
 
-    input: str | Item | shapes.TokenIds | Batch[str | shapes.TokenIds | Item] | None = None
-    messages: shapes.Messages | None = None
+    input: str | Item | types.TokenIds | Batch[str | types.TokenIds | Item] | None = None
+    messages: types.Messages | None = None
     add_generation_prompt: bool = False
-    dimensions: shapes.Positive | None = None
+    dimensions: types.Positive | None = None
     use_activation: bool | None = None
     encoding_format: Encoding = "float"
-    cache_salt: shapes.Salt | None = None
+    cache_salt: types.Salt | None = None
     user: str | None = None
 
     def inputs(self) -> Sequence[object]:
@@ -129,7 +127,7 @@ def _plan(service: Service, body: EmbeddingBody, task: str) -> list[Job]:
     else:
         inputs, plans = body.inputs(), []
         for index, given in enumerate(inputs):
-            with naming(f"input[{index}]") if len(inputs) > 1 else nullcontext():
+            with naming("input", index, among=len(inputs)):
                 plans.append(_plan_input(service, body, given, room))
     return [job_without_answer(planned, readout, adapter) for planned in plans]
 

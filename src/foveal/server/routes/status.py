@@ -5,8 +5,8 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from foveal import __version__
+from foveal.server.protocol.wire import Json, Refusal, json_response
 from foveal.server.service import Service
-from foveal.server.wire import Json, Refusal, json_response
 
 router = APIRouter()
 
@@ -15,8 +15,8 @@ router = APIRouter()
 @router.get("/health", response_class=Response)
 async def health(request: Request) -> Response:
     """200 while the engine is idle or making progress, and 503 with the cause otherwise."""
-    if trouble := _service(request).dispatcher.loop_thread.trouble():
-        raise Refusal(503, trouble)
+    if health_error := _service(request).dispatcher.loop_thread.health_error():
+        raise Refusal(503, health_error)
     return Response()
 
 

@@ -4,16 +4,16 @@ from fastapi import APIRouter
 from pydantic import Field
 
 from foveal import checks
-from foveal.engine.intake import Ticket
+from foveal.engine.admission import Ticket
 from foveal.errors import RequestError
 from foveal.prompt.bulk import check_characters
 from foveal.prompt.layout import Room
-from foveal.server import shapes
-from foveal.server.bodies import Body, MediaFields, TemplateFields
-from foveal.server.constraints import Tools, ToolUse
 from foveal.server.exchange import Reply, post
+from foveal.server.protocol import types
+from foveal.server.protocol.requests import Body, MediaFields, TemplateFields
+from foveal.server.protocol.tools import Tools, ToolUse
+from foveal.server.protocol.wire import Json, json_response
 from foveal.server.service import Service
-from foveal.server.wire import Json, json_response
 
 router = APIRouter()
 
@@ -22,7 +22,7 @@ class TokenizeBody(Body, MediaFields, TemplateFields):
     prompt_fields = ("messages", "prompt")
 
     prompt: str | None = None
-    messages: shapes.Messages | None = None
+    messages: types.Messages | None = None
     tools: Tools = Field(default_factory=list)
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
@@ -31,7 +31,7 @@ class TokenizeBody(Body, MediaFields, TemplateFields):
 class DetokenizeBody(Body):
     prompt_fields = ("tokens",)
 
-    tokens: shapes.TokenIds
+    tokens: types.TokenIds
 
 
 @post(router, "/tokenize", TokenizeBody)

@@ -3,19 +3,19 @@
 from fastapi import APIRouter
 
 from foveal import checks
-from foveal.engine.intake import Ticket
+from foveal.engine.admission import Ticket
 from foveal.engine.jobs import Job
 from foveal.errors import RequestError
 from foveal.prompt.bulk import check_bulk
 from foveal.prompt.layout import Room
 from foveal.sampling_params import MAX_LOGPROBS
-from foveal.server.constraints import ToolUse, format_constraint
 from foveal.server.exchange import Reply, post
 from foveal.server.places import messages_known_as
+from foveal.server.protocol.tools import ToolUse, format_constraint
+from foveal.server.protocol.wire import json_response
 from foveal.server.routes.responses.body import ResponseBody
 from foveal.server.routes.responses.reply import ResponseReply
 from foveal.server.service import Service, job_with_answer
-from foveal.server.wire import json_response
 
 router = APIRouter()
 

@@ -5,12 +5,19 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from foveal import checks
-from foveal.media.messages import naming
-from foveal.server import shapes
-from foveal.server.bodies import Body, BookkeepingFields, Fields, MediaFields, SamplingFields, TemplateFields
-from foveal.server.constraints import MAX_TOOLS, Function, JsonSchema, ResponseFormat, ToolUse
-from foveal.server.shapes import Listed
-from foveal.server.wire import Json
+from foveal.errors import Place, naming
+from foveal.server.protocol import types
+from foveal.server.protocol.requests import (
+    Body,
+    BookkeepingFields,
+    Fields,
+    MediaFields,
+    SamplingFields,
+    TemplateFields,
+)
+from foveal.server.protocol.tools import MAX_TOOLS, Function, JsonSchema, ResponseFormat, ToolUse
+from foveal.server.protocol.types import Listed
+from foveal.server.protocol.wire import Json
 
 # Clients send earlier output back as it came. These of its fields never reach a model.
 _OF_EARLIER_OUTPUT = (
@@ -61,10 +68,10 @@ class ResponseBody(Body, SamplingFields, MediaFields, TemplateFields, Bookkeepin
         ("text", "input"),  # that of a content part
     )
 
-    input: str | shapes.InputItems
+    input: str | types.InputItems
     instructions: str | None = None
-    max_output_tokens: shapes.Positive | None = None
-    top_logprobs: shapes.LogprobCount = 0
+    max_output_tokens: types.Positive | None = None
+    top_logprobs: types.LogprobCount = 0
     include: Listed[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field(
         default_factory=list
     )
@@ -75,8 +82,8 @@ class ResponseBody(Body, SamplingFields, MediaFields, TemplateFields, Bookkeepin
     tool_choice: Literal["auto", "none", "required"] | ChosenFunction = "auto"
     parallel_tool_calls: bool = True
     truncation: Literal["disabled"] = "disabled"
-    background: Annotated[Literal[False], shapes.exactly(bool)] = False
-    cache_salt: shapes.Salt | None = None
+    background: Annotated[Literal[False], types.exactly(bool)] = False
+    cache_salt: types.Salt | None = None
 
     def tool_use(self) -> ToolUse:
         choice = self.tool_choice
@@ -87,21 +94,21 @@ class ResponseBody(Body, SamplingFields, MediaFields, TemplateFields, Bookkeepin
         given = self.text.format
         return ResponseFormat(type=given.type, json_schema=given if isinstance(given, JsonSchema) else None)
 
-    def messages(self) -> dict[str, Json]:
+    def messages(self) -> dict[Place, Json]:
         """Each under the place in this body where it begins."""
-        messages: dict[str, Json] = {}
+        messages: dict[Place, Json] = {}
         if self.instructions:
-            messages["instructions"] = {"role": "system", "content": self.instructions}
+            messages[Place("instructions")] = {"role": "system", "content": self.instructions}
         if isinstance(self.input, str):
-            return {**messages, "input": {"role": "user", "content": self.input}}
+            return {**messages, Place("input"): {"role": "user", "content": self.input}}
         last: Json = {}
         for index, item in enumerate(self.input):
-            with naming(place := f"input[{index}]"):
+            with naming("input", index):
                 message = _message(item)
             if "tool_calls" in message and last.get("role") == "assistant":
                 last.setdefault("tool_calls", []).extend(message["tool_calls"])  # one turn made them
             else:
-                messages[place] = last = message
+                messages[Place("input", index)] = last = message
         return messages
 
 

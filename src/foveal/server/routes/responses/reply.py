@@ -7,12 +7,12 @@ from contextlib import aclosing
 
 from foveal.outputs import RequestOutput
 from foveal.sampling_params import SamplingParams
-from foveal.server.constraints import ToolUse
-from foveal.server.reports import Cursor, media_field, new_id, token_logprobs
+from foveal.server.parsers.hermes import ToolCall
+from foveal.server.protocol.replies import Cursor, media_field, new_id, token_logprobs
+from foveal.server.protocol.tools import ToolUse
+from foveal.server.protocol.wire import Events, Json, describe, event
 from foveal.server.routes.responses.body import ResponseBody
 from foveal.server.service import Service
-from foveal.server.tool_calls import ToolCall
-from foveal.server.wire import Events, Json, describe, event
 
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "truncation"}
 _ECHOED_AS_SENT = {"text", "tools", "tool_choice", "user"}

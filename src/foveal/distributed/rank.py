@@ -1,0 +1,124 @@
+"""What runs in a rank's process, whether that is a local one or a Ray actor."""
+
+import logging
+import pickle
+from collections.abc import Mapping
+from dataclasses import replace
+from logging.handlers import BufferingHandler
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from foveal.checkpoint import Checkpoint
+from foveal.config import EngineConfig
+from foveal.distributed.collectives import Collectives, open_store
+from foveal.distributed.parcels import unpack_heads
+from foveal.distributed.rank_runner import CudaRankRunner, RankRunner
+from foveal.distributed.rpc import AdapterChanges, Order, Placement, Reply, Report
+from foveal.errors import EngineError, FovealError
+from foveal.layers.shard import Shard
+from foveal.lora.request import Adapter
+from foveal.models.registry import family_of
+from foveal.notices import logger
+from foveal.units import Unit
+from foveal.worker.heads import HeadSet
+from foveal.worker.loading import load
+
+
+class Rank:
+    """The engine calls `load`, `free_bytes` and `allocate` in turn, and then the rest."""
+
+    def __init__(self) -> None:
+        self._adapters: dict[bytes, Adapter] = {}  # this rank's share of each
+        self._unfinished: dict[bytes, Unit] = {}
+
+    def answer(self, message: bytes) -> bytes:
+        """From a method's name and arguments to its result, or its error."""
+        try:
+            method, arguments = pickle.loads(message)
+            return pickle.dumps(getattr(self, method)(*arguments))
+        except FovealError as error:
+            return pickle.dumps(error)
+        except Exception as error:
+            logger.debug("A rank failed.", exc_info=True)
+            return pickle.dumps(EngineError(" ".join(f"{type(error).__name__}: {error}".split())))
+
+    def open_store(self, host: str) -> int:
+        self._store = open_store(host)
+        return self._store.port
+
+    def load(
+        self, config: EngineConfig, checkpoint: Checkpoint, heads: Mapping[str, bytes], placement: Placement
+    ) -> Report:
+        torch.set_num_threads(placement.threads)
+        self._config = config = replace(config)
+        config.device = placement.device
+        sizes = config.tensor_parallel_size, config.pipeline_parallel_size
+        self._peers = Collectives(placement, *sizes)
+        self._shard = Shard(placement.rank, *sizes, self._peers.all_reduce if sizes[0] > 1 else None)
+        notices = BufferingHandler(capacity=1000)  # for the engine to give, once and to its own logger
+        notices.setLevel(logging.WARNING)
+        logger.handlers, logger.propagate = [notices], False
+        try:
+            checkpoint = _on_this_machine(checkpoint, config)
+            head_set = HeadSet(unpack_heads(heads), checkpoint)
+            family = family_of(checkpoint, head_set.architectures)
+            memory_share = len(placement.neighbours) / config.ranks
+            self._loaded = load(config, checkpoint, family, head_set, self._shard, memory_share)
+        finally:
+            logger.handlers, logger.propagate = [], True
+        return Report(self._loaded.facts, [record.getMessage() for record in notices.buffer])
+
+    def free_bytes(self) -> int:
+        return self._loaded.free_bytes(self._config)
+
+    def allocate(self, pages: int) -> None:
+        kind = CudaRankRunner if self._loaded.backend.is_asynchronous else RankRunner
+        self._runner = kind(self._loaded, pages, self._peers)
+
+    def execute(self, order: Order) -> Reply:
+        self._update(order.adapters)
+        step, encoder = order.step, self._runner.encoder
+        step.encode = [*(self._unfinished[digest] for digest in order.resume), *map(self._own, step.encode)]
+        for chunk in step.chunks:
+            chunk.adapter = chunk.adapter and self._adapters[chunk.adapter.digest]
+        encoder.rows |= {digest: rows.to(self._loaded.backend.device) for digest, rows in order.rows.items()}
+        result = self._runner.execute(step)
+
+        for digest in (*step.evict, *(unit.digest for unit in step.encode)):
+            self._unfinished.pop(digest, None)
+        self._unfinished |= {
+            unit.digest: unit for unit in step.encode if unit.digest in result.unfinished_units
+        }
+        if self._shard.embeds:
+            return Reply(result, {})
+        finished = [unit.digest for unit in step.encode if unit.digest not in self._unfinished]
+        return Reply(result, {key: encoder.rows.pop(key).cpu() for key in finished if key in encoder.rows})
+
+    @torch.no_grad()
+    def encode(self, unit: Unit, adapters: AdapterChanges) -> Tensor | str | None:
+        """Gives a failure as its message: no other rank has a part in this, so none need end."""
+        self._update(adapters)
+        try:
+            return self._runner.encoder.encode([self._own(unit)])[0].cpu() if self._shard.embeds else None
+        except EngineError as error:
+            return str(error)
+
+    def _update(self, changes: AdapterChanges) -> None:
+        for digest in changes.dropped:
+            del self._adapters[digest]
+        for adapter in changes.new:
+            updates = self._loaded.facts.sites.share_of(adapter.updates)
+            self._adapters[adapter.digest] = replace(adapter, updates=updates)
+
+    def _own(self, unit: Unit) -> Unit:
+        return replace(unit, adapter=self._adapters[unit.adapter.digest]) if unit.adapter else unit
+
+
+def _on_this_machine(checkpoint: Checkpoint, config: EngineConfig) -> Checkpoint:
+    """A hub model is taken at the engine's commit, which names its folder: a branch may have moved."""
+    if checkpoint.folder.is_dir():
+        return checkpoint
+    is_from_hub = checkpoint.folder.parent.name == "snapshots" and not Path(config.model).is_dir()
+    return Checkpoint(config.model, checkpoint.folder.name if is_from_hub else None, config.hf_overrides)

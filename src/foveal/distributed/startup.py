@@ -1,0 +1,45 @@
+"""Starts the ranks, has each load its share, and gives them caches of one size."""
+
+from dataclasses import replace
+
+from foveal.checkpoint import Checkpoint
+from foveal.config import EngineConfig
+from foveal.distributed.executor import RankExecutor
+from foveal.distributed.group import RankGroup, results
+from foveal.distributed.local import LocalProcesses
+from foveal.distributed.parcels import pack_heads
+from foveal.distributed.ray_actors import RayActors
+from foveal.distributed.rpc import Report
+from foveal.notices import notice_once
+from foveal.ops.selection import resolved_device
+from foveal.step import Executor
+from foveal.worker.capacity import Capacity
+from foveal.worker.loading import ModelFacts
+
+
+def start_ranks(config: EngineConfig, checkpoint: Checkpoint) -> tuple[Executor, ModelFacts, Capacity]:
+    heads, plain = pack_heads(config.heads or {}), replace(config, heads=None)
+    checkpoint.weight_files()  # fetched once, and not by every rank
+    kind = RayActors if config.distributed_executor_backend == "ray" else LocalProcesses
+    host = kind(config.ranks, on_gpus=resolved_device(config.device) == "cuda")
+    group = RankGroup(host, config.ranks)
+    try:
+        placements = host.placements()
+        reports: list[Report] = results(
+            group.call(placement.rank, "load", plain, checkpoint, heads, placement)
+            for placement in placements
+        )
+        for report in reports:
+            for notice in report.notices:
+                notice_once(notice)
+        # Every rank needs every page, so the caches must fit the fullest memory.
+        page_bytes = max(
+            sum(reports[rank].facts.page_bytes for rank in each.neighbours) for each in placements
+        )
+        facts = replace(reports[0].facts, page_bytes=page_bytes)
+        capacity = facts.capacity(config, min(group.call_all("free_bytes")))
+        group.call_all("allocate", capacity.pages)
+    except BaseException:
+        group.end()
+        raise
+    return RankExecutor(group, config.pipeline_parallel_size), facts, capacity

@@ -1,0 +1,74 @@
+"""Turns a `LoRARequest` into the adapter that its files hold now."""
+
+import os
+import threading
+from collections import OrderedDict
+from contextlib import nullcontext
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from foveal import checks
+from foveal.checkpoint import Checkpoint
+from foveal.config import EngineConfig
+from foveal.errors import CheckpointError, RequestError
+from foveal.lora.peft import MAX_RANK, read_adapter
+from foveal.lora.request import ADAPTER_SETTINGS, ADAPTER_TENSORS, Adapter, LoRARequest
+from foveal.lora.sites import Sites
+from foveal.media.scope import current_scope
+
+
+class AdapterStore:
+    """Keeps the latest `max_loras` in memory. Safe to call from several threads."""
+
+    def __init__(self, config: EngineConfig, sites: Sites, base: Checkpoint) -> None:
+        self._config, self._sites, self._base = config, sites, base
+        self._kept: OrderedDict[str, tuple[Checkpoint, object, Adapter]] = OrderedDict()
+        self._path_locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+        self._lock = threading.Lock()  # for the two tables only, so that a slow adapter delays no other
+
+    def get(self, request: object) -> Adapter | None:
+        if request is None:
+            return None
+        if not isinstance(request, LoRARequest):
+            checks.refuse("lora_request", "a LoRARequest", request)
+        if not self._config.enable_lora:
+            raise RequestError("lora_request cannot be used, as enable_lora is false.", "lora_request")
+        path = os.fspath(request.lora_path)
+        with self._lock:
+            path_lock = self._path_locks.setdefault(path, threading.Lock())
+            is_kept = path in self._kept
+        is_at_hand = is_kept or os.path.isdir(os.path.expanduser(path))  # noqa: PTH111, PTH112 - never raise
+        try:
+            with nullcontext() if is_at_hand else current_scope().downloading(), path_lock:
+                return self._current(path)
+        except (CheckpointError, OSError) as error:
+            with self._lock:
+                self._kept.pop(path, None)
+            raise RequestError(
+                f"The adapter {request.lora_name!r} was not loaded: {error}", "lora_request"
+            ) from error
+
+    def _current(self, path: str) -> Adapter:
+        with self._lock:
+            kept = self._kept.get(path)
+        source, stamp, adapter = kept or (Checkpoint(path), None, None)
+        files = [source.file(name) for name in (ADAPTER_SETTINGS, ADAPTER_TENSORS)]
+        now = list(map(_stamp, files))
+        if adapter is None or stamp != now:
+            rank = min(MAX_RANK, self._config.max_lora_rank or MAX_RANK)
+            adapter = read_adapter(source.json(ADAPTER_SETTINGS), files[1], self._sites, rank, self._base)
+        if adapter.tower_digest and not self._config.enable_tower_connector_lora:
+            raise CheckpointError(
+                "it updates the tower or the connector, and enable_tower_connector_lora is false"
+            )
+        with self._lock:
+            self._kept[path] = source, now, adapter
+            self._kept.move_to_end(path)
+            if len(self._kept) > self._config.max_loras:
+                self._kept.popitem(last=False)
+        return adapter
+
+
+def _stamp(file: Path) -> tuple[int, ...]:
+    status = file.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -1,0 +1,60 @@
+"""The media options that an operator sets are also the most that a request may ask for."""
+
+from collections.abc import Mapping, Set
+
+from foveal.errors import RequestError, naming
+from foveal.media.image import Image
+from foveal.prompt.frames import FrameChoice
+from foveal.prompt.items import MediaOptions
+from foveal.prompt.layout import PlannedItem
+from foveal.prompt.planner import Planned
+from foveal.prompt.processor import Options, Processor
+
+_COSTLY = ("size", "do_image_splitting", "min_pixels", "max_pixels", "max_slice_nums", "fps", "num_frames")
+
+
+def check_ceilings(planned: Planned, servers: MediaOptions, processor: Processor) -> None:
+    """Looks at each item's resolved options, since a content part can carry some too."""
+    for entry in planned.layout.items:
+        item, options = entry.item, entry.item.options
+        ceilings = {**servers.io.get(item.modality, {}), **servers.processor}
+        with naming(item.modality, item.ordinal):
+            for name in _COSTLY:
+                if name in options and _exceeds(options[name], ceilings.get(name)):
+                    raise RequestError(
+                        f"this server allows {name} up to {ceilings[name]!r}, not {options[name]!r:.80}.",
+                        name,
+                    )
+            _check_outcome(entry, ceilings, processor)
+
+
+def _check_outcome(entry: PlannedItem, ceilings: Options, processor: Processor) -> None:
+    """An option can also get around another's ceiling, as `do_resize` would around `max_pixels`."""
+    item, clip = entry.item, entry.clip
+
+    def under_ceilings(names: Set[str]) -> Options | None:
+        own = {name: value for name, value in ceilings.items() if name in names}
+        rest = {name: value for name, value in item.options.items() if name not in names}
+        return {**rest, **own} if own.keys() & _COSTLY and {**rest, **own} != item.options else None
+
+    if options := under_ceilings(processor.options):
+        if isinstance(item.media, Image):
+            most = processor.plan_image(item.media, options, item.ordinal)
+        else:
+            assert clip
+            most = processor.plan_video(clip, options)
+        if sum(slot.cost for slot in entry.plan.slots) > sum(slot.cost for slot in most.slots):
+            raise RequestError("this server allows no resolution above its own.", "mm_processor_kwargs")
+    is_bounded = clip and (clip.video.is_encoded or "num_frames" in ceilings)  # else they came chosen
+    if clip and is_bounded and (options := under_ceilings({"fps", "num_frames", "do_sample_frames"})):
+        count = len(FrameChoice(clip.video, options, processor).clip().indices)
+        if len(clip.indices) > count:
+            raise RequestError(f"this server allows {count} frames of it.", "mm_processor_kwargs")
+
+
+def _exceeds(asked: object, ceiling: object) -> bool:
+    if isinstance(ceiling, Mapping):
+        return not isinstance(asked, Mapping) or any(_exceeds(asked.get(k), v) for k, v in ceiling.items())
+    if not isinstance(ceiling, int | float) or ceiling < 0:
+        return False
+    return not isinstance(asked, int | float) or not 0 <= asked <= ceiling  # -1 means no limit

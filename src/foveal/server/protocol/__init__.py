@@ -1,0 +1,1 @@
+"""The forms of requests and replies that several routes share."""

@@ -1,0 +1,118 @@
+"""The parts of replies that several routes share."""
+
+import uuid
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
+
+from foveal.outputs import CompletionOutput, Logprob, RequestOutput
+from foveal.prompt.tokenizer import Tokenizer
+from foveal.sampling_params import SamplingParams
+from foveal.server.protocol.wire import LOWEST_LOGPROB, Json
+
+
+class Scored(NamedTuple):
+    token_id: int
+    logprob: float
+
+
+class Scores(NamedTuple):
+    """Of one generated token."""
+
+    chosen: Scored
+    likeliest: list[Scored]
+
+
+class Delta(NamedTuple):
+    text: str
+    token_ids: list[int]
+    scores: list[Scores]
+
+
+@dataclass
+class Cursor:
+    """How much of one answer has been sent. A whole reply is a single step of it."""
+
+    top_logprobs: int | None
+    characters: int = 0
+    tokens: int = 0
+    finished: bool = False
+
+    def advance(self, answer: CompletionOutput) -> Delta | None:
+        if self.finished or (len(answer.token_ids) == self.tokens and answer.finish_reason is None):
+            return None
+        text, token_ids = answer.text[self.characters :], answer.token_ids[self.tokens :]
+        scores = []
+        if self.top_logprobs is not None and answer.logprobs:
+            rows = zip(token_ids, answer.logprobs[self.tokens :], strict=True)
+            scores = [_scores(token_id, row, self.top_logprobs) for token_id, row in rows]
+        self.characters, self.tokens = len(answer.text), len(answer.token_ids)
+        self.finished = answer.finish_reason is not None
+        return Delta(text, token_ids, scores)
+
+
+def new_id(prefix: str) -> str:
+    return prefix + uuid.uuid4().hex
+
+
+def usage(outputs: Iterable[RequestOutput]) -> Json:
+    prompt = generated = cached = 0
+    for output in outputs:
+        prompt += len(output.prompt_token_ids)
+        generated += sum(len(answer.token_ids) for answer in output.outputs)
+        cached += output.num_cached_tokens
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": generated,
+        "total_tokens": prompt + generated,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }
+
+
+def media_field(output: RequestOutput) -> Json:
+    """Empty for a prompt without media."""
+    reports = [
+        {
+            **asdict(seen),
+            "num_encoded_units": seen.num_encoded_units,
+            "num_cached_units": seen.num_cached_units,
+        }
+        for seen in output.media
+    ]
+    return {"media": reports} if reports else {}
+
+
+def prompt_scores(output: RequestOutput, count: int, start: int = 0) -> list[Scores]:
+    """Of the prompt's tokens after the one at `start`."""
+    pairs = list(zip(output.prompt_token_ids, output.prompt_logprobs or (), strict=True))[start + 1 :]
+    return [_scores(token_id, row, count) for token_id, row in pairs if row]
+
+
+def is_early(output: RequestOutput, params: SamplingParams) -> bool:
+    """The first answer brings the prompt's logprobs, and another may have begun before it."""
+    return params.prompt_logprobs is not None and output.prompt_logprobs is None
+
+
+def token_logprobs(steps: Iterable[Scores], tokenizer: Tokenizer) -> Iterator[Json]:
+    """In the form of chat completions and of responses."""
+
+    def entry(scored: Scored) -> Json:
+        data = tokenizer.bytes_of(scored.token_id)
+        return {"token": data.decode(errors="replace"), "logprob": scored.logprob, "bytes": list(data)}
+
+    return ({**entry(chosen), "top_logprobs": list(map(entry, likeliest))} for chosen, likeliest in steps)
+
+
+def spelling(token_id: int, tokenizer: Tokenizer) -> str:
+    """Distinct for each piece of a character too, as a key must be."""
+    data = tokenizer.bytes_of(token_id)
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _scores(token_id: int, row: dict[int, Logprob], count: int) -> Scores:
+    ranked = sorted(row, key=lambda candidate: (row[candidate].rank, candidate))[:count]
+    chosen, *likeliest = (Scored(i, max(LOWEST_LOGPROB, row[i].logprob)) for i in (token_id, *ranked))
+    return Scores(chosen, likeliest)

@@ -1,0 +1,187 @@
+"""Turns `response_format`, `tools` and `tool_choice` into the grammar that an answer must follow."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from foveal.errors import RequestError
+from foveal.server.parsers.hermes import CLOSE, OPEN, ToolCallParser
+from foveal.server.protocol.requests import Fields, name_in
+from foveal.server.protocol.types import Listed
+from foveal.server.protocol.wire import Json
+
+MAX_TOOLS = 512
+# Free white space lets a small model write nothing else.
+_COMPACT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+_CALL_END = f"}}\n{CLOSE}"
+# The compiler gives a line's number and a cause, and then lists the lines around it.
+_COMPLAINT = re.compile(r"(?:structured_outputs\S*: )?(?:at (\d+)\(\d+\): )?(.*?)(?: \d+ \| .*)?", re.DOTALL)
+
+
+class Function(Fields):
+    name: Annotated[str, Field(pattern=r"^[\w.:/ -]{1,128}$")]
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool = False
+
+
+class Tool(Fields):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+Tools = Annotated[Listed[Tool], Field(max_length=MAX_TOOLS)]
+
+
+class JsonSchema(Fields):
+    name: str | None = None
+    description: str | None = None
+    schema_: Json = Field(alias="schema")
+    strict: bool | None = None  # a schema is always enforced
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def constraint(self) -> Json | None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise RequestError(
+                'json_schema goes with the type "json_schema", and only so.', "response_format"
+            )
+        if self.json_schema:
+            return {"json": self.json_schema.schema_}
+        return {"json_object": True} if self.type == "json_object" else None
+
+
+def format_constraint(response_format: ResponseFormat | None, structured_outputs: Json | None) -> Json | None:
+    constraint = response_format.constraint() if response_format else None
+    if constraint and structured_outputs is not None:
+        raise RequestError(
+            "A response format and structured_outputs exclude each other.", "structured_outputs"
+        )
+    return constraint or structured_outputs
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """What a request lets its answer do with tools."""
+
+    offered: Sequence[Function]
+    callable: Sequence[Function]
+    must_call: bool
+    only_one: bool
+
+    @classmethod
+    def of(cls, functions: Sequence[Function], mode: str, name: str | None, parallel: bool) -> "ToolUse":
+        """`mode` is auto, none or required. With `name`, that function is called once."""
+        if len({function.name for function in functions}) < len(functions):
+            raise RequestError("tools must be functions with distinct names.", "tools")
+        offered = [] if mode == "none" else functions
+        allowed = [function for function in offered if name in (None, function.name)]
+        if mode == "required" and not allowed:
+            missing = "has none" if name is None else f"has no function {name!r:.130}"
+            raise RequestError(f"tool_choice asks for a call, but tools {missing}.", "tool_choice")
+        return cls(offered, allowed, mode == "required", name is not None or not parallel)
+
+    def definitions(self) -> list[Json]:
+        return [
+            {
+                "type": "function",
+                "function": function.model_dump(exclude_none=True, exclude={"strict", "type"}),
+            }
+            for function in self.offered
+        ]
+
+    def parser(self) -> ToolCallParser:
+        return ToolCallParser({function.name for function in self.callable}, only_first=self.only_one)
+
+    def constraint(self, for_text: Json | None) -> Json | None:
+        """`for_text` holds for an answer that calls nothing."""
+        if not self.callable:
+            return for_text
+        calls = f"{_quoted(OPEN)} call" + ("" if self.only_one else f" ({_quoted(chr(10) + OPEN)} call)*")
+        if for_text is not None:
+            schema = _schema_of(for_text)
+            start = calls if self.must_call else f"{calls} | answer\nanswer: {_json_rule(schema)}"
+        elif self.must_call:
+            start = calls
+        elif any(function.strict for function in self.callable):
+            start = "TEXT | lead call" if self.only_one else "(lead call)* TEXT"
+            start += f"\nlead[lazy]: TEXT {_quoted(OPEN)}\nTEXT: /(?s:.*)/"
+        else:
+            return None
+        return {"grammar": "\n".join([f"start: {start}", *self._call_rules()])}
+
+    def check_stops(self, stops: Sequence[str]) -> None:
+        """A call that the server forces must not be cut in the text that the server forces."""
+        if not self.must_call:
+            return
+        framing = [*(OPEN + _head(function) + "{" for function in self.callable), "}" + _CALL_END]
+        for stop in stops:
+            is_after_call = stop.removeprefix("\n") == CLOSE  # a call is read without its closing tag too
+            if not is_after_call and any(stop in text for text in framing):
+                raise RequestError(
+                    f"stop has {stop!r}, which would cut the call that tool_choice asks for.", "stop"
+                )
+
+    @contextmanager
+    def explaining(self, constraint: Json | None) -> Iterator[None]:
+        """The caller never saw the grammar made for tools, so an error in it is laid at its source."""
+        try:
+            yield
+        except RequestError as error:
+            if self.callable and constraint and name_in(error) == "structured_outputs":
+                raise self._explained(str(error), constraint["grammar"]) from None
+            raise
+
+    def _explained(self, complaint: str, grammar: str) -> RequestError:
+        found = _COMPLAINT.fullmatch(complaint)
+        assert found
+        number, cause = int(found[1] or 0), found[2]
+        rule = "".join(grammar.split("\n")[number - 1 : number]).partition(":")[0]
+        if rule == "answer":
+            return RequestError(f"The answer's schema: {cause}", "structured_outputs")
+        if rule.startswith("arguments"):
+            name = self.callable[int(rule.removeprefix("arguments"))].name
+            return RequestError(f"tools: the parameters of {name!r}: {cause}", "tools")
+        both = ", together with the answer's schema" if "\nanswer: " in grammar else ""
+        return RequestError(f"tools{both}: {cause}", "tools")
+
+    def _call_rules(self) -> list[str]:
+        """Each schema has a rule of its own, which keeps its references rooted in it."""
+        heads, rules = [], []
+        for index, function in enumerate(self.callable):
+            schema = function.parameters or {"additionalProperties": False}
+            heads.append(f"{_quoted(_head(function))} arguments{index}")
+            rules.append(f"arguments{index}: {_json_rule({'type': 'object', **schema})}")
+        return [f"call: ({' | '.join(heads)}) {_quoted(_CALL_END)}", *rules]
+
+
+def _head(function: Function) -> str:
+    return f'\n{{"name": {_quoted(function.name)}, "arguments": '
+
+
+def _schema_of(constraint: Json) -> Json:
+    match {name: value for name, value in constraint.items() if value is not None}:
+        case {"json_object": True, **rest} if not rest:
+            return {"type": "object"}
+        case {"json": dict(schema), **rest} if not rest:
+            return schema
+    raise RequestError(
+        "Beside tools, structured_outputs may only be json (as an object) or json_object.",
+        "structured_outputs",
+    )
+
+
+def _json_rule(schema: Json) -> str:
+    return f"%json {json.dumps({**_COMPACT, **schema})}"
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,139 @@
+"""Types whose contents the engine checks, with the JSON schemas that tell clients what it will take."""
+
+from collections.abc import Iterable
+from dataclasses import fields
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BeforeValidator, Field, TypeAdapter, WithJsonSchema
+
+from foveal.prompt.conversation import DETAILS, MODALITY_OF, ROLES
+from foveal.prompt.frames import FRAME_OPTIONS
+from foveal.prompt.items import BACKGROUND
+from foveal.prompt.planner import MAX_SALT_CHARACTERS
+from foveal.sampling_params import MAX_LOGPROBS, MAX_STOP_LENGTH, MAX_STOPS
+from foveal.server.protocol.wire import Json
+from foveal.structured_outputs.params import (
+    MAX_GRAMMAR_CHARACTERS,
+    MAX_PATTERN_SIZE,
+    RepetitionDetectionParams,
+)
+
+MAX_PROMPTS = 1024  # in one request
+_Entry = TypeVar("_Entry")
+
+Listed = Annotated[list[_Entry], Field(fail_fast=True)]
+"""A plain list would collect a complaint about each of a million entries."""
+Batch = Annotated[list[_Entry], Field(fail_fast=True, max_length=MAX_PROMPTS)]
+"""An entry for each prompt."""
+
+NULL: Json = {"type": "null"}
+_TEXT: Json = {"type": "string"}
+_OBJECT: Json = {"type": "object"}
+
+
+def stated(**keywords: Any) -> Any:
+    """JSON Schema keywords for the document alone."""
+    return Field(json_schema_extra=keywords)
+
+
+def exactly(kind: type) -> BeforeValidator:
+    """A `Literal` takes 1 and true for each other, even in strict mode."""
+    adapter: TypeAdapter[object] = TypeAdapter(kind)
+    return BeforeValidator(lambda value: adapter.validate_python(value, strict=True))
+
+
+def either(*schemas: Json) -> Json:
+    return {"anyOf": [member for schema in schemas for member in schema.get("anyOf", [schema])]}
+
+
+def _one_of(words: Iterable[str]) -> Json:
+    return {"type": "string", "enum": list(words)}
+
+
+def _list(entry: Json, **keywords: int) -> Json:
+    return {"type": "array", "items": entry, **keywords}
+
+
+def _object(required: Json, optional: Json, others: Json | bool = True, description: str = "") -> Json:
+    return {
+        "type": "object",
+        "properties": {**required, **{name: s and either(s, NULL) for name, s in optional.items()}},
+        "required": list(required),
+        "additionalProperties": others,
+        **({"description": description} if description else {}),
+    }
+
+
+_SOURCE = {**_TEXT, "description": "A data:, http:, https: or file: URL, a path, or bare base64."}
+_WITH_OPTIONS = "Other fields are the model's media options, for this item alone."
+_LOCATED = either(_SOURCE, _object({"url": _SOURCE}, {"detail": _one_of(DETAILS)}, True, _WITH_OPTIONS))
+_MEDIA_PART = _object(
+    {},
+    {
+        "type": _one_of(MODALITY_OF),
+        "image_url": _LOCATED,
+        "video_url": _LOCATED,
+        "image_embeds": either(_TEXT, _OBJECT),
+        "detail": _one_of(DETAILS),
+    },
+    description=f"The source is in the field that the type names, or in url. {_WITH_OPTIONS}",
+)
+_PART = either(_TEXT, _object({"text": _TEXT}, {"type": _one_of(["text"])}, NULL), _MEDIA_PART)
+_CALL = _object({"function": _object({"name": _TEXT}, {"arguments": {}})}, {})
+_MESSAGE = _object(
+    {"role": _one_of(ROLES)},
+    {"content": either(_TEXT, _list(_PART)), "tool_calls": _list(_CALL)},
+    description="Other fields, such as name and tool_call_id, go to the chat template.",
+)
+
+
+def _input_part(kind: str) -> Json:
+    own = {f"{kind}_url": _LOCATED, "detail": _one_of(DETAILS)}
+    return _object({"type": _one_of([f"input_{kind}"])}, own, True, _WITH_OPTIONS)
+
+
+_INPUT_TEXT = _object({"type": _one_of(["input_text", "output_text"]), "text": _TEXT}, {})
+_INPUT_CONTENT = either(_TEXT, _list(either(_INPUT_TEXT, _input_part("image"), _input_part("video"))))
+_INPUT_ITEM = either(
+    _object({"role": _one_of(ROLES), "content": _INPUT_CONTENT}, {"type": _one_of(["message"])}),
+    _object({"type": _one_of(["function_call"]), "name": _TEXT, "arguments": _TEXT}, {"call_id": {}}),
+    _object({"type": _one_of(["function_call_output"]), "output": _INPUT_CONTENT}, {"call_id": {}}),
+)
+
+_GRAMMAR = {**_TEXT, "description": f"At most {MAX_GRAMMAR_CHARACTERS:,} characters."}
+_STRUCTURES = {
+    "json": either(_GRAMMAR, _OBJECT),
+    "json_object": {"type": "boolean"},
+    "regex": _GRAMMAR,
+    "choice": _list(_TEXT, minItems=1),
+    "grammar": _GRAMMAR,
+}
+_LOOPS = {field.name: {"type": "integer", "minimum": 0} for field in fields(RepetitionDetectionParams)}
+_LOOPS["max_pattern_size"]["maximum"] = MAX_PATTERN_SIZE
+_STOP = {**_TEXT, "minLength": 1, "maxLength": MAX_STOP_LENGTH}
+_READING = {
+    "image": _object({}, {BACKGROUND: {}}, False),
+    "video": _object({}, {name: {} for name in (BACKGROUND, *sorted(FRAME_OPTIONS))}, False),
+}
+_BIASES = {
+    **_OBJECT,
+    "description": "The keys are token ids.",
+    "additionalProperties": {"type": "number", "minimum": -100, "maximum": 100},
+}
+
+Messages = Annotated[Listed[Json], WithJsonSchema(_list(_MESSAGE, minItems=1))]
+Parts = Annotated[Listed[str | Json], WithJsonSchema(_list(_PART, minItems=1))]
+InputItems = Annotated[Listed[Json], WithJsonSchema(_list(_INPUT_ITEM))]
+Structure = Annotated[Json, WithJsonSchema(_object({}, _STRUCTURES, False, "Exactly one of these."))]
+Loops = Annotated[Json, WithJsonSchema({**_OBJECT, "properties": _LOOPS, "additionalProperties": False})]
+Reading = Annotated[Json, WithJsonSchema(_object({}, _READING, False))]
+Biases = Annotated[Json, WithJsonSchema(_BIASES)]
+Stop = Annotated[str, WithJsonSchema(_STOP)]
+Stops = Annotated[Listed[Stop], stated(maxItems=MAX_STOPS)]
+Salt = Annotated[str, stated(maxLength=MAX_SALT_CHARACTERS)]
+TokenIds = Listed[Annotated[int, stated(minimum=0)]]
+Positive = Annotated[int, stated(minimum=1)]
+NonNegative = Annotated[int, stated(minimum=0)]
+LogprobCount = Annotated[int, stated(minimum=0, maximum=MAX_LOGPROBS)]
+Penalty = Annotated[float, stated(minimum=-2, maximum=2)]
+Seed = Annotated[int, stated(minimum=-(2**63), maximum=2**64 - 1)]

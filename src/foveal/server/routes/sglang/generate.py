@@ -1,0 +1,208 @@
+"""SGLang's `/generate`"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated
+
+from fastapi import APIRouter
+from pydantic import Field
+
+from foveal import checks
+from foveal.engine.admission import Ticket
+from foveal.engine.jobs import Job
+from foveal.errors import RequestError
+from foveal.outputs import CompletionOutput, RequestOutput
+from foveal.prompt.layout import Room
+from foveal.sampling_params import MAX_LOGPROBS, SamplingParams
+from foveal.server.exchange import Reply, post
+from foveal.server.protocol import types
+from foveal.server.protocol.replies import Cursor, Scored, is_early, media_field, new_id, prompt_scores
+from foveal.server.protocol.requests import SamplingFields, name_in
+from foveal.server.protocol.tensors import array_of, charge_states
+from foveal.server.protocol.types import Batch
+from foveal.server.protocol.wire import DONE, Json, event, json_response
+from foveal.server.routes.sglang.prompts import PromptsBody
+from foveal.server.service import Service, job_with_answer
+from foveal.step import Pool
+
+router = APIRouter()
+
+_OUR_NAMES = {
+    "min_new_tokens": "min_tokens",
+    "sampling_seed": "seed",
+    "no_stop_trim": "include_stop_str_in_output",
+}
+_CONSTRAINTS = {"json_schema": "json", "regex": "regex", "ebnf": "grammar"}
+
+
+class GenerateParams(SamplingFields):
+    max_new_tokens: types.NonNegative = 128
+    min_new_tokens: types.NonNegative | None = None
+    sampling_seed: types.Seed | None = None
+    no_stop_trim: bool | None = None
+    json_schema: str | Json | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    spaces_between_special_tokens: bool = True  # fast tokenizers take no notice of it in SGLang either
+
+    def ours(self, service: Service, body: "GenerateBody") -> SamplingParams:
+        self._check_spellings_agree()
+        sent = self.model_fields_set
+        own = {ours: getattr(self, theirs) for theirs, ours in _OUR_NAMES.items() if theirs in sent}
+        if constraint := {
+            ours: getattr(self, theirs) for theirs, ours in _CONSTRAINTS.items() if theirs in sent
+        }:
+            own["structured_outputs"] = {**(self.structured_outputs or {}), **constraint}
+        scores_prompt, likeliest = body.logprob_start_len >= 0, body.top_logprobs_num
+        shortest = 0 if scores_prompt or body.return_hidden_states else 1
+        length = checks.integer("max_new_tokens", self.max_new_tokens, shortest)
+        params = self.sampling(
+            service.default_params,
+            max_tokens=length or 1,
+            logprobs=likeliest if body.return_logprob else None,
+            prompt_logprobs=likeliest if scores_prompt else None,
+            **own,
+        )
+        if body.return_hidden_states and params.n > 1:
+            raise RequestError("return_hidden_states needs n to be 1.", "return_hidden_states")
+        return service.checked(params, answers=length > 0)
+
+    def _check_spellings_agree(self) -> None:
+        structure = self.structured_outputs or {}
+        for theirs, ours, value in (
+            *((theirs, ours, getattr(self, ours)) for theirs, ours in _OUR_NAMES.items()),
+            *(
+                (theirs, f"structured_outputs.{key}", structure.get(key))
+                for theirs, key in _CONSTRAINTS.items()
+            ),
+        ):
+            if value is not None and getattr(self, theirs) not in (None, value):
+                raise RequestError(
+                    f"{theirs} and {ours} are one option, and differ. Send one of them.", theirs
+                )
+
+
+class GenerateBody(PromptsBody):
+    sampling_params: GenerateParams | Batch[GenerateParams] = Field(default_factory=GenerateParams)
+    stream: bool = False
+    return_logprob: bool = False
+    top_logprobs_num: types.LogprobCount = 0
+    return_text_in_logprobs: bool = False
+    logprob_start_len: Annotated[int, types.stated(minimum=-1)] = -1
+    return_hidden_states: bool = False
+
+    def field_behind(self, error: RequestError) -> str | None:
+        is_sampling = name_in(error) in GenerateParams.model_fields
+        return "sampling_params" if is_sampling else super().field_behind(error)
+
+
+@post(router, "/generate", GenerateBody)
+async def generate(service: Service, ticket: Ticket, body: GenerateBody) -> Reply:
+    """Continues raw prompts, with a marker for each image or video. A stream repeats the text so far."""
+    jobs = await ticket.run(lambda: _plan(service, body))
+    charge_states(service, ticket, jobs, "float")
+    reply, request_id = _Reply(service, body, jobs), new_id("")
+    if body.stream:
+        return service.stream(ticket, jobs, request_id, reply.chunks, body.leading_field)
+    outputs = await service.finish(ticket, jobs, request_id, body.leading_field)
+    return await ticket.run(lambda: json_response(reply.whole(outputs)))
+
+
+def _plan(service: Service, body: GenerateBody) -> list[Job]:
+    if body.text is None and body.input_ids is None:
+        raise RequestError("Send either text or input_ids.", "text")
+    if checks.integer("top_logprobs_num", body.top_logprobs_num, 0, MAX_LOGPROBS) and not body.return_logprob:
+        raise RequestError("top_logprobs_num needs return_logprob to be true.", "top_logprobs_num")
+    if checks.integer("logprob_start_len", body.logprob_start_len, -1) >= 0 and not body.return_logprob:
+        raise RequestError("logprob_start_len needs return_logprob to be true.", "logprob_start_len")
+    readout = Pool("ALL", False, service.pooler.width) if body.return_hidden_states else None
+    jobs: list[Job] = []
+    for prompt, given in zip(body.prompts(service), body.each("sampling_params"), strict=True):
+        with prompt.named_in_errors:
+            is_shared = jobs and given is body.sampling_params  # and so checked and held once
+            params = jobs[0].params if is_shared else given.ours(service, body)
+            planned = service.plan_prompt(
+                prompt.fields, body, Room(params.max_tokens, body.drop_oldest_media)
+            )
+            checks.integer("logprob_start_len", body.logprob_start_len, -1, len(planned.layout.token_ids))
+        jobs.append(job_with_answer(replace(planned, readout=readout), params, prompt.adapter))
+    return jobs
+
+
+class _Reply:
+    def __init__(self, service: Service, body: GenerateBody, jobs: Sequence[Job]) -> None:
+        self._body, self._tokenizer = body, service.planner.tokenizer
+        self._jobs, self._ids = jobs, body.ids()
+        answers = [(prompt, sample) for prompt, job in enumerate(jobs) for sample in range(job.params.n)]
+        self._indices = {answer: index for index, answer in enumerate(answers)}
+        self._is_list = body.is_batch or len(answers) > 1
+        self._cursors = [Cursor(None) for _ in answers]
+        self._unfinished = len(jobs)
+
+    def whole(self, outputs: Sequence[RequestOutput]) -> Json | list[Json]:
+        results = [
+            self._result(i, output, answer) for i, output in enumerate(outputs) for answer in output.outputs
+        ]
+        return results if self._is_list else results[0]
+
+    def chunks(self, prompt: int, output: RequestOutput) -> bytes:
+        if is_early(output, self._jobs[prompt].params):
+            return b""
+        chunks = []
+        for answer in output.outputs:
+            if self._cursors[index := self._indices[prompt, answer.index]].advance(answer):
+                chunks.append({**self._result(prompt, output, answer), "index": index})
+        self._unfinished -= output.finished
+        return b"".join(map(event, chunks)) + (b"" if self._unfinished else DONE)
+
+    def _result(self, prompt: int, output: RequestOutput, answer: CompletionOutput) -> Json:
+        about: Json = {
+            "id": self._ids[prompt],
+            "finish_reason": _finish_reason(answer),
+            "prompt_tokens": len(output.prompt_token_ids),
+            "completion_tokens": len(answer.token_ids),
+            "cached_tokens": output.num_cached_tokens,
+        }
+        if output.metrics.finished_time is not None:
+            about["e2e_latency"] = output.metrics.finished_time - output.metrics.arrival_time
+        if self._body.return_logprob and (all_of := Cursor(self._body.top_logprobs_num).advance(answer)):
+            about["output_token_logprobs"] = [self._triple(chosen) for chosen, _ in all_of.scores]
+            if self._body.top_logprobs_num:
+                about["output_top_logprobs"] = [list(map(self._triple, top)) for _, top in all_of.scores]
+        if output.prompt_logprobs:
+            about |= self._input_logprobs(output)
+        if output._tensors:  # the prompt's rows, and then a row for each token that the model read back
+            about["hidden_states"] = list(map(array_of, output._tensors))
+        return {
+            "text": answer.text,
+            "output_ids": answer.token_ids,
+            "meta_info": about,
+            **media_field(output),
+        }
+
+    def _input_logprobs(self, output: RequestOutput) -> Json:
+        """As in SGLang, the token at the start has none, wherever that is."""
+        start, likeliest = self._body.logprob_start_len, self._body.top_logprobs_num
+        scores = prompt_scores(output, likeliest, start)
+        first = [(None, i, self._text(i)) for i in output.prompt_token_ids[start : start + 1]]
+        found: Json = {"input_token_logprobs": [*first, *(self._triple(chosen) for chosen, _ in scores)]}
+        if likeliest:
+            tops = (list(map(self._triple, top)) for _, top in scores)
+            found["input_top_logprobs"] = [*(None for _ in first), *tops]
+        return found
+
+    def _triple(self, scored: Scored) -> tuple[float, int, str | None]:
+        return scored.logprob, scored.token_id, self._text(scored.token_id)
+
+    def _text(self, token_id: int) -> str | None:
+        wanted = self._body.return_text_in_logprobs
+        return self._tokenizer.bytes_of(token_id).decode(errors="replace") if wanted else None
+
+
+def _finish_reason(answer: CompletionOutput) -> Json | None:
+    if answer.finish_reason == "length" or (answer.finish_reason and not answer.token_ids):
+        return {"type": "length", "length": len(answer.token_ids)}
+    if answer.finish_reason == "stop":
+        matched = answer.token_ids[-1] if answer.stop_reason is None else answer.stop_reason
+        return {"type": "stop", "matched": matched}
+    return None if answer.finish_reason is None else {"type": answer.finish_reason}

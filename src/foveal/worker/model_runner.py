@@ -1,0 +1,128 @@
+"""Runs steps. A failure is confined to its request: a batch that fails is retried member by member."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from foveal.heads import HeadFunction
+from foveal.layers.decoder import Deepstack
+from foveal.lora.packed import PackedAdapters
+from foveal.models.family import Model
+from foveal.ops.backend import Backend, Batch, Forward
+from foveal.step import Chunk, Step, StepResult
+from foveal.units import Positions
+from foveal.worker.encoder import Encoder
+from foveal.worker.isolation import require_finite, together_or_singly
+from foveal.worker.pooling import HiddenStates
+from foveal.worker.sampler import sample
+
+
+class ModelRunner:
+    def __init__(self, model: Model, backend: Backend, pages: int, heads: Mapping[str, HeadFunction]) -> None:
+        self._decoder, self._ops = model.decoder, backend
+        decoder, config = model.decoder, model.decoder.config
+        self._caches = [backend.new_cache(pages, decoder.own_heads) for _ in range(decoder.own_depth)]
+        self._states = HiddenStates(decoder, backend, pages if decoder.shard.samples else 0, heads)
+        self._adapters = PackedAdapters(backend)
+        self.encoder = Encoder(model, backend, self._adapters)
+        self._forward: Forward = partial(decoder.forward, caches=self._caches)
+        if backend.captures and decoder.shard.tensor_size == 1:  # a recording cannot stop for other ranks
+            self._forward = backend.capture(self._forward, config.width, config.heads.dim)
+
+    @torch.no_grad()
+    def execute(self, step: Step) -> StepResult:
+        result = StepResult()
+        self.encoder.run(step, result)
+        # An adapter's rows lie together, so that its matrices are read once.
+        chunks = sorted(step.chunks, key=lambda chunk: chunk.adapter.digest if chunk.adapter else b"")
+        self._run_chunks(result, chunks)
+        return result
+
+    def _run_chunks(self, result: StepResult, chunks: Sequence[Chunk]) -> None:
+        for chunk, cause in together_or_singly(partial(self._decode, result), chunks):
+            result.failed_sequences[chunk.sequence_id] = f"Generation failed: {cause}"
+        for chunk in chunks:
+            if chunk.readouts and chunk.sequence_id not in result.failed_sequences:
+                for _, cause in together_or_singly(partial(self._read_out, result), [chunk]):
+                    result.failed_sequences[chunk.sequence_id] = f"Reading the hidden states failed: {cause}"
+
+    def _decode(self, result: StepResult, chunks: Sequence[Chunk]) -> None:
+        """Safe to repeat: it writes only slots that the scheduler has yet to count as computed."""
+        hidden = self._hidden_states(chunks)
+        require_finite(hidden, "the model's output")  # or its pages would be cached
+        self._states.write(chunks, hidden)
+
+        ends = accumulate(len(chunk.token_ids) for chunk in chunks)
+        drawing = [
+            (chunk, chunk.metadata, end - 1)
+            for chunk, end in zip(chunks, ends, strict=True)
+            if chunk.metadata
+        ]
+        if not drawing:
+            return
+        if len(drawing) < len(hidden):
+            hidden = self._ops.take_rows(hidden, torch.tensor([row for *_, row in drawing]))
+        logits = self._logits([chunk for chunk, *_ in drawing], hidden)
+        for row, (chunk, draw, _) in enumerate(drawing):
+            chosen = sample(logits[row], draw)
+            if draw.sampling.keeps_states:
+                chosen = chosen._replace(state=hidden[row].to("cpu", torch.float32, copy=True))
+            result.samples[chunk.sequence_id] = chosen
+
+    def _logits(self, chunks: Sequence[Chunk], last_rows: Tensor) -> Tensor:
+        with self._ops.adapting(self._adapters.for_rows((chunk.adapter, 1) for chunk in chunks)):
+            return self._decoder.logits(last_rows)
+
+    def _hidden_states(self, chunks: Sequence[Chunk]) -> Tensor:
+        return self._through_layers(chunks, *self._embed(chunks), self._batch(chunks))
+
+    def _embed(self, chunks: Sequence[Chunk]) -> tuple[Tensor, Deepstack | None]:
+        x = self._decoder.embed(torch.tensor([token_id for chunk in chunks for token_id in chunk.token_ids]))
+        has_units = any(chunk.unit_rows for chunk in chunks)
+        return x, self._place_units(chunks, x, unit_indices(chunks)) if has_units else None
+
+    def _place_units(self, chunks: Sequence[Chunk], x: Tensor, indices: Tensor) -> Deepstack | None:
+        """The units' first plane replaces their pads' embeddings in `x`."""
+        pieces = (piece for chunk in chunks for piece in chunk.unit_rows)
+        rows = [self.encoder.rows[digest][offset : offset + count] for digest, offset, count, _ in pieces]
+        embeddings, *features = torch.cat(rows).unbind(1)
+        x.index_copy_(0, indices.to(x.device), embeddings)
+        return Deepstack(indices, features) if features else None
+
+    def _batch(self, chunks: Sequence[Chunk]) -> Batch:
+        counts = [len(chunk.token_ids) for chunk in chunks]
+        rotation = self._ops.rotation(torch.from_numpy(positions_of(chunks)), self._decoder.config.rotary)
+        return Batch([chunk.start for chunk in chunks], counts, [chunk.pages for chunk in chunks], rotation)
+
+    def _through_layers(
+        self, chunks: Sequence[Chunk], x: Tensor, side: Deepstack | None, batch: Batch
+    ) -> Tensor:
+        runs = self._adapters.for_rows((chunk.adapter, len(chunk.token_ids)) for chunk in chunks)
+        with self._ops.adapting(runs):
+            if side is None:
+                return self._forward(x, batch)
+            return self._decoder.forward(x, batch, self._caches, side)
+
+    def _read_out(self, result: StepResult, chunks: Sequence[Chunk]) -> None:
+        for chunk in chunks:
+            with self._ops.adapting(self._adapters.for_all_rows(chunk.adapter)):
+                result.readouts[chunk.sequence_id] = [
+                    self._states.read_out(chunk, each) for each in chunk.readouts
+                ]
+
+
+def positions_of(chunks: Sequence[Chunk]) -> Positions:
+    return np.concatenate([chunk.positions for chunk in chunks], axis=1)
+
+
+def unit_indices(chunks: Sequence[Chunk]) -> Tensor:
+    """The rows of a batch that come from units."""
+    indices, first = [torch.arange(0)], 0
+    for chunk in chunks:
+        indices += [torch.arange(first + at, first + at + count) for _, _, count, at in chunk.unit_rows]
+        first += len(chunk.token_ids)
+    return torch.cat(indices)

@@ -1,0 +1,36 @@
+import multiprocessing
+from functools import partial
+from unittest import mock
+
+import pytest
+
+from foveal.distributed import launcher, local
+from tests.support.engines import noise, user
+from tests.support.ranks import SMOLVLM, UNSPLIT, Yardstick, logprobs
+
+
+class ForkedLauncher:
+    """The real launcher, forked from one server for all tests, as each import of torch takes seconds."""
+
+    def __init__(self, folder, ends):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([launcher.__name__, "foveal.distributed.startup"])
+        self._process = context.Process(target=launcher.supervise, args=(folder, *ends))
+        self._process.start()
+        self.pid = self._process.pid
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        self.returncode = self._process.exitcode
+
+
+@pytest.fixture(scope="module")
+def _forked_launchers():
+    with mock.patch.object(local, "_start_launcher", ForkedLauncher):
+        yield
+
+
+@pytest.fixture(scope="session")
+def smolvlm_yardstick():
+    measure = partial(logprobs, conversations=[user(noise(), "What is in this picture?")], tokens=2)
+    return Yardstick(SMOLVLM, measure, **UNSPLIT)
