@@ -1,96 +1,84 @@
-"""Downloads over HTTP(S), from checked addresses only, within a size and a total time."""
+"""Downloads over HTTP(S), from checked addresses only, within a size and a total time.
 
-import http.client
+It calls httpx's transport, and not its client, which would log URLs, use the environment's proxies,
+decompress bodies and follow redirects unchecked.
+"""
+
+import asyncio
 import io
 import socket
 import ssl
-import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, suppress
 from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote, urljoin, urlsplit
 
 import certifi
 
 from foveal.errors import MediaError
-from foveal.media.addresses import Resolver, permitted_addresses
+from foveal.media.addresses import permitted_addresses
 from foveal.media.errors import excerpt
 from foveal.media.limits import ByteLimit
-from foveal.media.scope import current_scope
 
-Connector = Callable[[tuple[str, int], float], socket.socket]
-"""From a numeric address with its port, and a timeout, to a connected socket."""
+if TYPE_CHECKING:
+    import httpx
 
 MAX_REDIRECTS = 5
-_REDIRECTS = (301, 302, 303, 307, 308)
 _PORTS = {"http": 80, "https": 443}
 _URL_PUNCTUATION = "%/?:@!$&'()*+,;=[]"
-_HEADERS = {"User-Agent": "foveal", "Accept": "*/*", "Connection": "close"}
+_HEADERS = {"User-Agent": "foveal", "Accept": "*/*", "Accept-Encoding": "identity", "Connection": "close"}
+# The system's resolver blocks and cannot be cancelled, so a few slow names would fill asyncio's own pool.
+_RESOLVERS = ThreadPoolExecutor(256, "foveal-resolve")
 
 
-def _system_resolver(host: str) -> list[str]:
-    try:
-        answers = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    except socket.gaierror:
-        return []
-    return list(dict.fromkeys(str(answer[4][0]) for answer in answers))
-
-
-@cache
-def _system_tls() -> ssl.SSLContext:
-    context = ssl.create_default_context()
-    context.load_verify_locations(certifi.where())  # Slim containers have no store of their own.
-    return context
-
-
-@dataclass(frozen=True)
-class Network:
-    """Everything that a download touches outside the process."""
-
-    resolve: Resolver = _system_resolver
-    connect: Connector = socket.create_connection
-    tls: Callable[[], ssl.SSLContext] = _system_tls
-
-
-@dataclass(frozen=True)
-class _Target:
+class _Target(NamedTuple):
     scheme: str
     host: str
     port: int
     path: str
 
+    @property
+    def authority(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return host if self.port == _PORTS[self.scheme] else f"{host}:{self.port}"
 
-def fetch(
-    url: str, allowed_domains: Sequence[str], limit: ByteLimit, seconds: float, network: Network | None = None
+
+async def fetch(
+    url: str,
+    allowed_domains: Sequence[str],
+    limit: ByteLimit,
+    seconds: float,
+    *,
+    charge: Callable[[int], None] = lambda _: None,
 ) -> bytes:
-    download = _Download(allowed_domains, time.monotonic() + seconds, network or Network())
-    for _ in range(MAX_REDIRECTS + 1):
-        target = _parse(url)
-        try:
-            with download.request(target) as response:
-                if response.status not in _REDIRECTS or "Location" not in response.headers:
-                    body = _read_body(response, limit)
-                    download.seconds_left()  # A connection cut at the deadline looks like a body's end.
-                    return body
-                # The parser read the header as Latin-1; this restores the bytes that were sent.
-                location = quote(response.headers["Location"], _URL_PUNCTUATION + "#", "latin-1")
-                url = urljoin(url, location)
-        except MediaError:
-            raise
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            late = time.monotonic() >= download.deadline
-            cause = f"it took more than {seconds:g} s (fetch_seconds)" if late else excerpt(error)
-            # Only the host is named: the rest of a URL often holds a signature.
-            raise MediaError(f"cannot download from {excerpt(target.host)}: {cause}") from error
+    """`charge` hears of bytes before they are kept, and raises to refuse them."""
+    import httpx  # takes 0.1 s, which a program that reads no URL need not pay
+
+    target, end = _parse(url), asyncio.get_running_loop().time() + seconds
+    try:
+        async with asyncio.timeout_at(end) as deadline, httpx.AsyncHTTPTransport(_tls()) as transport:
+            for _ in range(MAX_REDIRECTS + 1):
+                async with aclosing(await _get(transport, target, allowed_domains, end)) as response:
+                    if not response.has_redirect_location:
+                        return await _read_body(response, limit, charge)
+                    location = next(v for name, v in response.headers.raw if name.lower() == b"location")
+                here = f"{target.scheme}://{target.authority}{target.path}"
+                target = _parse(quote(location, _URL_PUNCTUATION + "#"), here)
+    except (httpx.HTTPError, ssl.SSLError, TimeoutError) as error:
+        cause = excerpt(error) or "the connection was lost"
+        if deadline.expired():
+            cause = f"it took more than {seconds:g} s (fetch_seconds)"
+        # Only the host is named: the rest of a URL often holds a signature.
+        raise MediaError(f"cannot download from {excerpt(target.host)}: {cause}") from error
     raise MediaError(f"the URL redirects more than {MAX_REDIRECTS} times")
 
 
-def _parse(url: str) -> _Target:
+def _parse(url: str, base: str = "") -> _Target:
+    """Not `httpx.URL`, which rewrites a path, and so breaks its signature."""
     try:
-        parts = urlsplit(url)
+        parts = urlsplit(urljoin(base, url))
         host, port = (parts.hostname or "").encode("idna").decode(), parts.port
         path = quote((parts.path or "/") + (f"?{parts.query}" if parts.query else ""), _URL_PUNCTUATION)
     except ValueError:
@@ -99,91 +87,64 @@ def _parse(url: str) -> _Target:
         raise MediaError(f"only http and https are fetched, not {excerpt(parts.scheme)}")
     if not host:
         raise MediaError("the URL has no host")
+    if port == 0 or not host.isprintable():
+        raise MediaError("the URL is malformed")
     if parts.username is not None:
         raise MediaError("a user name or password in a URL is not supported")
-    return _Target(parts.scheme, host, _PORTS[parts.scheme] if port is None else port, path)
+    return _Target(parts.scheme, host, port or _PORTS[parts.scheme], path)
 
 
-def _read_body(response: http.client.HTTPResponse, limit: ByteLimit) -> bytes:
-    if response.status != 200:
-        raise http.client.HTTPException(f"the server answered {response.status}")
+async def _get(
+    transport: "httpx.AsyncHTTPTransport", target: _Target, allowed_domains: Sequence[str], end: float
+) -> "httpx.Response":
+    """Connects to a checked address by its number. The name goes only into the header and to TLS."""
+    import httpx
+
+    async def send(address: str, patience: float | None) -> httpx.Response:
+        url = httpx.URL(scheme=target.scheme, host=address, port=target.port)
+        headers = {"Host": target.authority, **_HEADERS}
+        extensions = {"target": target.path, "sni_hostname": target.host, "timeout": {"connect": patience}}
+        return await transport.handle_async_request(
+            httpx.Request("GET", url, headers=headers, extensions=extensions)
+        )
+
+    loop = asyncio.get_running_loop()
+    addresses = await loop.run_in_executor(
+        _RESOLVERS, permitted_addresses, target.host, allowed_domains, _resolve
+    )
+    for tried, address in enumerate(addresses[:-1]):
+        # A silent address may use only its share of the time.
+        with suppress(httpx.ConnectError, httpx.ConnectTimeout):
+            return await send(address, (end - loop.time()) / (len(addresses) - tried))
+    return await send(addresses[-1], None)
+
+
+async def _read_body(response: "httpx.Response", limit: ByteLimit, charge: Callable[[int], None]) -> bytes:
+    import httpx
+
+    if response.status_code != 200:
+        raise httpx.HTTPError(f"the server answered {response.status_code}")
     if (encoding := response.headers.get("Content-Encoding", "identity")).lower() != "identity":
-        raise http.client.HTTPException(f"the server sent the unrequested content encoding {encoding}")
-    limit.check(response.length or 0)
+        raise httpx.HTTPError(f"the server sent the unrequested content encoding {encoding}")
+    limit.check(int(response.headers.get("Content-Length", 0)))
     body = io.BytesIO()
-    while block := response.read1(2**18):
+    async for block in response.aiter_raw():
         limit.check(body.tell() + len(block))
-        current_scope().charge(len(block))
+        charge(len(block))
         body.write(block)
-    if response.length:
-        raise http.client.HTTPException(f"the connection closed {response.length:,} bytes early")
     return body.getvalue()
 
 
-@dataclass(frozen=True)
-class _Download:
-    allowed_domains: Sequence[str]
-    deadline: float
-    network: Network
+def _resolve(host: str) -> list[str]:
+    try:
+        answers = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except socket.gaierror:
+        return []
+    return list(dict.fromkeys(str(answer[4][0]) for answer in answers))
 
-    def seconds_left(self) -> float:
-        current_scope().check()
-        left = self.deadline - time.monotonic()
-        if left <= 0:
-            raise TimeoutError
-        return left
 
-    @contextmanager
-    def request(self, target: _Target) -> Iterator[http.client.HTTPResponse]:
-        addresses = permitted_addresses(target.host, self.allowed_domains, self._resolve)
-        with ExitStack() as stack:
-            stream = stack.enter_context(self._connect(addresses, target.port))
-            stack.enter_context(self._cut_at_deadline(stream))
-            if target.scheme == "https":
-                secured = self.network.tls().wrap_socket(stream, server_hostname=target.host)
-                stream = stack.enter_context(secured)
-            connection = http.client.HTTPConnection(target.host, target.port)
-            connection.default_port = _PORTS[target.scheme]  # Left out of the Host header.
-            connection.sock = stream  # Given a socket, it never resolves the name itself.
-            connection.request("GET", target.path, headers=_HEADERS)
-            yield stack.enter_context(connection.getresponse())
-
-    def _resolve(self, host: str) -> Sequence[str]:
-        """The system's resolver takes no timeout, so it runs in a thread that can be left behind."""
-        answer: Future[Sequence[str]] = Future()
-
-        def look_up() -> None:
-            try:
-                answer.set_result(self.network.resolve(host))
-            except Exception as error:
-                answer.set_exception(error)
-
-        threading.Thread(target=look_up, daemon=True).start()
-        return answer.result(self.seconds_left())
-
-    def _connect(self, addresses: Sequence[str], port: int) -> socket.socket:
-        for tried, address in enumerate(addresses[:-1]):
-            # A silent address may use only its share of the time.
-            with suppress(OSError):
-                return self.network.connect((address, port), self.seconds_left() / (len(addresses) - tried))
-        return self.network.connect((addresses[-1], port), self.seconds_left())
-
-    @contextmanager
-    def _cut_at_deadline(self, stream: socket.socket) -> Iterator[None]:
-        """A socket's timeout starts afresh with each byte, so it cannot stop a server that drips."""
-        stream.settimeout(self.seconds_left())
-        with stream.dup() as handle:  # TLS takes the original over.
-
-            def cut() -> None:
-                with suppress(OSError):
-                    handle.shutdown(socket.SHUT_RDWR)
-
-            timer = threading.Timer(self.seconds_left(), cut)
-            timer.daemon = True
-            timer.start()
-            try:
-                with current_scope().interrupted_by(cut):
-                    yield
-            finally:
-                timer.cancel()
-                timer.join()
+@cache
+def _tls() -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    context.load_verify_locations(certifi.where())  # Slim containers have no store of their own.
+    return context

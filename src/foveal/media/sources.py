@@ -1,5 +1,6 @@
 """The one gate between what a request names and the bytes behind it."""
 
+import asyncio
 import os
 import re
 from dataclasses import dataclass, field
@@ -57,7 +58,7 @@ def open_blob(source: EncodedSource, access: MediaAccess, modality: Literal["ima
         return MemoryBlob(decode_data_url(text, in_memory))
     if scheme in ("http", "https"):
         with current_scope().downloading():
-            return MemoryBlob(fetch(text.rstrip(), access.allowed_domains, in_memory, limits.fetch_seconds))
+            return MemoryBlob(asyncio.run(_download(text.rstrip(), access, in_memory)))
     if scheme == "file":
         return _local_file(_path_of_file_url(text), access, on_disk)
     if scheme is not None:
@@ -69,6 +70,22 @@ def open_blob(source: EncodedSource, access: MediaAccess, modality: Literal["ima
     if len(source) > _LONGEST_PATH:
         raise MediaError("the text is not a URL, a path, or the base64 of a known image or video format")
     return _local_file(source, access, on_disk)
+
+
+async def _download(url: str, access: MediaAccess, limit: ByteLimit) -> bytes:
+    scope, loop, task = current_scope(), asyncio.get_running_loop(), asyncio.current_task()
+    assert task is not None
+
+    def cancel() -> None:
+        loop.call_soon_threadsafe(task.cancel)
+
+    seconds = access.limits.fetch_seconds
+    try:
+        with scope.interrupted_by(cancel):
+            return await fetch(url, access.allowed_domains, limit, seconds, charge=scope.charge)
+    except asyncio.CancelledError:
+        scope.check()
+        raise
 
 
 def _path_of_file_url(url: str) -> str:
