@@ -38,17 +38,14 @@ class Sampling:
 
 
 class SamplingMetadata(NamedTuple):
-    """Asks for the token after `token_ids`, of which the first `prompt_length` are the prompt."""
+    """Asks for a sequence's next token."""
 
     sampling: Sampling
-    token_ids: Sequence[int]
+    token_ids: Sequence[int]  # the prompt and the answer so far; empty unless a penalty counts them
     prompt_length: int
+    generated: int  # the tokens of the answer before this one
     allowed: bytes | None = None  # from a grammar: a bit for each token, the lowest first
-    is_ahead: bool = False  # one more token is being drawn, which the worker puts in the chunk's only place
-
-    @property
-    def generated(self) -> int:
-        return len(self.token_ids) + self.is_ahead - self.prompt_length
+    is_ahead: bool = False  # the last token is still being drawn, and the worker puts it in the chunk
 
 
 class Pool(NamedTuple):
@@ -85,6 +82,7 @@ class Chunk:
     metadata: SamplingMetadata | None  # set when the chunk reaches the sequence's end
     readouts: Sequence[Readout] = ()  # given when it first reaches the prompt's end
     adapter: Adapter | None = None
+    epoch: int = 0  # how often the sequence had been pre-empted, so that a stale chunk can be told
 
     @property
     def end(self) -> int:
@@ -93,6 +91,8 @@ class Chunk:
 
 @dataclass(slots=True)
 class Step:
+    """Owns its data: nothing that the scheduler does later changes it."""
+
     evict: list[bytes] = field(default_factory=list)  # encoded units to forget, before anything else
     encode: list[Unit] = field(default_factory=list)  # for later steps' chunks
     chunks: list[Chunk] = field(default_factory=list)

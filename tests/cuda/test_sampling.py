@@ -32,7 +32,11 @@ options = st.fixed_dictionaries(
 )
 draws = st.builds(
     lambda options, seed, prompt, answer, allowed: SamplingMetadata(
-        Sampling(SamplingParams(**options), seed, frozenset([0, 1])), prompt + answer, len(prompt), allowed
+        Sampling(SamplingParams(**options), seed, frozenset([0, 1])),
+        prompt + answer,
+        len(prompt),
+        len(answer),
+        allowed,
     ),
     options,
     st.integers(0, 99),
@@ -75,7 +79,7 @@ def test_any_options_in_any_batch(device, draws, seed):
 def test_a_row_that_is_not_finite_fails_alone(device, poison, options):
     logits, draw = (
         torch.arange(2.0 * VOCAB).view(2, -1),
-        SamplingMetadata(Sampling(SamplingParams(**options), 0), [1], 1),
+        SamplingMetadata(Sampling(SamplingParams(**options), 0), [1], 1, 0),
     )
     logits[0, 5] = poison
     assert on_device(device, logits, [draw] * 2) == ["a row of logits is not finite", sample(logits[1], draw)]

@@ -178,7 +178,7 @@ def test_every_request_ends_once_with_its_own_answer_and_nothing_leaks(events, *
         step()  # delivers the last evictions
 
     assert [endings[sequence.id] for sequence in arrived] == [1] * len(arrived)
-    assert (scheduler.pages.held, scheduler.units.pinned) == (0, 0)
+    assert (scheduler.pages.held, scheduler.units.pinned, scheduler.units.unfinished) == (0, 0, {})
     assert sorted(scheduler.pages.allocate() for _ in range(limits["pages"])) == list(range(limits["pages"]))
     assert set(worker.units.values()) == {unit for unit in UNITS if scheduler.units.has(unit)}
     assert sum(unit.rows for unit in worker.units.values()) <= limits["rows"]
@@ -235,6 +235,29 @@ def test_a_unit_whose_reader_left_in_flight_is_encoded_again_for_the_next():
     for step in (encoding, evicting):
         scheduler.commit(step, worker.execute(step))
     assert [step.encode for step in run(scheduler, second, worker=worker)] == [[UNITS[0]], []]
+
+
+def test_a_step_is_not_changed_by_what_the_scheduler_does_later():
+    scheduler, worker = scheduler_of(), HashingWorker()
+    sampling = Sampling(SamplingParams(repetition_penalty=1.1), 0)
+    scheduler.add(Sequence(0, prompt_of([1] * 16), sampling, 40))
+    first = scheduler.schedule()
+    scheduler.commit(first, worker.execute(first))
+    run(scheduler, worker=worker)
+    (chunk,) = first.chunks
+    assert (len(chunk.pages), len(chunk.metadata.token_ids), chunk.metadata.generated) == (1, 16, 0)
+
+
+def test_an_unfinished_unit_goes_before_the_next_image_of_an_older_sequence():
+    scheduler, worker = scheduler_of(encode_cost=1, tokens=16), HashingWorker()
+    scheduler.add(sequence_of(0, prompt_of([1] * 24, UNITS[0])))
+    scheduler.add(sequence_of(1, prompt_of(UNITS[1])))
+    scheduler._admit(scheduler.waiting.popleft(), [])
+    scheduler._admit(scheduler.waiting.popleft(), [])
+    begun = scheduler.schedule()
+    scheduler.commit(begun, worker.execute(begun, out_of_time=True))
+    encoded = [step.encode for step in [begun, *run(scheduler, worker=worker)] if step.encode]
+    assert encoded == [[UNITS[1]], [UNITS[1]], [UNITS[0]]]
 
 
 def test_units_under_a_prefix_hit_are_not_encoded_even_if_evicted():

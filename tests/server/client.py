@@ -139,9 +139,7 @@ class Client(httpx.Client):
             *(tokenizer.encode(script, False) if isinstance(script, str) else script),
             tokenizer.eos_token_id,
         ]
-        with mock.patch.object(
-            model_runner, "sample", lambda _, d: Sample(ids[len(d.token_ids) - d.prompt_length])
-        ):
+        with mock.patch.object(model_runner, "sample", lambda _, d: Sample(ids[d.generated])):
             yield
 
     def prompt_of(self, body):

@@ -288,7 +288,7 @@ def failing_after(tokens, seed):
     sample = model_runner.sample
 
     def sample_or_fail(logits, draw):
-        if draw.sampling.seed == seed and len(draw.token_ids) - draw.prompt_length >= tokens:
+        if draw.sampling.seed == seed and draw.generated >= tokens:
             raise ArithmeticError("injected")
         return sample(logits, draw)
 

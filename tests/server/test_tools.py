@@ -39,7 +39,7 @@ def wishing(client, text):
     wished = tokenizer.encode(text, False)
 
     def biased(logits, draw):
-        logits, done = logits.clone(), len(draw.token_ids) - draw.prompt_length
+        logits, done = logits.clone(), draw.generated
         logits[torch.tensor([tokenizer.eos_token_id, *wished[done : done + 1]])[-1]] += 1000
         return sample(logits, draw)
 

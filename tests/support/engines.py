@@ -50,11 +50,7 @@ def recorded_logits(forced=None):
 
     def record(logits, draw):
         rows.append(logits.clone())
-        return (
-            sample(logits, draw)
-            if forced is None
-            else Sample(forced[len(draw.token_ids) - draw.prompt_length])
-        )
+        return sample(logits, draw) if forced is None else Sample(forced[draw.generated])
 
     with mock.patch.object(model_runner, "sample", record):
         yield rows

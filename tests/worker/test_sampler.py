@@ -15,7 +15,9 @@ SHARES = [0.05, 0.5, 0.15, 0.3]
 def draw(logits, history=(0,), prompt_length=1, seed=0, **options):
     return sample(
         torch.as_tensor(logits),
-        SamplingMetadata(Sampling(SamplingParams(**options), seed), history, prompt_length),
+        SamplingMetadata(
+            Sampling(SamplingParams(**options), seed), history, prompt_length, len(history) - prompt_length
+        ),
     )
 
 
@@ -72,7 +74,7 @@ def test_logprobs_are_the_models_own_and_include_the_chosen_token():
 def test_logits_leave_their_device_before_any_arithmetic():
     logits, asked = (
         torch.tensor(SHARES).log(),
-        SamplingMetadata(Sampling(SamplingParams(logprobs=1), 0), [0], 1),
+        SamplingMetadata(Sampling(SamplingParams(logprobs=1), 0), [0], 1, 0),
     )
     elsewhere = mock.Mock(["to"], is_cpu=False, to=logits.to)
     assert sample(elsewhere, asked) == sample(logits, asked)

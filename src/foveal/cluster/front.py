@@ -116,9 +116,7 @@ class Front:
         """200 while any replica can serve, so that a load balancer keeps sending."""
         if not self._ready():
             raise Refusal(503, " ".join(f"Replica {link.index}: {link.health_error}" for link in self._links))
-        replicas = [
-            {"ready": not link.health_error, "trouble": link.health_error} for link in self._links
-        ]
+        replicas = [{"ready": not link.health_error, "trouble": link.health_error} for link in self._links]
         return json_response({"replicas": replicas})
 
     async def _metrics(self) -> Response:

@@ -12,6 +12,7 @@ class EncoderCache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.evicted: list[bytes] = []  # the worker has yet to hear of these
+        self.unfinished: dict[bytes, Unit] = {}  # a step ran out of time before it had encoded these
         self._pins: Counter[bytes] = Counter()
         self._encoded: set[bytes] = set()
         self._idle: OrderedDict[bytes, int] = OrderedDict()  # with their rows, the longest idle first
@@ -24,7 +25,12 @@ class EncoderCache:
     def has(self, unit: Unit) -> bool:
         return unit.digest in self._encoded
 
+    def mark_unfinished(self, unit: Unit) -> None:
+        if unit.digest in self._pins:
+            self.unfinished[unit.digest] = unit
+
     def mark_encoded(self, unit: Unit) -> None:
+        self.unfinished.pop(unit.digest, None)
         if unit.digest not in self.evicted:  # its readers left while it was being encoded
             self._encoded.add(unit.digest)
 
@@ -37,6 +43,7 @@ class EncoderCache:
         if self._pins[unit.digest]:
             return
         del self._pins[unit.digest]
+        self.unfinished.pop(unit.digest, None)
         if self.has(unit):
             self._idle[unit.digest] = unit.rows
             self._idle_rows += unit.rows

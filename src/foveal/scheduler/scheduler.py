@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from foveal.scheduler.encoder_cache import EncoderCache
 from foveal.scheduler.prefix_cache import PrefixCache
 from foveal.scheduler.sequence import Sequence
-from foveal.step import PAGE_TOKENS, Chunk, Sample, SamplingMetadata, Step, StepResult, UnitRows
+from foveal.step import PAGE_TOKENS, Chunk, Sample, Step, StepResult, UnitRows
 from foveal.units import Unit
 
 
@@ -92,16 +92,18 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def schedule(self, prompt_tokens: int | None = None, in_flight: Collection[Step] = ()) -> Step:
-        """`prompt_tokens` is all that prompts may take of a step that streams are waiting for."""
+        """`prompt_tokens` is all that prompts may take of a step in which another sequence is decoding."""
         had_room = True
         for sequence in list(self.running.values()):
             while sequence.id in self.running and not self._grow(sequence):
                 self._preempt(self.running[next(reversed(self.running))])
                 had_room = False
         plan = self._new_plan(in_flight)
-        streams = sum(sequence.is_decoding for sequence in self.running.values())
-        if streams and prompt_tokens is not None:
-            plan.tokens = min(plan.tokens, streams + prompt_tokens)
+        for unit in self.units.unfinished.values():  # first, or the worker would drop what it has begun
+            plan.take(unit)
+        decoding = sum(sequence.is_decoding for sequence in self.running.values())
+        if decoding and prompt_tokens is not None:
+            plan.tokens = min(plan.tokens, decoding + prompt_tokens)
         for sequence in sorted(self.running.values(), key=lambda sequence: not sequence.is_decoding):
             self._advance(sequence, plan)
         if had_room:
@@ -112,7 +114,9 @@ class Scheduler:
     def commit(self, step: Step, result: StepResult) -> list[Progress]:
         del self.units.evicted[: len(step.evict)]
         for unit in step.encode:
-            if unit.digest not in result.failed_units and unit.digest not in result.unfinished_units:
+            if unit.digest in result.unfinished_units:
+                self.units.mark_unfinished(unit)
+            elif unit.digest not in result.failed_units:
                 self.units.mark_encoded(unit)
         chunks = {chunk.sequence_id: chunk for chunk in step.chunks if self._is_wanted(chunk)}
         failures = {key: cause for key, cause in result.failed_sequences.items() if key in chunks}
@@ -137,8 +141,9 @@ class Scheduler:
         return _StepPlan(budgets.tokens, budgets.encode_cost if may_encode else 0, share, busy, may_encode)
 
     def _is_wanted(self, chunk: Chunk) -> bool:
-        """Not if its sequence was removed or pre-empted since: each admission brings a new page list."""
-        return chunk.sequence_id in self.running and self.running[chunk.sequence_id].pages is chunk.pages
+        """Not if its sequence was removed or pre-empted since."""
+        sequence = self.running.get(chunk.sequence_id)
+        return sequence is not None and sequence.preemptions == chunk.epoch
 
     def _admit_waiting(self, plan: _StepPlan) -> None:
         """In order, but a sequence that waits for a prefix or for the encoder is passed.
@@ -196,11 +201,7 @@ class Scheduler:
         return True
 
     def _advance(self, sequence: Sequence, plan: _StepPlan) -> None:
-        start, length, prompt_length = (
-            sequence.computed,
-            len(sequence.token_ids),
-            len(sequence.prompt.token_ids),
-        )
+        start, length = sequence.computed, len(sequence.token_ids)
         end = min(self._claim_units(sequence, plan), start + plan.tokens)
         if sequence.id in plan.in_flight:
             self._run_ahead(sequence, plan)
@@ -212,18 +213,18 @@ class Scheduler:
             for span in sequence.spans(start, end)
             for first in [max(span.start, start)]
         ]
-        draw = SamplingMetadata(sequence.sampling, sequence.token_ids, prompt_length)
         plan.add(
             Chunk(
                 sequence_id=sequence.id,
                 start=start,
                 token_ids=sequence.token_ids[start:end],
                 positions=sequence.positions(start, end),
-                pages=sequence.pages,
+                pages=list(sequence.pages),
                 unit_rows=unit_rows,
-                metadata=draw if end == length < sequence.max_length else None,
-                readouts=sequence.readouts if end == length == prompt_length else (),
+                metadata=sequence.sampling_metadata() if end == length < sequence.max_length else None,
+                readouts=sequence.readouts if end == length == len(sequence.prompt.token_ids) else (),
                 adapter=sequence.prompt.adapter,
+                epoch=sequence.preemptions,
             )
         )
 
@@ -239,11 +240,11 @@ class Scheduler:
             if not self.pages.available:
                 return
             sequence.pages.append(self.pages.allocate())
-        draw = SamplingMetadata(
-            sequence.sampling, sequence.token_ids, len(sequence.prompt.token_ids), is_ahead=True
+        positions, pages = sequence.positions(start, start + 1), list(sequence.pages)
+        metadata = sequence.sampling_metadata(is_ahead=True)
+        plan.add(
+            Chunk(sequence.id, start, [0], positions, pages, (), metadata, (), flying.adapter, flying.epoch)
         )
-        positions = sequence.positions(start, start + 1)
-        plan.add(Chunk(sequence.id, start, [0], positions, sequence.pages, (), draw, adapter=flying.adapter))
 
     def _claim_units(self, sequence: Sequence, plan: _StepPlan) -> int:
         """Pins the units ahead and has the missing ones encoded. Gives the token where those begin."""

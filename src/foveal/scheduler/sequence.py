@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from foveal.step import PAGE_TOKENS, Readout, Sampling
+from foveal.step import PAGE_TOKENS, Readout, Sampling, SamplingMetadata
 from foveal.units import Positions, Prompt, Span
 
 
@@ -30,7 +30,7 @@ class Sequence:
         self.token_ids = list(prompt.token_ids)
         self.computed = 0  # tokens whose keys and values are in `pages`
         self.pages: list[int] = []
-        self.pinned: set[Span] = set()  # spans whose units the ledger holds for this sequence
+        self.pinned: set[Span] = set()  # spans whose units the encoder cache holds for this sequence
         self.encoded: set[Span] = set()  # spans whose units no cache had
         self.cached_tokens: int | None = None  # set when it first runs
         self.preemptions = 0
@@ -43,6 +43,13 @@ class Sequence:
     def is_decoding(self) -> bool:
         """Whether its last token is all that it has left to compute."""
         return len(self.prompt.token_ids) <= self.computed == len(self.token_ids) - 1
+
+    def sampling_metadata(self, *, is_ahead: bool = False) -> SamplingMetadata:
+        params, prompt_length = self.sampling.params, len(self.prompt.token_ids)
+        has_penalty = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+        history = tuple(self.token_ids) if has_penalty else ()
+        generated = len(self.token_ids) + is_ahead - prompt_length
+        return SamplingMetadata(self.sampling, history, prompt_length, generated, is_ahead=is_ahead)
 
     def positions(self, start: int, end: int) -> Positions:
         known = self.prompt.positions
