@@ -2,6 +2,7 @@
 
 import json
 
+import jinja2
 import pytest
 import transformers
 from hypothesis import given
@@ -158,6 +159,10 @@ def test_bad_messages_are_refused_by_name(llm, messages, options, message):
         llm.chat(messages, **options)
 
 
+DATA = list(range(100_000))
+TWICE_RECURSIVE = "{% macro m(n) %}{% if n %}{{ m(n - 1) }}{{ m(n - 1) }}{% endif %}{% endmacro %}{{ m(40) }}"
+
+
 @pytest.mark.parametrize(
     ("template", "message"),
     [
@@ -173,6 +178,12 @@ def test_bad_messages_are_refused_by_name(llm, messages, options, message):
         ("{% set x = 'a' * 30 %}{{ x.replace('a', x) | length }}", "replace is too large"),
         ("{% set x = 'a' * 300 %}{{ [x, x] | join | length }}", "join is too large"),
         ("{% for _ in range(9999) %}{% for _ in range(999) %}{% endfor %}{% endfor %}", "ran for more than"),
+        ("{% for a in data %}{% for b in data %}{% endfor %}{% endfor %}", "ran for more than"),
+        ("{% for a in data if -1 in data %}{% endfor %}", "ran for more than"),
+        ("{% for a in [0] recursive %}{{ loop(data) if loop.depth < 3 }}{% endfor %}", "ran for more than"),
+        (TWICE_RECURSIVE, "ran for more than"),
+        pytest.param("{% set x = -1 in data %}" * 200, "ran for more than", id="statements"),
+        ("{{ ([data] * 400) | map('sum') | list | length }}", "ran for more than"),
     ],
 )
 def test_templates_run_within_bounds(monkeypatch, template, message):
@@ -183,4 +194,20 @@ def test_templates_run_within_bounds(monkeypatch, template, message):
     if "ran for" in message:
         monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.01)
     with pytest.raises(RequestError, match=message):
-        sandbox.SandboxedTemplate(template).render({"thing": Thing(), "items": []})
+        sandbox.SandboxedTemplate(template).render({"thing": Thing(), "items": [], "data": DATA})
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for x in xs if x %}{{ loop.index }}/{{ loop.length }}{{ x ~ missing ~ none }}{% endfor %}",
+        "{% for x in [] %}{% else %}none{% endfor %}{% for x in xs %}{% else %}none{% endfor %}",
+        "{% if xs[0] %}a{% elif xs[1] %}{% set y = 1 ~ 2 %}{% else %}c{% endif %}{{ y }}",
+        "{% macro m(a='x' ~ 1) %}{{ a }}{{ caller() }}{% endmacro %}{% call m() %}{{ xs }}{% endcall %}",
+        "{% filter upper %}a{{ xs[2] }}{% endfilter %}{% set y %}b{% endset %}{{ y if xs else 0 }}",
+    ],
+)
+def test_the_bounds_change_no_text(template):
+    variables = {"xs": [0, 1, "<b>"]}
+    expected = jinja2.Environment().from_string(template).render(variables)
+    assert sandbox.SandboxedTemplate(template).render(variables) == expected
