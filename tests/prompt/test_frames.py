@@ -262,3 +262,12 @@ def test_bad_values_are_refused_by_name(singly, options, name):
     with pytest.raises(RequestError, match=name) as caught:
         watch(singly, clip_of(40), **options)
     assert caught.value.param == name
+
+
+@pytest.mark.parametrize("drop_oldest_media", [False, True])
+def test_a_prompt_that_fits_is_tokenised_once(singly, drop_oldest_media):
+    tokenizer = singly._engine.planner.tokenizer
+    messages = user(noise(), {"type": "video", "video": clip_of(40)}, "What happens?")
+    with mock.patch.object(tokenizer, "encode", wraps=tokenizer.encode) as encode:
+        singly.chat(messages, greedy(1), drop_oldest_media=drop_oldest_media)
+    assert encode.call_count == 1

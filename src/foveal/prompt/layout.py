@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from foveal.errors import PromptTooLongError, RequestError, naming
 from foveal.media.video import Video
@@ -15,6 +16,7 @@ from foveal.prompt.processor import Clip, MediaPlan, Placed, Processor
 from foveal.prompt.tokenizer import Tokenizer
 
 _SEAM_TOKENS = 2  # an expansion may tokenise differently beside its neighbours than alone
+_SAFE_MARGIN = 32 * _SEAM_TOKENS  # with this much to spare for each item, the parts need no counting
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,20 @@ class Room:
 class PlannedItem:
     item: Item
     plan: MediaPlan
-    tokens: int
+    tokenizer: Tokenizer
     clip: Clip | None = None
     choice: FrameChoice | None = None
     dropped: bool = False
+
+    @cached_property
+    def tokens(self) -> int:
+        """Of its expansion alone."""
+        pads = sum(slot.rows - 1 for slot in self.plan.slots)
+        return len(self.tokenizer.encode(expansion(self.plan))) + pads
+
+    @property
+    def is_flexible(self) -> bool:
+        return self.choice is not None and self.choice.is_flexible
 
 
 @dataclass(frozen=True)
@@ -57,34 +69,49 @@ class Fitter:
         check_characters(len(outline.text or ""), self.max_length)
         limit = max(self.max_length, ALWAYS_COUNTED) if room.only_counting else self.max_length
         limit += room.max_tokens == 0
-        wanted = [self._plan(item) for item in items]
+        planned = [self._plan(item) for item in items]
         # A caller who allows a very long answer does not mean to give up the media for it.
         answer = min(
             self.max_length if room.max_tokens is None else room.max_tokens, max(1, self.max_length // 8)
         )
-        kept, text_tokens = outline, self._text_tokens(outline)
-        left = self.max_length - answer - text_tokens
-        planned = self._thin_videos(wanted, left)
-        if room.drop_oldest_media and (count := _oldest_to_drop(planned, left)):
-            kept = outline.without_brackets(range(count), self.processor, self.tokenizer)
-            text_tokens = self._text_tokens(kept)
-            # Videos take back the room that this frees.
-            planned = [replace(entry, dropped=True) for entry in wanted[:count]]
-            planned += self._thin_videos(wanted[count:], self.max_length - answer - text_tokens)
-        # Checked before the pads are written out, too: there could be billions.
-        if sum(slot.rows for entry in planned if not entry.dropped for slot in entry.plan.slots) >= limit:
-            raise self._too_long(text_tokens + _tokens(planned), planned)
-        token_ids, placed = kept.fill(
-            [None if entry.dropped else entry.plan for entry in planned], self.tokenizer
-        )
+        budget = self.max_length - answer
+        kept, filled = outline, self._fill(outline, planned, limit)
+        can_shrink = room.drop_oldest_media or any(entry.is_flexible for entry in planned)
+        if items and can_shrink and (not filled or len(filled[0]) + _SAFE_MARGIN * len(items) > budget):
+            kept, planned = self._shrink(outline, planned, budget, room.drop_oldest_media)
+            filled = self._fill(kept, planned, limit)
+        if not filled:
+            raise self._too_long(self._text_tokens(kept) + _tokens(planned), planned)
+        token_ids, placed = filled
         if not token_ids:
             raise RequestError("The prompt is empty.", "prompt")
         if len(token_ids) >= limit:
             raise self._too_long(len(token_ids), planned)
         return Layout(outline, room, planned, token_ids, placed)
 
+    def _fill(
+        self, outline: Outline, planned: Sequence[PlannedItem], limit: int
+    ) -> tuple[list[int], list[list[Placed]]] | None:
+        """None if the pads alone reach the limit. They are not written out then: there could be billions."""
+        plans = [None if entry.dropped else entry.plan for entry in planned]
+        pads = sum(slot.rows for plan in plans if plan for slot in plan.slots)
+        return outline.fill(plans, self.tokenizer) if pads < limit else None
+
+    def _shrink(
+        self, outline: Outline, wanted: list[PlannedItem], budget: int, may_drop: bool
+    ) -> tuple[Outline, list[PlannedItem]]:
+        """Thins videos, and then drops the oldest items, as far as `budget` tokens demand."""
+        left = budget - self._text_tokens(outline)
+        planned = self._thin_videos(wanted, left)
+        if may_drop and (count := _oldest_to_drop(planned, left)):
+            outline = outline.without_brackets(range(count), self.processor, self.tokenizer)
+            # Videos take back the room that this frees.
+            planned = [replace(entry, dropped=True) for entry in wanted[:count]]
+            planned += self._thin_videos(wanted[count:], budget - self._text_tokens(outline))
+        return outline, planned
+
     def _text_tokens(self, outline: Outline) -> int:
-        return len(outline.fill([None] * len(outline.holes), self.tokenizer)[0]) if outline.holes else 0
+        return len(outline.fill([None] * len(outline.holes), self.tokenizer)[0])
 
     def _plan(self, item: Item, frame_ceiling: int | None = None) -> PlannedItem:
         choice = clip = None
@@ -99,8 +126,7 @@ class Fitter:
                     item, plan = low, low_plan
             if isinstance(item.media, EmbeddedImage):
                 item.media.check_rows(sum(slot.rows for slot in plan.slots))
-        tokens = len(self.tokenizer.encode(expansion(plan))) + sum(slot.rows - 1 for slot in plan.slots)
-        return PlannedItem(item, plan, tokens, clip, choice)
+        return PlannedItem(item, plan, self.tokenizer, clip, choice)
 
     def _media_plan(self, item: Item, clip: Clip | None) -> MediaPlan:
         if not isinstance(item.media, Video):
@@ -114,7 +140,7 @@ class Fitter:
         if _tokens(planned) <= left:
             return planned
         planned = list(planned)
-        flexible = [index for index, entry in enumerate(planned) if entry.choice and entry.choice.is_flexible]
+        flexible = [index for index, entry in enumerate(planned) if entry.is_flexible]
         left -= _tokens(planned) - sum(planned[index].tokens - _SEAM_TOKENS for index in flexible)
         for done, index in enumerate(sorted(flexible, key=lambda index: planned[index].tokens)):
             planned[index] = self._thinned(planned[index], left // (len(flexible) - done))

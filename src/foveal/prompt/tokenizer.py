@@ -1,6 +1,5 @@
 """Text to ids and ids to bytes, from a checkpoint's tokenizer.json."""
 
-import json
 import re
 from collections.abc import Iterable
 from functools import cached_property
@@ -93,5 +92,5 @@ class Tokenizer:
 
     @cached_property
     def _is_byte_level(self) -> bool:
-        decoder = json.loads(self._core.decoder.__getstate__()) if self._core.decoder else {}
-        return any(step.get("type") == "ByteLevel" for step in decoder.get("decoders", [decoder]))
+        decoder = self._core.decoder
+        return decoder is not None and decoder.decode(["\u0100"]) == "\0"  # its spelling of the byte 0
