@@ -34,6 +34,22 @@ def test_a_pil_image_is_turned_without_being_changed(loaded):
     assert np.array_equal(picture, PIL.Image.open(io.BytesIO(sideways_jpeg())))
 
 
+@pytest.mark.parametrize("frames", [1, 2])
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("kind", ["JPEG", "MPO", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF"])
+def test_a_pil_image_is_read_from_its_file_only_until_it_is_loaded(tmp_path, kind, on_disk, frames, request):
+    if (kind, frames) == ("GIF", 2):
+        reason = "asking whether a GIF is animated makes Pillow read its first frame again, over any edits"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+    more = {"save_all": True, "append_images": [card().rotate(180)]} if kind not in ("JPEG", "BMP") else {}
+    data = image_bytes(card(), kind, **(more if frames > 1 else {}))
+    (tmp_path / "card").write_bytes(data)
+    with PIL.Image.open(tmp_path / "card" if on_disk else io.BytesIO(data)) as picture:
+        assert open_image(picture, ACCESS).digest() == open_image(data, ACCESS).digest()
+        picture.paste(picture.getpixel((0, 0)), (0, 0, *picture.size))
+        assert len(np.unique(read(picture).reshape(-1, 3), axis=0)) == 1
+
+
 def test_a_lazy_image_can_be_closed_once_opened(tmp_path):
     (tmp_path / "card.jpg").write_bytes(sideways_jpeg())
     with PIL.Image.open(tmp_path / "card.jpg") as picture:

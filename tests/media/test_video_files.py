@@ -20,7 +20,7 @@ from foveal.media import limits
 from foveal.media.ffmpeg import open_container
 from foveal.media.limits import MediaLimits
 from foveal.media.sources import MediaAccess
-from foveal.media.video import FramesLost, open_video, walk
+from foveal.media.video import FramesLost, decoder, open_video
 from foveal.media.video import file as video_file
 from tests.support.media_fixtures import (
     card,
@@ -105,8 +105,8 @@ def test_a_program_can_fork_beside_a_thread_that_has_read_video():
 
 
 def test_a_late_frame_is_reached_by_seeking(monkeypatch):
-    decoded, decode_packet = [], walk.decode_packet
-    monkeypatch.setattr(walk, "decode_packet", lambda *a: decoded.append(1) or decode_packet(*a))
+    decoded, decode_packet = [], decoder.decode_packet
+    monkeypatch.setattr(decoder, "decode_packet", lambda *a: decoded.append(1) or decode_packet(*a))
     assert numbers(open_video(clip_of("h264"), ACCESS), [92]) == [92]
     assert 0 < len(decoded) <= 11
 

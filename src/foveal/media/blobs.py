@@ -1,4 +1,4 @@
-"""Encoded bytes that can be read again and again: in memory, or in a file that must not change."""
+"""Encoded bytes that can be read and hashed again and again: in memory, or in an unchanging file."""
 
 import hashlib
 import io
@@ -8,6 +8,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
@@ -17,6 +18,17 @@ from foveal.media.errors import excerpt
 from foveal.media.scope import current_scope
 
 _SETTLED_SECONDS = 3.0  # more than the coarsest file system's tick
+
+
+def digest_of(*parts: object) -> bytes:
+    """SHA-256 over values that cannot run together. Buffers count as they are, and the rest by their repr."""
+    sha = hashlib.sha256()
+    for part in parts:
+        is_buffer = isinstance(part, bytes | memoryview)
+        data = memoryview(part if isinstance(part, bytes | memoryview) else repr(part).encode())
+        sha.update(bytes([is_buffer]) + data.nbytes.to_bytes(8, "little"))
+        sha.update(data)
+    return sha.digest()
 
 
 class Blob(ABC):
@@ -55,8 +67,12 @@ class MemoryBlob(Blob):
         return io.BytesIO(self._data)
 
 
+@dataclass(init=False, unsafe_hash=True)
 class FileBlob(Blob):
     """Holds neither bytes nor a descriptor, so that thousands can wait in a queue."""
+
+    _path: Path
+    _identity: tuple[int, ...]
 
     def __init__(self, resolved: Path) -> None:
         """Raises OSError unless `resolved`, which has no links left in it, is a readable regular file."""
@@ -86,10 +102,7 @@ class FileBlob(Blob):
             changed = os.fstat(file.fileno()).st_ctime_ns
         if time.time() - changed / 1e9 < _SETTLED_SECONDS:  # a write in the same tick would go unseen
             return super()._hash()
-        known = _known_hash(self._path, self._identity, changed)
-        if not known:
-            known.append(super()._hash())
-        return known[0]
+        return _cached_hash(self, changed)
 
     def _open_file(self) -> BinaryIO:
         # A link or a pipe put in the file's place must neither be followed nor block.
@@ -100,9 +113,8 @@ class FileBlob(Blob):
 
 
 @lru_cache(maxsize=1024)
-def _known_hash(*version: object) -> list[bytes]:
-    """Empty until this version of a file has been hashed."""
-    return []
+def _cached_hash(blob: FileBlob, ctime: int) -> bytes:
+    return Blob._hash(blob)
 
 
 def _identity(file: BinaryIO) -> tuple[int, ...]:

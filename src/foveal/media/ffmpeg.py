@@ -5,13 +5,16 @@ from typing import BinaryIO, NoReturn
 
 import av
 import numpy as np
+import PIL.Image
 from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
 from foveal.errors import MediaError
 from foveal.media.limits import MediaLimits
-from foveal.media.orientation import UPRIGHT, matrix_orientation
+from foveal.media.orientation import UPRIGHT, turn_upright
+
+_STILL_READERS = {"TIFF": ("tiff_pipe", ("tiff",)), "AVIF": ("mov", ("libdav1d",))}
 
 
 def open_container(
@@ -48,7 +51,39 @@ def frame_orientation(frame: av.VideoFrame) -> int:
     if matrix is None:
         return UPRIGHT
     a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
-    return matrix_orientation(a, b, c, d)
+    # The nearest orientation to a matrix that sends (x, y) to (ax + cy, bx + dy).
+    if abs(a) + abs(d) >= abs(b) + abs(c):
+        return (1 if d >= 0 else 4) if a >= 0 else (2 if d >= 0 else 3)
+    return (5 if c >= 0 else 6) if b >= 0 else (8 if c >= 0 else 7)
+
+
+def decode_still(file: BinaryIO, format_name: str, limits: MediaLimits) -> PIL.Image.Image | None:
+    """The upright picture, or None unless the file is one picture with at most an alpha plane."""
+    demuxer, decoders = _STILL_READERS[format_name]
+    try:
+        with open_container(file, demuxer, decoders, limits) as container:
+            streams = container.streams.video
+            if not 1 <= len(streams) <= 2:
+                return None
+            for stream in streams:
+                if stream.codec_context is None or stream.codec_context.name not in decoders:
+                    return None
+                if not stream.width or stream.frames > 1:
+                    return None
+                limits.check_pixels(stream.width, stream.height)
+                stream.codec_context.options = decoder_options(limits)
+            frames = {p.stream.index: frame for p in container.demux(streams) for frame in p.decode()}
+    except av.FFmpegError:
+        return None
+    if len(frames) != len(streams):
+        return None
+    colour, *others = (frames[index] for index in sorted(frames))
+    picture = PIL.Image.fromarray(frame_samples(colour, "rgba"))
+    for alpha in others:
+        if not alpha.format.name.startswith("gray") or (alpha.width, alpha.height) != picture.size:
+            return None
+        picture.putalpha(PIL.Image.fromarray(frame_samples(alpha, "gray")))
+    return turn_upright(picture, frame_orientation(colour))
 
 
 def _refuse_to_open(url: str, flags: int, options: dict[str, str]) -> NoReturn:

@@ -13,6 +13,10 @@ HEAD_BYTES = 96
 IMAGE_FORMATS = ("JPEG", "PNG", "WebP", "GIF", "TIFF", "BMP", "AVIF", "HEIC")
 VIDEO_FORMATS = ("MP4/MOV", "MKV/WebM", "GIF")
 MEDIA_FORMATS = tuple(dict.fromkeys(IMAGE_FORMATS + VIDEO_FORMATS))
+# What a name suggests, for when the content cannot be read or has not been fetched.
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm")
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".tif", ".tiff", ".bmp", ".avif")
+MEDIA_SUFFIXES = (*_IMAGE_SUFFIXES, ".heic", ".heif", *VIDEO_SUFFIXES, ".pdf")
 
 _PREFIXES = {
     "JPEG": (b"\xff\xd8\xff",),

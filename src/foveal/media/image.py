@@ -10,8 +10,7 @@ from PIL import ImageFile
 
 from foveal.errors import MediaError
 from foveal.media.arrays import Samples, channels_last, check_levels, is_array, to_pixels
-from foveal.media.blobs import Blob, FileBlob, MemoryBlob
-from foveal.media.digests import digest_of
+from foveal.media.blobs import Blob, FileBlob, MemoryBlob, digest_of
 from foveal.media.errors import blaming_input
 from foveal.media.formats import HEAD_BYTES, IMAGE_FORMATS, require_format
 from foveal.media.image_readers import open_reader
@@ -122,8 +121,9 @@ def _unread_file(picture: PIL.Image.Image, limits: MediaLimits) -> Blob | None:
     """
     if not isinstance(picture, ImageFile.ImageFile) or picture.format not in _REOPENABLE_FORMATS:
         return None
-    file = picture.fp
-    if file is None or picture._im is not None or picture.tell() != 0:
+    # Loading empties `tile`. WebP and AVIF have none until then, but loading takes their `fp` away.
+    file, is_pending = picture.fp, picture.tile or picture.format in ("WEBP", "AVIF")
+    if file is None or not is_pending or picture.tell() != 0:
         return None
     position = file.tell()
     try:

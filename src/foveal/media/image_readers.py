@@ -1,9 +1,8 @@
 """One reader for each way of decoding an image file. Opening reads the header; `load` decodes."""
 
 import io
-from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import PIL.Image
 from PIL import (
@@ -37,71 +36,59 @@ _JPEG_END = b"\xff\xd9"
 _PNG_METADATA_CHUNKS = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
 
 
-class ImageReader(ABC):
-    size: tuple[int, int]
-    """Upright width and height."""
-
-    @abstractmethod
-    def load(self) -> PIL.Image.Image:
-        """The first frame, upright, at 8 bits a sample."""
-
-    def notes(self) -> tuple[str, ...]:
-        return ()
+class ImageReader(NamedTuple):
+    size: tuple[int, int]  # upright
+    load: Callable[[], PIL.Image.Image]  # the first frame, upright, at 8 bits a sample
+    notes: Callable[[], tuple[str, ...]] = tuple
 
 
 def open_reader(file: BinaryIO, format_name: str, limits: MediaLimits) -> ImageReader:
     if format_name == "HEIC":
-        return _HeicReader(file)
+        return _open_heic(file)
     try:
-        return _PillowReader(file, format_name)
+        return _open_with_pillow(file, format_name)
     except SyntaxError as refusal:
         # Pillow turns down some valid files: CMYK TIFF with alpha, AVIF from early encoders.
         if format_name not in ("TIFF", "AVIF"):
             raise
-        from foveal.media.ffmpeg_stills import decode_still
+        from foveal.media.ffmpeg import decode_still
 
         picture = decode_still(file, format_name, limits)
         if picture is None:
             raise refusal from None
-        return _DecodedReader(picture)
+        return ImageReader(picture.size, lambda: picture)
 
 
-def first_frame_notes(frame_count: int) -> tuple[str, ...]:
-    return (f"only the first of {frame_count} frames is used",) if frame_count > 1 else ()
+def _open_with_pillow(file: BinaryIO, format_name: str) -> ImageReader:
+    if ImageFile.LOAD_TRUNCATED_IMAGES:
+        file = _StrictFile(file.read())
+    picture = _PLUGINS[format_name](file)
+    if format_name == "PNG":
+        _read_trailing_png_metadata(picture, file)
+        _scale_png_colour_key(picture)
+    orientation = exif_orientation(picture)
+    size = upright_size(picture.size, orientation)
+    if isinstance(picture, TiffImagePlugin.TiffImageFile):  # It turns itself while loading.
+        stored = picture.tag_v2[ExifTags.Base.ImageWidth], picture.tag_v2[ExifTags.Base.ImageLength]
+        size, orientation = upright_size(stored, orientation), UPRIGHT
 
-
-class _PillowReader(ImageReader):
-    def __init__(self, file: BinaryIO, format_name: str) -> None:
-        if ImageFile.LOAD_TRUNCATED_IMAGES:
-            file = _StrictFile(file.read())
-        self._file = file
-        self._picture = picture = _PLUGINS[format_name](file)
-        if format_name == "PNG":
-            _read_trailing_png_metadata(picture, file)
-            _scale_png_colour_key(picture)
-        self._orientation = exif_orientation(picture)
-        self.size = upright_size(picture.size, self._orientation)
-        if isinstance(picture, TiffImagePlugin.TiffImageFile):  # It turns itself while loading.
-            stored = picture.tag_v2[ExifTags.Base.ImageWidth], picture.tag_v2[ExifTags.Base.ImageLength]
-            self.size = upright_size(stored, self._orientation)
-            self._orientation = UPRIGHT
-
-    def notes(self) -> tuple[str, ...]:
-        depth = depth_notes(self._picture)
-        try:
-            return depth + first_frame_notes(getattr(self._picture, "n_frames", 1))
-        except Exception:
-            return (*depth, "only the first frame is used; the later ones are damaged")
-
-    def load(self) -> PIL.Image.Image:
-        if isinstance(self._file, _StrictFile):
-            self._file.is_decoding = True
-        self._picture.load()
-        if isinstance(self._picture, JpegImagePlugin.JpegImageFile) and _ends_early(
-            self._picture, self._file
-        ):
+    def load() -> PIL.Image.Image:
+        if isinstance(file, _StrictFile):
+            file.is_decoding = True
+        picture.load()
+        if format_name == "JPEG" and _ends_early(picture, file):
             raise MediaError("the image file is truncated")
-        return turn_upright(to_eight_bits(self._picture), self._orientation)
+        return turn_upright(to_eight_bits(picture), orientation)
+
+    return ImageReader(size, load, lambda: depth_notes(picture) + _first_frame_notes(picture))
+
+
+def _first_frame_notes(picture: PIL.Image.Image) -> tuple[str, ...]:
+    try:
+        count = getattr(picture, "n_frames", 1)
+    except Exception:
+        return ("only the first frame is used; the later ones are damaged",)
+    return (f"only the first of {count} frames is used",) if count > 1 else ()
 
 
 class _StrictFile(io.BytesIO):
@@ -155,30 +142,17 @@ def _scale_png_colour_key(picture: ImageFile.ImageFile) -> None:
         picture.info["transparency"] = tuple(level >> 8 for level in key)
 
 
-class _HeicReader(ImageReader):
+def _open_heic(file: BinaryIO) -> ImageReader:
     """Uses pillow-heif without registering it, which would change `Image.open` for the host program."""
+    try:
+        import pillow_heif
+    except ImportError:
+        raise MediaError("reading HEIC needs a plugin: pip install pillow-heif") from None
+    heif = pillow_heif.open_heif(file.read(), remove_stride=False)
 
-    def __init__(self, file: BinaryIO) -> None:
-        try:
-            import pillow_heif
-        except ImportError:
-            raise MediaError("reading HEIC needs a plugin: pip install pillow-heif") from None
-        self._heif = pillow_heif.open_heif(file.read(), remove_stride=False)
-        self.size = self._heif.size  # The decoder applies the container's turns, which outrank EXIF.
-
-    def notes(self) -> tuple[str, ...]:
-        return (f"only the primary one of {len(self._heif)} images is used",) if len(self._heif) > 1 else ()
-
-    def load(self) -> PIL.Image.Image:
-        heif = self._heif
-        data = heif.data
+    def load() -> PIL.Image.Image:
+        data = heif.data  # decodes, which settles the size and the stride
         return PIL.Image.frombytes(heif.mode, heif.size, data, "raw", heif.mode, heif.stride)
 
-
-class _DecodedReader(ImageReader):
-    def __init__(self, picture: PIL.Image.Image) -> None:
-        self._picture = picture
-        self.size = picture.size
-
-    def load(self) -> PIL.Image.Image:
-        return self._picture
+    notes = (f"only the primary one of {len(heif)} images is used",) if len(heif) > 1 else ()
+    return ImageReader(heif.size, load, lambda: notes)  # The size has the container's turns, not EXIF's.

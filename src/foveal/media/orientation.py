@@ -27,13 +27,6 @@ def exif_orientation(picture: PIL.Image.Image) -> int:
         return UPRIGHT
 
 
-def matrix_orientation(a: int, b: int, c: int, d: int) -> int:
-    """The nearest orientation to a display matrix, which sends (x, y) to (ax + cy, bx + dy)."""
-    if abs(a) + abs(d) >= abs(b) + abs(c):
-        return (1 if d >= 0 else 4) if a >= 0 else (2 if d >= 0 else 3)
-    return (5 if c >= 0 else 6) if b >= 0 else (8 if c >= 0 else 7)
-
-
 def upright_size(size: tuple[int, int], orientation: int) -> tuple[int, int]:
     return (size[1], size[0]) if orientation >= 5 else size
 

@@ -10,8 +10,7 @@ from pathlib import Path
 import pypdfium2
 
 from foveal.errors import MediaError
-from foveal.media.blobs import Blob, FileBlob
-from foveal.media.digests import digest_of
+from foveal.media.blobs import Blob, FileBlob, digest_of
 from foveal.media.errors import blaming_input
 from foveal.media.image import DeferredImage, Image
 from foveal.media.pixels import Colour, Pixels, flatten

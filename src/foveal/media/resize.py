@@ -13,7 +13,7 @@ from foveal.units import Pixels
 
 Filter: TypeAlias = Literal["bilinear", "bicubic", "lanczos"]
 
-_TORCH_HAS_LANCZOS = hasattr(torch.ops.aten, "_upsample_lanczos2d_aa")
+_TORCH_HAS_LANCZOS = torch.__version__ >= "2.12"
 
 
 def filter_of(settings: Json, default: Filter) -> Filter:

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator
-from fractions import Fraction
 
 import av
 import numpy as np
@@ -10,17 +9,14 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from foveal.errors import MediaError
-from foveal.media.blobs import Blob
-from foveal.media.digests import digest_of
+from foveal.media.blobs import Blob, digest_of
 from foveal.media.ffmpeg import frame_orientation, frame_samples
 from foveal.media.limits import DecodeClock, MediaLimits
 from foveal.media.orientation import UPRIGHT, turn_upright, upright_size
 from foveal.media.pixels import Colour, Pixels, flatten
 from foveal.media.video.base import FramesLost, Video
-from foveal.media.video.scan import scan
-from foveal.media.video.stream import open_stream
-from foveal.media.video.timeline import timeline
-from foveal.media.video.walk import every_frame, leap_to_frames
+from foveal.media.video.decoder import every_frame, open_stream, seek_frames
+from foveal.media.video.index import scan
 
 _TOLERATED_LOSS = 0.2
 _HDR_TRANSFERS = (16, 18)  # PQ and HLG, as numbered in H.273.
@@ -34,7 +30,6 @@ class VideoFile(Video):
         self._blob, self.limits, self._background = blob, limits, background
         with open_stream(blob, limits) as (container, stream):
             found = scan(blob, container, stream, limits)
-            rates = [Fraction(rate) for rate in (stream.average_rate, stream.guessed_rate) if rate]
             self._stored_size = _square_pixel_size(found.first_frame, stream)
             self._orientation = frame_orientation(found.first_frame)
             self._colour_notes = _colour_notes(found.first_frame, stream)
@@ -42,9 +37,8 @@ class VideoFile(Video):
             self._keyframes = found.keyframes[:0] if stream.codec_context.name == "gif" else found.keyframes
         self.width, self.height = upright_size(self._stored_size, self._orientation)
         limits.check_pixels(self.width, self.height)
-        line = timeline(found.stamps, found.tick, found.last_frame_ticks, found.lost, rates)
-        self.fps, self.duration = line.fps, line.duration
-        self._set_frames(found.stamps, line.times, found.lost)
+        self.fps, self.duration = found.fps, found.duration
+        self._set_frames(found.stamps, found.times, found.lost)
 
     def _set_frames(self, stamps: NDArray[np.int64], times: NDArray[np.float64], lost: int) -> None:
         damage = f"{lost:,} of {len(stamps) + lost:,} frames are damaged or missing"
@@ -68,7 +62,7 @@ class VideoFile(Video):
     def _frames(self, indices: list[int], clock: DecodeClock) -> Iterator[av.VideoFrame]:
         done = 0
         with open_stream(self._blob, self.limits) as (container, stream):
-            for frame in leap_to_frames(container, stream, self._stamps, self._keyframes, indices, clock):
+            for frame in seek_frames(container, stream, self._stamps, self._keyframes, indices, clock):
                 yield frame
                 done += 1
         if done < len(indices):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from foveal.errors import MediaError, naming
 from foveal.media.arrays import channels_last, check_levels, is_array
-from foveal.media.digests import digest_of
+from foveal.media.blobs import digest_of
 from foveal.media.errors import blaming_input, excerpt
 from foveal.media.image import ArrayImage, Image, open_image
 from foveal.media.limits import DecodeClock

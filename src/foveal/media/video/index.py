@@ -1,7 +1,6 @@
 """Finds a file's frames by reading its packets, since the counts and rates in headers are only hints."""
 
 from array import array
-from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -14,36 +13,29 @@ from foveal.errors import MediaError
 from foveal.media.blobs import Blob
 from foveal.media.formats import HEAD_BYTES
 from foveal.media.limits import DecodeClock, MediaLimits
-from foveal.media.video.stream import decode_packet
+from foveal.media.video.decoder import decode_packet, packets_of
 
 _VP8_SHOW_FRAME = 0x10
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 
 
 @dataclass(frozen=True)
-class Scan:
+class FrameIndex:
     stamps: NDArray[np.int64]
     """[frames] presentation times in ticks, strictly ascending."""
     keyframes: NDArray[np.int64]
     """The stamps at which decoding can start."""
-    tick: Fraction
-    last_frame_ticks: int
-    """How long the last frame is shown; 0 if the file does not say."""
+    times: NDArray[np.float64]
+    """[frames] seconds from the first."""
+    fps: float | None
+    duration: float | None
     lost: int
     """Frames that the file should hold and does not."""
     first_frame: av.VideoFrame
     """The only frame decoded: it tells the true size and the orientation."""
 
 
-def packets_of(container: InputContainer, stream: av.VideoStream) -> Iterator["av.Packet[av.VideoStream]"]:
-    """Ends where the file stops making sense."""
-    try:
-        yield from (packet for packet in container.demux(stream) if packet.size)
-    except av.FFmpegError:
-        return
-
-
-def scan(blob: Blob, container: InputContainer, stream: av.VideoStream, limits: MediaLimits) -> Scan:
+def scan(blob: Blob, container: InputContainer, stream: av.VideoStream, limits: MediaLimits) -> FrameIndex:
     clock = DecodeClock(limits)
     stamps, keyframes = array("q"), array("q")
     opening: list[av.VideoFrame] = []
@@ -71,7 +63,28 @@ def scan(blob: Blob, container: InputContainer, stream: av.VideoStream, limits: 
     shown = listed[listed >= opening[0].pts]
     lost += len(listed) - len(shown) + _frames_cut_off(blob, container, stream, walked)
     keys = np.unique(np.asarray(keyframes, np.int64))
-    return Scan(shown, keys, Fraction(stream.time_base), last[1], lost, opening[0])
+    return FrameIndex(shown, keys, *_timing(stream, shown, last[1], lost), lost, opening[0])
+
+
+def _timing(
+    stream: av.VideoStream, stamps: NDArray[np.int64], last_frame_ticks: int, lost: int
+) -> tuple[NDArray[np.float64], float | None, float | None]:
+    """Times, rate and duration. A stated rate counts only if the stamps bear it out."""
+    count, tick = len(stamps), Fraction(stream.time_base or 0)
+    stated_rates = [Fraction(rate) for rate in (stream.average_rate, stream.guessed_rate) if rate]
+    times = (stamps - stamps[0]).astype(np.float64) * tick.numerator / tick.denominator
+    span = int(stamps[-1] - stamps[0]) * tick
+    measured = [(count - 1) / span] if span else []
+    for rate in map(float, [*stated_rates, *measured]):
+        # Containers round stamps to their tick, Matroska to a millisecond; a constant rate undoes that.
+        slots = np.rint(times * rate)
+        fills_slots = slots[-1] < count + lost and (np.diff(slots) > 0).all()
+        if fills_slots and np.abs(slots / rate - times).max() <= min(float(tick), 0.25 / rate):
+            return slots / rate, rate, float(slots[-1] + 1) / rate
+
+    last_frame = last_frame_ticks * tick or span / max(1, count - 1)
+    duration = float(span + last_frame)
+    return (times, count / duration, duration) if duration else (times, None, None)
 
 
 def _frames_cut_off(blob: Blob, container: InputContainer, stream: av.VideoStream, walked: int) -> int:
