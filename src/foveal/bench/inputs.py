@@ -1,4 +1,4 @@
-"""Inputs that no cache has seen, and that are the same for every contestant."""
+"""Inputs that no cache has seen, and that are the same for every engine."""
 
 import io
 import random

@@ -1,4 +1,4 @@
-"""foveal as a contestant, driven as its server drives it."""
+"""foveal as an engine under test, driven as its server drives it."""
 
 import asyncio
 import time

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server as a contestant."""
+"""An OpenAI-compatible server as an engine under test."""
 
 import base64
 import json
@@ -22,9 +22,8 @@ class Peer:
         if not url.startswith(("http://", "https://")):
             raise ConfigError(f"--peer takes an http or https URL, not {url!r}.")
         self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
-        self._opener = urllib.request.build_opener(
-            urllib.request.ProxyHandler({})
-        )  # a proxy would be timed too
+        # A proxy would be timed too.
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
             with self._opener.open(f"{self._url}/models", timeout=30) as response:
                 self._model = json.load(response)["data"][0]["id"]
@@ -39,16 +38,12 @@ class Peer:
         return Timing(first - start, last - start, timings[0].prompt_tokens)
 
     def _body(self, question: Question) -> bytes:
-        parts: list[Any] = []
+        parts = []
         if question.image:
             kind = "png" if question.image.startswith(b"\x89PNG") else "jpeg"
-            parts.append(
-                {"type": "image_url", "image_url": {"url": _data_url(f"image/{kind}", [question.image])}}
-            )
+            parts.append(_media_part("image", kind, [question.image]))
         if question.frames:
-            parts.append(
-                {"type": "video_url", "video_url": {"url": _data_url("video/jpeg", question.frames)}}
-            )
+            parts.append(_media_part("video", "jpeg", question.frames))
         body = {
             "model": self._model,
             "messages": [{"role": "user", "content": [*parts, {"type": "text", "text": question.text}]}],
@@ -90,5 +85,6 @@ def _cause(error: Exception) -> str:
     return str(error)
 
 
-def _data_url(kind: str, files: Sequence[bytes]) -> str:
-    return f"data:{kind};base64," + ",".join(base64.b64encode(file).decode() for file in files)
+def _media_part(modality: str, kind: str, files: Sequence[bytes]) -> dict[str, Any]:
+    data = ",".join(base64.b64encode(file).decode() for file in files)
+    return {"type": f"{modality}_url", f"{modality}_url": {"url": f"data:{modality}/{kind};base64,{data}"}}

@@ -1,4 +1,4 @@
-"""transformers as a contestant: in float32 on a CPU, and in bfloat16 on a GPU."""
+"""transformers as an engine under test: in float32 on a CPU, and in bfloat16 on a GPU."""
 
 import io
 import time
@@ -65,24 +65,13 @@ class Transformers:
             parts, media = [{"type": "image"}], {"images": [[_decoded(image)]], **self._media_options}
         elif frames:
             count = len(frames)
-            timing = {
-                "fps": 1,
-                "duration": count,
-                "total_num_frames": count,
-                "frames_indices": list(range(count)),
-            }
+            timing: dict[str, Any] = {"fps": 1, "duration": count, "total_num_frames": count}
+            timing["frames_indices"] = list(range(count))
             parts = [{"type": "video"}]
             media = {"videos": [[np.stack(list(map(_decoded, frames)))]], "video_metadata": [[timing]]}
             media |= {"do_sample_frames": False, **self._media_options}
-        conversations = [
-            [
-                {
-                    "role": "user",
-                    "content": [*parts, {"type": "text", "text": each.text}] if self._sees else each.text,
-                }
-            ]
-            for each in questions
-        ]
+        contents = [[*parts, {"type": "text", "text": q.text}] if self._sees else q.text for q in questions]
+        conversations = [[{"role": "user", "content": content}] for content in contents]
         texts = self._processor.apply_chat_template(conversations, add_generation_prompt=True, tokenize=False)
         return self._processor(
             text=texts, **media, padding=True, add_special_tokens=False, return_tensors="pt"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import median
 
-from foveal.bench.race import Limits, Results
+from foveal.bench.runner import Limits, Results
 from foveal.bench.workloads import WORKLOADS, Figure
 
 

@@ -1,4 +1,4 @@
-"""What is timed. A workload asks its questions of any contestant, and gives one figure."""
+"""What is timed. A workload asks its questions of any engine, and gives one figure."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Timing(NamedTuple):
     encoded_units: int | None = None
 
 
-class Contestant(Protocol):
+class Engine(Protocol):
     def ask(self, questions: Sequence[Question]) -> Timing: ...
 
 
@@ -45,39 +45,37 @@ class Figure(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
-    run: Callable[[Contestant, Inputs], Figure]
+    run: Callable[[Engine, Inputs], Figure]
     unit: str
     needs: str | None = None  # a modality
     on_request: bool = False
 
 
-def _wait(contestant: Contestant, *questions: Question) -> Figure:
+def _wait(engine: Engine, *questions: Question) -> Figure:
     """For the last of questions that are asked one after another."""
-    timing = [contestant.ask([question]) for question in questions][-1]
+    timing = [engine.ask([question]) for question in questions][-1]
     return Figure(timing.first_token, timing, timing.first_token)
 
 
-def _photo(contestant: Contestant, inputs: Inputs) -> Figure:
-    return _wait(contestant, Question("Describe this image.", inputs.photo()))
+def _photo(engine: Engine, inputs: Inputs) -> Figure:
+    return _wait(engine, Question("Describe this image.", inputs.photo()))
 
 
-def _followup(contestant: Contestant, inputs: Inputs) -> Figure:
+def _followup(engine: Engine, inputs: Inputs) -> Figure:
     photo = inputs.photo()
-    return _wait(
-        contestant, Question("Describe this image.", photo), Question("Which colours are there?", photo)
-    )
+    return _wait(engine, Question("Describe this image.", photo), Question("Which colours are there?", photo))
 
 
-def _screen(contestant: Contestant, inputs: Inputs) -> Figure:
-    return _wait(contestant, *(Question("What is on the screen?", shot) for shot in inputs.screenshots()))
+def _screen(engine: Engine, inputs: Inputs) -> Figure:
+    return _wait(engine, *(Question("What is on the screen?", shot) for shot in inputs.screenshots()))
 
 
-def _video(contestant: Contestant, inputs: Inputs) -> Figure:
-    return _wait(contestant, Question("What happens here?", frames=inputs.frames(16)))
+def _video(engine: Engine, inputs: Inputs) -> Figure:
+    return _wait(engine, Question("What happens here?", frames=inputs.frames(16)))
 
 
-def _prefill(contestant: Contestant, inputs: Inputs) -> Figure:
-    timing = contestant.ask([Question(inputs.words(1000))])
+def _prefill(engine: Engine, inputs: Inputs) -> Figure:
+    timing = engine.ask([Question(inputs.words(1000))])
     return Figure(timing.prompt_tokens / timing.first_token, timing, timing.first_token)
 
 
@@ -85,16 +83,16 @@ def _story(inputs: Inputs) -> Question:
     return Question(f"{inputs.words(20)}. Tell a long tale that uses these words.", tokens=128)
 
 
-def _decode1(contestant: Contestant, inputs: Inputs) -> Figure:
+def _decode1(engine: Engine, inputs: Inputs) -> Figure:
     question = _story(inputs)
-    timing = contestant.ask([question])
+    timing = engine.ask([question])
     seconds = timing.last_token - timing.first_token
     return Figure((question.tokens - 1) / seconds, timing, seconds)
 
 
-def _decode_many(streams: int, contestant: Contestant, inputs: Inputs) -> Figure:
+def _decode_many(streams: int, engine: Engine, inputs: Inputs) -> Figure:
     questions = [_story(inputs) for _ in range(streams)]
-    timing = contestant.ask(questions)
+    timing = engine.ask(questions)
     return Figure(
         sum(question.tokens for question in questions) / timing.last_token, timing, timing.last_token
     )
