@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
-from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 from tqdm.auto import tqdm
 
 from foveal.errors import CheckpointError
 from foveal.notices import notice_once
 
-_SETTINGS: dict[str, Any] = {"allow_patterns": ["*.json", "*.jinja"], "ignore_patterns": "*/*"}
+_SETTINGS = (".json", ".jinja")  # at the top of the repository
 
 
 class HubModel:
@@ -45,7 +44,8 @@ class HubModel:
         return f" Another commit is cached; --revision {commit} uses it."
 
     def _settings(self, revision: str | None) -> Path:
-        download = partial(snapshot_download, self._name, revision=revision, tqdm_class=_NoBar, **_SETTINGS)
+        only: dict[str, Any] = {"allow_patterns": [f"*{end}" for end in _SETTINGS], "ignore_patterns": "*/*"}
+        download = partial(snapshot_download, self._name, revision=revision, tqdm_class=_NoBar, **only)
         try:
             cached = Path(download(local_files_only=True))
         except errors.LocalEntryNotFoundError:
@@ -59,8 +59,8 @@ class HubModel:
             self._outage = _cause(error)
             return cached
         if cached and cached.name == latest.sha and latest.siblings:
-            names = filter_repo_objects((file.rfilename for file in latest.siblings), **_SETTINGS)
-            if all((cached / name).is_file() for name in names):
+            names = (file.rfilename for file in latest.siblings if "/" not in file.rfilename)
+            if all((cached / name).is_file() for name in names if name.endswith(_SETTINGS)):
                 return cached
         # On a thread that can be left behind: the client holds up Ctrl-C until its own threads have ended.
         pool = ThreadPoolExecutor(1, "foveal-hub")

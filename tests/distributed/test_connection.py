@@ -2,6 +2,7 @@ import ipaddress
 import os
 import socket
 import sys
+from contextlib import ExitStack
 from unittest import mock
 
 import psutil
@@ -20,6 +21,17 @@ def test_a_local_ray_keeps_to_loopback_and_has_no_dashboard(local_ray):
     assert all(ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback for host, _ in listening)
     commands = [" ".join(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"]) if p.pid in ids]
     assert not [command for command in commands if "dashboard.py" in command]
+
+
+def test_rays_internals_are_changed_only_for_the_block():
+    from ray._private import ray_constants, services
+
+    before = ray_constants.ENABLE_RAY_CLUSTER, services.start_api_server
+    with ExitStack() as stack:
+        ray_cluster._keep_to_this_machine(stack)
+        assert ray_constants.ENABLE_RAY_CLUSTER is False
+        assert services.start_api_server is not before[1]
+    assert before == (ray_constants.ENABLE_RAY_CLUSTER, services.start_api_server)
 
 
 def test_a_connection_that_is_open_is_used_and_left_open(local_ray):

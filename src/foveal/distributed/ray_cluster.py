@@ -6,7 +6,6 @@ import socket
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from foveal.errors import ConfigError
@@ -67,12 +66,18 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 def _keep_to_this_machine(stack: ExitStack) -> None:
-    """Ray has no options for these. A patch fails loudly if a release moves its target."""
+    """The one use of Ray's internals, for what it has no option for. The extra pins the tested release."""
+    from ray._private import ray_constants, services
+
     stack.enter_context(_environment(_LOOPBACK_ONLY))
-    stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))  # read at import
-    # With the dashboard and reports both off, Ray would still start the dashboard's process, whose usage
-    # module asks the metadata addresses of three clouds where it is running.
-    stack.enter_context(patch("ray._private.services.start_api_server", return_value=("", None)))
+    for module, name, value in (
+        (ray_constants, "ENABLE_RAY_CLUSTER", False),  # Ray read the variable when it was imported
+        # With the dashboard and reports both off, Ray would still start the dashboard's process, whose
+        # usage module asks the metadata addresses of three clouds where it is running.
+        (services, "start_api_server", lambda *_, **__: ("", None)),
+    ):
+        stack.callback(setattr, module, name, getattr(module, name))  # fails if a release moves it
+        setattr(module, name, value)
 
 
 def _check_reachable(address: str) -> None:

@@ -25,7 +25,7 @@ class DrainingServer(uvicorn.Server):
             signal.raise_signal(sig)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if count := len(self.server_state.tasks):
+        if count := self._in_progress()[0]:
             logger.info("Stopping after the requests in progress (%d). A second signal drops them.", count)
         else:
             logger.info("Stopping.")
@@ -34,6 +34,11 @@ class DrainingServer(uvicorn.Server):
             await asyncio.wait([draining], timeout=_POLL_SECONDS)
             if self._signals > 1:
                 # Each request then ends as if its client had left. A cancelled one would log a traceback.
-                for connection in list(self.server_state.connections):
-                    connection.transport.abort()
+                for transport in self._in_progress()[1]:
+                    transport.abort()
         draining.result()
+
+    def _in_progress(self) -> tuple[int, list[asyncio.Transport]]:
+        """Requests and connections. The one use of uvicorn's internals, as ASGI cannot drop a connection."""
+        state = self.server_state
+        return len(state.tasks), [connection.transport for connection in state.connections]
