@@ -23,10 +23,14 @@ from tests.support.media_fixtures import (
 )
 from tests.support.server import serving, wait_until
 
-sync_api = pytest.importorskip("playwright.sync_api", reason="the page's tests need playwright")
+sync_api = pytest.importorskip("playwright.sync_api", reason="the page's tests need: pip install playwright")
 expect = sync_api.expect
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="the page's tests need chromium on PATH")
+pytestmark = pytest.mark.skipif(
+    not CHROMIUM,
+    reason="the page's tests need `chromium` on PATH: on Debian, run `apt-get install chromium`; "
+    "elsewhere, run `playwright install chromium` and link its executable under that name",
+)
 
 KEY = "open-sesame"
 CHAT = "**/v1/chat/completions"
