@@ -9,9 +9,26 @@ from typing import Any, NoReturn
 
 from foveal.errors import RequestError
 
+UNICODE = "valid Unicode, without lone surrogates"
+
+
+def wording(name: str, expected: str, value: object) -> str:
+    return f"{name} must be {expected}, not {reprlib.repr(value)}."
+
 
 def refuse(name: str, expected: str, value: object) -> NoReturn:
-    raise RequestError(f"{name} must be {expected}, not {reprlib.repr(value)}.", name)
+    """`name` is a field, an entry of one such as `stop[2]`, or a phrase, which names no field."""
+    raise RequestError(wording(name, expected, value), None if " " in name else name.partition("[")[0])
+
+
+def numbers(kind: str, low: float | None, high: float | None, *, above: bool = False) -> str:
+    """A range in words. `kind` is integer or number."""
+    noun, form = ("an integer", "") if kind == "integer" else ("a finite number", "g")
+    if not above and low is not None and high not in (None, math.inf):
+        return f"{noun} from {low:{form}} to {high:{form}}"
+    floor = "" if low is None else f" {'above' if above else 'of at least'} {low:{form}}"
+    ceiling = "" if high in (None, math.inf) else f" {'and' if floor else 'of'} at most {high:{form}}"
+    return noun + floor + ceiling
 
 
 def integer(name: str, value: object, low: int, high: int | None = None) -> int:
@@ -19,9 +36,7 @@ def integer(name: str, value: object, low: int, high: int | None = None) -> int:
         whole = int(value)
         if whole >= low and (high is None or whole <= high):
             return whole
-    refuse(
-        name, f"an integer of at least {low}" if high is None else f"an integer from {low} to {high}", value
-    )
+    refuse(name, numbers("integer", low, high), value)
 
 
 def number(name: str, value: object, low: float, high: float = math.inf, *, above: bool = False) -> float:
@@ -31,8 +46,7 @@ def number(name: str, value: object, low: float, high: float = math.inf, *, abov
             real = float(value)
             if math.isfinite(real) and (real > low if above else real >= low) and real <= high:
                 return real
-    ceiling = f" and at most {high:g}" if high < math.inf else ""
-    refuse(name, f"a finite number {'above' if above else 'of at least'} {low:g}{ceiling}", value)
+    refuse(name, numbers("number", low, high, above=above), value)
 
 
 def boolean(name: str, value: object) -> bool:
@@ -45,7 +59,7 @@ def text(name: str, value: object) -> str:
     try:
         value.encode()
     except UnicodeEncodeError:
-        refuse(name, "valid Unicode, without lone surrogates", value)
+        refuse(name, UNICODE, value)
     return value
 
 
@@ -67,10 +81,10 @@ def mapping(name: str, value: object, known: Collection[str] | None = None) -> M
 
 
 def token_ids(name: str, value: object, vocab_size: int) -> list[int]:
+    # The general check takes a microsecond, and there may be millions.
     return [
-        # The general check takes a microsecond, and there may be millions.
         given
         if type(given) is int and 0 <= given < vocab_size
-        else integer(f"each of {name}", given, 0, vocab_size - 1)
-        for given in items(name, value)
+        else integer(f"{name}[{index}]", given, 0, vocab_size - 1)
+        for index, given in enumerate(items(name, value))
     ]

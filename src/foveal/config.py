@@ -1,23 +1,17 @@
 """The options of an engine, under vLLM's names. Each is honoured, or refused by name."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, InstanceOf, SkipValidation
 
 from foveal import checks
-from foveal.errors import ConfigError, RequestError
+from foveal.errors import ConfigError
 from foveal.notices import notice_once
+from foveal.options import AnyDict, DictOf, ListOf, NonNegative, Options, Positive, Text, checked_as
 from foveal.pooling_params import PoolerConfig
-
-_DTYPES = {
-    "auto": "auto",
-    "float32": "float32",
-    "float": "float32",
-    "bfloat16": "bfloat16",
-    "float16": "float16",
-    "half": "float16",
-}
 
 # vLLM's tuning options, which cannot change a result.
 WITHOUT_EFFECT = (
@@ -34,53 +28,71 @@ WITHOUT_EFFECT = (
 )
 
 
-@dataclass(kw_only=True)
-class EngineConfig:
-    """docs/python-api.md describes each field."""
+def _dtype_name(dtype: object) -> str:
+    name = str(dtype).removeprefix("torch.")
+    return {"float": "float32", "half": "float16"}.get(name, name)
 
-    model: str
-    tokenizer: str | None = None
-    revision: str | None = None
-    trust_remote_code: bool = False  # accepted either way: no remote code is ever run
-    hf_overrides: Mapping[str, Any] | None = None
-    chat_template: str | None = None
-    device: str = "auto"
-    dtype: str = "auto"
-    quantization: str | None = None
-    tensor_parallel_size: int = 1
-    pipeline_parallel_size: int = 1
-    distributed_executor_backend: str | None = None
-    seed: int | None = None
-    max_model_len: int | None = None
-    max_num_seqs: int = 64
-    max_num_batched_tokens: int = 1024
-    gpu_memory_utilization: float | None = None
-    kv_cache_memory_bytes: int | None = None
-    enforce_eager: bool = False
-    enable_prefix_caching: bool = True
-    mm_processor_cache_gb: float | None = None
-    limit_mm_per_prompt: Mapping[str, int] | None = None
-    mm_processor_kwargs: Mapping[str, Any] | None = None
-    media_io_kwargs: Mapping[str, Mapping[str, Any]] | None = None
-    media_limits: Mapping[str, float] | None = None
-    allowed_local_media_path: str | None = None
-    allowed_media_domains: Sequence[str] | None = None
-    enable_mm_embeds: bool | None = None  # None: on in a program, off in a server
-    runner: str = "auto"
-    convert: str = "auto"
-    pooler_config: PoolerConfig | Mapping[str, Any] | None = None
-    heads: Mapping[str, Any] | None = None
-    enable_lora: bool = True
-    enable_tower_connector_lora: bool = True
-    max_loras: int = 8
-    max_lora_rank: int | None = None
+
+_Dtype = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)]
+_Context = Annotated[int | None, Field(ge=2), BeforeValidator(lambda size: None if size == -1 else size)]
+_Counts = DictOf[Annotated[str, checked_as(Literal["image", "video", "audio"])], NonNegative]
+_Limits = InstanceOf[Mapping[str, float]]
+_Pooler = SkipValidation[PoolerConfig | AnyDict]  # kept in the form that batch jobs have stored
+
+
+@dataclass(kw_only=True)
+class EngineConfig(Options):
+    _is_config = True
+
+    model: Annotated[Text, "The model is a hub name or a folder."]
+    tokenizer: Annotated[Text | None, "Take the tokenizer from another folder or hub model."] = None
+    revision: Annotated[Text | None, "Load this branch, tag or commit from the hub."] = None
+    trust_remote_code: Annotated[bool, "This is accepted, but no remote code is ever run."] = False
+    hf_overrides: Annotated[AnyDict | None, "Replace these values of config.json."] = None
+    chat_template: Annotated[Text | None, "Use this Jinja template, or the one in this file."] = None
+    device: Annotated[str, BeforeValidator(str), "Run on auto, cpu or another PyTorch device."] = "auto"
+    dtype: Annotated[_Dtype, "Compute in this type. auto uses 16 bits; float32 is full precision."] = "auto"
+    quantization: Annotated[Literal["int8", "int4"] | None, "Round the decoder's weights for speed."] = None
+    tensor_parallel_size: Annotated[NonNegative, "Divide each decoder layer among this many ranks."] = 1
+    pipeline_parallel_size: Annotated[Positive, "Divide the decoder's layers into this many stages."] = 1
+    distributed_executor_backend: Annotated[
+        Literal["uni", "mp", "ray"] | None, "Run ranks as local processes (mp, the default) or on Ray."
+    ] = None
+    seed: Annotated[int | None, Field(ge=-(2**63)), "Seed the requests that bring no seed."] = None
+    max_model_len: Annotated[_Context, "Limit the context to this many tokens; -1 takes what fits."] = None
+    max_num_seqs: Annotated[Positive, "Generate at most this many answers at once."] = 64
+    max_num_batched_tokens: Annotated[Positive, "Compute at most this many tokens in one step."] = 1024
+    gpu_memory_utilization: Annotated[float | None, Field(gt=0, le=1), "Fill this share of a GPU."] = None
+    kv_cache_memory_bytes: Annotated[Positive | None, "Give the KV cache this many bytes."] = None
+    enforce_eager: Annotated[bool, "Call ops one by one instead of replaying a recorded step."] = False
+    enable_prefix_caching: Annotated[bool, "Reuse the keys and values of earlier prompts."] = True
+    mm_processor_cache_gb: Annotated[
+        float | None, Field(ge=0), "Give cached tiles and frames this much memory; 0 turns that cache off."
+    ] = None
+    limit_mm_per_prompt: Annotated[_Counts | None, 'Limit the items in a prompt, as in {"image": 4}.'] = None
+    mm_processor_kwargs: Annotated[
+        AnyDict | None, 'Choose the resolution and the frames, as in {"do_image_splitting": false}.'
+    ] = None
+    media_io_kwargs: Annotated[AnyDict | None, 'Say how media is read, as in {"video": {"end": 20}}.'] = None
+    media_limits: Annotated[_Limits | None, 'Limit what one item may cost, as in {"max_frames": 64}.'] = None
+    allowed_local_media_path: Annotated[Text | None, "Read local media only under this folder."] = None
+    allowed_media_domains: Annotated[ListOf[Text] | None, "Fetch media only from these hosts."] = None
+    enable_mm_embeds: Annotated[bool | None, "Accept image_embeds. By default, a server does not."] = None
+    runner: Annotated[Literal["auto", "generate", "pooling"], "One engine serves all of these."] = "auto"
+    convert: Annotated[Literal["auto", "none", "embed"], "This is accepted, but never needed."] = "auto"
+    pooler_config: Annotated[_Pooler | None, 'Set how to embed, as in {"pooling_type": "MEAN"}.'] = None
+    heads: Annotated[AnyDict | None, 'Add heads by import path, as in {"pointer": "my_package:head"}.'] = None
+    enable_lora: Annotated[bool, "Accept LoRA adapters."] = True
+    enable_tower_connector_lora: Annotated[bool, "Accept adapters that update the vision side."] = True
+    max_loras: Annotated[Positive, "Keep this many adapters in memory between requests."] = 8
+    max_lora_rank: Annotated[Positive | None, "Refuse adapters of a higher rank."] = None
 
     @classmethod
     def from_options(cls, model: str | os.PathLike[str], options: Mapping[str, Any]) -> Self:
         """None stands for an option's default."""
         own: dict[str, Any] = {}
         for name, value in {**options, "model": model}.items():
-            if name in {field.name for field in fields(cls)}:
+            if name in cls._options:
                 if value is not None or name == "model":
                     own[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
             elif name in WITHOUT_EFFECT:
@@ -99,71 +111,13 @@ class EngineConfig:
         """Whether the model lives in other processes."""
         return self.ranks > 1 or self.distributed_executor_backend == "ray"
 
-    def __post_init__(self) -> None:
-        try:
-            self._check()
-            self._check_ranks()
-        except RequestError as error:
-            raise ConfigError(str(error)) from None
-
-    def _check_ranks(self) -> None:
-        # Scripts pass the number of GPUs, which may be 0.
-        self.tensor_parallel_size = checks.integer("tensor_parallel_size", self.tensor_parallel_size, 0) or 1
-        self.pipeline_parallel_size = checks.integer("pipeline_parallel_size", self.pipeline_parallel_size, 1)
-        backends = ("mp", "ray") if self.ranks > 1 else ("uni", "mp", "ray")
-        if (backend := self.distributed_executor_backend) not in (None, *backends):
-            checks.refuse("distributed_executor_backend", f"one of {', '.join(backends)}", backend)
+    def _check(self) -> None:
+        self.allowed_media_domains = self.allowed_media_domains or None
+        self._make_plain()
+        self.tensor_parallel_size = self.tensor_parallel_size or 1  # scripts pass the number of GPUs
+        if self.ranks > 1 and self.distributed_executor_backend == "uni":
+            checks.refuse("distributed_executor_backend", "mp or ray for more than one rank", "uni")
         if self.uses_ranks and self.device not in ("auto", "cpu", "cuda"):
             checks.refuse("device", "auto, cpu or cuda, as each rank takes a device of its own", self.device)
-
-    def _check(self) -> None:
-        self.device, dtype = str(self.device), str(self.dtype).removeprefix("torch.")
-        self.dtype = _DTYPES.get(dtype) or checks.refuse("dtype", f"one of {', '.join(_DTYPES)}", self.dtype)
-        if self.quantization not in (None, "int8", "int4"):
-            checks.refuse("quantization", "int8 or int4", self.quantization)
-        checks.text("model", self.model)
-        for name in ("tokenizer", "revision", "chat_template", "allowed_local_media_path"):
-            if getattr(self, name) is not None:
-                checks.text(name, getattr(self, name))
-        for name in (
-            "trust_remote_code",
-            "enforce_eager",
-            "enable_prefix_caching",
-            "enable_lora",
-            "enable_tower_connector_lora",
-        ):
-            checks.boolean(name, getattr(self, name))
-        for name in (
-            "max_num_seqs",
-            "max_num_batched_tokens",
-            "kv_cache_memory_bytes",
-            "max_loras",
-            "max_lora_rank",
-        ):
-            if getattr(self, name) is not None:
-                setattr(self, name, checks.integer(name, getattr(self, name), 1))
-        if self.max_model_len is not None:  # -1 is vLLM's "as much as fits"
-            self.max_model_len = (
-                None if self.max_model_len == -1 else checks.integer("max_model_len", self.max_model_len, 2)
-            )
-        if self.seed is not None:
-            self.seed = checks.integer("seed", self.seed, -(2**63))
-        if self.gpu_memory_utilization is not None:
-            checks.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
-        if self.mm_processor_cache_gb is not None:
-            checks.number("mm_processor_cache_gb", self.mm_processor_cache_gb, 0)
-        if self.enable_mm_embeds is not None:
-            checks.boolean("enable_mm_embeds", self.enable_mm_embeds)
-        for name, choices in (
-            ("runner", ("auto", "generate", "pooling")),
-            ("convert", ("auto", "none", "embed")),
-        ):
-            if getattr(self, name) not in choices:
-                checks.refuse(name, f"one of {', '.join(choices)}", getattr(self, name))
-        checks.mapping("heads", self.heads)
-        checks.mapping("hf_overrides", self.hf_overrides)
-        limits = checks.mapping("limit_mm_per_prompt", self.limit_mm_per_prompt, ("image", "video", "audio"))
-        for modality, limit in limits.items():
-            checks.integer(f"limit_mm_per_prompt.{modality}", limit, 0, 0 if modality == "audio" else None)
-        for domain in checks.items("allowed_media_domains", self.allowed_media_domains or []):
-            checks.text("allowed_media_domains", domain)
+        if audio := (self.limit_mm_per_prompt or {}).get("audio"):
+            checks.refuse("limit_mm_per_prompt.audio", "0, as audio is not supported", audio)

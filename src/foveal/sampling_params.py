@@ -1,49 +1,65 @@
 """How a request chooses its tokens and where it stops."""
 
 import copy
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from numbers import Integral
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from foveal import checks
 from foveal.errors import RequestError
-from foveal.structured_outputs.params import RepetitionDetectionParams, StructuredOutputsParams, from_dict
+from foveal.options import DictOf, ListOf, NonNegative, Options, Positive
+from foveal.structured_outputs.params import RepetitionDetectionParams, StructuredOutputsParams
 
-MAX_SAMPLES = 128
 MAX_LOGPROBS = 20
-MAX_STOPS, MAX_STOP_LENGTH = 256, 4096
-_ANY_ID = 2**31
+
+
+def _key_as_id(key: Any) -> object:
+    """JSON has only strings as keys."""
+    is_digits = isinstance(key, str) and key[:12].isdecimal() and not key[12:]
+    return int(key) if is_digits or (isinstance(key, Integral) and not isinstance(key, bool)) else key
+
+
+LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+Seed = Annotated[int, Field(ge=-(2**63), le=2**64 - 1)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Stop = Annotated[str, Field(min_length=1, max_length=4096)]
+_Stops = _Stop | Annotated[ListOf[_Stop], Field(max_length=256)]
+_Id = Annotated[int, Field(ge=0, le=2**31 - 1)]
+# Each step reads them all, so the vocabulary must bound their number.
+_Ids = Annotated[ListOf[_Id], AfterValidator(lambda ids: list(dict.fromkeys(ids)))]
+_Biases = DictOf[Annotated[_Id, BeforeValidator(_key_as_id)], Annotated[float, Field(ge=-100, le=100)]]
 
 
 @dataclass(kw_only=True)
-class SamplingParams:
+class SamplingParams(Options):
     """vLLM's names and defaults. Logprobs are those of the model, before any option here is applied."""
 
-    n: int = 1
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0  # 0 and -1 mean all
-    min_p: float = 0.0
-    seed: int | None = None
-    max_tokens: int | None = 16  # None: until the context is full
-    min_tokens: int = 0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    stop: str | Sequence[str] | None = None
-    stop_token_ids: Sequence[int] | None = None
-    ignore_eos: bool = False
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    skip_special_tokens: bool = True
-    include_stop_str_in_output: bool = False
-    logit_bias: Mapping[int, float] | None = None
-    allowed_token_ids: Sequence[int] | None = None
-    structured_outputs: StructuredOutputsParams | None = None
-    repetition_detection: RepetitionDetectionParams | None = None
-
-    def __post_init__(self) -> None:
-        self._check(_ANY_ID)
+    n: Annotated[int, Field(ge=1, le=128), "Generate this many answers."] = 1
+    temperature: Annotated[float, Field(ge=0), "Divide the logits by it; 0 takes the likeliest token."] = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1), "Keep the likeliest tokens, up to this probability."] = 1.0
+    top_k: Annotated[int, Field(ge=-1), "Keep this many of the likeliest tokens; 0 and -1 keep all."] = 0
+    min_p: Annotated[float, Field(ge=0, le=1), "Drop tokens below this share of the top probability."] = 0.0
+    seed: Annotated[Seed | None, "The same seed gives the same answer."] = None
+    max_tokens: Annotated[Positive | None, "End an answer after this many tokens."] = 16  # None: no limit
+    min_tokens: Annotated[NonNegative, "Do not end an answer before it has this many tokens."] = 0
+    presence_penalty: Annotated[_Penalty, "Lower a token's logit by this once it is in the answer."] = 0.0
+    frequency_penalty: Annotated[_Penalty, "Lower a token's logit by this for each use in the answer."] = 0.0
+    repetition_penalty: Annotated[
+        float, Field(ge=1e-6, le=1e6), "Above 1, it discourages the tokens of the prompt and the answer."
+    ] = 1.0
+    stop: Annotated[_Stops | None, "End an answer at any of these strings."] = None
+    stop_token_ids: Annotated[_Ids | None, "End an answer at any of these tokens."] = None
+    ignore_eos: Annotated[bool, "Go on after the end-of-sequence token."] = False
+    logprobs: Annotated[LogprobCount | None, "Give each token's logprob, and this many of the best."] = None
+    prompt_logprobs: Annotated[LogprobCount | None, "Give such logprobs for the prompt's tokens."] = None
+    skip_special_tokens: Annotated[bool, "Leave special tokens out of the text."] = True
+    include_stop_str_in_output: Annotated[bool, "Keep the stop string at the end of the text."] = False
+    logit_bias: Annotated[_Biases | None, "Add each value to the logit of the token id in its key."] = None
+    allowed_token_ids: Annotated[_Ids | None, Field(min_length=1), "Choose only among these tokens."] = None
+    structured_outputs: Annotated[StructuredOutputsParams | None, "Hold answers to exactly one form."] = None
+    repetition_detection: Annotated[RepetitionDetectionParams | None, "End an answer that loops."] = None
 
     def clone(self) -> Self:
         return copy.deepcopy(self)
@@ -58,70 +74,19 @@ class SamplingParams:
     def _checked_copy(self, vocab_size: int) -> Self:
         """Fields may have been set since construction, and may be set again while the request runs."""
         params = copy.copy(self)
-        params._check(vocab_size)
+        params._check()
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            if (largest := max(getattr(params, name) or [0])) >= vocab_size:
+                raise RequestError(f"{name} has the id {largest}, but the last is {vocab_size - 1}.", name)
         return params
 
-    def _check(self, vocab_size: int) -> None:
-        self.n = checks.integer("n", self.n, 1, MAX_SAMPLES)
-        self.temperature = checks.number("temperature", self.temperature, 0)
-        self.top_p = checks.number("top_p", self.top_p, 0, 1, above=True)
-        self.top_k = checks.integer("top_k", self.top_k, -1)
-        self.min_p = checks.number("min_p", self.min_p, 0, 1)
-        self.presence_penalty = checks.number("presence_penalty", self.presence_penalty, -2, 2)
-        self.frequency_penalty = checks.number("frequency_penalty", self.frequency_penalty, -2, 2)
-        self.repetition_penalty = checks.number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
-        if self.seed is not None:
-            self.seed = checks.integer("seed", self.seed, -(2**63), 2**64 - 1)
-        if self.max_tokens is not None:
-            self.max_tokens = checks.integer("max_tokens", self.max_tokens, 1)
-        self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0, self.max_tokens)
-        if self.logprobs is not None:
-            self.logprobs = checks.integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
-        for name in ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output"):
-            checks.boolean(name, getattr(self, name))
-        if self.prompt_logprobs is not None:
-            self.prompt_logprobs = checks.integer("prompt_logprobs", self.prompt_logprobs, 0, MAX_LOGPROBS)
-        self._check_constraints()
-        self._check_stops()
-        self._check_token_ids(vocab_size)
-
-    def _check_constraints(self) -> None:
-        self.repetition_detection = from_dict(
-            RepetitionDetectionParams, "repetition_detection", self.repetition_detection
-        )
-        self.structured_outputs = from_dict(
-            StructuredOutputsParams, "structured_outputs", self.structured_outputs
-        )
+    def _check(self) -> None:
+        self._make_plain()
+        self.stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        self.stop_token_ids = self.stop_token_ids or []
+        checks.integer("min_tokens", self.min_tokens, 0, self.max_tokens)
         for name in ("min_tokens", "allowed_token_ids"):
             if self.structured_outputs and getattr(self, name):
                 raise RequestError(
                     f"{name} cannot go with structured_outputs, which it could contradict.", name
                 )
-
-    def _check_stops(self) -> None:
-        given = [] if self.stop is None else [self.stop] if isinstance(self.stop, str) else self.stop
-        self.stop = [checks.text("stop", stop) for stop in checks.items("stop", given)]
-        if len(self.stop) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop):
-            checks.refuse("stop", f"at most {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters", given)
-
-    def _check_token_ids(self, vocab_size: int) -> None:
-        stops = [] if self.stop_token_ids is None else self.stop_token_ids
-        self.stop_token_ids = _distinct_ids("stop_token_ids", stops, vocab_size)
-        if self.allowed_token_ids is not None:
-            self.allowed_token_ids = _distinct_ids("allowed_token_ids", self.allowed_token_ids, vocab_size)
-            if not self.allowed_token_ids:
-                checks.refuse("allowed_token_ids", "a list with at least one id", [])
-        if self.logit_bias is not None:
-            biases = checks.mapping("logit_bias", self.logit_bias)
-            # JSON has only strings as keys.
-            keys = [
-                int(key) if isinstance(key, str) and key[:12].isdecimal() and not key[12:] else key
-                for key in biases
-            ]
-            values = [checks.number("logit_bias", bias, -100, 100) for bias in biases.values()]
-            self.logit_bias = dict(zip(checks.token_ids("logit_bias", keys, vocab_size), values, strict=True))
-
-
-def _distinct_ids(name: str, value: object, vocab_size: int) -> list[int]:
-    """Each step reads them all, so the vocabulary must bound their number."""
-    return list(dict.fromkeys(checks.token_ids(name, value, vocab_size)))

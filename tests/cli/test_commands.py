@@ -147,8 +147,8 @@ def parsed(command, line):
 
 def test_the_key_is_read_whole_and_may_not_be_empty(foveal, monkeypatch):
     monkeypatch.setenv("FOVEAL_API_KEY", "two words")
-    assert parsed(serve, "model")["api_key"] == ("two words",)
-    assert parsed(serve, "model --api-key flag")["api_key"] == ("flag",)
+    assert parsed(serve, "model")["api_keys"] == ("two words",)
+    assert parsed(serve, "model --api-key flag")["api_keys"] == ("flag",)
     for empty in ("", " "):
         monkeypatch.setenv("FOVEAL_API_KEY", empty)
         assert foveal("serve", ".", "--port", 0) == (2, "", "foveal: FOVEAL_API_KEY is empty.\n")

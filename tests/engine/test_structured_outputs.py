@@ -78,7 +78,7 @@ def test_a_constrained_request_is_the_same_in_a_batch_that_preempts(llm, tiny_sm
     [
         ({}, "exactly one"),
         ({"regex": "a", "choice": ["a"]}, "exactly one"),
-        ({"choice": []}, "at least one"),
+        ({"choice": []}, "at least 1"),
         ({"regex": "(a"}, "structured_outputs"),
         ({"json": "{"}, "structured_outputs.json"),
         ({"json": {"type": "colour"}}, "colour"),

@@ -139,7 +139,7 @@ def test_the_flag_takes_vllms_forms():
 
     as_json = json.dumps({"name": "c", "path": "z=1", "base_model_name": "m"})
     found = parsed("--lora-modules", "a=x", "b=y=2", as_json, "--lora-modules=d=w", "e=v", "model")
-    assert found["adapter_paths"] == {"a": "x", "b": "y=2", "c": "z=1", "d": "w", "e": "v"}
+    assert found["lora_modules"] == {"a": "x", "b": "y=2", "c": "z=1", "d": "w", "e": "v"}
     assert found["model"] == "model"
     for bad in (["a"], ["a="], ["{"], ['{"name": "a", "path": "x", "owl": 1}'], ["a=x", "a=y"]):
         with pytest.raises(click.BadParameter):

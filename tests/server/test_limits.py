@@ -79,7 +79,7 @@ def test_a_limit_is_met_and_one_more_is_refused_with_its_number(server, path, fi
 def test_a_batch_has_at_most_1024_prompts():
     assert len(validated(CompletionBody, {"prompt": [[1]] * 1024}).prompts()) == 1024
     for kind, field in ((CompletionBody, "prompt"), (EmbeddingBody, "input"), (GenerateBody, "input_ids")):
-        with pytest.raises(RequestError, match=f"{field}: .* at most 1024"):
+        with pytest.raises(RequestError, match=f"^{field} exceeds the limit of 1,024 entries"):
             validated(kind, {field: [[1]] * 1025})
 
 
@@ -137,7 +137,7 @@ def test_a_flood_of_wrong_values_costs_a_few_complaints():
     wrong = {f"field{index}": "" for index in range(100)}
     with pytest.raises(ValidationError) as caught:
         ChatBody.model_validate({**wrong, **question(logit_bias=wrong)})
-    assert [problem["loc"] for problem in caught.value.errors()] == [("field0",)]
+    assert [problem["loc"][0] for problem in caught.value.errors()] == ["logit_bias", "field0"]
 
 
 @pytest.mark.parametrize("field", ["metadata", "chat_template_kwargs"])

@@ -13,7 +13,9 @@ from foveal.cli.flags import EngineCommand, engine_flags
 @click.command(cls=EngineCommand, context_settings={"show_default": True})
 @click.argument("model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
 @click.option(
-    "--only", default="", help="Some of photo, followup, screen, video, prefill, decode1, decode16, decode64."
+    "--only",
+    default="",
+    help="Run some of photo, followup, screen, video, prefill, decode1, decode16 and decode64.",
 )
 @click.option("--repeats", default=3, type=click.IntRange(min=1), help="Each figure is the median of these.")
 @click.option(
@@ -21,7 +23,7 @@ from foveal.cli.flags import EngineCommand, engine_flags
 )
 @click.option("--peer", multiple=True, metavar="[NAME=]URL", help="Also time an OpenAI-compatible server.")
 @click.option("--photo", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Crop this file.")
-@click.option("--photo-size", default="1600x1200", metavar="WxH", help="The size of each photo.")
+@click.option("--photo-size", default="1600x1200", metavar="WxH", help="Give each photo this size.")
 @engine_flags
 def bench(
     model: str,
@@ -57,10 +59,7 @@ def bench(
         entrants.append(Entrant(name, "peer", url, {}))
     if len({entrant.name for entrant in entrants}) < len(entrants):
         raise click.UsageError("--peer: each contestant needs a name of its own.")
-    native = resolved_device(options["device"] or "auto") == "cpu" and options["dtype"] not in (
-        "float",
-        "float32",
-    )
+    native = resolved_device(options["device"] or "auto") == "cpu" and options["dtype"] != "float32"
     with ExitStack() as stack:
         for entrant in entrants:
             stack.enter_context(closing(entrant))

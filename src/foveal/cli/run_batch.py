@@ -9,8 +9,8 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from foveal.cli import lora_modules
-from foveal.cli.flags import EngineCommand, answer_flags, engine_flags
+from foveal.cli.flags import EngineCommand, answer_flags, engine_flags, replica_flags
+from foveal.cli.lora_modules import lora_flag
 from foveal.notices import logger
 
 _SOME_ROWS_FAILED = 3  # apart from 1, after which a script may well run the command again
@@ -34,29 +34,16 @@ def _schema(_context: click.Context, _flag: click.Parameter, given: str | None) 
     "-i",
     "--input-file",
     required=True,
-    help="OpenAI batch requests as JSON Lines; with --prompt, a folder, a quoted glob pattern or a file.",
+    help="Read OpenAI batch requests as JSON Lines or, with --prompt, a folder, a quoted pattern or a file.",
 )
-@click.option("-o", "--output-file", required=True, help="JSON Lines. If it is this job's, the job resumes.")
-@click.option("--prompt", help="The question to ask about each image, clip and PDF page.")
-@click.option(
-    "--json-schema", callback=_schema, help="A schema that each answer follows, or a file with one."
-)
+@click.option("-o", "--output-file", required=True, help="Write JSON Lines here, or resume the job here.")
+@click.option("--prompt", help="Ask this about each image, clip and PDF page, with the LoRA adapter if any.")
+@click.option("--json-schema", callback=_schema, help="Hold answers to this schema, or to this file's.")
 @answer_flags
 @click.option("--retry-failed", is_flag=True, help="Also run the rows again that have an error.")
-@click.option(
-    "--served-model-name", multiple=True, help="A name that lines may give as `model`; may be repeated."
-)
-@lora_modules.option(
-    "lora_modules", "LoRA adapters, which lines choose by `model`; with --prompt, one for all rows."
-)
-@click.option(
-    "--data-parallel-size",
-    "-dp",
-    default=1,
-    type=click.IntRange(min=1),
-    help="Replicas of the model, on Ray.",
-)
-@click.option("--ray-address", help="Run on this Ray cluster, and not on a local one.")
+@click.option("--served-model-name", multiple=True, help="Let lines give these names as their model.")
+@lora_flag
+@replica_flags
 @engine_flags
 @click.pass_context
 def run_batch(context: click.Context, /, **arguments: Any) -> None:

@@ -2,20 +2,18 @@
 
 import json
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
-from foveal.cli import lora_modules
 
-_LISTS = ("--served-model-name", "--api-key", "--allowed-media-domains", lora_modules.FLAG)
-
-
-def respelt(args: Sequence[str], params: Sequence[click.Parameter], json_flags: Collection[str]) -> list[str]:
+def respelt(args: Sequence[str], params: Sequence[click.Parameter]) -> list[str]:
     """Takes `--max_model_len`, `--api-key a b` and `--limit-mm-per-prompt.image 2`."""
     options = [param for param in params if isinstance(param, click.Option)]
     with_value = {flag for option in options if not option.is_flag for flag in option.opts}
+    json_flags = {flag for option in options if option.metavar == "JSON" for flag in option.opts} & with_value
+    lists = {flag for option in options if option.multiple for flag in option.opts}
     arguments = [param for param in params if isinstance(param, click.Argument)]
     awaited = sum(each.nargs if each.nargs > 0 else len(args) for each in arguments)
     words, spelt, objects = deque(args), list[str](), dict[str, dict[str, Any]]()
@@ -23,7 +21,7 @@ def respelt(args: Sequence[str], params: Sequence[click.Parameter], json_flags: 
     while words and words[0] != "--":
         if not (word := words.popleft()).startswith("-"):
             # A word that could be an argument is one.
-            is_module = open_list == lora_modules.FLAG and ("=" in word or word.startswith("{"))
+            is_module = open_list == "--lora-modules" and ("=" in word or word.startswith("{"))
             if open_list and (is_module or awaited <= 0):
                 spelt += [open_list, word]
             else:
@@ -33,7 +31,7 @@ def respelt(args: Sequence[str], params: Sequence[click.Parameter], json_flags: 
         name, equals, value = word.partition("=")
         flag, dot, keys = name.partition(".")
         flag = flag.replace("_", "-") if flag.startswith("--") else flag
-        open_list = flag if flag in _LISTS else None
+        open_list = flag if flag in lists else None
         if dot and flag in json_flags and (equals or words):
             _put(objects.setdefault(flag, {}), keys.split("."), value if equals else words.popleft(), name)
         else:

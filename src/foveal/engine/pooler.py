@@ -1,7 +1,7 @@
 """Works out what a pooling request asks for, from its parameters, the engine's and the checkpoint's."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import TypeVar
 
 from foveal import checks
@@ -57,9 +57,7 @@ def published_pooling(checkpoint: Checkpoint) -> Published:
 def pooler_config_of(value: object) -> PoolerConfig:
     if isinstance(value, PoolerConfig):
         return value
-    given = dict(
-        checks.mapping("pooler_config", value, [*(field.name for field in fields(PoolerConfig)), "normalize"])
-    )
+    given = dict(checks.mapping("pooler_config", value, [*PoolerConfig._options, "normalize"]))
     if "normalize" in given:  # its older name
         given.setdefault("use_activation", given.pop("normalize"))
     return PoolerConfig(**given)

@@ -3,24 +3,24 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 from foveal import checks
+from foveal.options import Options, Positive, Text
 
 ADAPTER_SETTINGS, ADAPTER_TENSORS = "adapter_config.json", "adapter_model.safetensors"
 
 
 @dataclass(frozen=True)
-class LoRARequest:
-    """The files at `lora_path`, a folder or a hub name, are the adapter. Its name and id are only labels."""
+class LoRARequest(Options):
+    """The files at `lora_path`, a folder or a hub name, are the adapter."""
 
-    lora_name: str
-    lora_int_id: int
+    lora_name: Annotated[Text, "The name is only a label."]
+    lora_int_id: Annotated[Positive, "The id is only a label."]
     lora_path: str | os.PathLike[str]
 
-    def __post_init__(self) -> None:
-        checks.text("lora_name", self.lora_name)
-        checks.integer("lora_int_id", self.lora_int_id, 1)
+    def _check(self) -> None:
+        super()._check()
         if not isinstance(self.lora_path, str | os.PathLike) or not os.fspath(self.lora_path):
             checks.refuse("lora_path", "a folder or a hub name", self.lora_path)
 

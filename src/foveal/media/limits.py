@@ -1,41 +1,35 @@
 """Ceilings on what one image or video may cost."""
 
-import math
 import time
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from typing import Annotated
 
-from foveal.errors import ConfigError, MediaError
+from pydantic import Field
+
+from foveal.errors import MediaError
 from foveal.media.scope import current_scope
+from foveal.options import Options, checked_as
 
 # Resizing takes 50 bytes for each pixel of a side, so a long strip would cost far more than its area.
 MAX_SIDE = 2**20
+_Amount = Annotated[float, Field(gt=0)]
+_Count = Annotated[int, checked_as(_Amount)]  # so that 5e7 is taken too
 
 
 @dataclass(frozen=True)
-class MediaLimits:
+class MediaLimits(Options):
     """Each applies to one item. The defaults lie above what cameras and phones produce."""
 
-    max_image_bytes: int = 256 * 2**20
-    max_video_bytes: int = 64 * 2**30
-    """Of a local file, which is streamed."""
-    max_video_bytes_in_memory: int = 2 * 2**30
-    """Of a video that is downloaded or sent inline, and so held whole."""
-    max_pixels: int = 250_000_000
-    """Of an image or of one frame. The largest phone sensors give 200 million."""
-    max_frames: int = 4096
-    """Frames taken from one video."""
-    max_frames_walked: int = 2_600_000
-    """Frames that a video may hold: twelve hours at 60 a second."""
-    decode_seconds: float = 600.0
-    """Time spent scanning a video, and again decoding its chosen frames."""
-    fetch_seconds: float = 120.0
-    """Time for one download, with its redirects."""
+    _name, _is_config = "media_limits", True
 
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if not (isinstance(value, int | float) and 0 < value < math.inf):
-                raise ConfigError(f"the media limit {field.name} must be a positive number, not {value!r}")
+    max_image_bytes: Annotated[_Count, "Limit the file of an image."] = 256 * 2**20
+    max_video_bytes: Annotated[_Count, "Limit a local video file, which is streamed."] = 64 * 2**30
+    max_video_bytes_in_memory: Annotated[_Count, "Limit a video that is downloaded or inline."] = 2 * 2**30
+    max_pixels: Annotated[_Count, "Limit an image or a frame. Phones give up to 200 million."] = 250_000_000
+    max_frames: Annotated[_Count, "Limit the frames that are taken from one video."] = 4096
+    max_frames_walked: Annotated[_Count, "Limit all of a video's frames: 12 hours at 60 fps."] = 2_600_000
+    decode_seconds: Annotated[_Amount, "Limit the time to scan a video, and again to decode it."] = 600.0
+    fetch_seconds: Annotated[_Amount, "Limit the time for one download, with its redirects."] = 120.0
 
     def check_pixels(self, width: int, height: int) -> None:
         if width < 1 or height < 1:

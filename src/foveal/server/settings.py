@@ -2,17 +2,23 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Annotated
 
 from foveal.engine.budget import DEFAULT_MEMORY_BYTES
+from foveal.options import Options, Positive
 
 
 @dataclass(frozen=True)
-class ServerSettings:
+class ServerSettings(Options):
+    _is_config = True
+
     model_names: tuple[str, ...]  # replies carry the first
     api_keys: tuple[str, ...] = field(default=(), repr=False)
-    max_num_queued_reqs: int = 512
-    max_body_bytes: int = 128 * 2**20
-    request_memory_bytes: int = DEFAULT_MEMORY_BYTES
-    trust_request_chat_template: bool = False
+    max_num_queued_reqs: Annotated[Positive, "Answer 429 beyond this many waiting or running requests."] = 512
+    max_body_bytes: Annotated[Positive, "Refuse a request whose body is larger."] = 128 * 2**20
+    request_memory_bytes: Annotated[
+        Positive, "All requests together may hold this much: half as bodies and downloads, half as pixels."
+    ] = DEFAULT_MEMORY_BYTES
+    trust_request_chat_template: Annotated[bool, "Let requests bring a chat template."] = False
     lora_modules: Mapping[str, str] = field(default_factory=dict)  # a path for each name
-    allow_runtime_lora_updating: bool = False
+    allow_runtime_lora_updating: Annotated[bool, "Let requests load and unload LoRA adapters."] = False

@@ -1,85 +1,64 @@
 """Options that hold an answer to a form, or stop one that loops."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, Literal, TypeVar
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from foveal import checks
 from foveal.errors import RequestError
+from foveal.options import AnyDict, ListOf, NonNegative, Options, Text
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
-MAX_PATTERN_SIZE = 1024
-_Options = TypeVar("_Options", "StructuredOutputsParams", "RepetitionDetectionParams")
+_Source = Annotated[str, Field(max_length=MAX_GRAMMAR_CHARACTERS)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class StructuredOutputsParams:
+class StructuredOutputsParams(Options):
     """Set exactly one."""
 
-    json: str | Mapping[str, Any] | None = None  # a JSON schema
-    json_object: bool | None = None
-    regex: str | None = None
-    choice: Sequence[str] | None = None
-    grammar: str | None = None  # in Lark or GBNF
+    _name = "structured_outputs"
 
-    def __post_init__(self) -> None:
+    json: Annotated[_Source | AnyDict | None, "The answer follows this JSON schema."] = None
+    json_object: Annotated[bool | None, "The answer is any JSON object."] = None
+    regex: Annotated[_Source | None, "The answer matches this regular expression."] = None
+    choice: Annotated[ListOf[Text] | None, Field(min_length=1), "The answer is one of these strings."] = None
+    grammar: Annotated[_Source | None, "The answer follows this grammar, in Lark or GBNF."] = None
+
+    def _check(self) -> None:
         self._source()
 
     def _source(self) -> tuple[Literal["json", "regex", "choice", "grammar"], str]:
-        given = [
-            field.name
-            for field in fields(self)
-            if getattr(self, field.name) is not None
-            and (field.name != "json_object" or self.json_object is not False)
-        ]
+        values = self._checked_values()
+        given = [name for name, value in values.items() if value is not None and value is not False]
         if len(given) != 1:
-            checks.refuse(
-                "structured_outputs", "exactly one of json, json_object, regex, choice, grammar", given
-            )
-        name = f"structured_outputs.{given[0]}"
-        if given == ["json_object"]:
-            checks.boolean(name, self.json_object)
-            return "json", '{"type": "object"}'
-        if self.choice is not None:
-            choices = [checks.text(name, choice) for choice in checks.items(name, self.choice)]
-            if not choices:
-                checks.refuse(name, "a list with at least one string", self.choice)
-            return "choice", _bounded(name, json.dumps(choices))
+            checks.refuse(self._name, f"exactly one of {', '.join(values)}", given)
         if self.regex is not None:
-            return "regex", _bounded(name, self.regex)
+            return "regex", self.regex
         if self.grammar is not None:
-            return "grammar", _bounded(name, self.grammar)
+            return "grammar", self.grammar
+        name, value = f"{self._name}.{given[0]}", {"type": "object"} if self.json_object else values[given[0]]
         try:
-            schema = self.json if isinstance(self.json, str) else json.dumps(checks.mapping(name, self.json))
+            source = value if isinstance(value, str) else json.dumps(value)
         except (TypeError, ValueError, RecursionError):
-            checks.refuse(name, "a JSON schema", self.json)
-        return "json", _bounded(name, schema)
+            checks.refuse(name, "a JSON schema", value)
+        if len(source) > MAX_GRAMMAR_CHARACTERS:
+            raise RequestError(f"{name} exceeds the limit of {MAX_GRAMMAR_CHARACTERS:,} characters.", name)
+        return "choice" if self.choice else "json", source
 
 
 @dataclass(frozen=True, kw_only=True)
-class RepetitionDetectionParams:
-    """Stops an answer that ends in `min_count` copies of a run of tokens. `max_pattern_size=0` is off."""
+class RepetitionDetectionParams(Options):
+    """Stops an answer that ends in `min_count` copies of a run of tokens."""
 
-    max_pattern_size: int = 0
-    min_pattern_size: int = 0
-    min_count: int = 0
+    _name = "repetition_detection"
 
-    def __post_init__(self) -> None:
-        prefix = "repetition_detection."
-        checks.integer(prefix + "max_pattern_size", self.max_pattern_size, 0, MAX_PATTERN_SIZE)
-        checks.integer(prefix + "min_pattern_size", self.min_pattern_size, 0, self.max_pattern_size)
-        checks.integer(prefix + "min_count", self.min_count, 2 if self.max_pattern_size else 0)
+    max_pattern_size: Annotated[int, Field(ge=0, le=1024), "Seek runs up to this length; 0 seeks none."] = 0
+    min_pattern_size: Annotated[NonNegative, "Seek runs of at least this many tokens."] = 0
+    min_count: Annotated[NonNegative, "Stop at this many copies of a run, which must be 2 or more."] = 0
 
-
-def from_dict(kind: type[_Options], name: str, value: object) -> _Options | None:
-    if value is None or isinstance(value, kind):
-        return value
-    return kind(**checks.mapping(name, value, [field.name for field in fields(kind)]))
-
-
-def _bounded(name: str, text: object) -> str:
-    source = checks.text(name, text)
-    if len(source) > MAX_GRAMMAR_CHARACTERS:
-        raise RequestError(f"{name} exceeds the limit of {MAX_GRAMMAR_CHARACTERS:,} characters.", name)
-    return source
+    def _check(self) -> None:
+        super()._check()
+        checks.integer(f"{self._name}.min_pattern_size", self.min_pattern_size, 0, self.max_pattern_size)
+        checks.integer(f"{self._name}.min_count", self.min_count, 2 if self.max_pattern_size else 0)

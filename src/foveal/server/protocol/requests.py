@@ -1,16 +1,17 @@
-"""What request bodies share. Types are checked here, and ranges by the engine."""
+"""What request bodies share."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
 
 from foveal.errors import RequestError
-from foveal.sampling_params import MAX_SAMPLES, SamplingParams
+from foveal.options import refusal
+from foveal.sampling_params import SamplingParams
 from foveal.server.protocol import types
 from foveal.server.protocol.json_body import check_writable, json_object
-from foveal.server.protocol.types import stated
 from foveal.server.protocol.wire import Json
 
 _Fields = TypeVar("_Fields", bound="Fields")
@@ -54,28 +55,23 @@ class Body(Fields):
         return next((field for field in candidates if field in sent), next(iter(self.prompt_fields), None))
 
 
+def _with_sampling_options(cls: type[_Fields]) -> type[_Fields]:
+    added: dict[str, Any] = {
+        name: (cls.__annotations__.get(name, option.annotation) | None, Field(None, description=option.help))
+        for name, option in SamplingParams._options.items()
+        if name not in ("max_tokens", "logprobs", "prompt_logprobs")  # each API has its own form of these
+    }
+    return create_model(cls.__name__, __base__=cls, __module__=__name__, __doc__=cls.__doc__, **added)
+
+
+@_with_sampling_options
 class SamplingFields(Fields):
     """Those that are not sent come from the model's generation config."""
 
-    n: Annotated[int, stated(minimum=1, maximum=MAX_SAMPLES)] | None = None
-    temperature: Annotated[float, stated(minimum=0)] | None = None
-    top_p: Annotated[float, stated(exclusiveMinimum=0, maximum=1)] | None = None
-    top_k: Annotated[int, stated(minimum=-1)] | None = None
-    min_p: Annotated[float, stated(minimum=0, maximum=1)] | None = None
-    seed: types.Seed | None = None
-    min_tokens: types.NonNegative | None = None
-    presence_penalty: types.Penalty | None = None
-    frequency_penalty: types.Penalty | None = None
-    repetition_penalty: Annotated[float, stated(minimum=1e-6, maximum=1e6)] | None = None
-    stop: types.Stop | types.Stops | None = None
-    stop_token_ids: types.TokenIds | None = None
-    ignore_eos: bool | None = None
-    skip_special_tokens: bool | None = None
-    include_stop_str_in_output: bool | None = None
-    logit_bias: types.Biases | None = None
-    allowed_token_ids: types.TokenIds | None = None
-    structured_outputs: types.Structure | None = None
-    repetition_detection: types.Loops | None = None
+    structured_outputs: types.Structure | None = None  # a dict, as routes merge their own fields into it
+    if TYPE_CHECKING:  # those that routes read by name
+        n: int | None = None
+        seed: int | None = None
 
     def sampling(self, defaults: SamplingParams, **own: Any) -> SamplingParams:
         sent = self.model_fields_set & SamplingFields.model_fields.keys()
@@ -115,42 +111,22 @@ class BookkeepingFields(Fields):
 
 
 def name_in(error: RequestError) -> str:
-    return (error.param or "").removeprefix("each of ").split(".")[0]
+    return (error.param or "").split(".")[0]
 
 
 def validated(kind: type[_Fields], given: Json) -> _Fields:
     try:
         fields = kind.model_validate(given)
     except ValidationError as error:
-        raise _refusal(error, given) from None
+        raise refusal(error, "", given, _schema_of(kind)) from None
     for name in fields.model_fields_set:
         check_writable(name, given[name])
     return fields
 
 
-def _refusal(error: ValidationError, given: Json) -> RequestError:
-    problems = error.errors(include_url=False, include_input=False)
-    # Of a union's complaints, one of length, or else the deepest, is about the form that was meant.
-    problem = max(
-        (p for p in problems if p["loc"][:1] == problems[0]["loc"][:1]),
-        key=lambda p: (p["type"] == "too_long", len(p["loc"])),
-    )
-    steps = _steps_within(given, problem["loc"], problem["type"] == "missing")
-    where = "".join(f"[{s}]" if isinstance(s, int) else f".{s[:60]}" for s in steps).removeprefix(".")
-    complaint = " is not supported" if problem["type"] == "extra_forbidden" else f": {problem['msg']}"
-    return RequestError(f"{where or 'The body'}{complaint}.", str(steps[0])[:60] if steps else None)
-
-
-def _steps_within(value: Any, location: tuple[int | str, ...], is_missing: bool) -> list[int | str]:
-    """Leaves out the names of union members, which pydantic mixes in."""
-    steps = []
-    for step in location:
-        if (isinstance(value, dict) and step in value) or (isinstance(value, list) and isinstance(step, int)):
-            steps.append(step)
-            value = value[step]  # type: ignore[index]
-        elif is_missing and step is location[-1]:
-            steps.append(step)
-    return steps
+@cache
+def _schema_of(kind: type[Fields]) -> Json:
+    return kind.model_json_schema()
 
 
 def _has(body: Body, field: str, option: str) -> bool:

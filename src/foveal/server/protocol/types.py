@@ -1,22 +1,20 @@
-"""Types whose contents the engine checks, with the JSON schemas that tell clients what it will take."""
+"""The types of bodies' fields. Some are checked by the engine, and have a schema here to describe them."""
 
 from collections.abc import Iterable
-from dataclasses import fields
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, Field, TypeAdapter, WithJsonSchema
 
+from foveal.options import NonNegative as NonNegative
+from foveal.options import Positive as Positive
 from foveal.prompt.conversation import DETAILS, MODALITY_OF, ROLES
 from foveal.prompt.frames import FRAME_OPTIONS
 from foveal.prompt.items import BACKGROUND
 from foveal.prompt.planner import MAX_SALT_CHARACTERS
-from foveal.sampling_params import MAX_LOGPROBS, MAX_STOP_LENGTH, MAX_STOPS
+from foveal.sampling_params import LogprobCount as LogprobCount
+from foveal.sampling_params import Seed as Seed
 from foveal.server.protocol.wire import Json
-from foveal.structured_outputs.params import (
-    MAX_GRAMMAR_CHARACTERS,
-    MAX_PATTERN_SIZE,
-    RepetitionDetectionParams,
-)
+from foveal.structured_outputs.params import StructuredOutputsParams
 
 MAX_PROMPTS = 1024  # in one request
 _Entry = TypeVar("_Entry")
@@ -100,40 +98,15 @@ _INPUT_ITEM = either(
     _object({"type": _one_of(["function_call_output"]), "output": _INPUT_CONTENT}, {"call_id": {}}),
 )
 
-_GRAMMAR = {**_TEXT, "description": f"At most {MAX_GRAMMAR_CHARACTERS:,} characters."}
-_STRUCTURES = {
-    "json": either(_GRAMMAR, _OBJECT),
-    "json_object": {"type": "boolean"},
-    "regex": _GRAMMAR,
-    "choice": _list(_TEXT, minItems=1),
-    "grammar": _GRAMMAR,
-}
-_LOOPS = {field.name: {"type": "integer", "minimum": 0} for field in fields(RepetitionDetectionParams)}
-_LOOPS["max_pattern_size"]["maximum"] = MAX_PATTERN_SIZE
-_STOP = {**_TEXT, "minLength": 1, "maxLength": MAX_STOP_LENGTH}
 _READING = {
     "image": _object({}, {BACKGROUND: {}}, False),
     "video": _object({}, {name: {} for name in (BACKGROUND, *sorted(FRAME_OPTIONS))}, False),
-}
-_BIASES = {
-    **_OBJECT,
-    "description": "The keys are token ids.",
-    "additionalProperties": {"type": "number", "minimum": -100, "maximum": 100},
 }
 
 Messages = Annotated[Listed[Json], WithJsonSchema(_list(_MESSAGE, minItems=1))]
 Parts = Annotated[Listed[str | Json], WithJsonSchema(_list(_PART, minItems=1))]
 InputItems = Annotated[Listed[Json], WithJsonSchema(_list(_INPUT_ITEM))]
-Structure = Annotated[Json, WithJsonSchema(_object({}, _STRUCTURES, False, "Exactly one of these."))]
-Loops = Annotated[Json, WithJsonSchema({**_OBJECT, "properties": _LOOPS, "additionalProperties": False})]
+Structure = Annotated[Json, StructuredOutputsParams._schema()]
 Reading = Annotated[Json, WithJsonSchema(_object({}, _READING, False))]
-Biases = Annotated[Json, WithJsonSchema(_BIASES)]
-Stop = Annotated[str, WithJsonSchema(_STOP)]
-Stops = Annotated[Listed[Stop], stated(maxItems=MAX_STOPS)]
-Salt = Annotated[str, stated(maxLength=MAX_SALT_CHARACTERS)]
-TokenIds = Listed[Annotated[int, stated(minimum=0)]]
-Positive = Annotated[int, stated(minimum=1)]
-NonNegative = Annotated[int, stated(minimum=0)]
-LogprobCount = Annotated[int, stated(minimum=0, maximum=MAX_LOGPROBS)]
-Penalty = Annotated[float, stated(minimum=-2, maximum=2)]
-Seed = Annotated[int, stated(minimum=-(2**63), maximum=2**64 - 1)]
+Salt = Annotated[str, Field(max_length=MAX_SALT_CHARACTERS)]
+TokenIds = Listed[NonNegative]
