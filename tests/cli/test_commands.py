@@ -178,6 +178,13 @@ def test_vllms_spellings_of_flags_are_taken():
     assert parsed(run_batch, "-i a -o b --lora-modules c=d e=f")["lora_modules"] == {"c": "d", "e": "f"}
 
 
+def test_vllms_flags_without_effect_take_their_values():
+    given = parsed(ask, "--swap-space 4 --disable-log-stats --compilation-config.level 3 Why?")
+    assert (given["files"], given["question"]) == ((), "Why?")
+    assert all(given[name] for name in ("swap_space", "disable_log_stats", "compilation_config"))
+    assert given["block_size"] is given["skip_mm_profiling"] is None
+
+
 def test_every_engine_option_has_a_flag():
     assert {field.name for field in fields(EngineConfig)} <= {flag.name for flag in ask.params}
 

@@ -31,8 +31,9 @@ def _keys(_: click.Context, __: click.Parameter, keys: tuple[str, ...]) -> tuple
     "--api-key",
     "api_keys",
     multiple=True,
+    metavar="KEY ...",
     callback=_keys,
-    help="Ask for this bearer token, or FOVEAL_API_KEY.",
+    help="Ask clients for one of these bearer tokens. Without the flag, FOVEAL_API_KEY is read.",
 )
 @click.option("--served-model-name", "model_names", multiple=True, help="Give the model these names.")
 @flags(*(flag(option, option.default) for option in ServerSettings._options.values()))
