@@ -28,6 +28,10 @@ FOR_PLUG_INS = [
     *(f"foveal.layers.{name}" for name in ("vision.VisionBlock", "siglip.Siglip", "mlp.Mlp")),
     "foveal.layers.weights.Weights",
 ]
+# The server and batch jobs reach the engine through these. They are not offered to users, and may change.
+FOR_THE_SERVER = [
+    ("AsyncLLM", name) for name in ("for_server", "health_error", "load_lora", "plan", "submit")
+]
 
 
 def arguments(function):
@@ -43,6 +47,7 @@ def arguments(function):
 def members(name, kind):
     own = [base for base in kind.__mro__ if base.__module__.startswith("foveal")]
     names = sorted({member for base in own for member in vars(base) if not member.startswith("_")})
+    names = [member for member in names if (name, member) not in FOR_THE_SERVER]
     fields = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
     yield name, [member for member in names if member not in fields]
     if issubclass(kind, Exception):

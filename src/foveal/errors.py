@@ -1,7 +1,7 @@
 """The errors that foveal raises on purpose. Each message is one line that names the cause."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 
@@ -61,11 +61,19 @@ class EngineError(FovealError, RuntimeError):
 
 
 @contextmanager
-def naming(name: str, index: int | None = None, *, among: int | None = None) -> Iterator[None]:
-    """Adds a step to the path of an error in the input. The only entry `among` one needs no name."""
+def at(place: Place | None) -> Iterator[None]:
+    """Adds a step, if there is one, to the path of an error in the input."""
     try:
         yield
     except RequestError as error:
-        if among != 1:
-            error.path = (Place(name, index), *error.path)
+        error.path = (place, *error.path) if place else error.path
         raise
+
+
+def naming(name: str, index: int | None = None) -> AbstractContextManager[None]:
+    return at(Place(name, index))
+
+
+def places_in(field: str, count: int) -> list[Place | None]:
+    """For each entry of a field. An only entry needs none."""
+    return [Place(field, index) if count > 1 else None for index in range(count)]

@@ -1,7 +1,7 @@
 """What a request returns."""
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from foveal.units import Modality
 
@@ -82,8 +82,6 @@ class RequestOutput:
     metrics: RequestMetrics
     num_cached_tokens: int
     media: list[MediaReport]
-    # What was read from the prompt's hidden states, and then any states of the answer.
-    _tensors: tuple[Any, ...] = field(default=(), repr=False, compare=False)
 
 
 @dataclass
@@ -110,28 +108,7 @@ class _PooledRequest:
 class PoolingRequestOutput(_PooledRequest):
     outputs: PoolingOutput
 
-    @classmethod
-    def _of(cls, output: RequestOutput) -> "PoolingRequestOutput":
-        return cls(*_pooled_fields(output), PoolingOutput(output._tensors[0]))
-
 
 @dataclass
 class EmbeddingRequestOutput(_PooledRequest):
     outputs: EmbeddingOutput
-
-    @classmethod
-    def _of(cls, output: RequestOutput) -> "EmbeddingRequestOutput":
-        return cls(*_pooled_fields(output), EmbeddingOutput(output._tensors[0].tolist()))
-
-
-def _pooled_fields(
-    output: RequestOutput,
-) -> tuple[str, list[int], int, bool, RequestMetrics, list[MediaReport]]:
-    return (
-        output.request_id,
-        output.prompt_token_ids,
-        output.num_cached_tokens,
-        True,
-        output.metrics,
-        output.media,
-    )

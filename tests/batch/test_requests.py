@@ -5,7 +5,7 @@ import pytest
 
 from foveal import ConfigError, EngineError
 from foveal.batch.answerer import Answerer
-from foveal.engine.core import Core
+from foveal.engine.core import EngineCore
 from tests.server.client import CHAT, data_url, image, question, said, served, video
 from tests.support.batch import answers, lines_in, records, request, save_requests
 from tests.support.media_fixtures import counter_clip
@@ -114,7 +114,7 @@ def test_a_seeded_job_samples_the_same_however_it_is_interrupted(job, output, tm
 
 
 def test_a_broken_engine_stops_the_job_and_does_not_fail_every_row(job, output, tmp_path, monkeypatch):
-    monkeypatch.setattr(Core, "step", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(EngineCore, "step", lambda *_, **__: 1 / 0)
     with pytest.raises(EngineError, match="steps failed"):
         list(job(save_requests(tmp_path / "in.jsonl", 200), max_num_seqs=1))
     assert lines_in(output) < 100

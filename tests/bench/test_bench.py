@@ -45,7 +45,7 @@ def test_all_engines_get_the_same_prompts(tiny_smolvlm, caplog):
 
 
 def test_a_peers_own_words_say_why_it_failed(tiny_llama):
-    with serving_here(tiny_llama) as (service, url):
+    with serving_here(tiny_llama) as (_, url):
         peer = Peer(url)
         with pytest.raises(ConfigError, match=r"400.*max_model_len"):
             peer.ask([Question(text="~" * 5000, tokens=1)])
@@ -54,7 +54,10 @@ def test_a_peers_own_words_say_why_it_failed(tiny_llama):
             yield b"data: {}\n\n"
             raise EngineError("injected")
 
-        with mock.patch.object(service, "stream", breaking_off), pytest.raises(ConfigError, match="injected"):
+        with (
+            mock.patch("foveal.server.service._events", breaking_off),
+            pytest.raises(ConfigError, match="injected"),
+        ):
             peer.ask([Question(text="Hi", tokens=1)])
 
 
@@ -65,7 +68,7 @@ def test_work_is_counted_as_by_hand(tiny_smolvlm):
     tower = 64 * (48 * 40 + 2 * (4 * 40 * 40 + 2 * 40 * 56 + 2 * 64 * 40)) + 16 * 160 * 48
     layers = tokens * 2 * (48 * 96 + 48 * 48 + 3 * 48 * 80 + 2 * 48 * (tokens + 1) // 2)
     work = WorkCounter(Checkpoint(str(tiny_smolvlm)), None).work([output], [span.unit])
-    assert work == (2 * (tower + layers + 48 * llm._engine.vocab_size), 0)
+    assert work == (2 * (tower + layers + 48 * llm._engine.info.vocab_size), 0)
 
 
 def test_the_question_script_scores_answers(tiny_smolvlm, tmp_path, monkeypatch, capsys):

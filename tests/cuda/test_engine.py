@@ -5,12 +5,10 @@ import torch
 import transformers
 
 from foveal import LLM, EngineError, LoRARequest, SamplingParams, StructuredOutputsParams
-from foveal.engine.jobs import chat_plan
-from foveal.prompt.chat_template import ChatOptions
 from foveal.worker.encoder import Encoder
 from tests.support.adapters import linear_names, save_adapter
 from tests.support.devices import ON_GPU
-from tests.support.engines import greedy, ledger, noise, page_bytes, recorded_logits, runner_of, user
+from tests.support.engines import add, greedy, ledger, noise, page_bytes, recorded_logits, runner_of, user
 from tests.support.qwen import save_qwen
 
 SMALL = {"mm_processor_kwargs": {"max_pixels": 96 * 64}}
@@ -59,7 +57,7 @@ def test_the_cache_is_sized_from_the_share_of_memory(cuda_llm, folder_of):
     share = (total - free + (4 << 30)) / total
     llm = cuda_llm(folder_of("idefics3"), gpu_memory_utilization=share, kv_cache_memory_bytes=None)
     llm.chat(user(noise(), "What?"), greedy(4))
-    assert llm._engine.core.scheduler.pages.available * page_bytes(llm) > 1 << 30
+    assert llm._engine._core.scheduler.pages.available * page_bytes(llm) > 1 << 30
     assert total - torch.cuda.mem_get_info()[0] <= share * total
 
 
@@ -83,7 +81,7 @@ def test_an_adapter_is_not_lost_to_a_graph(cuda_llm, folder_of, tmp_path):
 def test_steps_overlap_and_answers_end_where_they_should(cuda_llm, tiny_llama):
     """Each answer is forced, so that rounding cannot change it."""
     llm, launched = cuda_llm(tiny_llama), []
-    core = llm._engine.core
+    core = llm._engine._core
     submit, core._execute = core._execute, lambda step: launched.append(step) or submit(step)
     params = [
         greedy(4, logit_bias={7: 90, 8: 70, 9: 50}, repetition_penalty=1.9, stop_token_ids=[8]),
@@ -119,22 +117,16 @@ def test_running_out_of_memory_or_into_a_nan_fails_one_request(cuda_llm, folder_
     monkeypatch.setattr(Encoder, "_compute", short_of_memory)
     runner_of(llm)._decoder._embedding[llm.get_tokenizer().encode("~")[-1]] = torch.nan
     black, plain = ({"image": x, "do_image_splitting": False} for x in (noise().point(lambda _: 0), noise()))
-    core, planner = llm._engine.core, llm._engine.planner
+    core = llm._engine._core
     conversations = [user(black), user("~"), user(plain)]
-    requests = [
-        core.add(str(i), prepared(planner, each), greedy(1), 0) for i, each in enumerate(conversations)
-    ]
+    requests = [add(llm, each, greedy(1)) for each in conversations]
     while core.is_busy:
         core.step()
     assert [type(request.error) for request in requests] == [EngineError, EngineError, type(None)]
     assert "out of memory" in str(requests[0].error)
     assert "not finite" in str(requests[1].error)
-    assert_agrees(llm, requests[2].output(), exact(folder_of("idefics3")), conversations[2])
+    assert_agrees(llm, requests[2].take(), exact(folder_of("idefics3")), conversations[2])
     assert ledger(llm) == (0, 0, 0)
-
-
-def prepared(planner, messages):
-    return planner.prepare(chat_plan(messages, ChatOptions())(planner, 1))
 
 
 @pytest.mark.slow

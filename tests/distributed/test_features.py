@@ -16,16 +16,14 @@ from foveal import LLM, ConfigError, EngineError, LoRARequest, SamplingParams, S
 from foveal.checkpoint import Checkpoint
 from foveal.config import EngineConfig
 from foveal.distributed.rank import _on_this_machine
-from foveal.engine.jobs import chat_plan, generation_job
 from foveal.layers.shard import Shard
 from foveal.models.registry import family_of
 from foveal.ops.torch_backend import TorchBackend
-from foveal.prompt.chat_template import ChatOptions
 from foveal.units import Unit
 from foveal.worker.loading import load_model
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import save_llama
-from tests.support.engines import bits, greedy, ledger, noise, user
+from tests.support.engines import add, bits, greedy, ledger, noise, user
 from tests.support.files import write_files
 from tests.support.ranks import BOTH, PIPELINE, TENSOR, Yardstick, host_of, pointer
 
@@ -66,11 +64,6 @@ def recorded_orders(llm):
 
     with mock.patch.object(host_of(llm), "call", record):
         yield orders
-
-
-def add(llm, messages, params):
-    job = generation_job(llm._engine, chat_plan(messages, ChatOptions()), params, None)
-    return llm._engine.core.add("", llm._engine.planner.prepare(job.planned), job.params, 0)
 
 
 def readouts(llm, adapter):
@@ -119,7 +112,7 @@ def test_a_failing_image_embeds_costs_only_its_own_call(one, staged):
     too_many_rows = Unit.of(np.zeros((1, 32, 32, 3), np.uint8), 99, 1)
     for llm in (one, staged):
         with pytest.raises(EngineError, match=r"^Encoding media failed"):
-            llm._engine.core.executor.encode(too_many_rows)
+            llm._engine._core.executor.encode(too_many_rows)
     assert torch.equal(*(llm.image_embeds(noise())["image_embeds"] for llm in (staged, one)))
 
 
@@ -153,7 +146,7 @@ def test_rows_that_are_not_finite_cost_only_their_own_request(tmp_path):
 
 
 def test_stages_have_different_steps_at_once(staged):
-    core = staged._engine.core
+    core = staged._engine._core
     requests = [add(staged, user(text), greedy(6)) for text in "ab"]
     for turn in range(11):
         assert (core.step(), len(core._flights)) == ([requests[turn % 2]], 1)
@@ -172,7 +165,7 @@ def test_preemption_and_eviction_in_flight(tiny_smolvlm, one):
 
 
 def test_an_interrupt_with_steps_in_flight_leaves_the_engine_usable(one, staged):
-    core, conversations = staged._engine.core, [user(noise(seed=11)), user("Hi"), user("Ho")]
+    core, conversations = staged._engine._core, [user(noise(seed=11)), user("Hi"), user("Ho")]
     execute, steps = core._execute, []
 
     def interrupt_the_third(step):
@@ -190,7 +183,7 @@ def test_an_interrupt_with_steps_in_flight_leaves_the_engine_usable(one, staged)
 
 def test_units_are_divided_and_resumed_and_their_pixels_cross_once(one, staged, monkeypatch):
     monkeypatch.setattr("foveal.engine.core.STEP_SECONDS", 1e-4)
-    core, messages = staged._engine.core, user(noise(seed=21), "What?")
+    core, messages = staged._engine._core, user(noise(seed=21), "What?")
     with recorded_orders(staged) as orders:
         _, photo = add(staged, user("Hi"), greedy(30)), add(staged, messages, greedy())
         while core.is_busy:
@@ -200,7 +193,7 @@ def test_units_are_divided_and_resumed_and_their_pixels_cross_once(one, staged, 
     assert sent == {0: -(-units // 2), 1: units // 2}
     assert {rank for rank, order in orders if order.resume} == {0, 1}
     assert sum(len(order.rows) for _, order in orders) == sent[1]
-    assert bits(photo.output()) == bits(one.chat(messages, greedy())[0])
+    assert bits(photo.take()) == bits(one.chat(messages, greedy())[0])
 
 
 def test_an_adapter_crosses_once_and_is_dropped_with_the_engines_own(staged, adapters):

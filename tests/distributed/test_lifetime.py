@@ -59,16 +59,16 @@ def test_a_death_with_images_queued_fails_every_request(tiny_smolvlm, victim):
 
     async def main():
         async with AsyncLLM(tiny_smolvlm, max_num_seqs=2, **BOTH) as llm:
-            processes, scheduler = processes_of(llm), llm._engine.core.scheduler
+            processes, scheduler = processes_of(llm), llm._engine._core.scheduler
             folder = Path(host_of(llm)._folder)
             assert folder.is_dir()
             readers = [asyncio.create_task(read(llm, seed)) for seed in range(4)]
             await asyncio.to_thread(wait_until, lambda: scheduler.running and scheduler.waiting)
-            assert llm._dispatcher.loop_thread.health_error() is None
+            assert llm._loop.health_error() is None
             processes[1 + victim].kill()
             errors = await asyncio.gather(*readers, read(llm, 9), return_exceptions=True)
             assert [type(error) for error in errors] == [EngineError] * 5
-            assert f"rank {victim} " in llm._dispatcher.loop_thread.health_error()
+            assert f"rank {victim} " in llm._loop.health_error()
             wait_until(lambda: all(map(is_gone, processes)))
             assert not folder.exists()
             assert ledger(llm) == (0, 0, 0)
@@ -80,7 +80,7 @@ def test_a_death_is_noticed_while_the_engine_idles(tiny_llama):
     llm = LLM(tiny_llama, **PIPELINE)
     processes = processes_of(llm)
     processes[2].kill()
-    wait_until(llm._engine.core.executor.health_error)
+    wait_until(llm._engine._core.executor.health_error)
     wait_until(lambda: all(map(is_gone, processes)))
     with pytest.raises(EngineError, match="rank 1 was killed by signal 9"):
         llm.generate("Hi")

@@ -40,7 +40,7 @@ def test_tensor_ranks_in_stages_agree_with_one_process_until_one_dies(tmp_path):
     assert {address.removeprefix("::ffff:") for address in listening_addresses(actors)} == {"127.0.0.1"}
 
     actors[2].kill()
-    assert "rank 2 has died" in wait_until(llm._engine.core.executor.health_error)
+    assert "rank 2 has died" in wait_until(llm._engine._core.executor.health_error)
     wait_until(lambda: all(map(is_gone, actors)))
     with pytest.raises(EngineError, match="rank 2 has died"):
         llm.chat(user("Hi"))

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from foveal import LLM, AsyncLLM, EngineError, MediaError, RequestError
-from foveal.engine import budget, engine_loop
+from foveal.engine import engine_loop, memory_budget
 from tests.support.engines import bits, greedy, noise, user
 from tests.support.server import holdings, latched, media_host, wait_until
 
@@ -25,8 +25,8 @@ def _shared(tiny_smolvlm):
 def llm(_shared):
     """Each test drives it from a new event loop, and must leave nothing behind."""
     yield _shared
-    wait_until(lambda: not any(holdings(_shared._dispatcher, _shared._engine.core.scheduler)))
-    assert not _shared._streams
+    wait_until(lambda: not any(holdings(_shared)))
+    assert not _shared._tickets
 
 
 async def all_of(stream):
@@ -38,7 +38,7 @@ async def until(condition):
 
 
 def test_streams_grow_into_the_blocking_engines_answers(llm, tiny_smolvlm):
-    conversations = [user(noise(seed=seed), "What?") for seed in range(budget.MAX_DECODED_AHEAD + 4)]
+    conversations = [user(noise(seed=seed), "What?") for seed in range(memory_budget.MAX_DECODED_AHEAD + 4)]
 
     async def run():
         return await asyncio.gather(*(all_of(llm.chat(turns, greedy(30))) for turns in conversations))
@@ -55,8 +55,8 @@ def test_streams_grow_into_the_blocking_engines_answers(llm, tiny_smolvlm):
 
 def test_the_loop_is_woken_once_a_step(llm, monkeypatch):
     monkeypatch.setattr(engine_loop, "_SECONDS_PER_UPDATE", 0)
-    monkeypatch.setattr(llm._dispatcher.loop_thread, "_pause_ends", 0)
-    core = llm._engine.core
+    monkeypatch.setattr(llm._loop, "_pause_ends", 0)
+    core = llm._engine._core
 
     async def run():
         loop, wakes = asyncio.get_running_loop(), []
@@ -100,7 +100,7 @@ def test_abort_cuts_a_download(llm):
 
 @pytest.mark.parametrize("how", ["cancel", "close", "drop"])
 def test_a_reader_that_leaves_aborts_its_request(llm, how):
-    core = llm._engine.core
+    core = llm._engine._core
 
     async def run():
         stream = llm.chat(user(noise()), ENDLESS)
@@ -114,7 +114,7 @@ def test_a_reader_that_leaves_aborts_its_request(llm, how):
             await stream.aclose()
         del stream
         await until(lambda: request.finished)
-        return [completion.finish_reason for completion in request.completions]
+        return [completion.finish_reason for completion in request.detokenizers]
 
     assert asyncio.run(run()) == ["abort"] * 2
 
@@ -160,11 +160,11 @@ def test_the_caches_can_be_reset(llm):
 def test_closing_fails_requests_at_every_stage(tiny_smolvlm):
     async def run(host):
         llm = AsyncLLM(tiny_smolvlm, allowed_media_domains=["127.0.0.1"])
-        parts = [noise(seed=seed) for seed in range(budget.MAX_DECODED_AHEAD + 2)]
+        parts = [noise(seed=seed) for seed in range(memory_budget.MAX_DECODED_AHEAD + 2)]
         parts.append({"type": "image_url", "image_url": f"{host.url}/slow"})
-        with latched(llm._engine.core, "_execute") as held:
+        with latched(llm._engine._core, "_execute") as held:
             readers = [asyncio.create_task(all_of(llm.chat(user(part), ENDLESS))) for part in parts]
-            await until(lambda: held and host.stalled and len(llm._dispatcher.intake.budget._waiting) == 2)
+            await until(lambda: held and host.stalled and len(llm.admission.budget._waiting) == 2)
             closing = asyncio.create_task(llm.__aexit__())
             await until(lambda: host.hung_up)
         await closing
@@ -178,7 +178,7 @@ def test_closing_fails_requests_at_every_stage(tiny_smolvlm):
 def test_the_weights_and_the_thread_are_released(tiny_smolvlm, how):
     llm = AsyncLLM(tiny_smolvlm)
     asyncio.run(all_of(llm.chat(user(noise()), greedy())))
-    core, thread = weakref.ref(llm._engine.core), llm._dispatcher.loop_thread._thread
+    core, thread = weakref.ref(llm._engine._core), llm._loop._thread
     if how == "close":
         llm.close()
     else:

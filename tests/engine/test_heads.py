@@ -50,7 +50,7 @@ def tuned(tiny_llama, tmp_path_factory):
 
 def check_reward(llm):
     [output] = llm.encode("good<score>", pooling_task="reward")
-    assert output.prompt_token_ids[-1] == llm._engine.vocab_size - 1
+    assert output.prompt_token_ids[-1] == llm._engine.info.vocab_size - 1
     last = llm.encode("good<score>", RAW)[0].outputs.data[-1]
     torch.testing.assert_close(output.outputs.data, (last @ torch.arange(48.0) + 1)[None])
 

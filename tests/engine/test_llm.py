@@ -179,7 +179,7 @@ def test_old_media_is_dropped_only_on_request_whole_and_reported(tiny_smolvlm):
 
 def test_a_unit_runs_whatever_the_budgets(tiny_smolvlm, llm):
     tight = LLM(tiny_smolvlm, mm_processor_cache_gb=1e-9, max_num_batched_tokens=5)
-    tight._engine.core.scheduler._budgets = replace(tight._engine.core.scheduler._budgets, encode_cost=1)
+    tight._engine._core.scheduler._budgets = replace(tight._engine._core.scheduler._budgets, encode_cost=1)
     conversations = [user(noise(seed=seed)) for seed in (1, 2, 3, 1)]
     assert list(map(bits, tight.chat(conversations, greedy()))) == list(
         map(bits, llm.chat(conversations, greedy()))
@@ -251,7 +251,7 @@ def test_an_interrupt_leaves_the_engine_clean(fresh, llm, monkeypatch):
 
 @pytest.mark.parametrize("field", ["prompt_token_ids", "stop_token_ids", "allowed_token_ids", "logit_bias"])
 def test_ids_outside_the_vocabulary_are_refused(llm, field):
-    for token_id in (-1, llm._engine.vocab_size, 2**70, 1.0, True):
+    for token_id in (-1, llm._engine.info.vocab_size, 2**70, 1.0, True):
         options = {field: {token_id: 1} if field == "logit_bias" else [token_id]}
         with pytest.raises(RequestError, match=field):
             llm.generate(options) if field == "prompt_token_ids" else llm.generate(
@@ -381,7 +381,7 @@ def test_a_long_list_holds_few_prompts_pixels_at_once(tiny_smolvlm, monkeypatch)
 
     def watch(encoder, units):
         alive.update(
-            span.unit for sequence in llm._engine.core.scheduler.waiting for span in sequence.prompt.spans
+            span.unit for sequence in llm._engine._core.scheduler.waiting for span in sequence.prompt.spans
         )
         alive.update(units)
         peak.append(len(alive))

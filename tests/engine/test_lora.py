@@ -9,7 +9,6 @@ from safetensors.torch import load_file, save_file
 
 from foveal import LLM, LoRARequest, RequestError
 from foveal.lora import store as lora_store
-from foveal.media.scope import Scope, WouldDownload
 from tests.support.adapters import linear_names, save_adapter
 from tests.support.engines import bits, greedy, mean_kl, noise, recorded_logits, user
 from tests.support.minicpmv import prompt_of, save_minicpmv
@@ -212,6 +211,7 @@ def test_a_slow_adapter_delays_no_other_and_downloads_on_no_planning_thread(
         wait_until(lambda: held)
         assert pool.submit(store.get, request_for(adapters / "decoder")).result(10) is loaded
     assert slow[0].result() is slow[1].result()
-    monkeypatch.setattr(lora_store, "Checkpoint", None)
-    with pytest.raises(WouldDownload):
-        Scope(may_download=False).run(lambda: store.get(request_for("owls/adapter")))
+    assert [store.needs_download(request_for(path)) for path in ("owls/adapter", adapters / "decoder")] == [
+        True,
+        False,
+    ]

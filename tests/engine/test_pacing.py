@@ -7,11 +7,9 @@ import pytest
 import transformers
 
 from foveal import LLM, LoRARequest
-from foveal.engine.jobs import chat_plan, generation_job
-from foveal.prompt.chat_template import ChatOptions
 from foveal.scheduler.pacing import STEP_SECONDS, Pacer
 from tests.support.adapters import save_adapter
-from tests.support.engines import bits, greedy, ledger, noise, runner_of, user
+from tests.support.engines import add, bits, greedy, ledger, noise, runner_of, user
 
 
 @pytest.fixture
@@ -21,16 +19,11 @@ def llm(tiny_smolvlm, monkeypatch):
     return LLM(tiny_smolvlm, mm_processor_kwargs={"do_image_splitting": False})
 
 
-def add(llm, messages, params, adapter=None):
-    job = generation_job(llm._engine, chat_plan(messages, ChatOptions()), params, adapter)
-    return llm._engine.core.add("", llm._engine.planner.prepare(job.planned), job.params, 0)
-
-
 def test_a_stream_runs_on_inside_one_units_encoding_and_no_bit_changes(llm, tiny_smolvlm, tmp_path):
     save_adapter(
         transformers.AutoModelForImageTextToText.from_pretrained(tiny_smolvlm), tmp_path, "all-linear"
     )
-    adapter, core = LoRARequest("a", 1, tmp_path), llm._engine.core
+    adapter, core = LoRARequest("a", 1, tmp_path), llm._engine._core
     stream, photo = add(llm, user("Hi"), greedy(200)), add(llm, user(noise(), "What?"), greedy(), adapter)
     steps = 0
     while not photo.has_tokens:
@@ -41,12 +34,12 @@ def test_a_stream_runs_on_inside_one_units_encoding_and_no_bit_changes(llm, tiny
         core.step(paced=True)
 
     fresh = LLM(tiny_smolvlm, mm_processor_kwargs={"do_image_splitting": False})
-    assert bits(photo.output()) == bits(fresh.chat(user(noise(), "What?"), greedy(), lora_request=adapter)[0])
-    assert bits(stream.output()) == bits(fresh.chat(user("Hi"), greedy(200))[0])
+    assert bits(photo.take()) == bits(fresh.chat(user(noise(), "What?"), greedy(), lora_request=adapter)[0])
+    assert bits(stream.take()) == bits(fresh.chat(user("Hi"), greedy(200))[0])
 
 
 def test_an_abort_drops_the_unfinished_work(llm):
-    core, encoder = llm._engine.core, runner_of(llm).encoder
+    core, encoder = llm._engine._core, runner_of(llm).encoder
     photo = add(llm, user(noise()), greedy())
     for _ in range(5):
         core.step(paced=True)
@@ -60,7 +53,7 @@ def test_an_abort_drops_the_unfinished_work(llm):
 def test_closing_during_an_encode_releases_the_model(llm):
     encoder = weakref.ref(runner_of(llm).encoder)
     add(llm, user(noise()), greedy())
-    llm._engine.core.step(paced=True)
+    llm._engine._core.step(paced=True)
     assert encoder()._paused
     llm.close()
     gc.collect()

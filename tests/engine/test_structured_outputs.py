@@ -1,12 +1,13 @@
 import json
 import re
+from unittest import mock
 
 import jsonschema
 import pytest
 
 from foveal import LLM, RepetitionDetectionParams, RequestError, SamplingParams, StructuredOutputsParams
-from foveal.engine.repetition import ends_in_a_loop
-from foveal.structured_outputs import compiler
+from foveal.engine.detokenizer import ends_in_a_loop
+from foveal.structured_outputs import compiler, matcher
 from tests.support.engines import bits, greedy, ledger, noise, page_bytes, user
 from tests.support.schemas import chained_schema
 
@@ -120,7 +121,7 @@ def test_a_grammar_that_fails_on_a_token_fails_its_request(llm, monkeypatch, max
     params = [greedy(max_tokens, n=2, structured_outputs={"grammar": grammar}), greedy()]
     with pytest.raises(RequestError, match=r"structured_outputs: .*items.*1 others finished"):
         llm.generate(["x", "y"], params)
-    assert (ledger(llm), llm._engine.core.is_busy) == ((0, 0, 0), False)
+    assert (ledger(llm), llm._engine._core.is_busy) == ((0, 0, 0), False)
 
 
 @pytest.mark.parametrize(("min_tokens", "length"), [(0, 4), (9, 9)])
@@ -145,3 +146,13 @@ def test_a_loop_is_stopped_and_named(llm, min_tokens, length):
 def test_only_whole_repeats_of_the_given_sizes_count(text, loops):
     detection = RepetitionDetectionParams(min_pattern_size=2, max_pattern_size=3, min_count=3)
     assert ends_in_a_loop(list(text.encode()), detection) is loops
+
+
+def test_a_request_keeps_its_grammar_however_many_come_after_it(llm, monkeypatch):
+    params = [SamplingParams(structured_outputs={"choice": [f"n{i}"]}) for i in range(40)]
+    monkeypatch.setattr(matcher, "converted", compiled := mock.Mock(wraps=matcher.converted))
+    outputs = llm.generate(["Hi"] * 40, params)
+    assert ([output.outputs[0].text for output in outputs], compiled.call_count) == (
+        [f"n{i}" for i in range(40)],
+        40,
+    )

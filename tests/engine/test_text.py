@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foveal.engine.text import TextStream
+from foveal.engine.detokenizer import TextStream
 
 
 def stream(pieces, stops=(), include_stop=False):

@@ -115,7 +115,7 @@ def test_a_file_that_changes_after_opening_is_refused(root, change):
 
 def test_hashing_stops_when_its_request_is_cancelled(root):
     blob, scope = open_blob(root / "a cat.jpg", MediaAccess(local_root=root), "video"), Scope()
-    scope.cancel()
+    scope.cancelled = True
     with pytest.raises(MediaError, match="cancelled"):
         scope.run(lambda: blob.sha256)
 

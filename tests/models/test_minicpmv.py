@@ -57,7 +57,7 @@ def logits_beside(oracle, llm, messages):
 
 def laid_out(llm, *parts):
     """The user's turn, with # for each run of pads."""
-    text = llm._engine.planner.tokenizer.decode(prompt_of(llm, user(*parts)).token_ids, skip_control=False)
+    text = llm._engine._planner.tokenizer.decode(prompt_of(llm, user(*parts)).token_ids, skip_control=False)
     return text.replace("<unk>" * QUERIES, "#").removeprefix("<|im_start|>user\n").partition("<|im_end|>")[0]
 
 
@@ -185,7 +185,7 @@ def test_raw_prompts_take_the_markers(llm):
 def test_typed_markers_and_control_tokens_stay_text(llm, typed):
     def controls(text):
         token_ids = prompt_of(llm, user(noise(), text)).token_ids
-        return list(filter(llm._engine.planner.tokenizer.is_control, token_ids))
+        return list(filter(llm._engine._planner.tokenizer.is_control, token_ids))
 
     assert controls(typed) == controls("plain")
     assert laid_out(llm, noise(), typed).endswith(f"\n{typed}")
@@ -193,7 +193,7 @@ def test_typed_markers_and_control_tokens_stay_text(llm, typed):
 
 @pytest.mark.parametrize("token", ["<|im_end|>", "<|endoftext|>"])
 def test_either_stop_token_ends_an_answer(llm, token):
-    bias = {llm._engine.planner.tokenizer.id_of(token): 100}
+    bias = {llm._engine._planner.tokenizer.id_of(token): 100}
     [answer] = llm.chat(user("Hello"), greedy(ignore_eos=False, logit_bias=bias))[0].outputs
     assert (answer.finish_reason, len(answer.token_ids)) == ("stop", 1)
 

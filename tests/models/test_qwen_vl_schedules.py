@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 
 from foveal import LLM
-from foveal.engine.jobs import chat_plan, generation_job
-from foveal.prompt.chat_template import ChatOptions
-from tests.support.engines import bits, greedy, ledger, noise, user
+from tests.support.engines import add, bits, greedy, ledger, noise, user
 from tests.support.qwen import save_qwen_vl
 
 TURNS = [*user("Look.", noise(160, 64)), {"role": "assistant", "content": "A river."}, *user("And?")]
@@ -23,11 +21,9 @@ def llm(tmp_path_factory):
 def stepped(llm, upset=lambda core, request: None):
     """Calls `upset` after three tokens. Gives the answer, and the positions last used at each index."""
     llm.reset_prefix_cache()
-    engine, core = llm._engine, llm._engine.core
-    job = generation_job(engine, chat_plan(TURNS, ChatOptions()), greedy(8), None)
-    request = core.add("", engine.planner.prepare(job.planned), job.params, 0)
+    core, request = llm._engine._core, add(llm, TURNS, greedy(8))
     with mock.patch.object(core, "_execute", wraps=core._execute) as execute:
-        while len(request.completions[0].output().token_ids) < 3:
+        while len(request.sequences[0].token_ids) < len(request.prepared.prompt.token_ids) + 3:
             core.step()
         upset(core, request)
         while core.is_busy:
@@ -39,7 +35,7 @@ def stepped(llm, upset=lambda core, request: None):
         for index, place in enumerate(np.transpose(c.positions), c.start)
     ]
     assert len(set(used)) == len(dict(used))  # an index that is computed again has the same positions
-    return bits(request.output()), dict(used), len(used)
+    return bits(request.take()), dict(used), len(used)
 
 
 def preempt(core, request):
@@ -62,7 +58,7 @@ def test_work_that_is_done_again_has_the_positions_of_the_first_time(llm, upset)
 
 
 def test_every_chunk_size_from_a_hit_inside_the_image_beside_a_text_neighbour(llm, monkeypatch):
-    image, scheduler = noise(128, 128), llm._engine.core.scheduler
+    image, scheduler = noise(128, 128), llm._engine._core.scheduler
     conversations = [user("Hello there"), user(image, "Who?")]
     llm.reset_prefix_cache()
     cold = llm.chat(conversations, greedy(2))

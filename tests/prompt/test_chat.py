@@ -32,7 +32,7 @@ def ids_of(llm, messages, **options):
 
 
 def controls(llm, ids):
-    return [token_id for token_id in ids if llm._engine.planner.tokenizer.is_control(token_id)]
+    return [token_id for token_id in ids if llm._engine._planner.tokenizer.is_control(token_id)]
 
 
 @pytest.mark.parametrize("layout", ["text", "image text", "text image"])

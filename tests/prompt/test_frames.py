@@ -35,11 +35,11 @@ def in_pairs(qwen):
 
 def watch(llm, video, text="", **options):
     """The numbers on the frames that the tower is given, and the report."""
-    core = llm._engine.core
+    core = llm._engine._core
     with mock.patch.object(core, "add", wraps=core.add) as add:
         messages = user({"type": "video", "video": video}, text)
         [output] = llm.chat(messages, greedy(1), mm_processor_kwargs=options)
-    spans = add.call_args.args[1].prompt.spans
+    spans = add.call_args.args[0].prepared.prompt.spans
     return [read_counter(frame) for span in spans for frame in span.unit.pixels], output.media[0]
 
 
@@ -266,7 +266,7 @@ def test_bad_values_are_refused_by_name(singly, options, name):
 
 @pytest.mark.parametrize("drop_oldest_media", [False, True])
 def test_a_prompt_that_fits_is_tokenised_once(singly, drop_oldest_media):
-    tokenizer = singly._engine.planner.tokenizer
+    tokenizer = singly._engine._planner.tokenizer
     messages = user(noise(), {"type": "video", "video": clip_of(40)}, "What happens?")
     with mock.patch.object(tokenizer, "encode", wraps=tokenizer.encode) as encode:
         singly.chat(messages, greedy(1), drop_oldest_media=drop_oldest_media)

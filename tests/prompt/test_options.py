@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from foveal import LLM, RequestError
-from foveal.prompt.items import MediaOptions
-from foveal.prompt.layout import Room
-from foveal.server.media_limits import check_ceilings
+from foveal.config import EngineConfig
+from foveal.engine.engine import Engine
+from foveal.engine.request import Job
+from foveal.prompt.inputs import Parts
 from tests.support.engines import greedy, noise, user
 from tests.support.media_fixtures import counter_clip
 from tests.support.qwen import frames, save_qwen_vl, timed
@@ -43,11 +44,12 @@ def test_resolution(qwen, engines, own):
     ids=str,
 )
 def test_low_detail_only_lowers(qwen, engines, side):
-    planner = LLM(qwen, mm_processor_kwargs=engines, max_model_len=1024)._engine.planner
+    engine = Engine(
+        EngineConfig(model=str(qwen), mm_processor_kwargs=engines, max_model_len=1024), trusted=False
+    )
     parts = [{"image": noise(896, 896), "detail": "low"}, {"video": frames(2, 896, 896), "detail": "low"}]
-    planned = planner.plan_parts(parts, MediaOptions(), Room())
-    assert [entry.plan.size for entry in planned.layout.items] == [(side, side)] * 2
-    check_ceilings(planned, planner.settings.media_options, planner.processor)
+    (request,) = engine.read_and_plan([Job(Parts(parts), greedy(1))])  # within a server's limits, too
+    assert [entry.plan.size for entry in request.planned.layout.items] == [(side, side)] * 2
 
 
 def test_frames(tiny_smolvlm):

@@ -118,23 +118,23 @@ class Client(httpx.Client):
 
     @property
     def core(self):
-        return self.service._engine.core
+        return self.service.llm._engine._core
 
     def holdings(self):
-        return holdings(self.service.dispatcher, self.core.scheduler)
+        return holdings(self.service.llm)
 
     def wait_until_idle(self):
         wait_until(lambda: not any(self.holdings()))
 
     def forget(self):
-        call = self.service.dispatcher.loop_thread.call
+        call = self.service.llm._loop.call
         call(self.core.scheduler.pages.forget).result()
-        call(self.service._engine.forget_media).result()
+        call(self.service.llm._engine.reset_mm_cache).result()
 
     @contextmanager
     def scripted(self, script):
         """The model says `script`, a text or ids, and then ends."""
-        tokenizer = self.service.get_tokenizer()
+        tokenizer = self.service.llm.get_tokenizer()
         ids = [
             *(tokenizer.encode(script, False) if isinstance(script, str) else script),
             tokenizer.eos_token_id,
@@ -159,16 +159,16 @@ def beside_a_running_answer(server, body):
 
     Meanwhile the engine takes a step only for other requests, which so share each step with it.
     """
-    loop, step, released = server.service.dispatcher.loop_thread, server.core.step, threading.Event()
+    loop, step, released = server.service.llm._loop, server.core.step, threading.Event()
 
     def step_in_company(**options):
-        is_alone = len(loop._mailboxes) == len(loop._started) == 1
+        is_alone = [request.has_reported for request in loop._collectors] == [True]
         return [] if is_alone and not released.wait(0.002) else step(**options)
 
     with mock.patch.object(server.core, "step", step_in_company), ThreadPoolExecutor(1) as pool:
         running = pool.submit(server.chunks, body)
         try:
-            wait_until(lambda: loop._started)
+            wait_until(lambda: any(request.has_reported for request in list(loop._collectors)))
             yield running
             assert not running.done()
         finally:

@@ -81,7 +81,7 @@ def test_adapters_are_listed_and_chosen_as_models(tuned, expected):
 def test_every_route_runs_the_adapter(tuned, path, body):
     with mock.patch.object(tuned.core, "add", wraps=tuned.core.add) as add:
         assert tuned.ask({**body, "model": "owl"}, path).get("model", "owl") == "owl"
-    assert add.call_args.args[1].prompt.adapter is tuned.service.adapters.named("owl", "model")
+    assert add.call_args.args[0].prepared.prompt.adapter is tuned.service.adapters.named("owl", "model")
 
 
 def test_lora_path_names_a_loaded_adapter_and_never_a_folder(tuned, folders):
@@ -104,7 +104,7 @@ def test_an_adapter_changes_only_when_it_is_loaded_again(tuned, folders, expecte
     assert logprobs(tuned, "mine") == expected["wren"]
 
     with ThreadPoolExecutor(1) as pool:
-        with latched(tuned.service.planner, "prepare") as calls:
+        with latched(tuned.service.llm._engine._planner, "prepare") as calls:
             in_flight = pool.submit(logprobs, tuned, "mine")
             wait_until(lambda: calls)
             assert tuned.post(UNLOAD, json={"lora_name": "mine"}).status_code == 200

@@ -86,7 +86,7 @@ def test_a_uuid_reads_and_poisons_nothing(server):
 @pytest.mark.usefixtures("each_token_sent")
 @pytest.mark.parametrize(("cut", "expected"), [(None, "a🦉中\u2028中"), (-1, "a🦉中\u2028\ufffd")])
 def test_characters_split_over_tokens_arrive_whole(server, cut, expected):
-    ids = server.service.get_tokenizer().encode("a🦉中\u2028中", False)[:cut]
+    ids = server.service.llm.get_tokenizer().encode("a🦉中\u2028中", False)[:cut]
     body = question(max_tokens=50, ignore_eos=False)
     with server.scripted(ids):
         assert joined(server.chunks(body)) == server.text(body) == expected
@@ -136,3 +136,8 @@ def test_metrics_count_a_requests_work(server):
     assert gained == [2 * used["prompt_tokens"], 12, cached, 14, 7, 2, 10, 2]
     assert server.metric("request_success_total", finished_reason="length") == ended + 2
     assert server.metric("media_encode_seconds_sum") > encoding
+
+
+@pytest.mark.parametrize("older", [-1, 0, 9])
+def test_max_completion_tokens_replaces_whatever_max_tokens_says(server, older):
+    assert server.ask(question(max_tokens=older, max_completion_tokens=2))["usage"]["completion_tokens"] == 2

@@ -8,7 +8,7 @@ NUMBERS = ["temperature", "top_p", "min_p", "presence_penalty", "frequency_penal
 
 
 def test_each_list_of_ids_ends_with_the_vocabulary_and_harms_no_neighbour(server):
-    size, neighbour = server.service.vocab_size, question(image(), max_tokens=200)
+    size, neighbour = server.service.info.vocab_size, question(image(), max_tokens=200)
     fields = [
         lambda ids: (CHAT, question(stop_token_ids=ids)),
         lambda ids: (CHAT, question(allowed_token_ids=ids)),

@@ -12,7 +12,6 @@ from pydantic import ValidationError
 
 from foveal import RequestError, SamplingParams
 from foveal.media import sources
-from foveal.media.scope import Scope
 from foveal.prompt.chat_template import ChatTemplate
 from foveal.prompt.items import BACKGROUND, Attachment
 from foveal.prompt.placeholders import Outline
@@ -159,7 +158,7 @@ def test_a_batch_holds_what_its_prompts_share_only_once(server):
     with (
         media_host({"/card": image_bytes(card())}) as host,
         mock.patch.object(sources, "MemoryBlob", wraps=sources.MemoryBlob) as held,
-        mock.patch.object(server.service, "checked", wraps=server.service.checked) as checked,
+        mock.patch.object(engine := server.service.llm._engine, "_checked", wraps=engine._checked) as checked,
     ):
         assert len(server.ask({**body, "image_data": picture()}, "/generate")) == 3
         assert held.call_count == checked.call_count == 1
@@ -169,10 +168,8 @@ def test_a_batch_holds_what_its_prompts_share_only_once(server):
 
 def test_a_shared_source_is_still_read_with_each_prompts_options(server):
     clear = image_bytes(card().convert("RGBA").point(lambda _: 0))
-    planner = server.service.planner
-    opened = Scope().run(
-        lambda: [planner._open(Attachment("image", clear), {BACKGROUND: [v] * 3}) for v in (0, 255)]
-    )
+    planner, shared = server.service.llm._engine._planner, {}
+    opened = [planner._open(Attachment("image", clear), {BACKGROUND: [v] * 3}, shared) for v in (0, 255)]
     assert [int(each.decode().max()) for each in opened] == [0, 255]
 
 

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from foveal.engine import budget, engine_loop
+from foveal.engine import engine_loop, memory_budget
 from foveal.media import image as image_module
 from foveal.media.limits import DecodeClock
 from foveal.server import exchange
@@ -49,7 +49,7 @@ def test_leaving_stops_all_samples_by_the_next_step(server, steps_before, stream
     with stack:
         with server.connection({**body, **LONG, "stream": stream}):
             wait_until(lambda: held)
-        wait_until(lambda: not server.service.dispatcher.intake.tickets)
+        wait_until(lambda: not server.service.llm.admission.tickets)
     server.wait_until_idle()
     assert (len(steps), aborted(server)) == (steps_before + 1, before + 2)
     assert server.ask(body)["choices"] == cold
@@ -61,7 +61,7 @@ def test_leaving_a_batch_stops_each_prompt(server):
     with stack:
         with server.connection({"prompt": ["a", "b", "c"], "ignore_eos": True, **LONG}, "/v1/completions"):
             wait_until(lambda: held and not server.metric("num_requests_waiting"))
-        wait_until(lambda: not server.service.dispatcher.intake.tickets)
+        wait_until(lambda: not server.service.llm.admission.tickets)
     server.wait_until_idle()
     assert aborted(server) == before + 6
 
@@ -85,9 +85,9 @@ def test_leaving_stops_the_decoder_and_its_memory_counts_until_then(server):
         with server.connection(body):
             wait_until(lambda: decoded)
         wait_until(lambda: not server.metric("num_requests_waiting"))
-        assert server.service.dispatcher.intake.budget.pixel_bytes > 0
+        assert server.service.llm.admission.budget.pixel_bytes > 0
     server.wait_until_idle()
-    assert len(server.service.planner.processor_cache._entries) == 1
+    assert len(server.service.llm._engine._planner.processor_cache._entries) == 1
     resent = server.text(body)
     server.forget()
     assert resent == server.text(body)
@@ -179,12 +179,12 @@ def test_waiting_requests_hold_compressed_bytes_and_those_are_bounded(tiny_smolv
             for body in bodies:  # one by one, so that uploads do not crowd each other out
                 replies.append(pool.submit(server.post, CHAT, json=body))
                 wait_until(lambda: sum(r.done() for r in replies) + server.holdings()[0] == len(replies))
-            wait_until(lambda: decode.call_count >= budget.MAX_DECODED_AHEAD)
-            assert decode.call_count == budget.MAX_DECODED_AHEAD < server.holdings()[0]
+            wait_until(lambda: decode.call_count >= memory_budget.MAX_DECODED_AHEAD)
+            assert decode.call_count == memory_budget.MAX_DECODED_AHEAD < server.holdings()[0]
             assert server.metric("request_memory_bytes") <= capacity
         statuses = [reply.result().status_code for reply in replies]
         assert set(statuses) == {200, 429}
-        assert budget.MAX_DECODED_AHEAD < statuses.count(200) <= fitting
+        assert memory_budget.MAX_DECODED_AHEAD < statuses.count(200) <= fitting
         server.wait_until_idle()
 
 
@@ -202,7 +202,7 @@ def test_input_beyond_the_whole_budget_is_refused_and_such_pixels_run_alone(tiny
         assert "request-memory-bytes" in refusal(download)["message"]
         with latched(image_module, "flatten") as decoding:
             replies = [pool.submit(server.text, question(image(data_url(large)))) for _ in range(2)]
-            wait_until(lambda: decoding and server.service.dispatcher.intake.budget._waiting)
+            wait_until(lambda: decoding and server.service.llm.admission.budget._waiting)
             assert len(decoding) == 1
         assert replies[0].result() == replies[1].result()
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from schemathesis import GenerationMode, checks
 
 from foveal.errors import MediaError
-from foveal.media import sources
+from foveal.media import downloads
 from tests.server.client import CHAT, image, picture, question, said, served
 
 # Of some hundred boundary cases a route. FOVEAL_FUZZ_CASES=10000 sends them all, in a minute.
@@ -42,7 +42,7 @@ CHECKS = [
 def server(tiny_smolvlm):
     """Its short context keeps answers short. No made-up URL is fetched."""
     with (
-        mock.patch.object(sources, "fetch", side_effect=MediaError("nothing is fetched")),
+        mock.patch.object(downloads, "fetch", side_effect=MediaError("nothing is fetched")),
         served(tiny_smolvlm, {"api_keys": ("key",)}, max_model_len=48) as client,
     ):
         client.headers["Authorization"] = "Bearer key"

@@ -89,8 +89,7 @@ def test_an_items_text_stays_text(small, llm):
 
 
 def test_an_item_needs_no_chat_template(small, llm):
-    settings = small.service.planner.settings
-    with mock.patch.dict(vars(settings), chat_template=None):
+    with mock.patch.dict(vars(small.service.info), chat_template=None):
         assert ids_of(small, [{"text": "The river"}]) == llm.get_tokenizer().encode("The river")
 
 

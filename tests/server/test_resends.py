@@ -37,7 +37,7 @@ def test_after_leaving_the_download(server, cold):
 
 
 def test_after_leaving_the_queue(server, cold):
-    tickets = server.service.dispatcher.intake.tickets
+    tickets = server.service.llm.admission.tickets
     with ThreadPoolExecutor(1) as pool:
         with latched(server.core, "_execute") as held:
             ahead = pool.submit(server.text, question())

@@ -35,7 +35,7 @@ def calls_in(reply):
 
 def wishing(client, text):
     """The model says `text` for as long as the grammar lets it, and ends as soon as it may after that."""
-    tokenizer, sample = client.service.get_tokenizer(), model_runner.sample
+    tokenizer, sample = client.service.llm.get_tokenizer(), model_runner.sample
     wished = tokenizer.encode(text, False)
 
     def biased(logits, draw):
@@ -118,7 +118,7 @@ def test_tags_that_are_single_tokens_satisfy_the_grammar(native):
     with wishing(native, f"{CALL}\n{CALL}"):
         reply = native.ask(asking(tool_choice="required", return_token_ids=True))
     assert calls_in(reply) == [("click", {"side": "left"})] * 2
-    assert reply["choices"][0]["token_ids"][0] == native.service.planner.tokenizer.id_of("<tool_call>")
+    assert reply["choices"][0]["token_ids"][0] == native.service.info.tokenizer.id_of("<tool_call>")
 
 
 def test_a_template_with_a_place_for_tools_gets_them(native):
@@ -144,7 +144,7 @@ def test_a_result_may_carry_a_screenshot_and_its_text_stays_text(server):
     result = {"role": "tool", "content": [{"type": "text", "text": typed}, image(detail="low")]}
     tools = [{"type": "function", "function": {"name": "look", "description": typed}}]
     reply = server.ask(question(messages=[*HISTORY, result], tools=tools, return_token_ids=True))
-    id_of = server.service.planner.tokenizer.id_of
+    id_of = server.service.info.tokenizer.id_of
     assert [reply["prompt_token_ids"].count(id_of(t)) for t in ("<image>", "<end_of_utterance>")] == [16, 4]
     assert len(reply["media"]) == 1
 

@@ -8,6 +8,8 @@ import PIL.Image
 import torch
 
 from foveal import SamplingParams
+from foveal.engine.request import Job
+from foveal.prompt.inputs import Chat
 from foveal.step import PAGE_TOKENS, Sample
 from foveal.worker import model_runner
 
@@ -61,14 +63,28 @@ def mean_kl(reference_logits, logits):
     return float((reference.exp() * (reference - ours)).sum(dim=-1).mean())
 
 
+def decoded(llm, prompt, params=None, lora=None):
+    """A request that is ready for the engine. A list is a conversation."""
+    job = Job(Chat(prompt) if isinstance(prompt, list) else prompt, params or greedy(1), lora=lora)
+    (request,) = llm._engine.read_and_plan([job])
+    llm._engine.decode(request)
+    return request
+
+
+def add(llm, prompt, params, lora=None):
+    """Puts a request into the engine, for a test that takes the steps itself."""
+    llm._engine.add(request := decoded(llm, prompt, params, lora))
+    return request
+
+
 def ledger(llm):
     """What requests still own: sequences, pages and pinned units. All are 0 on an idle engine."""
-    scheduler = llm._engine.core.scheduler
+    scheduler = llm._engine._core.scheduler
     return len(scheduler.running) + len(scheduler.waiting), scheduler.pages.held, scheduler.units.pinned
 
 
 def runner_of(llm):
-    return llm._engine.core.executor.runner
+    return llm._engine._core.executor.runner
 
 
 def page_bytes(llm):

@@ -9,10 +9,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.models.idefics2.modeling_idefics2 import Idefics2VisionTransformer
 
-from foveal.prompt.chat_template import ChatOptions
-from foveal.prompt.items import MediaOptions
-from foveal.prompt.layout import Room
 from tests.support.checkpoints import STRING_TEMPLATE, TEXT_CONFIG, randomized, tiny_tokenizer
+from tests.support.engines import decoded
 from tests.support.qwen import plant_outliers
 
 QUERIES, PATCH, SCALE = 6, 4, 32  # a square slice has 8 x 8 patches
@@ -100,5 +98,4 @@ def with_outliers(source, folder):
 
 def prompt_of(llm, messages):
     """The token ids and the units that a conversation becomes."""
-    planner = llm._engine.planner
-    return planner.prepare(planner.plan_chat(messages, ChatOptions(), MediaOptions(), Room())).prompt
+    return decoded(llm, messages).prepared.prompt

@@ -102,7 +102,6 @@ def press_ctrl_c_in_a_finaliser():
 def press_ctrl_c_in_the_scheduler():
     """While a sequence is both waiting and running."""
     before_call("foveal.scheduler.scheduler.Scheduler._grow", 1, press_ctrl_c)
-    before_call("foveal.worker.model_runner.ModelRunner._decode", 1, _wait_for_a_postponed_signal)
 
 
 def _wait_for_a_postponed_signal():

@@ -150,11 +150,13 @@ def text_only(max_tokens):
 
 def run(llm, prompt, max_tokens=4):
     """The output, the logits behind its tokens, and the prompt's positions [3, tokens]."""
-    planner, prepared = llm._engine.planner, []
+    planner, prepared = llm._engine._planner, []
     prepare = planner.prepare
     with (
         recorded_logits() as rows,
-        mock.patch.object(planner, "prepare", lambda plan: prepared.append(prepare(plan)) or prepared[-1]),
+        mock.patch.object(
+            planner, "prepare", lambda *given: prepared.append(prepare(*given)) or prepared[-1]
+        ),
     ):
         [output] = llm.generate(prompt, text_only(max_tokens))
     return output, torch.stack(rows), prepared[-1].prompt.positions

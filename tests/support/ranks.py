@@ -18,7 +18,7 @@ SMOLVLM, UNSPLIT = (
 
 def logprobs(llm, conversations, tokens=3, **options):
     """[tokens, vocabulary]: all of the logits, less a constant a row, behind each answer's tokens."""
-    size = llm._engine.vocab_size
+    size = llm._engine.info.vocab_size
     # The tokens are forced, so that a near tie cannot send two engines down different paths.
     with mock.patch("foveal.sampling_params.MAX_LOGPROBS", size):
         outputs = llm.chat(conversations, greedy(tokens, logprobs=size, allowed_token_ids=[70]), **options)
@@ -42,7 +42,7 @@ class Yardstick:
 
     def check(self, llm):
         measured = self._measure(llm)
-        if llm._engine.core.executor._group.size == llm._engine.core.executor.depth:
+        if llm._engine._core.executor._group.size == llm._engine._core.executor.depth:
             assert torch.equal(measured, self.expected)
         else:
             assert 0 < distance(measured, self.expected) <= self.tolerance
@@ -53,7 +53,7 @@ def distance(a, b):
 
 
 def host_of(llm):
-    return llm._engine.core.executor._group._host
+    return llm._engine._core.executor._group._host
 
 
 def processes_of(llm):

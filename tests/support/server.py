@@ -102,11 +102,11 @@ def latched(owner, name):
             opened.set()
 
 
-def holdings(dispatcher, scheduler):
+def holdings(llm):
     """What requests still own, from their upload to their pages. All are 0 when none is in progress."""
-    budget = dispatcher.intake.budget
+    budget, scheduler = llm.admission.budget, llm._engine._core.scheduler
     sequences = len(scheduler.running) + len(scheduler.waiting)
-    outside = len(dispatcher.intake.tickets), budget.input_bytes, budget.pixel_bytes
+    outside = len(llm.admission.tickets), budget.input_bytes, budget.pixel_bytes
     return (*outside, sequences, scheduler.pages.held, scheduler.units.pinned)
 
 

@@ -12,8 +12,9 @@ from fastapi import Response
 
 from foveal.batch.question import Question
 from foveal.batch.rows import Row
+from foveal.engine.request import Job
 from foveal.errors import EngineError, RequestError
-from foveal.media.digests import digest_of
+from foveal.media.blobs import digest_of
 from foveal.server.exchange import Handler, answering
 from foveal.server.protocol.json_body import json_object
 from foveal.server.protocol.requests import Body, TemplateFields, validated
@@ -40,26 +41,22 @@ class Setup:
     question: Question | None
 
 
-class _FolderService(Service):
-    _reads_any_local_file = True  # the user named these files, where a request's line may be anyone's
-
-
 class Answerer:
     """Safe from any thread. Rows that wait are fetched and decoded while the model runs."""
 
     def __init__(self, setup: Setup) -> None:
         self._question, self._seed = setup.question, setup.options.get("seed")
-        kind = _FolderService if setup.question else Service
-        self._service = kind(setup.model, setup.settings, **setup.options)
-        try:
-            if setup.question:
-                self._service.checked(setup.question.params())
-        except BaseException:
-            self._service.close()
-            raise
+        # The user named a folder's files, where a request's line may be anyone's.
+        self._service = Service(setup.model, setup.settings, trusted=bool(setup.question), **setup.options)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="foveal-batch", daemon=True)
         self._thread.start()
+        try:
+            if setup.question:
+                asyncio.run_coroutine_threadsafe(self._check(setup.question), self._loop).result()
+        except BaseException:
+            self.close()
+            raise
 
     def submit(self, row: Row) -> Future[Json]:
         """Gives the row's record. It fails only if the engine can answer no other row either."""
@@ -72,20 +69,23 @@ class Answerer:
         self._thread.join()
         self._loop.close()
 
+    async def _check(self, question: Question) -> None:
+        """Refuses a question once, and not for each row."""
+        with self._service.llm.admission.admit() as ticket:
+            await self._service.llm.plan(ticket, Job({"prompt_token_ids": [0]}, question.params()))
+
     async def _record(self, row: Row) -> Json:
         try:
             return row.answered(await self._reply(row))
         except Exception as error:
-            if isinstance(error, EngineError) and (
-                health_error := self._service.dispatcher.loop_thread.health_error()
-            ):
+            if isinstance(error, EngineError) and (health_error := self._service.llm.health_error()):
                 raise EngineError(f"{health_error} {error}") from error
             return row.failed(error)
 
     async def _reply(self, row: Row) -> Any:
         service = self._service
         # The job bounds how many rows wait, so none is turned away for another's size.
-        with service.dispatcher.intake.admit() as ticket:
+        with service.llm.admission.admit() as ticket:
             body, handler = await ticket.run(lambda: self._request(row))
             with answering(service, body):
                 reply = await handler(service, ticket, body)

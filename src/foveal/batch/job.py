@@ -24,7 +24,7 @@ from foveal.batch.window import through_window
 from foveal.cluster.placement import anchored, anchored_options, replica_resources
 from foveal.config import EngineConfig
 from foveal.distributed.ray_cluster import connected
-from foveal.engine.budget import MAX_DECODED_AHEAD
+from foveal.engine.memory_budget import MAX_DECODED_AHEAD
 from foveal.errors import ConfigError
 from foveal.media.errors import excerpt
 from foveal.notices import logger

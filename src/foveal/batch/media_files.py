@@ -16,9 +16,8 @@ from foveal.batch.fingerprints import file_fingerprint
 from foveal.batch.rows import Row, Source
 from foveal.errors import ConfigError, MediaError
 from foveal.media.errors import blaming_input, excerpt
-from foveal.media.formats import MEDIA_FORMATS, format_of_file
+from foveal.media.formats import MEDIA_FORMATS, MEDIA_SUFFIXES, format_of_file
 from foveal.media.pdf import PdfPage, pages_of
-from foveal.media.suffixes import MEDIA_SUFFIXES
 
 _SAMPLED_BLOCKS = 3
 _HIDDEN, _LINKED = "it is hidden", "links to folders are not followed"

@@ -30,7 +30,6 @@ class Question:
         self.params()
 
     def params(self) -> SamplingParams:
-        """Lets an engine refuse the question once, and not for each row."""
         schema = None if self.json_schema is None else StructuredOutputsParams(json=self.json_schema)
         return SamplingParams(
             max_tokens=self.max_tokens, temperature=self.temperature, structured_outputs=schema

@@ -10,7 +10,7 @@ from foveal.batch.fingerprints import adapter_fingerprint, model_fingerprint
 from foveal.batch.question import Question
 from foveal.batch.rows import Source
 from foveal.config import EngineConfig
-from foveal.engine.engine import given_template
+from foveal.engine.startup import given_template
 from foveal.errors import ConfigError
 from foveal.server.protocol.wire import Json
 

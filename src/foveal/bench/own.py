@@ -9,17 +9,18 @@ from foveal.bench.work import WorkCounter
 from foveal.bench.workloads import Question, Timing, Work
 from foveal.checkpoint import Checkpoint
 from foveal.engine.async_llm import AsyncLLM
-from foveal.engine.jobs import chat_plan
+from foveal.engine.request import Job
 from foveal.outputs import RequestOutput
-from foveal.prompt.chat_template import ChatOptions
+from foveal.prompt.inputs import Chat
 from foveal.sampling_params import SamplingParams
+from foveal.units import Unit
 
 
 class Foveal:
     def __init__(self, model: str, options: Mapping[str, Any]) -> None:
         self._model, self._options = model, options
         self._llm = AsyncLLM(model, **options)
-        self.modalities = frozenset(self._llm._engine.planner.processor.markers)
+        self.modalities = frozenset(self._llm.info.modalities)
 
     def ask(self, questions: Sequence[Question]) -> Timing:
         start = time.time()
@@ -33,12 +34,25 @@ class Foveal:
         )
 
     def last_work(self) -> Work:
-        (question, outputs), planner = self._last, self._llm._engine.planner
-        spans = planner.prepare(chat_plan(_messages(question), ChatOptions())(planner, 1)).prompt.spans
+        question, outputs = self._last
         cached = [flag for item in outputs[0].media for flag in item.cached]
-        encoded = [span.unit for span, flag in zip(spans, cached, strict=True) if not flag]
+        encoded = [
+            unit for unit, flag in zip(asyncio.run(self._units(question)), cached, strict=True) if not flag
+        ]
         checkpoint = Checkpoint(self._model, self._options.get("revision"), self._options.get("hf_overrides"))
         return WorkCounter(checkpoint, self._options.get("quantization")).work(outputs, encoded)
+
+    async def _units(self, question: Question) -> list[Unit]:
+        with self._llm.admission.admit() as ticket:
+            request = await self._llm.plan(
+                ticket, Job(Chat(_messages(question)), SamplingParams(max_tokens=1))
+            )
+        plans = [entry.plan for entry in request.planned.layout.items]
+        return [
+            Unit.of(pixels, slot.rows, slot.cost)
+            for p in plans
+            for pixels, slot in zip(p.cut(), p.slots, strict=True)
+        ]
 
     async def _answers(self, questions: Sequence[Question]) -> list[RequestOutput]:
         return await asyncio.gather(*map(self._answer, questions))

@@ -39,8 +39,7 @@ def bench(
 
     A figure in brackets says how many times as fast foveal is.
     """
-    from foveal.bench.entrants import Entrant
-    from foveal.bench.race import race
+    from foveal.bench.runner import EngineProcess, run_workloads
     from foveal.bench.table import table
     from foveal.bench.workloads import WORKLOADS
     from foveal.ops.selection import resolved_device
@@ -51,16 +50,16 @@ def bench(
     if not (size := re.fullmatch(r"([1-9]\d{1,4})x([1-9]\d{1,4})", photo_size)):
         raise click.UsageError(f"--photo-size must be like 1024x768, not {photo_size!r}.")
 
-    entrants = [Entrant("foveal", "foveal", model, options)]
+    engines = [EngineProcess("foveal", "foveal", model, options)]
     if transformers:
-        entrants.append(Entrant("transformers", "transformers", model, options))
+        engines.append(EngineProcess("transformers", "transformers", model, options))
     for given in peer:
         name, _, url = given.partition("=") if re.match(r"[^/]*=", given) else (given, "", given)
-        entrants.append(Entrant(name, "peer", url, {}))
-    if len({entrant.name for entrant in entrants}) < len(entrants):
-        raise click.UsageError("--peer: each contestant needs a name of its own.")
+        engines.append(EngineProcess(name, "peer", url, {}))
+    if len({engine.name for engine in engines}) < len(engines):
+        raise click.UsageError("--peer: each engine needs a name of its own.")
     native = resolved_device(options["device"] or "auto") == "cpu" and options["dtype"] != "float32"
     with ExitStack() as stack:
-        for entrant in entrants:
-            stack.enter_context(closing(entrant))
-        click.echo(table(race(entrants, names, repeats, photo, (int(size[1]), int(size[2])), native)))
+        for engine in engines:
+            stack.enter_context(closing(engine))
+        click.echo(table(run_workloads(engines, names, repeats, photo, (int(size[1]), int(size[2])), native)))

@@ -3,24 +3,18 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from tqdm import tqdm
-
-from foveal.engine.jobs import chat_plan, generation_job
 from foveal.engine.llm import LLM
-from foveal.engine.request import Request
-from foveal.errors import FovealError, MediaError, naming
-from foveal.media.formats import format_of_file, sniff_modality
+from foveal.errors import MediaError, naming
+from foveal.media.formats import VIDEO_SUFFIXES, format_of_file, sniff_modality
 from foveal.media.pdf import pages_of
-from foveal.media.suffixes import VIDEO_SUFFIXES
 from foveal.notices import logger
-from foveal.prompt.chat_template import ChatOptions
 
 # A picture can make the model write anything, and a terminal would obey its escape codes.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -66,40 +60,24 @@ class Dialogue:
     def ask(self, media: Sequence[Mapping[str, Any]], question: str) -> None:
         """A turn that fails or is interrupted leaves the conversation as it was."""
         turn = {"role": "user", "content": [*media, {"type": "text", "text": question}]}
-        messages, shown = [*self._opening, *self._turns, turn], ""
-        job = generation_job(self._llm._engine, chat_plan(messages, ChatOptions()), self._params, None)
+        shown, tokens = "", 0
         try:
-            with closing(self._llm._run([job])) as events:
-                for request in _after_encoding(events, has_media=bool(media)):
-                    answer = request.completions[0].output()
-                    text = answer.text.lstrip()
-                    new = text[len(shown) :]
+            with closing(
+                self._llm.stream([*self._opening, *self._turns, turn], self._params, use_tqdm=bool(media))
+            ) as outputs:
+                for output in outputs:
+                    answer = output.outputs[0]
+                    new = answer.text if shown else answer.text.lstrip()
                     print(
                         _CONTROL_CHARACTERS.sub("\ufffd", new) if sys.stdout.isatty() else new,
                         end="",
                         flush=True,
                     )
-                    shown = text
+                    shown, tokens = shown + new, tokens + len(answer.token_ids)
         finally:
             if shown:
                 print()
         if answer.finish_reason == "length":
-            full = len(answer.token_ids) != job.params.max_tokens
-            logger.warning("the answer was cut off by %s.", "the context's end" if full else "--max-tokens")
+            cause = "--max-tokens" if tokens == self._params.max_tokens else "the context's end"
+            logger.warning("the answer was cut off by %s.", cause)
         self._turns += [turn, {"role": "assistant", "content": shown}]
-
-
-def _after_encoding(
-    events: Iterator[tuple[int, Request | FovealError]], has_media: bool
-) -> Iterator[Request]:
-    """Shows a bar until the first token comes."""
-    with tqdm(desc="Encoding", unit="unit", leave=False, disable=None if has_media else True) as bar:
-        for _, event in events:
-            if isinstance(event, FovealError):
-                raise event
-            if event.has_tokens:
-                bar.close()
-                yield event
-            elif not bar.disable:
-                done, bar.total = event.units_read
-                bar.update(done - bar.n)

@@ -42,11 +42,7 @@ def _interrupt(_: int, frame: FrameType | None) -> None:
     # one thread, nothing has been started that would have to be stopped.
     if _is_within(frame, "importlib._bootstrap") and threading.active_count() == 1:
         _end()
-    # A chat goes on with the same engine, whose count of pages must not be left half updated.
-    if _is_within(frame, "foveal.scheduler"):
-        _interrupt_again_soon()
-    else:
-        raise KeyboardInterrupt
+    raise KeyboardInterrupt
 
 
 def _is_within(frame: FrameType | None, package: str) -> bool:

@@ -13,8 +13,7 @@ from starlette.types import Message, Receive, Scope, Send
 from foveal.cluster.affinity import Affinity
 from foveal.cluster.replica_link import ReplicaLink, ReplicaLost
 from foveal.cluster.traces import Traces, traces_of
-from foveal.engine.admission import Intake, Ticket
-from foveal.engine.metrics import Metrics
+from foveal.engine.admission import Admission, Ticket
 from foveal.errors import ConfigError
 from foveal.media.limits import MediaLimits
 from foveal.server.app import guarded_app
@@ -43,7 +42,7 @@ class Front:
         self._settings = settings
         self._affinity = Affinity(len(handles))
         self._links = [ReplicaLink(i, handle, self._affinity.forget) for i, handle in enumerate(handles)]
-        self._intake = Intake(settings.request_memory_bytes, MediaLimits(), Metrics(settings.model_names[0]))
+        self._admission = Admission(settings.request_memory_bytes, MediaLimits())
 
     @asynccontextmanager
     async def started(self) -> AsyncIterator[FastAPI]:
@@ -65,7 +64,7 @@ class Front:
             for watcher in watchers:
                 watcher.cancel()
             await asyncio.wait(watchers)
-            self._intake.close()
+            self._admission.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Answers all other routes."""
@@ -77,7 +76,7 @@ class Front:
             data.clear()
             await self._relay(scope, body, traces, send)
 
-        return await Exchange(Request(scope, receive), self._settings, self._intake, answer)(
+        return await Exchange(Request(scope, receive), self._settings, self._admission, answer)(
             scope, receive, send
         )
 

@@ -59,7 +59,7 @@ class Replica:
         service = self._service
         digests = {name: service.adapters.named(name, "model").digest for name in service.adapters.names}
         while True:
-            yield Beat(service.dispatcher.loop_thread.health_error(), digests, self._log.take())
+            yield Beat(service.llm.health_error(), digests, self._log.take())
             await asyncio.sleep(_BEAT_SECONDS)
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
@@ -83,11 +83,11 @@ class Replica:
             serving.cancel()
 
     async def metrics(self) -> list[Metric]:
-        return list(self._service.dispatcher.statistics.registry.collect())
+        return list(self._service.llm.metrics.registry.collect())
 
     async def check_health(self) -> None:
         """Serve calls this, and replaces a replica that keeps raising."""
-        if self._loaded and (health_error := self._loaded.dispatcher.loop_thread.health_error()):
+        if self._loaded and (health_error := self._loaded.llm.health_error()):
             raise EngineError(health_error)
 
     @property

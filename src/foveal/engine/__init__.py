@@ -1,1 +1,1 @@
-"""The step loop, and its blocking and async faces."""
+"""The engine, and its two faces: `LLM` and `AsyncLLM`."""

@@ -1,37 +1,36 @@
-"""A request before the engine has it: bounded threads, deadlines, and one place that releases everything."""
+"""Admission control for async callers: bounds on requests, memory, threads, downloads and time."""
 
 import asyncio
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self, TypeVar
+from contextlib import suppress
+from typing import Any, Self, TypeVar
+from weakref import WeakKeyDictionary
 
-from foveal.engine.budget import Claim, MemoryBudget, OverloadedError
-from foveal.engine.metrics import Metrics
+from foveal.engine.engine import CLOSED
+from foveal.engine.memory_budget import Claim, MemoryBudget, OverloadedError
 from foveal.errors import EngineError, MediaError, RequestError
 from foveal.media.limits import MediaLimits
-from foveal.media.scope import Scope, WouldDownload
+from foveal.media.scope import Scope
 from foveal.platform import usable_cores
-from foveal.prompt.planner import Planned, Prepared
 
-_PLANNING_THREADS, _DOWNLOADING_THREADS = 4, 32
-_DECODER_BYTES_PER_PIXEL = 12  # the decoder's buffer, an upright copy, and the array made of that
+_PLANNING_THREADS = 4
+_DOWNLOADING_REQUESTS = 32
 _Result = TypeVar("_Result")
 
 
-class Intake:
-    """Planning, downloading and decoding have a pool each, so that a jam in one does not stop the others."""
+class Admission:
+    """Planning and decoding have a pool each, so that a jam in one does not stop the other."""
 
-    def __init__(self, memory_bytes: int, limits: MediaLimits, statistics: Metrics) -> None:
+    def __init__(self, memory_bytes: int, limits: MediaLimits) -> None:
         self.budget = MemoryBudget(memory_bytes)
         self.limits = limits
-        self.statistics = statistics
         self.tickets: set[Ticket] = set()
         decoders = min(8, max(2, usable_cores() // 2))  # the model needs the cores too
         self.planning = ThreadPoolExecutor(_PLANNING_THREADS, "foveal-plan")
-        self.downloading = ThreadPoolExecutor(_DOWNLOADING_THREADS, "foveal-download")
         self.decoding = ThreadPoolExecutor(decoders, "foveal-decode")
+        self.downloading = WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore]()
 
     def admit(self, max_requests: int | None = None) -> "Ticket":
         """Without `max_requests` the caller is this program, whose input is its own to bound."""
@@ -44,139 +43,154 @@ class Intake:
         return ticket
 
     def close(self) -> None:
-        for pool in (self.planning, self.downloading, self.decoding):
+        for pool in (self.planning, self.decoding):
             pool.shutdown(wait=False)
         for ticket in list(self.tickets):
-            ticket.interrupt()
+            ticket.fail(EngineError(CLOSED))
 
 
 class Ticket:
-    """Owns what one caller's request holds. Every ending leaves through `__exit__`."""
+    """Owns what one caller's request holds. Every ending leaves through `__exit__`, on its event loop."""
 
-    def __init__(self, intake: Intake, *, pays_for_input: bool) -> None:
+    def __init__(self, admission: Admission, *, pays_for_input: bool) -> None:
         self.arrival_time = time.time()
+        self.loop = asyncio.get_running_loop()
+        self.is_small = True  # so that reading it would not hold up the event loop
         self.is_waiting = True  # until the engine has one of its prompts
-        self._intake, self._budget, self._pays_for_input = intake, intake.budget, pays_for_input
+        self.is_wanted = True  # once it is not, the engine aborts its prompts before the next step
+        self.changed = asyncio.Event()  # for `until`
+        self.claims: dict[int, Claim] = {}  # by the prompt's index
+        self.budget = admission.budget
+        self._admission, self._pays_for_input = admission, pays_for_input
+        self._seconds = admission.limits.fetch_seconds + admission.limits.decode_seconds
         self._input_bytes = 0
-        self._claims: list[Claim] = []
-        self._scopes: set[Scope] = set()  # of the work that a pool has not finished
-        self._ended = self._interrupted = False
-        self._lock = threading.RLock()
+        self._scope = Scope()
+        self._working: set[Future[Any]] = set()
+        self._deadlines: list[asyncio.TimerHandle] = []
+        self._error: BaseException | None = None
+        self.has_left = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._ended, self.is_waiting = True, False
-        self.interrupt()
+        self._cancel()
+        self._error, self.has_left, self.is_waiting = None, True, False
+        for deadline in self._deadlines:
+            deadline.cancel()
         self._settle()
 
-    def interrupt(self) -> None:
-        self._interrupted = True
-        for scope in list(self._scopes):
-            scope.cancel()
+    def fail(self, error: BaseException) -> None:
+        """From any thread. The first error stops all of its work, and is raised to whoever waits."""
+        with self.budget.lock:
+            if not self._scope.cancelled:
+                self._error = error
+                self._cancel()
+        self._on_loop(self.changed.set)
 
     def charge(self, size: int) -> None:
-        """For input, before it is kept."""
+        """For input and for results, before they are kept."""
         if not self._pays_for_input:
             return
-        with self._lock:
-            if self._input_bytes + size > self._budget.input_capacity:
+        with self.budget.lock:
+            if self._input_bytes + size > self.budget.input_capacity:
                 raise RequestError(
-                    f"The request needs more than the {self._budget.input_capacity:,} bytes that all "
+                    f"The request needs more than the {self.budget.input_capacity:,} bytes that all "
                     "waiting requests may hold (half of request-memory-bytes)."
                 )
-            self._budget.charge_input(size)
+            self.budget.charge_input(size)
             self._input_bytes += size
 
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not (self._error or condition()):
+            await self.changed.wait()
+            self.changed.clear()
+        if self._error:
+            raise self._error
+
+    async def read(self, work: Callable[[], _Result]) -> _Result:
+        """For work that grows with the number of the request's values."""
+        return work() if self.is_small else await self.run(work)
+
     async def run(self, work: Callable[[], _Result]) -> _Result:
-        """For all that grows with the input. Work that reaches a URL starts again, in the pool for that."""
-        intake, limits = self._intake, self._intake.limits
-        seconds = limits.fetch_seconds + limits.decode_seconds
-        try:
-            return await self._call(intake.planning, Scope(may_download=False), work, seconds)
-        except WouldDownload:
-            scope = Scope(self.charge)
-        try:
-            return await self._call(intake.downloading, scope, work, seconds)
-        finally:
-            intake.statistics.media_fetch.observe(scope.download_seconds)
+        """For work that may be long, in the planning pool."""
+        return await self._wait(asyncio.wrap_future(self.start(work)))
 
-    async def prepare(
-        self, planned: Planned, prepare: Callable[[Planned], Prepared]
-    ) -> tuple[Prepared, Claim | None]:
-        """Waits until the pixels have room and the model will soon want them."""
-        if not planned.layout.items:
-            return await self.run(lambda: prepare(planned)), None
-        intake = self._intake
+    async def fetch(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
+        """For work that waits for the network."""
+        turns = self._admission.downloading.setdefault(self.loop, asyncio.Semaphore(_DOWNLOADING_REQUESTS))
 
-        def decode() -> Prepared:
-            with intake.statistics.media_decode.time():
-                return prepare(planned)
+        async def in_turn() -> _Result:
+            async with turns:
+                self._set_deadline(task, self._seconds)
+                return await work()
 
-        claim = self._budget.claim(_peak_pixel_bytes(planned))
-        self._claims.append(claim)
-        await asyncio.wrap_future(claim.granted)
-        prepared = await self._call(intake.decoding, Scope(), decode, intake.limits.decode_seconds)
-        self._budget.resize(claim, sum(span.unit.pixels.nbytes for span in prepared.prompt.spans))
-        return prepared, claim
+        return await self._wait(task := asyncio.create_task(in_turn()))
 
-    async def _call(
-        self, pool: ThreadPoolExecutor, scope: Scope, work: Callable[[], _Result], seconds: float
-    ) -> _Result:
-        loop = asyncio.get_running_loop()
-        deadline = asyncio.timeout(None)
-
-        def start_clock() -> None:
-            if not left:
-                deadline.reschedule(loop.time() + seconds)
+    def start(self, work: Callable[[], _Result], *, decodes: bool = False) -> Future[_Result]:
+        """From any thread, without waiting. If the work fails or is late, the ticket fails."""
+        admission, started = self._admission, Future[_Result]()
+        seconds = admission.limits.decode_seconds if decodes else self._seconds
 
         def timed() -> _Result:
-            loop.call_soon_threadsafe(start_clock)  # time in the queue is not the request's fault
-            return scope.run(work)
+            with self.budget.lock:  # time in the queue is not the request's fault
+                self._on_loop(self._set_deadline, started, seconds)
+            return self._scope.run(work)
 
-        left = False
+        with self.budget.lock:
+            if not self._scope.cancelled:
+                try:
+                    started = (admission.decoding if decodes else admission.planning).submit(timed)
+                except RuntimeError:  # the pool has been shut down
+                    self.fail(EngineError(CLOSED))
+                else:
+                    self._working.add(started)
+                    started.add_done_callback(self._settle)
+        return started
+
+    def claim(self, index: int, size: int, decode: Callable[[], object]) -> None:
+        """Starts `decode` once the prompt's pixels have room, and the model will soon want them."""
+        with self.budget.lock:
+            if not self._scope.cancelled:
+                self.claims[index] = Claim(size)
+                self.budget.request(self.claims[index], lambda: self.start(decode, decodes=True))
+
+    async def _wait(self, future: asyncio.Future[_Result]) -> _Result:
+        future.add_done_callback(lambda _: self.changed.set())
         try:
-            async with deadline:
-                return await asyncio.wrap_future(self._submit(pool, scope, timed))
-        except Exception:
-            if deadline.expired():
-                raise MediaError(
-                    f"Reading the request took more than {seconds:g} s (media_limits)."
-                ) from None
-            if self._interrupted:
-                raise EngineError("This engine has been closed.") from None
-            raise
+            await self.until(future.done)
+            return future.result()
         finally:
-            left = True
-            scope.cancel()
+            future.cancel()
 
-    def _submit(self, pool: ThreadPoolExecutor, scope: Scope, work: Callable[[], _Result]) -> Future[_Result]:
-        try:
-            future = pool.submit(work)
-        except RuntimeError:  # the pool has been shut down
-            raise EngineError("This engine has been closed.") from None
-        self._scopes.add(scope)
-        future.add_done_callback(lambda _: self._settle(scope))
-        return future
+    def _set_deadline(self, work: Future[Any] | asyncio.Future[Any], seconds: float) -> None:
+        def expire() -> None:
+            self.fail(MediaError(f"Reading the request took more than {seconds:g} s (media_limits)."))
 
-    def _settle(self, finished: Scope | None = None) -> None:
+        if not self.has_left:
+            self._deadlines.append(deadline := self.loop.call_later(seconds, expire))
+            work.add_done_callback(lambda _: self._on_loop(deadline.cancel))
+
+    def _on_loop(self, callback: Callable[..., object], *arguments: object) -> None:
+        with suppress(RuntimeError):  # the caller's loop has closed
+            self.loop.call_soon_threadsafe(callback, *arguments)
+
+    def _cancel(self) -> None:
+        with self.budget.lock:
+            self._scope.cancelled, self.is_wanted = True, False
+            self.budget.withdraw(self.claims.values())
+            for future in list(self._working):
+                future.cancel()
+
+    def _settle(self, finished: Future[Any] | None = None) -> None:
         """A thread that is still winding down holds memory, so the last one out releases it."""
-        with self._lock:
-            if finished:
-                self._scopes.discard(finished)
-            if self._ended and not self._scopes:
-                self._budget.release_input(self._input_bytes)
+        if finished and not finished.cancelled() and (error := finished.exception()):
+            self.fail(error)
+        with self.budget.lock:
+            self._working -= {finished}
+            if self.has_left and not self._working:
+                self.budget.release_input(self._input_bytes)
                 self._input_bytes = 0
-                while self._claims:
-                    self._budget.release(self._claims.pop())
-                self._intake.tickets.discard(self)
-
-
-def _peak_pixel_bytes(planned: Planned) -> int:
-    """An estimate: items are decoded one at a time, and only their resized pixels are kept."""
-    entries = [entry for entry in planned.layout.items if not entry.dropped]
-    largest = max(entry.item.media.width * entry.item.media.height for entry in entries)
-    # An image counts twice, for its overview.
-    kept = sum(e.plan.size[0] * e.plan.size[1] * (len(e.clip.indices) if e.clip else 2) for e in entries)
-    return _DECODER_BYTES_PER_PIXEL * largest + 3 * kept
+                while self.claims:
+                    self.budget.release(self.claims.popitem()[1])
+                self._admission.tickets.discard(self)

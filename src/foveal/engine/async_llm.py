@@ -1,48 +1,52 @@
-"""The streaming engine, for asyncio. Its event loop only moves results."""
+"""The engine's face for asyncio. Long work runs on other threads, and the event loop only waits for it."""
 
 import asyncio
 import os
 import uuid
 import weakref
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from contextlib import aclosing
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing, nullcontext
+from functools import partial
 from typing import Any, Self
 
-from foveal.engine.admission import Ticket
-from foveal.engine.base import BaseLLM
-from foveal.engine.dispatcher import Dispatcher
-from foveal.engine.jobs import Job, Plan, chat_plan, generation_job, pooling_job, pooling_plan, raw_plan
-from foveal.engine.llm import Conversation, PromptInput
-from foveal.engine.mailbox import Mailbox
-from foveal.errors import RequestError
-from foveal.lora.request import LoRARequest
+from foveal.config import EngineConfig
+from foveal.engine.admission import Admission, Ticket
+from foveal.engine.engine import Engine
+from foveal.engine.engine_loop import EngineLoop
+from foveal.engine.llm import Conversation, PromptInput, chat_or_raw
+from foveal.engine.memory_budget import DEFAULT_MEMORY_BYTES, peak_pixel_bytes, result_bytes
+from foveal.engine.metrics import Metrics
+from foveal.engine.output_collector import OutputCollector
+from foveal.engine.request import Delta, Job, Request
+from foveal.engine.tokenizer import PublicTokenizer
+from foveal.errors import FovealError, RequestError
+from foveal.lora.request import Adapter, LoRARequest
 from foveal.outputs import CompletionOutput, PoolingRequestOutput, RequestMetrics, RequestOutput
 from foveal.pooling_params import PoolingParams
 from foveal.prompt.chat_template import ChatOptions
+from foveal.prompt.inputs import Chat, PromptOptions
 from foveal.sampling_params import SamplingParams
 
-_Outputs = AsyncGenerator[RequestOutput, None]
+
+class _AbortedEarly(Exception):
+    """Before the engine had the request."""
 
 
-@dataclass(frozen=True)
-class _Stream:
-    ticket: Ticket
-    mailbox: Mailbox
-    start: asyncio.Task[tuple[RequestOutput, _Outputs]]  # ends with the first output
-
-
-class AsyncLLM(BaseLLM):
+class AsyncLLM:
     """Takes the options of `LLM`. Each output holds the whole answer so far.
 
     Cancelling the task that reads a stream, or closing the stream, aborts its request.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        super().__init__(model, **options)
-        self._streams: dict[str, _Stream] = {}
-        self._dispatcher = Dispatcher(self._engine, os.fspath(model))
-        self._shut_down = weakref.finalize(self, self._dispatcher.close)
+        self._start(Engine(EngineConfig.from_options(model, options)), os.fspath(model), DEFAULT_MEMORY_BYTES)
+
+    def get_tokenizer(self) -> PublicTokenizer:
+        return self._engine.public_tokenizer()
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The model's generation config, which a request gets if it passes no parameters."""
+        return self.info.default_params.clone()
 
     def generate(
         self,
@@ -53,9 +57,8 @@ class AsyncLLM(BaseLLM):
         lora_request: LoRARequest | None = None,
         drop_oldest_media: bool = False,
     ) -> AsyncGenerator[RequestOutput, None]:
-        return self._generate(
-            raw_plan(prompt, None, drop_oldest_media), sampling_params, request_id, lora_request
-        )
+        options = PromptOptions(drop_oldest_media=drop_oldest_media)
+        return self._generate(prompt, sampling_params, options, lora_request, request_id)
 
     def chat(
         self,
@@ -77,8 +80,8 @@ class AsyncLLM(BaseLLM):
         chat = ChatOptions(
             chat_template, add_generation_prompt, continue_final_message, tools, chat_template_kwargs
         )
-        plan = chat_plan(messages, chat, mm_processor_kwargs, drop_oldest_media, media_io_kwargs, cache_salt)
-        return self._generate(plan, sampling_params, request_id, lora_request)
+        options = PromptOptions(mm_processor_kwargs, drop_oldest_media, media_io_kwargs, cache_salt)
+        return self._generate(Chat(messages, chat), sampling_params, options, lora_request, request_id)
 
     async def encode(
         self,
@@ -91,35 +94,34 @@ class AsyncLLM(BaseLLM):
         add_generation_prompt: bool = False,
     ) -> AsyncGenerator[PoolingRequestOutput, None]:
         """Yields one output, as in vLLM, or none if the request is aborted."""
-        plan = pooling_plan(prompt, add_generation_prompt, mm_processor_kwargs)
-        outputs = self._stream(
-            lambda: pooling_job(self._engine, plan, pooling_params, None, lora_request), 1, request_id
-        )
-        async with aclosing(outputs):
-            async for output in outputs:
-                if output._tensors:
-                    yield PoolingRequestOutput._of(output)
+        given = chat_or_raw(prompt, ChatOptions(add_generation_prompt=add_generation_prompt), pooling=True)
+        pooling = PoolingParams() if pooling_params is None else pooling_params
+        job = Job(given, None, PromptOptions(mm_processor_kwargs), lora_request, pooling=pooling)
+        async with aclosing(self._stream(job, request_id)) as outputs:
+            async for so_far in outputs:
+                if so_far.tensors:
+                    yield so_far.pooling_output()
 
     async def abort(self, request_id: str) -> None:
         """Its stream ends with the finish reason "abort". An unknown id may just have finished."""
-        if (stream := self._streams.get(request_id)) is None:
+        if (ticket := self._tickets.get(request_id)) is None:
             return
-        if stream.ticket.is_waiting:
-            stream.start.cancel()
+        if ticket.is_waiting:
+            ticket.fail(_AbortedEarly())
         else:
-            await asyncio.wrap_future(self._dispatcher.loop_thread.abort(stream.mailbox))
+            ticket.is_wanted = False
+            await asyncio.wrap_future(self._loop.call(self._loop.abort_unwanted))
 
     async def reset_prefix_cache(self) -> bool:
-        await asyncio.wrap_future(self._dispatcher.loop_thread.call(self._engine.core.scheduler.pages.forget))
+        await asyncio.wrap_future(self._loop.call(self._engine.reset_prefix_cache))
         return True
 
     async def reset_mm_cache(self) -> None:
-        await asyncio.wrap_future(self._dispatcher.loop_thread.call(self._engine.forget_media))
+        await asyncio.wrap_future(self._loop.call(self._engine.reset_mm_cache))
 
     def close(self) -> None:
         """Fails the requests in flight, ends the threads, and releases the weights. So does collection."""
         self._shut_down()
-        self._parts = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -127,46 +129,133 @@ class AsyncLLM(BaseLLM):
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
 
-    def _generate(
-        self, plan: Plan, params: SamplingParams | None, request_id: str | None, adapter: object
-    ) -> _Outputs:
-        samples = params.n if isinstance(params, SamplingParams) else 1
-        return self._stream(lambda: generation_job(self._engine, plan, params, adapter), samples, request_id)
+    # The methods from here to `submit` serve foveal's own server and batch jobs, and may change.
 
-    async def _stream(self, make_job: Callable[[], Job], samples: int, request_id: str | None) -> _Outputs:
+    @classmethod
+    def for_server(cls, config: EngineConfig, name: str, memory_bytes: int, *, trusted: bool) -> Self:
+        llm = cls.__new__(cls)
+        llm._start(Engine(config, trusted=trusted), name, memory_bytes)
+        return llm
+
+    def health_error(self) -> str | None:
+        return self._loop.health_error()
+
+    def load_lora(self, request: LoRARequest) -> Adapter:
+        """Blocks. The result can be a job's `lora`, whatever becomes of the files."""
+        return self._engine.adapters.get(request)
+
+    async def plan(self, ticket: Ticket, job: Job) -> Request:
+        """Checks a job and lays out its tokens, but does not run it."""
+        requests = await self._read(ticket, [job])
+        await ticket.run(partial(self._engine.plan, requests))
+        return requests[0]
+
+    async def submit(
+        self,
+        ticket: Ticket,
+        jobs: Sequence[Job],
+        *,
+        streams: bool,
+        request_id: str = "",
+        bytes_per_value: int = 0,
+    ) -> OutputCollector:
+        """Starts the jobs, which run until they end or the ticket is left. An error in one ends them all.
+
+        They go from the planning pool to the decoding pool to the engine without a return to this loop.
+        """
+        requests = await self._read(ticket, jobs)
+        for request in requests:
+            request.id, request.metrics.arrival_time = request_id, ticket.arrival_time
+        # Logprobs are charged as they come.
+        streams = streams or any(request.params.logprobs is not None for request in requests)
+        collector = OutputCollector(ticket, len(jobs), streams=streams)
+        ticket.start(partial(self._plan, requests, collector, bytes_per_value))
+        return collector
+
+    def _start(self, engine: Engine, name: str, memory_bytes: int) -> None:
+        self.info, self.admission = engine.info, Admission(memory_bytes, engine.info.media_limits)
+        self.metrics = Metrics(name, engine, self.admission)
+        self._engine, self._loop = engine, EngineLoop(engine, self.metrics)
+        self._tickets: dict[str, Ticket] = {}
+        self._shut_down = weakref.finalize(self, _shut_down, self.admission, self._loop)
+
+    async def _read(self, ticket: Ticket, jobs: Sequence[Job]) -> list[Request]:
+        requests, downloads = await ticket.read(partial(self._engine.read, jobs))
+        for job in jobs:
+            if self._engine.adapters.needs_download(job.lora):  # which must not hold a planning thread
+                await ticket.fetch(partial(asyncio.to_thread, self._engine.adapters.get, job.lora))
+        if downloads:
+            with self.metrics.media_fetch.time():
+                await ticket.fetch(partial(downloads.fetch, ticket.charge))
+        return requests
+
+    def _plan(self, requests: list[Request], collector: OutputCollector, bytes_per_value: int) -> None:
+        """In the planning pool. It empties `requests`, as whatever holds one will hold its pixels."""
+        ticket = collector.ticket
+        self._engine.plan(requests)
+        ticket.charge(sum(result_bytes(each, self.info.max_length, bytes_per_value) for each in requests))
+        while requests:
+            decode = partial(self._decode, request := requests.pop(0), collector)
+            if request.planned.layout.items:
+                ticket.claim(request.index, peak_pixel_bytes(request.planned.layout), decode)
+            else:
+                decode()
+
+    def _decode(self, request: Request, collector: OutputCollector) -> None:
+        ticket = collector.ticket
+        claim = ticket.claims.get(request.index)
+        try:
+            with self.metrics.media_decode.time() if claim else nullcontext():
+                self._engine.decode(request)
+        except FovealError as error:
+            raise request.located(error) from error.__cause__
+        if claim:
+            ticket.budget.resize(
+                claim, sum(span.unit.pixels.nbytes for span in request.prepared.prompt.spans)
+            )
+        self._loop.add(request, collector)
+        ticket.is_waiting = False
+
+    async def _generate(
+        self,
+        prompt: object,
+        params: SamplingParams | None,
+        options: PromptOptions,
+        lora: LoRARequest | None,
+        request_id: str | None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        job = Job(prompt, self.info.default_params if params is None else params, options, lora)
+        async with aclosing(self._stream(job, request_id)) as outputs:
+            async for so_far in outputs:
+                yield so_far.output()
+
+    async def _stream(self, job: Job, request_id: str | None) -> AsyncGenerator[Delta, None]:
+        """Yields the sum of the deltas so far. The id is free again by the last."""
         name = uuid.uuid4().hex if request_id is None else request_id
-        if name in self._streams:
+        if name in self._tickets:
             raise RequestError(f"The request {name!r} is still running.", "request_id")
-        mailbox = Mailbox(streams=True)
-
-        async def begin(ticket: Ticket) -> tuple[RequestOutput, _Outputs]:
-            outputs = self._dispatcher.answer(ticket, await ticket.run(make_job), name, mailbox)
-            return await anext(outputs), outputs
-
-        with self._dispatcher.intake.admit() as ticket:
-            # A task of its own, so that `abort` can end the wait without cancelling the reader.
-            start = asyncio.create_task(begin(ticket))
-            self._streams[name] = _Stream(ticket, mailbox, start)
+        with self.admission.admit() as ticket:
+            self._tickets[name] = ticket
             try:
-                await asyncio.wait([start])
-                if start.cancelled():
-                    output = _aborted(name, samples, ticket.arrival_time)
-                else:
-                    output, rest = start.result()
-                    async with aclosing(rest):
-                        while not output.finished:
-                            yield output
-                            output = await anext(rest)
+                deltas = await self.submit(ticket, [job], streams=True, request_id=name)
+                _, so_far = await anext(deltas)
+                while not so_far.finished:
+                    yield so_far
+                    so_far.add((await anext(deltas))[1])
+            except _AbortedEarly:
+                so_far = _aborted(name, job.params.n if job.params else 1, ticket.arrival_time)
             finally:
-                del self._streams[name]
-                start.cancel()
-                self._dispatcher.loop_thread.abort(mailbox)
-        yield output
+                del self._tickets[name]
+        yield so_far
 
 
-def _aborted(request_id: str, samples: int, arrival_time: float) -> RequestOutput:
-    """For a request that never reached the engine."""
-    return RequestOutput(
+def _shut_down(admission: Admission, loop: EngineLoop) -> None:
+    admission.close()
+    loop.stop()
+
+
+def _aborted(request_id: str, samples: int, arrival_time: float) -> Delta:
+    return Delta(
         request_id=request_id,
         prompt=None,
         prompt_token_ids=[],
@@ -176,4 +265,5 @@ def _aborted(request_id: str, samples: int, arrival_time: float) -> RequestOutpu
         metrics=RequestMetrics(arrival_time),
         num_cached_tokens=0,
         media=[],
+        tensors=[],
     )

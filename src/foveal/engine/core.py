@@ -1,4 +1,4 @@
-"""The step loop. It has no thread of its own, and one thread at a time may drive it."""
+"""The engine's steps: schedule, execute, commit. It has no thread of its own."""
 
 import random
 import time
@@ -9,17 +9,14 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from foveal.engine.detokenizer import Detokenizer, named_logprobs
+from foveal.engine.interrupts import critical_section
 from foveal.engine.request import Request
 from foveal.errors import EngineError, FovealError, RequestError
-from foveal.outputs import RequestMetrics
-from foveal.prompt.planner import Prepared
 from foveal.prompt.tokenizer import Tokenizer
-from foveal.sampling_params import SamplingParams
 from foveal.scheduler.pacing import STEP_SECONDS, Pacer
 from foveal.scheduler.scheduler import Scheduler
 from foveal.scheduler.sequence import Sequence
 from foveal.step import Executor, HeadCall, PromptLogprobs, Readout, Sample, Sampling, Step, StepResult
-from foveal.structured_outputs.matcher import Grammars
 
 
 class _Flight(NamedTuple):
@@ -28,7 +25,7 @@ class _Flight(NamedTuple):
     result: Future[StepResult]
 
 
-class Core:
+class EngineCore:
     def __init__(
         self,
         scheduler: Scheduler,
@@ -36,7 +33,6 @@ class Core:
         tokenizer: Tokenizer,
         *,
         eos_ids: frozenset[int],
-        vocab_size: int,
         max_length: int,
         seed: int | None,
     ) -> None:
@@ -47,7 +43,6 @@ class Core:
         self._flights: deque[_Flight] = deque()  # the oldest first
         self._tokenizer = tokenizer
         self._eos_ids = eos_ids
-        self._grammars = Grammars(tokenizer, vocab_size, eos_ids)
         self._max_length = max_length
         self._seeds = random.Random(seed)
         self._pacer = Pacer()
@@ -59,21 +54,9 @@ class Core:
     def is_busy(self) -> bool:
         return bool(self._owners or self._flights) or self._left_unfinished
 
-    def check(self, params: SamplingParams) -> None:
-        """Refuses what could only fail later. It compiles the grammar, and any thread may call it."""
-        if params.structured_outputs:
-            self._grammars.start(params.structured_outputs)
-        if params.min_tokens and params.allowed_token_ids:
-            stop_ids = {*(() if params.ignore_eos else self._eos_ids), *(params.stop_token_ids or ())}
-            if stop_ids.issuperset(params.allowed_token_ids):
-                raise RequestError(
-                    "allowed_token_ids has only stop tokens, which min_tokens bans.", "min_tokens"
-                )
-
-    def add(
-        self, request_id: str, prepared: Prepared, params: SamplingParams, arrival_time: float
-    ) -> Request:
-        request = Request(request_id, prepared, RequestMetrics(arrival_time))
+    @critical_section()
+    def add(self, request: Request) -> None:
+        prepared, params = request.prepared, request.params
         eos_ids = frozenset() if params.ignore_eos else self._eos_ids
         stop_ids = eos_ids.union(params.stop_token_ids or ())
         length = len(prepared.prompt.token_ids) + (
@@ -82,35 +65,36 @@ class Core:
         for index in range(params.n):
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed + index
             sampling = Sampling(
-                params, seed, stop_ids, keeps_states=index == 0 and prepared.readout is not None
+                params, seed, stop_ids, keeps_states=index == 0 and request.readout is not None
             )
             sequence = Sequence(
                 next(self._sequence_ids),
                 prepared.prompt,
                 sampling,
                 min(length, self._max_length),
-                _readouts(prepared, params) if index == 0 else (),
+                _readouts(request) if index == 0 else (),
             )
-            matcher = self._grammars.start(params.structured_outputs) if params.structured_outputs else None
-            completion = Detokenizer(index, params, self._tokenizer, eos_ids, matcher)
+            matcher = request.grammar.copy() if request.grammar else None
+            detokenizer = Detokenizer(index, params, self._tokenizer, eos_ids, matcher)
             request.sequences.append(sequence)
-            request.completions.append(completion)
-            self._owners[sequence.id] = request, completion
+            request.detokenizers.append(detokenizer)
+            self._owners[sequence.id] = request, detokenizer
             self.scheduler.add(sequence)
-        return request
 
+    @critical_section()
     def abort(self, request: Request) -> None:
         """Does nothing to a request that has finished."""
         if request.finished:
             return
-        for sequence, completion in zip(request.sequences, request.completions, strict=True):
-            completion.finish("abort")
+        for sequence, detokenizer in zip(request.sequences, request.detokenizers, strict=True):
+            detokenizer.finish("abort")
             self._end(sequence)
         request.note_progress(has_token=False)
 
-    def forget_units(self) -> None:
+    def reset_encoder_cache(self) -> None:
         """Frees the encoded rows that no request is reading."""
-        self.scheduler.units.forget()
+        with critical_section():
+            self.scheduler.units.forget()
         if self.scheduler.units.evicted and not self.is_busy:  # only a step tells the worker
             self.step()
 
@@ -122,11 +106,14 @@ class Core:
         try:
             self._launch(paced)
             step, started, future = self._flights.popleft()
-            result = future.result()
+            return self._commit(step, started, future.result())
         except BaseException:  # later steps cannot be committed without this one, so all are planned again
             self._flights.clear()
             self._left_unfinished = False
             raise
+
+    @critical_section()
+    def _commit(self, step: Step, started: float, result: StepResult) -> list[Request]:
         moved: dict[Request, bool] = {}
         if step.encode or step.evict:
             self._left_unfinished = bool(result.unfinished_units)
@@ -136,22 +123,22 @@ class Core:
         for sequence, sample, error, ended, readouts in self.scheduler.commit(step, result):
             if sequence.id not in self._owners:  # a sibling failed
                 continue
-            request, completion = self._owners[sequence.id]
+            request, detokenizer = self._owners[sequence.id]
             request.metrics.first_scheduled_time = request.metrics.first_scheduled_time or started
             moved[request] = moved.get(request, False) or sample is not None or bool(readouts)
             self._keep(request, readouts, sample)
-            failure: FovealError | None = completion.matcher.error() if completion.matcher else None
+            failure: FovealError | None = detokenizer.matcher.error() if detokenizer.matcher else None
             if failure or error is not None:
                 self._fail(request, failure or EngineError(error))
             elif sample is not None:
                 try:
-                    completion.accept(sample, is_last=ended)
+                    detokenizer.accept(sample, is_last=ended)
                 except RequestError as refusal:
                     self._fail(request, refusal.with_traceback(None))  # whose frames would hold the request
-                if completion.finish_reason:
+                if detokenizer.finish_reason:
                     self._end(sequence)
             elif ended:  # it wanted no answer
-                completion.finish("stop")
+                detokenizer.finish("stop")
                 self._end(sequence)
         for request, has_token in moved.items():
             request.note_progress(has_token=has_token)
@@ -160,7 +147,8 @@ class Core:
     def _launch(self, paced: bool) -> None:
         while len(self._flights) < self.executor.depth:
             in_flight = [flight.step for flight in self._flights]
-            step = self.scheduler.schedule(self._pacer.prompt_tokens if paced else None, in_flight)
+            with critical_section():
+                step = self.scheduler.schedule(self._pacer.prompt_tokens if paced else None, in_flight)
             if in_flight and not (step.chunks or step.encode):
                 return
             step.encode_seconds, started = STEP_SECONDS if paced else None, time.time()
@@ -187,8 +175,9 @@ class Core:
         self._owners.pop(sequence.id, None)
 
 
-def _readouts(prepared: Prepared, params: SamplingParams) -> tuple[Readout, ...]:
-    token_ids, readout = prepared.prompt.token_ids, prepared.readout
+def _readouts(request: Request) -> tuple[Readout, ...]:
+    prepared, params = request.prepared, request.params
+    token_ids, readout = prepared.prompt.token_ids, request.readout
     if isinstance(readout, HeadCall):
         readout = readout._replace(token_ids=token_ids, media=prepared.media)
     logprobs = None if params.prompt_logprobs is None else PromptLogprobs(params.prompt_logprobs, token_ids)

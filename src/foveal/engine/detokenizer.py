@@ -1,14 +1,14 @@
-"""One answer as its caller sees it: text, logprobs, and why it ended."""
+"""Turns one answer's tokens into text and logprobs, and decides where it ends."""
 
-from collections.abc import Iterable
+import codecs
+from collections.abc import Iterable, Sequence
 
-from foveal.engine.repetition import ends_in_a_loop
-from foveal.engine.text import TextStream
 from foveal.outputs import CompletionOutput, FinishReason, Logprob
 from foveal.prompt.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
 from foveal.step import RankedToken, Sample
 from foveal.structured_outputs.matcher import Matcher
+from foveal.structured_outputs.params import RepetitionDetectionParams
 
 
 def named_logprobs(tokens: Iterable[RankedToken], tokenizer: Tokenizer) -> dict[int, Logprob]:
@@ -32,7 +32,8 @@ class Detokenizer:
         self.matcher = matcher
         self._text = TextStream(params.stop or (), params.include_stop_str_in_output)
         self._token_ids: list[int] = []
-        self._logprobs: list[dict[int, Logprob]] = []
+        self._logprobs: list[dict[int, Logprob]] = []  # since the last `take`, as is the stream's text
+        self._taken: tuple[int, FinishReason | None] = 0, None
         self._cumulative_logprob = 0.0
         self._stop_reason: int | str | None = None
 
@@ -70,14 +71,65 @@ class Detokenizer:
             self._text.finish()
             self.finish_reason, self._stop_reason = reason, stop_reason
 
-    def output(self) -> CompletionOutput:
+    @property
+    def has_news(self) -> bool:
+        return self._taken != (len(self._token_ids), self.finish_reason)
+
+    def take(self) -> CompletionOutput:
+        """The text, tokens and logprobs since the last call."""
         has_logprobs = self._params.logprobs is not None
-        return CompletionOutput(
+        delta = CompletionOutput(
             index=self._index,
             text=self._text.text,
-            token_ids=list(self._token_ids),
+            token_ids=self._token_ids[self._taken[0] :],
             cumulative_logprob=self._cumulative_logprob if has_logprobs else None,
-            logprobs=list(self._logprobs) if has_logprobs else None,
+            logprobs=self._logprobs if has_logprobs else None,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
         )
+        self._text.text, self._logprobs, self._taken = "", [], (len(self._token_ids), self.finish_reason)
+        return delta
+
+
+class TextStream:
+    """Adds to `text` all but an unfinished character and a possible start of a stop string."""
+
+    def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
+        self.text = ""
+        self._stops = stops
+        self._include_stop = include_stop
+        self._held = ""
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def push(self, data: bytes, *, may_stop: bool = True) -> str | None:
+        """Returns the stop string that these bytes complete, if any. Nothing may be pushed after that."""
+        seen = len(self._held)
+        held = self._held + self._decoder.decode(data)
+        found = [(held.find(stop, max(0, seen - len(stop) + 1)), stop) for stop in self._stops if may_stop]
+        # The one that ends first, so that the result does not depend on how the text fell into tokens.
+        if matches := [(start + len(stop), start, stop) for start, stop in found if start >= 0]:
+            end, start, stop = min(matches)
+            self.text += held[: end if self._include_stop else start]
+            self._held = ""
+            self._decoder.reset()
+            return stop
+        safe = next((i for i in range(len(held)) if self._could_start_a_stop(held[i:])), len(held))
+        self.text += held[:safe]
+        self._held = held[safe:]
+        return None
+
+    def finish(self) -> None:
+        self.text += self._held + self._decoder.decode(b"", final=True)
+        self._held = ""
+
+    def _could_start_a_stop(self, tail: str) -> bool:
+        return any(len(stop) > len(tail) and stop.startswith(tail) for stop in self._stops)
+
+
+def ends_in_a_loop(token_ids: Sequence[int], params: RepetitionDetectionParams) -> bool:
+    longest = min(params.max_pattern_size, len(token_ids) // max(1, params.min_count))
+    return any(
+        token_ids[-1] == token_ids[-1 - size]  # settles nearly every size without a copy
+        and token_ids[-size * (params.min_count - 1) :] == token_ids[-size * params.min_count : -size]
+        for size in range(max(1, params.min_pattern_size), longest + 1)
+    )

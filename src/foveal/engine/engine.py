@@ -1,177 +1,179 @@
-"""Builds an engine's parts from its options."""
+"""The engine: a model, and each stage that a request passes. `LLM` and `AsyncLLM` drive it."""
 
-import os
-from dataclasses import dataclass, fields
-from pathlib import Path
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from anyio.from_thread import start_blocking_portal
 
 from foveal import checks
-from foveal.checkpoint import Checkpoint, Json
 from foveal.config import EngineConfig
-from foveal.distributed.startup import start_ranks
-from foveal.engine.core import Core
-from foveal.engine.pooler import Pooler, pooler_config_of, published_pooling
-from foveal.errors import CheckpointError, ConfigError, RequestError
-from foveal.lora.store import AdapterStore
-from foveal.media.limits import MediaLimits
-from foveal.media.sources import MediaAccess
+from foveal.engine.core import EngineCore
+from foveal.engine.interrupts import critical_section
+from foveal.engine.request import Job, Request
+from foveal.engine.startup import build
+from foveal.engine.tokenizer import PublicTokenizer
+from foveal.errors import CheckpointError, EngineError, RequestError, at
+from foveal.media.downloads import Downloads
 from foveal.models.family import Family
-from foveal.models.registry import family_of
-from foveal.ops.cuda.vision_graphs import MOST_PATCHES
-from foveal.prompt.chat_template import ChatTemplate, published_template
-from foveal.prompt.items import MediaOptions
-from foveal.prompt.planner import Planner, PlannerSettings
-from foveal.prompt.processor import Processor
-from foveal.prompt.tokenizer import Tokenizer
+from foveal.prompt.layout import Room
+from foveal.prompt.planner import Opened
 from foveal.sampling_params import SamplingParams
-from foveal.scheduler.encoder_cache import EncoderCache
-from foveal.scheduler.prefix_cache import PrefixCache
-from foveal.scheduler.scheduler import Budgets, Scheduler
-from foveal.worker.heads import HeadSet
-from foveal.worker.in_process import start_in_process
+from foveal.structured_outputs.matcher import Grammars
 
-# Patches in a step, for each rank. One tile already fills a CPU, and more would only keep streams waiting.
-_CPU_ENCODE_BUDGET = 1024
-_GENERATION_FIELDS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
+CLOSED = "This engine has been closed."
 
 
-@dataclass(frozen=True)
+class Load(NamedTuple):
+    running: int  # sequences
+    waiting: int
+    kv_cache_usage: float
+    pinned_units: int
+
+
 class Engine:
-    planner: Planner
-    core: Core
-    vocab_size: int
-    max_length: int
-    default_params: SamplingParams
-    pooler: Pooler
-    adapters: AdapterStore
-    missing_head: str | None
+    """`read`, `plan` and `decode` are safe from any thread. The rest takes one thread at a time."""
 
-    def forget_media(self) -> None:
-        self.planner.processor_cache.clear()
-        self.core.forget_units()
+    def __init__(self, config: EngineConfig, *, trusted: bool = True, family: Family | None = None) -> None:
+        """A `trusted` caller is a program on this machine, and not a server's client."""
+        try:
+            self.info, self._planner, self._pooler, self.adapters, core = build(config, trusted, family)
+        except (AttributeError, KeyError, TypeError) as error:  # what a field of the wrong kind leads to
+            raise CheckpointError(
+                f"A settings file of {config.model} lacks or misstates a field: {error!r}"
+            ) from error
+        self._open_core: EngineCore | None = core
+        self._grammars = Grammars(self.info.tokenizer, self.info.vocab_size, self.info.eos_ids)
 
-    def checked(self, params: object) -> SamplingParams:
-        """The engine's own copy, held against this model's vocabulary."""
-        if self.missing_head:
-            raise RequestError(
-                f"This model cannot generate: its checkpoint lacks the tensor {self.missing_head}."
-            )
-        params = self.default_params if params is None else params
-        if not isinstance(params, SamplingParams):
-            checks.refuse("sampling_params", "a SamplingParams", params)
-        own = params._checked_copy(self.vocab_size)
-        self.core.check(own)
-        return own
+    def read(self, jobs: Sequence[Job]) -> tuple[list[Request], Downloads]:
+        """Checks each job's shape and options, and finds the URLs to fetch before `plan`."""
+        self.check_open()
+        requests: list[Request] = []
+        downloads = Downloads(self._planner.settings.access)
+        for index, job in enumerate(jobs):
+            with at(job.place):
+                is_shared = index and job.params is jobs[index - 1].params  # and so checked and held once
+                params = requests[-1].params if is_shared else self._checked(job)
+                readout = None if job.pooling is None else self._pooler.readout(job.pooling, job.task)
+                inputs = self._planner.reader.read(job.prompt, job.options).fetching(downloads, job.place)
+            requests.append(Request(job, index, inputs, params, readout))
+        return requests, downloads
 
+    def plan(self, requests: Sequence[Request]) -> None:
+        """Lays out each prompt's exact tokens from probed sizes, so that a refusal wastes no work."""
+        opened: Opened = {}
+        for request in requests:
+            job, params = request.job, request.params
+            is_counted = job.params is None and job.pooling is None
+            room = Room(None if is_counted else params.max_tokens, job.options.drop_oldest_media, is_counted)
+            with at(job.place):
+                if params.structured_outputs:
+                    request.grammar = self._grammars.start(params.structured_outputs)
+                if job.lora is not None:
+                    request.adapter = self.adapters.get(job.lora)
+                request.planned = self._planner.plan(request.inputs, room, opened)
+                if job.check_length:
+                    job.check_length(len(request.planned.layout.token_ids))
 
-def assemble(config: EngineConfig, *, any_local_file: bool, family: Family | None = None) -> Engine:
-    """Checks all that it can before it fetches and loads the weights."""
-    if family and config.uses_ranks:
-        raise ConfigError(
-            "A model is inspected in one process, so tensor_parallel_size, pipeline_parallel_size and "
-            "distributed_executor_backend cannot be used here."
+    def read_and_plan(self, jobs: Sequence[Job]) -> deque[Request]:
+        """Both, with the downloads between them, for a caller that may block."""
+        requests, downloads = self.read(jobs)
+        if downloads:
+            with start_blocking_portal() as portal:  # an event loop of its own, as this thread may have one
+                portal.call(downloads.fetch)
+        self.plan(requests)
+        return deque(requests)
+
+    def decode(self, request: Request) -> None:
+        """Turns its media into units. Pixels are large, so this waits until the scheduler could use them."""
+        request.prepared = self._planner.prepare(request.planned, request.adapter)
+        del request.inputs, request.planned  # which hold the media's files
+
+    def add(self, request: Request) -> None:
+        self._core.add(request)
+
+    def step(self, *, paced: bool = False) -> list[Request]:
+        return self._core.step(paced=paced)
+
+    def abort(self, request: Request) -> None:
+        if self._open_core:
+            self._open_core.abort(request)
+
+    def encode_units(self, request: Request) -> torch.Tensor:
+        """[rows, planes * width] for a decoded request's media, outside any step and any cache."""
+        return torch.cat(
+            [self._core.executor.encode(span.unit).flatten(1) for span in request.prepared.prompt.spans]
         )
-    checkpoint = Checkpoint(config.model, config.revision, config.hf_overrides)
-    heads = HeadSet(config.heads or {}, checkpoint)
-    family = family or family_of(checkpoint, heads.architectures)
-    processor = family.processor(checkpoint)
-    vocabulary = checkpoint if config.tokenizer in (None, config.model) else Checkpoint(str(config.tokenizer))
-    tokenizer = Tokenizer(vocabulary, processor.control_tokens)
-    try:
-        media_options = MediaOptions.checked(processor, config.mm_processor_kwargs, config.media_io_kwargs)
-        access = _media_access(config, any_local_file)
-        pooler_config = pooler_config_of(config.pooler_config)
-        if (template := given_template(config.chat_template)) is not None:
-            ChatTemplate(template, tokenizer, processor)
-    except RequestError as error:
-        raise ConfigError(str(error)) from None
-    generation = checkpoint.json("generation_config.json")
-    default_params, pooling = _default_params(generation, checkpoint.name), published_pooling(checkpoint)
 
-    executor, facts, capacity = (
-        start_ranks(config, checkpoint)
-        if config.uses_ranks
-        else start_in_process(config, checkpoint, family, heads)
-    )
-    if (dimensions := pooler_config.dimensions) and dimensions > facts.width:
-        executor.close()
-        raise ConfigError(f"pooler_config: dimensions={dimensions} exceeds the model's width, {facts.width}.")
-    settings = PlannerSettings(
-        max_length=capacity.max_length,
-        vocab_size=facts.vocab_size,
-        chat_template=template or published_template(vocabulary) or published_template(checkpoint),
-        media_options=media_options,
-        item_limits=config.limit_mm_per_prompt or {},
-        access=access,
-        processor_cache_bytes=capacity.processor_cache_bytes,
-        unit_width=facts.unit_width,
-        takes_embeddings=any_local_file if config.enable_mm_embeds is None else config.enable_mm_embeds,
-        patch_size=checkpoint.processor_settings().get("patch_size"),
-        on_cpu=facts.on_cpu,
-    )
-    encode_budget = config.ranks * (_CPU_ENCODE_BUDGET if facts.on_cpu else MOST_PATCHES)
-    budgets = Budgets(
-        config.max_num_seqs, config.max_num_batched_tokens, encode_budget, executor.depth, executor.runs_ahead
-    )
-    scheduler = Scheduler(
-        budgets,
-        PrefixCache(capacity.pages),
-        EncoderCache(capacity.unit_rows),
-        config.enable_prefix_caching,
-    )
-    core = Core(
-        scheduler,
-        executor,
-        tokenizer,
-        eos_ids=_eos_ids(generation or checkpoint.config, tokenizer, processor, facts.vocab_size),
-        vocab_size=facts.vocab_size,
-        max_length=capacity.max_length,
-        seed=config.seed,
-    )
-    return Engine(
-        planner=Planner(tokenizer, processor, settings),
-        core=core,
-        vocab_size=facts.vocab_size,
-        max_length=capacity.max_length,
-        default_params=default_params,
-        pooler=Pooler(pooler_config, pooling, facts.head_names, facts.width),
-        adapters=AdapterStore(config, facts.sites, checkpoint),
-        missing_head=facts.missing_head,
-    )
+    @critical_section()
+    def reset_prefix_cache(self) -> None:
+        self._core.scheduler.pages.forget()
 
+    def reset_mm_cache(self) -> None:
+        self._planner.processor_cache.clear()
+        self._core.reset_encoder_cache()
 
-def given_template(template: str | None) -> str | None:
-    is_file = template is not None and os.path.isfile(template)  # noqa: PTH113 - Path fails on long text
-    try:
-        return Path(str(template)).read_text(encoding="utf-8-sig") if is_file else template
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(f"chat_template: {template} cannot be read as UTF-8 text: {error}") from error
+    def public_tokenizer(self) -> PublicTokenizer:
+        return PublicTokenizer(self._planner.reader)
 
+    @property
+    def is_busy(self) -> bool:
+        return self._core.is_busy
 
-def _media_access(config: EngineConfig, any_local_file: bool) -> MediaAccess:
-    root = Path(config.allowed_local_media_path).expanduser() if config.allowed_local_media_path else None
-    if root is not None and not root.is_dir():
-        raise ConfigError(f"allowed_local_media_path={str(root)!r} is not a folder.")
-    limits = checks.mapping(
-        "media_limits", config.media_limits, [field.name for field in fields(MediaLimits)]
-    )
-    return MediaAccess(root, any_local_file, tuple(config.allowed_media_domains or ()), MediaLimits(**limits))
+    @property
+    def has_capacity(self) -> bool:
+        return self._core.scheduler.has_capacity
 
+    @property
+    def encode_seconds(self) -> float:
+        """Of the last step."""
+        return self._core.encode_seconds
 
-def _default_params(generation: Json, model: str) -> SamplingParams:
-    names = {**_GENERATION_FIELDS, "max_new_tokens": "max_tokens"}
-    values = {
-        ours: generation[theirs] for theirs, ours in names.items() if generation.get(theirs) is not None
-    }
-    if generation.get("do_sample") is False:
-        values["temperature"] = 0
-    try:
-        return SamplingParams(**values)
-    except RequestError as error:
-        raise CheckpointError(f"generation_config.json of {model}: {error}") from None
+    def load(self) -> Load:
+        """Any thread may ask."""
+        scheduler = self._core.scheduler
+        usage = scheduler.pages.held / scheduler.pages.size
+        return Load(len(scheduler.running), len(scheduler.waiting), usage, scheduler.units.pinned)
 
+    def health_error(self) -> str | None:
+        """Why it can run no more steps, if so. Any thread may ask."""
+        return core.executor.health_error() if (core := self._open_core) else CLOSED
 
-def _eos_ids(settings: Json, tokenizer: Tokenizer, processor: Processor, vocab_size: int) -> frozenset[int]:
-    listed = settings.get("eos_token_id")
-    tokens = [tokenizer.named_tokens.get("eos_token"), *processor.stop_tokens]
-    ids = [*(listed if isinstance(listed, list) else [listed]), *(tokenizer.id_of(t) for t in tokens if t)]
-    return frozenset(token_id for token_id in ids if token_id is not None and 0 <= token_id < vocab_size)
+    def check_open(self) -> None:
+        if self._open_core is None:
+            raise EngineError(CLOSED)
+
+    def close(self) -> None:
+        """Releases the weights and the caches, and ends any ranks."""
+        core, self._open_core = self._open_core, None
+        self._planner.processor_cache.clear()
+        if core:
+            core.executor.close()
+
+    @property
+    def _core(self) -> EngineCore:
+        if (core := self._open_core) is None:
+            raise EngineError(CLOSED)
+        return core
+
+    def _checked(self, job: Job) -> SamplingParams:
+        """The engine's own copy, held against this model's vocabulary."""
+        if job.params is None:
+            return SamplingParams._without_answer()
+        if self.info.missing_head:
+            raise RequestError(
+                f"This model cannot generate: its checkpoint lacks the tensor {self.info.missing_head}."
+            )
+        if not isinstance(job.params, SamplingParams):
+            checks.refuse("sampling_params", "a SamplingParams", job.params)
+        params = job.params._checked_copy(self.info.vocab_size)
+        if params.min_tokens and params.allowed_token_ids:
+            stop_ids = {*(() if params.ignore_eos else self.info.eos_ids), *(params.stop_token_ids or ())}
+            if stop_ids.issuperset(params.allowed_token_ids):
+                raise RequestError(
+                    "allowed_token_ids has only stop tokens, which min_tokens bans.", "min_tokens"
+                )
+        if not job.answers:
+            params.max_tokens = 0
+        return params

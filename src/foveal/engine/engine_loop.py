@@ -3,18 +3,16 @@
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
-from foveal.engine.core import Core
-from foveal.engine.mailbox import Mailbox, deliver
+from foveal.engine.engine import CLOSED, Engine
 from foveal.engine.metrics import Metrics
+from foveal.engine.output_collector import OutputCollector, deliver
 from foveal.engine.request import Request
-from foveal.errors import EngineError, FovealError
+from foveal.errors import EngineError
 from foveal.notices import logger
-from foveal.prompt.planner import Prepared
-from foveal.sampling_params import SamplingParams
 
 STALL_SECONDS = 300.0  # a large model's step on a small CPU can take minutes
 _FAILURES_UNTIL_UNHEALTHY = 3
@@ -24,15 +22,12 @@ _Result = TypeVar("_Result")
 
 
 class EngineLoop:
-    """Other threads reach the core only through the inbox, which is emptied between steps."""
+    """Other threads reach the engine only through the inbox, which is emptied between steps."""
 
-    def __init__(self, core: Core, statistics: Metrics) -> None:
-        self._core = core
-        self._statistics = statistics
+    def __init__(self, engine: Engine, metrics: Metrics) -> None:
+        self._engine, self._metrics = engine, metrics
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._mailboxes: dict[Request, Mailbox] = {}
-        self._requests: dict[Mailbox, Request] = {}
-        self._started: set[Request] = set()  # their first token has been delivered
+        self._collectors: dict[Request, OutputCollector] = {}
         self._held_back: set[Request] = set()
         self._pause_ends = 0.0
         self._step_began: float | None = None
@@ -44,11 +39,10 @@ class EngineLoop:
 
     def health_error(self) -> str | None:
         """Why the engine is not making progress, if it is not."""
-        with self._lock:  # the core goes after the stop
-            if self._stopped or not self._thread.is_alive():
-                return "The engine has stopped."
-            if health_error := self._core.executor.health_error():
-                return health_error
+        if self._stopped or not self._thread.is_alive():
+            return "The engine has stopped."
+        if error := self._engine.health_error():
+            return error
         if (began := self._step_began) is not None and time.monotonic() - began > STALL_SECONDS:
             return f"The engine has been in one step for more than {STALL_SECONDS:g} s."
         if self._failures >= _FAILURES_UNTIL_UNHEALTHY:
@@ -67,28 +61,27 @@ class EngineLoop:
 
         with self._lock:
             if self._stopped:
-                future.set_exception(EngineError("This engine has been closed."))
+                future.set_exception(EngineError(CLOSED))
             else:
                 self._inbox.put(run)
         return future
 
-    def add(
-        self, request_id: str, prepared: Prepared, params: SamplingParams, arrival: float, mailbox: Mailbox
-    ) -> None:
-        """Whatever happens, the last thing that `mailbox` gets is a finished output or an error."""
+    def add(self, request: Request, collector: OutputCollector) -> None:
+        """Whatever happens, `collector` gets the request's end, or its ticket an error."""
 
         def add() -> None:
-            request = self._core.add(request_id, prepared, params, arrival)
-            self._mailboxes[request], self._requests[mailbox] = mailbox, request
+            self._engine.add(request)
+            self._collectors[request] = collector
 
         def report_failure(added: Future[None]) -> None:
             if error := added.exception():
-                deliver([(mailbox, error if isinstance(error, FovealError) else EngineError(repr(error)))])
+                collector.ticket.fail(error if isinstance(error, EngineError) else EngineError(repr(error)))
 
         self.call(add).add_done_callback(report_failure)
 
-    def abort(self, mailbox: Mailbox) -> Future[None]:
-        return self.call(lambda: self._abort(mailbox))
+    def abort_unwanted(self) -> None:
+        """On the engine's thread, which does so before each step."""
+        self._abort([request for request, to in self._collectors.items() if not to.ticket.is_wanted])
 
     def stop(self) -> None:
         """Waits for the step in progress. Requests that have not finished get an error."""
@@ -110,28 +103,30 @@ class EngineLoop:
                 self._failures += 1
                 self._fail_all(f"The engine's step failed: {error}")
             self._step_began = None
-        self._fail_all("This engine has been closed.")
-        self._core.executor.close()
-        del self._core  # the last hold on the weights
+        self._fail_all(CLOSED)
+        self._engine.close()
 
     def _empty_inbox(self) -> bool:
-        while not (self._core.is_busy and self._inbox.empty()):
+        while True:
+            if self._inbox.empty():
+                self.abort_unwanted()
+                if self._engine.is_busy:
+                    return True
             if (task := self._inbox.get()) is None:
                 return False
             task()
             del task  # or it would keep its request's pixels while the engine idles
-        return True
 
     def _step(self) -> None:
         due = []
-        for request in self._core.step(paced=True):
-            self._statistics.note(request)
-            if request.finished or (request.has_tokens and request not in self._started):
+        for request in self._engine.step(paced=True):
+            self._metrics.note(request)
+            if request.finished or (request.has_news and not request.has_reported):
                 due.append(request)
-            elif request.has_tokens and self._mailboxes[request].streams:
+            elif request.has_news and self._collectors[request].streams:
                 self._held_back.add(request)
-        if self._core.encode_seconds:
-            self._statistics.media_encode.observe(self._core.encode_seconds)
+        if self._engine.encode_seconds:
+            self._metrics.media_encode.observe(self._engine.encode_seconds)
         if self._held_back and (now := time.monotonic()) >= self._pause_ends:
             self._pause_ends = now + min(_SECONDS_PER_UPDATE * len(self._held_back), _LONGEST_PAUSE)
             due += self._held_back.difference(due)
@@ -140,22 +135,21 @@ class EngineLoop:
     def _tell(self, requests: Iterable[Request]) -> None:
         updates = []
         for request in requests:
-            updates.append((self._mailboxes[request], request.error or request.output()))
+            collector = self._collectors.pop(request) if request.finished else self._collectors[request]
             self._held_back.discard(request)
-            if request.finished:
-                del self._requests[self._mailboxes.pop(request)]
-                self._started.discard(request)
+            if request.error:
+                collector.ticket.fail(request.located(request.error))
             else:
-                self._started.add(request)
+                updates.append((collector, request.index, request.take()))
         deliver(updates)
 
-    def _abort(self, mailbox: Mailbox, error: EngineError | None = None) -> None:
-        if request := self._requests.get(mailbox):
-            request.error = error
-            self._core.abort(request)
-            self._statistics.note(request)
-            self._tell([request])
+    def _abort(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self._engine.abort(request)
+            self._metrics.note(request)
+        self._tell(requests)
 
     def _fail_all(self, message: str) -> None:
-        for mailbox in list(self._requests):
-            self._abort(mailbox, EngineError(message))
+        for request in self._collectors:
+            request.error = EngineError(message)
+        self._abort(list(self._collectors))

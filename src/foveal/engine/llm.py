@@ -1,35 +1,27 @@
-"""The blocking engine, which runs on its caller's thread."""
+"""The engine's blocking face, which runs on its caller's thread."""
 
 import os
 import threading
-import time
 from collections import deque
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing
-from functools import partial
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from itertools import count
 from typing import Any, Self, TypeAlias, TypeVar
 
 import torch
 from tqdm.auto import tqdm
 
-from foveal.engine.base import BaseLLM
-from foveal.engine.jobs import (
-    Job,
-    Plan,
-    chat_plan,
-    generation_job,
-    is_conversation,
-    pooling_job,
-    pooling_plan,
-    raw_plan,
-)
-from foveal.engine.request import Request
-from foveal.errors import FovealError, Place, RequestError, naming
+from foveal.config import EngineConfig
+from foveal.engine.engine import Engine
+from foveal.engine.interrupts import critical_section
+from foveal.engine.request import Delta, Job, Request
+from foveal.engine.tokenizer import PublicTokenizer
+from foveal.errors import FovealError, RequestError, places_in
 from foveal.lora.request import LoRARequest
 from foveal.outputs import EmbeddingRequestOutput, PoolingRequestOutput, RequestOutput
 from foveal.pooling_params import PoolingParams
 from foveal.prompt.chat_template import ChatOptions
+from foveal.prompt.inputs import Chat, PromptOptions
 from foveal.sampling_params import SamplingParams
 
 PromptInput: TypeAlias = str | Mapping[str, Any]
@@ -41,13 +33,22 @@ _Adapters: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
 _Output = TypeVar("_Output")
 
 
-class LLM(BaseLLM):
+class LLM:
     """A loaded model. `model` is a hub name or a folder; docs/python-api.md lists the options."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        super().__init__(model, **options)
-        self._lock = threading.RLock()
+        self._engine = Engine(EngineConfig.from_options(model, options))
         self._request_ids = count()
+        self._call_lock = threading.RLock()  # calls take turns; a stream takes one for each step
+        self._step_lock = threading.Lock()
+        self._abandoned: deque[Request] = deque()  # to abort, once no step is running
+
+    def get_tokenizer(self) -> PublicTokenizer:
+        return self._engine.public_tokenizer()
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The model's generation config, which a request gets if it passes no parameters."""
+        return self._engine.info.default_params.clone()
 
     def generate(
         self,
@@ -60,8 +61,9 @@ class LLM(BaseLLM):
         drop_oldest_media: bool = False,
     ) -> list[RequestOutput]:
         """Continues raw prompts, in which control tokens and media markers are meant as written."""
-        plans = [raw_plan(prompt, mm_processor_kwargs, drop_oldest_media) for prompt in _listed(prompts)]
-        return self._generate(plans, sampling_params, lora_request, use_tqdm)
+        options = PromptOptions(mm_processor_kwargs, drop_oldest_media)
+        jobs = self._generation_jobs(_listed(prompts), sampling_params, options, lora_request)
+        return self._collect(jobs, use_tqdm, Delta.output)
 
     def chat(
         self,
@@ -83,9 +85,56 @@ class LLM(BaseLLM):
             chat_template, add_generation_prompt, continue_final_message, tools, chat_template_kwargs
         )
         is_many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        conversations = messages if is_many else [messages]
-        plans = [chat_plan(turns, chat, mm_processor_kwargs, drop_oldest_media) for turns in conversations]
-        return self._generate(plans, sampling_params, lora_request, use_tqdm)
+        chats = [Chat(turns, chat) for turns in (messages if is_many else [messages])]
+        options = PromptOptions(mm_processor_kwargs, drop_oldest_media)
+        return self._collect(
+            self._generation_jobs(chats, sampling_params, options, lora_request), use_tqdm, Delta.output
+        )
+
+    def stream(
+        self,
+        prompt: PromptInput | Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: LoRARequest | None = None,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        drop_oldest_media: bool = False,
+    ) -> Generator[RequestOutput, None, None]:
+        """Answers a conversation or a raw prompt. Each output has only the new text, tokens and logprobs.
+
+        Closing the stream aborts its request. The bar shows the media's progress until the first token.
+        """
+        chat = ChatOptions(
+            chat_template, add_generation_prompt, continue_final_message, tools, chat_template_kwargs
+        )
+        options = PromptOptions(mm_processor_kwargs, drop_oldest_media)
+        requests = self._engine.read_and_plan(
+            self._generation_jobs([chat_or_raw(prompt, chat)], sampling_params, options, lora_request)
+        )
+        hidden = None if use_tqdm and requests[0].planned.layout.items else True  # None: but on a terminal
+        with (
+            tqdm(desc="Encoding", unit="unit", leave=False, disable=hidden) as bar,
+            closing(self._run(requests)) as steps,
+        ):
+            for request in steps:
+                with self._call_lock:
+                    if request.error:
+                        raise request.error
+                    output = request.take().output() if request.has_news else None
+                if output:
+                    bar.close()
+                    yield output
+                    if output.finished:
+                        return
+                elif not bar.disable:
+                    done, bar.total = request.units_read
+                    bar.update(done - bar.n)
 
     def encode(
         self,
@@ -99,10 +148,10 @@ class LLM(BaseLLM):
         add_generation_prompt: bool = False,
     ) -> list[PoolingRequestOutput]:
         """Gives every token's hidden state, or what `pooling_task` makes of them. Takes conversations too."""
-        jobs = self._pooling_jobs(
+        jobs = _pooling_jobs(
             prompts, pooling_params, pooling_task, lora_request, mm_processor_kwargs, add_generation_prompt
         )
-        return self._collect(jobs, use_tqdm, PoolingRequestOutput._of)
+        return self._collect(jobs, use_tqdm, Delta.pooling_output)
 
     def embed(
         self,
@@ -115,10 +164,10 @@ class LLM(BaseLLM):
         add_generation_prompt: bool = False,
     ) -> list[EmbeddingRequestOutput]:
         """Gives one vector for each prompt or conversation."""
-        jobs = self._pooling_jobs(
+        jobs = _pooling_jobs(
             prompts, pooling_params, "embed", lora_request, mm_processor_kwargs, add_generation_prompt
         )
-        return self._collect(jobs, use_tqdm, EmbeddingRequestOutput._of)
+        return self._collect(jobs, use_tqdm, Delta.embedding_output)
 
     def image_embeds(
         self,
@@ -128,32 +177,29 @@ class LLM(BaseLLM):
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> dict[str, torch.Tensor]:
         """Encodes an image. The result can stand for it in any prompt that has the same options."""
-        engine = self._engine
         prompt = {"multi_modal_data": {"image": [image]}}
-        job = pooling_job(engine, raw_plan(prompt, mm_processor_kwargs), None, "token_embed", lora_request)
-        prepared = engine.planner.prepare(job.planned)
-        with self._lock:
-            rows = [engine.core.executor.encode(span.unit).flatten(1) for span in prepared.prompt.spans]
-        return {
-            "image_embeds": torch.cat(rows).float().cpu(),
-            "image_size": torch.tensor(prepared.media[0].source_size),
-        }
+        (request,) = self._engine.read_and_plan(
+            _pooling_jobs(prompt, None, "token_embed", lora_request, mm_processor_kwargs, False)
+        )
+        self._engine.decode(request)
+        with self._turn():
+            rows = self._engine.encode_units(request)
+        size = torch.tensor(request.prepared.media[0].source_size)
+        return {"image_embeds": rows.float().cpu(), "image_size": size}
 
     def reset_prefix_cache(self) -> bool:
-        with self._lock:
-            self._engine.core.scheduler.pages.forget()
+        with self._turn():
+            self._engine.reset_prefix_cache()
         return True
 
     def reset_mm_cache(self) -> None:
-        with self._lock:
-            self._engine.forget_media()
+        with self._turn():
+            self._engine.reset_mm_cache()
 
     def close(self) -> None:
         """Releases the weights and the caches, and ends any ranks. So does collection."""
-        with self._lock:
-            if self._parts:
-                self._parts.core.executor.close()
-            self._parts = None
+        with self._call_lock:
+            self._engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -161,47 +207,30 @@ class LLM(BaseLLM):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _generate(
-        self, plans: Sequence[Plan], params: _Params, adapters: _Adapters, use_tqdm: bool | Callable[..., Any]
-    ) -> list[RequestOutput]:
-        make = partial(generation_job, self._engine)
-        return self._collect(
-            _jobs(make, plans, "sampling_params", params, adapters), use_tqdm, lambda output: output
-        )
-
-    def _pooling_jobs(
-        self,
-        prompts: object,
-        params: _PoolingParams,
-        task: str | None,
-        adapters: _Adapters,
-        media: object,
-        add_generation_prompt: bool,
+    def _generation_jobs(
+        self, prompts: Sequence[object], params: _Params, options: PromptOptions, adapters: _Adapters
     ) -> list[Job]:
-        def make(plan: Plan, own: object, adapter: object) -> Job:
-            return pooling_job(self._engine, plan, own, task, adapter)
-
-        listed = [prompts] if is_conversation(prompts) else _listed(prompts)
-        plans = [pooling_plan(prompt, add_generation_prompt, media) for prompt in listed]
-        return _jobs(make, plans, "pooling_params", params, adapters)
+        default = self._engine.info.default_params
+        return [
+            Job(prompt, default if own is None else own, options, adapter, place)
+            for prompt, own, adapter, place in _for_each(prompts, "sampling_params", params, adapters)
+        ]
 
     def _collect(
-        self,
-        jobs: Sequence[Job],
-        use_tqdm: bool | Callable[..., Any],
-        present: Callable[[RequestOutput], _Output],
+        self, jobs: Sequence[Job], use_tqdm: bool | Callable[..., Any], present: Callable[[Delta], _Output]
     ) -> list[_Output]:
+        requests = self._engine.read_and_plan(jobs)
         outputs: dict[int, _Output] = {}
         errors: dict[int, FovealError] = {}
         make_bar = use_tqdm if callable(use_tqdm) else tqdm
         # With disable=None, the bar shows on a terminal only.
         bar = make_bar(total=len(jobs), desc="Prompts", leave=False, disable=None if use_tqdm else True)
-        with closing(bar), closing(self._run(jobs)) as events:
-            for index, event in events:
-                if isinstance(event, FovealError):
-                    errors[index] = event
-                elif event.finished:
-                    outputs[index] = present(event.output())
+        with closing(bar), self._call_lock, closing(self._run(requests)) as steps:
+            for request in steps:
+                if request.error:
+                    errors[request.index] = request.error
+                elif request.finished:
+                    outputs[request.index] = present(request.take())
                 else:
                     continue
                 bar.update()
@@ -209,63 +238,111 @@ class LLM(BaseLLM):
             return [outputs[index] for index in range(len(jobs))]
         first = errors[min(errors)]
         first.results = [errors.get(index) or outputs[index] for index in range(len(jobs))]
-        if len(jobs) > 1:
-            first.path = (Place("prompts", min(errors)), *first.path)
+        if place := jobs[min(errors)].place:
+            first.path = (place, *first.path)
             first.args = (f"{first.args[0]} ({len(outputs)} others finished: see .results)",)
         raise first
 
-    def _run(self, jobs: Sequence[Job]) -> Generator[tuple[int, Request | FovealError], None, None]:
-        """Yields a job's index whenever it moves. Closing this aborts whatever is left."""
-        with self._lock:
-            planner, core = self._engine.planner, self._engine.core
-            pending, arrival_time = deque(enumerate(jobs)), time.time()
-            indices: dict[Request, int] = {}
-            try:
-                while pending or indices:
+    def _run(self, pending: deque[Request]) -> Generator[Request, None, None]:
+        """After each step, yields the requests in the engine, each once more after its end.
+
+        Other calls may take steps between those. Closing this aborts whatever is left.
+        """
+        engine, running = self._engine, list[Request]()
+        try:
+            while pending or running:
+                with self._turn():
                     # Pixels are decoded only once the scheduler could use them, so memory stays flat.
-                    while pending and core.scheduler.has_capacity:
-                        index, (planned, params) = pending.popleft()
+                    while pending and engine.has_capacity:
+                        running.append(request := pending.popleft())
+                        request.id = str(next(self._request_ids))
                         try:
-                            prepared = planner.prepare(planned)
+                            engine.decode(request)
                         except FovealError as error:
-                            yield index, error
+                            request.error = error
                         else:
-                            indices[
-                                core.add(str(next(self._request_ids)), prepared, params, arrival_time)
-                            ] = index
-                    for request in core.step():
-                        yield (
-                            indices.pop(request) if request.finished else indices[request],
-                            request.error or request,
-                        )
-            finally:
-                for request in indices:
-                    core.abort(request)
+                            engine.add(request)
+                    engine.step()
+                    moved, running = running, [request for request in running if not request.finished]
+                yield from moved
+        finally:
+            # The collector may close a stream at any moment, even within a step on this thread.
+            self._abandoned += running
+            if self._step_lock.acquire(blocking=False):
+                try:
+                    self._abort_abandoned()
+                finally:
+                    self._step_lock.release()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._call_lock, self._step_lock:
+            if self._abandoned:
+                self._abort_abandoned()
+            yield
+
+    @critical_section()
+    def _abort_abandoned(self) -> None:
+        while self._abandoned:
+            self._engine.abort(self._abandoned.popleft())
+
+
+def chat_or_raw(prompt: object, chat: ChatOptions, *, pooling: bool = False) -> object:
+    if _is_conversation(prompt):
+        return Chat(prompt, chat)
+    for name, default in vars(ChatOptions(add_generation_prompt=not pooling)).items():
+        if getattr(chat, name) != default:
+            raise RequestError(f"{name} applies to conversations only.", name)
+    return prompt
+
+
+def _is_conversation(value: object) -> bool:
+    return isinstance(value, list | tuple) and any(
+        isinstance(first, Mapping) and "role" in first for first in value[:1]
+    )
 
 
 def _listed(prompts: object) -> Sequence[object]:
     return prompts if isinstance(prompts, list | tuple) else [prompts]
 
 
-def _jobs(
-    make: Callable[[Plan, object, object], Job],
-    plans: Sequence[Plan],
-    params_name: str,
-    params: object,
-    adapters: object,
+def _pooling_jobs(
+    prompts: object,
+    params: _PoolingParams,
+    task: str | None,
+    adapters: _Adapters,
+    mm_processor_kwargs: object,
+    add_generation_prompt: bool,
 ) -> list[Job]:
-    """Every prompt is checked before any runs, so a refusal wastes no work."""
+    chat, options = (
+        ChatOptions(add_generation_prompt=add_generation_prompt),
+        PromptOptions(mm_processor_kwargs),
+    )
+    listed = [prompts] if _is_conversation(prompts) else _listed(prompts)
+    return [
+        Job(
+            chat_or_raw(prompt, chat, pooling=True),
+            None,
+            options,
+            adapter,
+            place,
+            PoolingParams() if own is None else own,
+            task,
+        )
+        for prompt, own, adapter, place in _for_each(listed, "pooling_params", params, adapters)
+    ]
 
-    def for_each(name: str, value: object) -> Sequence[object]:
-        each = value if isinstance(value, list | tuple) else [value] * len(plans)
-        if len(each) != len(plans):
-            raise RequestError(f"{name} has {len(each)} entries for {len(plans)} prompts.", name)
+
+def _for_each(
+    prompts: Sequence[object], params_name: str, params: object, adapters: object
+) -> Iterator[tuple[Any, ...]]:
+    """Each prompt with its params, its adapter and its place."""
+
+    def listed(name: str, value: object) -> Sequence[object]:
+        each = value if isinstance(value, list | tuple) else [value] * len(prompts)
+        if len(each) != len(prompts):
+            raise RequestError(f"{name} has {len(each)} entries for {len(prompts)} prompts.", name)
         return each
 
-    jobs: list[Job] = []
-    for arguments in zip(
-        plans, for_each(params_name, params), for_each("lora_request", adapters), strict=True
-    ):
-        with naming("prompts", len(jobs), among=len(plans)):
-            jobs.append(make(*arguments))
-    return jobs
+    places = places_in("prompts", len(prompts))
+    return zip(prompts, listed(params_name, params), listed("lora_request", adapters), places, strict=True)

@@ -4,16 +4,18 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from foveal.engine.admission import Admission
+from foveal.engine.engine import Engine
 from foveal.engine.request import Request
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 
 
 class Metrics:
-    def __init__(self, model_name: str) -> None:
+    def __init__(self, model_name: str, engine: Engine, admission: Admission) -> None:
         self.registry = CollectorRegistry()
         self._model_name = model_name
-        self.media_fetch = self._histogram("media_fetch_seconds", "Downloads, for each prompt that has any.")
+        self.media_fetch = self._histogram("media_fetch_seconds", "Downloads, for each request that has any.")
         self.media_decode = self._histogram("media_decode_seconds", "Decoding and resizing a prompt's media.")
         self.media_encode = self._histogram("media_encode_seconds", "The vision tower's part of a step.")
         self._first_token = self._histogram("time_to_first_token_seconds", "From arrival to the first token.")
@@ -36,10 +38,20 @@ class Metrics:
         for reason in ("stop", "length", "abort"):
             self._ended.labels(model_name, reason)
         self._progress: dict[Request, tuple[int, float]] = {}  # tokens counted, and when the last came
-
-    def gauge(self, name: str, text: str, read: Callable[[], float]) -> None:
-        gauge = Gauge(f"foveal:{name}", text, ["model_name"], registry=self.registry)
-        gauge.labels(self._model_name).set_function(read)
+        gauge, load, budget = self._gauge, engine.load, admission.budget
+        gauge("num_requests_running", "Answers that the model is working on.", lambda: load().running)
+        gauge(
+            "num_requests_waiting",
+            "Requests being read or prepared, and answers in the scheduler's queue.",
+            lambda: load().waiting + sum(ticket.is_waiting for ticket in list(admission.tickets)),
+        )
+        gauge("kv_cache_usage_perc", "The share of the KV cache in use, to 1.", lambda: load().kv_cache_usage)
+        gauge("mm_cache_pinned", "Tiles and frames that answers are reading.", lambda: load().pinned_units)
+        gauge(
+            "request_memory_bytes",
+            "Bodies, downloads and pixels that requests hold.",
+            lambda: budget.input_bytes + budget.pixel_bytes,
+        )
 
     def note(self, request: Request) -> None:
         """On the engine's thread, whenever a request has moved."""
@@ -71,8 +83,14 @@ class Metrics:
         metrics = request.metrics
         self._whole.observe((metrics.finished_time or metrics.arrival_time) - metrics.arrival_time)
         self._preemptions.inc(sum(sequence.preemptions for sequence in request.sequences))
-        for completion in request.completions:
-            self._ended.labels(self._model_name, "error" if request.error else completion.finish_reason).inc()
+        for detokenizer in request.detokenizers:
+            self._ended.labels(
+                self._model_name, "error" if request.error else detokenizer.finish_reason
+            ).inc()
+
+    def _gauge(self, name: str, text: str, read: Callable[[], float]) -> None:
+        gauge = Gauge(f"foveal:{name}", text, ["model_name"], registry=self.registry)
+        gauge.labels(self._model_name).set_function(read)
 
     def _counter(self, name: str, text: str) -> Counter:
         return Counter(f"foveal:{name}", text, ["model_name"], registry=self.registry).labels(

@@ -10,12 +10,12 @@ from foveal import checks
 from foveal.errors import RequestError
 from foveal.prompt.chat_template import ChatOptions
 from foveal.prompt.escapes import escape_marks, unescape
-from foveal.prompt.planner import Planner
+from foveal.prompt.inputs import InputReader
 
 
 class PublicTokenizer:
-    def __init__(self, planner: Planner) -> None:
-        self._planner, self._tokenizer = planner, planner.tokenizer
+    def __init__(self, reader: InputReader) -> None:
+        self._reader, self._tokenizer = reader, reader.tokenizer
         named = self._tokenizer.named_tokens
         self.bos_token, self.eos_token, self.pad_token = (
             named.get(f"{n}_token") for n in ("bos", "eos", "pad")
@@ -67,7 +67,7 @@ class PublicTokenizer:
         options = ChatOptions(
             chat_template, add_generation_prompt, continue_final_message, tools, template_kwargs
         )
-        text, _ = self._planner.render(conversation, options)
+        text = self._reader.render(conversation, options)
         if not tokenize:
             return unescape(text)
         ids = self._tokenizer.encode(text)

@@ -3,7 +3,6 @@
 import os
 import threading
 from collections import OrderedDict
-from contextlib import nullcontext
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -14,7 +13,6 @@ from foveal.errors import CheckpointError, RequestError
 from foveal.lora.peft import MAX_RANK, read_adapter
 from foveal.lora.request import ADAPTER_SETTINGS, ADAPTER_TENSORS, Adapter, LoRARequest
 from foveal.lora.sites import Sites
-from foveal.media.scope import current_scope
 
 
 class AdapterStore:
@@ -26,9 +24,15 @@ class AdapterStore:
         self._path_locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
         self._lock = threading.Lock()  # for the two tables only, so that a slow adapter delays no other
 
-    def get(self, request: object) -> Adapter | None:
-        if request is None:
-            return None
+    def needs_download(self, request: object) -> bool:
+        if not isinstance(request, LoRARequest):
+            return False
+        path = os.fspath(request.lora_path)
+        return path not in self._kept and not os.path.isdir(os.path.expanduser(path))  # noqa: PTH111, PTH112 - never raise
+
+    def get(self, request: object) -> Adapter:
+        if isinstance(request, Adapter):  # a server holds on to those that it has loaded
+            return request
         if not isinstance(request, LoRARequest):
             checks.refuse("lora_request", "a LoRARequest", request)
         if not self._config.enable_lora:
@@ -36,10 +40,8 @@ class AdapterStore:
         path = os.fspath(request.lora_path)
         with self._lock:
             path_lock = self._path_locks.setdefault(path, threading.Lock())
-            is_kept = path in self._kept
-        is_at_hand = is_kept or os.path.isdir(os.path.expanduser(path))  # noqa: PTH111, PTH112 - never raise
         try:
-            with nullcontext() if is_at_hand else current_scope().downloading(), path_lock:
+            with path_lock:
                 return self._current(path)
         except (CheckpointError, OSError) as error:
             with self._lock:

@@ -1,22 +1,19 @@
 """The one gate between what a request names and the bytes behind it."""
 
-import asyncio
 import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, TypeGuard
+from typing import TypeGuard
 from urllib.parse import unquote
 
 from foveal.errors import MediaError
 from foveal.media.blobs import Blob, FileBlob, MemoryBlob
 from foveal.media.errors import excerpt
-from foveal.media.fetch import fetch
 from foveal.media.inline import decode_base64, decode_data_url, is_base64_media
 from foveal.media.limits import ByteLimit, MediaLimits
 from foveal.media.scope import current_scope
-
-EncodedSource = bytes | bytearray | memoryview | str | os.PathLike[str]
+from foveal.units import Modality
 
 _SCHEME = re.compile(r"(data|file):|([a-z][a-z0-9+.-]{0,31})://", re.IGNORECASE)
 _LONGEST_PATH = 4096
@@ -34,17 +31,32 @@ class MediaAccess:
     limits: MediaLimits = field(default_factory=MediaLimits)
 
 
+@dataclass(eq=False)
+class Download:
+    """Stands for a URL in a prompt. It has its data by the time that the prompt is planned."""
+
+    data: bytes = field(default=b"", repr=False)
+
+
+EncodedSource = bytes | bytearray | memoryview | str | os.PathLike[str] | Download
+
+
 def is_encoded_source(source: object) -> TypeGuard[EncodedSource]:
-    return isinstance(source, bytes | bytearray | memoryview | str | os.PathLike)
+    return isinstance(source, bytes | bytearray | memoryview | str | os.PathLike | Download)
 
 
-def open_blob(source: EncodedSource, access: MediaAccess, modality: Literal["image", "video"]) -> Blob:
-    current_scope().check()
-    limits = access.limits
-    on_disk = in_memory = limits.byte_limit(f"max_{modality}_bytes")
+def limit_in_memory(limits: MediaLimits, modality: Modality) -> ByteLimit:
     if modality == "video":
-        in_memory = limits.byte_limit("max_video_bytes", "max_video_bytes_in_memory")
+        return limits.byte_limit("max_video_bytes", "max_video_bytes_in_memory")
+    return limits.byte_limit("max_image_bytes")
 
+
+def open_blob(source: EncodedSource, access: MediaAccess, modality: Modality) -> Blob:
+    current_scope().check()
+    on_disk = access.limits.byte_limit(f"max_{modality}_bytes")
+    in_memory = limit_in_memory(access.limits, modality)
+    if isinstance(source, Download):
+        return MemoryBlob(source.data)
     if isinstance(source, bytes | bytearray | memoryview):
         in_memory.check(memoryview(source).nbytes)
         return MemoryBlob(bytes(source))
@@ -57,8 +69,7 @@ def open_blob(source: EncodedSource, access: MediaAccess, modality: Literal["ima
     if scheme == "data":
         return MemoryBlob(decode_data_url(text, in_memory))
     if scheme in ("http", "https"):
-        with current_scope().downloading():
-            return MemoryBlob(asyncio.run(_download(text.rstrip(), access, in_memory)))
+        raise MediaError("frames that are URLs must come in a list")  # any other URL has been fetched
     if scheme == "file":
         return _local_file(_path_of_file_url(text), access, on_disk)
     if scheme is not None:
@@ -70,22 +81,6 @@ def open_blob(source: EncodedSource, access: MediaAccess, modality: Literal["ima
     if len(source) > _LONGEST_PATH:
         raise MediaError("the text is not a URL, a path, or the base64 of a known image or video format")
     return _local_file(source, access, on_disk)
-
-
-async def _download(url: str, access: MediaAccess, limit: ByteLimit) -> bytes:
-    scope, loop, task = current_scope(), asyncio.get_running_loop(), asyncio.current_task()
-    assert task is not None
-
-    def cancel() -> None:
-        loop.call_soon_threadsafe(task.cancel)
-
-    seconds = access.limits.fetch_seconds
-    try:
-        with scope.interrupted_by(cancel):
-            return await fetch(url, access.allowed_domains, limit, seconds, charge=scope.charge)
-    except asyncio.CancelledError:
-        scope.check()
-        raise
 
 
 def _path_of_file_url(url: str) -> str:

@@ -1,12 +1,12 @@
 """Reads chat messages in OpenAI's form or in transformers', and takes their media out."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from foveal import checks
-from foveal.errors import RequestError, naming
+from foveal.errors import Place, RequestError, at
 from foveal.prompt.embeddings import Precomputed
 from foveal.prompt.items import Attachment, option_names
 from foveal.prompt.processor import Processor
@@ -32,12 +32,14 @@ class Message:
     extras: Mapping[str, Any]  # such as `name` and `tool_calls`, for the template
 
 
-def read_messages(messages: object, processor: Processor) -> list[Message]:
+def read_messages(
+    messages: object, processor: Processor, places: Sequence[Place | None] | None = None
+) -> list[Message]:
     if not checks.items("messages", messages):
         raise RequestError("messages is empty.", "messages")
     conversation = []
     for index, message in enumerate(checks.items("messages", messages)):
-        with naming("messages", index):
+        with at(places[index] if places else Place("messages", index)):
             conversation.append(_message(checks.mapping("a message", message), processor))
     return conversation
 

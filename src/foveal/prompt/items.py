@@ -106,7 +106,7 @@ def attachments_of(multi_modal_data: object, unit_width: int) -> list[Attachment
     return [*(Attachment("image", x) for x in images), *map(_video_attachment, videos)]
 
 
-def unstacked(attachments: list[Attachment], image_markers: int, unit_width: int) -> list[Attachment]:
+def unstacked(attachments: Sequence[Attachment], image_markers: int, unit_width: int) -> Sequence[Attachment]:
     """Takes what may be a picture or three images' rows as the latter, if the markers ask for that."""
     split: list[Attachment] = []
     for each in attachments:

@@ -3,17 +3,17 @@
 from collections.abc import Collection
 
 from foveal import checks
+from foveal.engine.async_llm import AsyncLLM
 from foveal.errors import RequestError
 from foveal.lora.request import Adapter, LoRARequest
-from foveal.lora.store import AdapterStore
 from foveal.server.protocol.wire import Refusal
 
 
 class ServedAdapters:
     """Each stays as it was read, whatever becomes of its files, and so does one that a request holds."""
 
-    def __init__(self, store: AdapterStore, model_names: Collection[str]) -> None:
-        self._store, self._model_names = store, model_names
+    def __init__(self, llm: AsyncLLM, model_names: Collection[str]) -> None:
+        self._llm, self._model_names = llm, model_names
         self._by_name: dict[str, Adapter] = {}
 
     @property
@@ -27,12 +27,10 @@ class ServedAdapters:
         if "\0" in checks.text("lora_path", path):
             checks.refuse("lora_path", "a folder or a hub name", path)
         try:
-            adapter = self._store.get(LoRARequest(name, 1, path))
+            return self._llm.load_lora(LoRARequest(name, 1, path))
         except RequestError as error:
             error.param = "lora_path"
             raise
-        assert adapter is not None
-        return adapter
 
     def offer(self, name: str, adapter: Adapter) -> None:
         self._by_name[name] = adapter

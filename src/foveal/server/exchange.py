@@ -12,8 +12,9 @@ from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from foveal.engine.admission import Intake, Ticket
+from foveal.engine.admission import Admission, Ticket
 from foveal.errors import RequestError
+from foveal.server.protocol.json_body import count_values
 from foveal.server.protocol.requests import Body
 from foveal.server.protocol.wire import Events, Refusal, describe, error_response, event
 from foveal.server.service import Service
@@ -21,6 +22,7 @@ from foveal.server.settings import ServerSettings
 
 PATIENCE_SECONDS = 120.0  # for an upload, and for a client that has stopped reading
 _BODY_COPIES = 2  # the parsed text, and the media decoded from its base64
+_SMALL_BYTES, _SMALL_VALUES = 2**24, 2**12  # of a body that is read on the event loop
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -45,7 +47,7 @@ def post(
         async def endpoint(request: Request) -> Response:
             service: Service = request.app.state.service
             answer = partial(_answer, request, body, handler)
-            return Exchange(request, service.settings, service.dispatcher.intake, answer)
+            return Exchange(request, service.settings, service.llm.admission, answer)
 
         content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{body.__name__}"}}}
         router.post(
@@ -63,9 +65,11 @@ def post(
 
 
 class Exchange(Response):
-    def __init__(self, request: Request, settings: ServerSettings, intake: Intake, answer: Answer) -> None:
+    def __init__(
+        self, request: Request, settings: ServerSettings, admission: Admission, answer: Answer
+    ) -> None:
         super().__init__()
-        self._request, self._settings, self._intake, self._answer = request, settings, intake, answer
+        self._request, self._settings, self._admission, self._answer = request, settings, admission, answer
         self._sending_since: float | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -76,7 +80,7 @@ class Exchange(Response):
 
         try:
             self._check_headers()
-            with self._intake.admit(self._settings.max_num_queued_reqs) as ticket:
+            with self._admission.admit(self._settings.max_num_queued_reqs) as ticket:
                 data = await self._upload(ticket)
                 await self._while_connected(self._answer(ticket, data, watched_send), receive)
         except ClientDisconnect:
@@ -134,7 +138,9 @@ async def _answer(
     request: Request, kind: type[_Body], handler: Handler[_Body], ticket: Ticket, data: bytearray, send: Send
 ) -> None:
     service: Service = request.app.state.service
-    body = await ticket.run(lambda: kind.parse(_drained(data), ticket.charge))
+    # The parser holds the GIL on any thread. What takes long beyond that is the number of values.
+    ticket.is_small = len(data) < _SMALL_BYTES and count_values(data) < _SMALL_VALUES
+    body = await ticket.read(lambda: kind.parse(_drained(data), ticket.charge))
     with answering(service, body):
         reply = await handler(service, ticket, body)
         if isinstance(reply, Response):
@@ -146,7 +152,7 @@ async def _answer(
 @contextmanager
 def answering(service: Service, body: Body) -> Iterator[None]:
     """Goes around a handler: the model must be served, and an error names a field that was sent."""
-    service.check_model(body.model)
+    service.adapters.for_model(body.model)
     try:
         yield
     except RequestError as error:
@@ -162,8 +168,8 @@ def _drained(data: bytearray) -> bytes:
 
 
 async def _stream(events: Events, body: Body, send: Send) -> None:
+    """`events` has its first token by now, so media that will not decode has had its 400."""
     async with aclosing(events):
-        # The status waits for the first token, so that media that will not decode still gets its 400.
         first = await anext(events)
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await send({"type": "http.response.body", "body": first, "more_body": True})

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from foveal.engine.budget import DEFAULT_MEMORY_BYTES
+from foveal.engine.memory_budget import DEFAULT_MEMORY_BYTES
 from foveal.options import Options, Positive
 
 

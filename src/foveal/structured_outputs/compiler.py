@@ -5,7 +5,6 @@ process, the first would end every request and the second could not be stopped. 
 which imports nothing of foveal so that it starts quickly.
 """
 
-import hashlib
 import json
 import os
 import resource
@@ -13,7 +12,6 @@ import signal
 import subprocess
 import sys
 import threading
-from collections import deque
 from typing import Any
 
 import llguidance
@@ -28,18 +26,12 @@ _JSON_LAYOUT: Any = {
     "item_separator": r",[ \n]{0,20}",
     "key_separator": ": ?",
 }
-# A waiting request's grammar may be evicted, and is then compiled again between the engine's steps.
-_passed: deque[bytes] = deque(maxlen=1024)
 
 
 def converted(kind: str, text: str) -> str:
     """Raises ValueError if the grammar cannot be used, and OSError if its trial cannot be run."""
-    if (
-        len(text) > _TRIED_ABOVE
-        and (digest := hashlib.sha256(f"{kind} {text}".encode()).digest()) not in _passed
-    ):
+    if len(text) > _TRIED_ABOVE:
         _try_in_a_process(kind, text)
-        _passed.append(digest)
     return _convert(kind, text)
 
 

@@ -1,7 +1,8 @@
 """Structured outputs: llguidance says which tokens may come next."""
 
-import threading
-from collections import OrderedDict
+import re
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
 
 import llguidance
 from llguidance import LLMatcher
@@ -14,13 +15,25 @@ from foveal.structured_outputs.params import StructuredOutputsParams
 
 _PARAM = "structured_outputs"
 _KEPT_GRAMMARS = 32
+# llguidance gives a line's number and a cause, and then lists the lines around it.
+_COMPLAINT = re.compile(r"(?:at (\d+)\(\d+\): )?(.*?)(?: \d+ \| .*)?")
+
+
+class GrammarError(RequestError):
+    """`line` and `cause` are for a caller who wrote the grammar on another's behalf."""
+
+    line: int | None = None
+    cause = ""
 
 
 class Matcher:
-    """One answer's place in its grammar."""
+    """A place in a grammar. Each answer advances a copy of its own."""
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
+
+    def copy(self) -> "Matcher":
+        return Matcher(self._matcher.deep_copy())
 
     def allowed(self) -> bytes:
         """A bit for each token, the lowest first."""
@@ -33,42 +46,41 @@ class Matcher:
             raise failure
         return self._matcher.is_stopped()
 
-    def error(self) -> RequestError | None:
-        if not self._matcher.is_error():
-            return None
-        return RequestError(f"{_PARAM}: {_one_line(self._matcher.get_error())}", _PARAM)
+    def error(self) -> GrammarError | None:
+        return _refusal(_PARAM, self._matcher.get_error()) if self._matcher.is_error() else None
 
 
 class Grammars:
     """Compiles grammars, and keeps the latest. Safe to call from several threads."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
-        self._source = tokenizer, vocab_size, sorted(eos_ids)
-        self._vocabulary: llguidance.LLTokenizer | None = None
-        self._compiled: OrderedDict[tuple[str, str], LLMatcher] = OrderedDict()
-        self._lock = threading.Lock()
+        vocabulary = cache(partial(_vocabulary, tokenizer, vocab_size, sorted(eos_ids)))
+        self._compile = lru_cache(_KEPT_GRAMMARS)(partial(_compile, vocabulary))
 
     def start(self, params: StructuredOutputsParams) -> Matcher:
-        kind, text = key = params._source()
-        with self._lock:
-            compiled = self._compiled.get(key)
-            vocabulary = self._vocabulary = self._vocabulary or _vocabulary(*self._source)
-        if compiled is None:
-            try:
-                grammar = converted(kind, text)
-            except (ValueError, RecursionError) as error:
-                raise RequestError(f"{_PARAM}.{kind}: {_one_line(str(error))}", _PARAM) from error
-            except OSError as error:
-                raise EngineError(f"A grammar could not be tried: {error}") from error
-            compiled = LLMatcher(vocabulary, grammar, log_level=0)
-            if refusal := Matcher(compiled).error():
-                raise refusal
-        with self._lock:
-            self._compiled[key] = compiled
-            self._compiled.move_to_end(key)
-            if len(self._compiled) > _KEPT_GRAMMARS:
-                self._compiled.popitem(last=False)
-            return Matcher(compiled.deep_copy())
+        """It is shared, and so only to be copied."""
+        return self._compile(*params._source())
+
+
+def _compile(vocabulary: Callable[[], llguidance.LLTokenizer], kind: str, text: str) -> Matcher:
+    try:
+        grammar = converted(kind, text)
+    except (ValueError, RecursionError) as error:
+        raise _refusal(f"{_PARAM}.{kind}", str(error)) from error
+    except OSError as error:
+        raise EngineError(f"A grammar could not be tried: {error}") from error
+    matcher = Matcher(LLMatcher(vocabulary(), grammar, log_level=0))
+    if refusal := matcher.error():
+        raise refusal
+    return matcher
+
+
+def _refusal(subject: str, complaint: str) -> GrammarError:
+    complaint = " ".join(complaint.split())[:400]
+    error = GrammarError(f"{subject}: {complaint}", _PARAM)
+    if found := _COMPLAINT.fullmatch(complaint):
+        error.line, error.cause = int(found[1]) if found[1] else None, found[2]
+    return error
 
 
 class _Tokens:
@@ -100,7 +112,3 @@ def _vocabulary(tokenizer: Tokenizer, vocab_size: int, eos_ids: list[int]) -> ll
         raise RequestError(f"{_PARAM} needs a model that has an end-of-text token.", _PARAM)
     tokens = llguidance.TokenizerWrapper(_Tokens(tokenizer, vocab_size, eos_ids[0]))
     return llguidance.LLTokenizer(tokens, eos_token=eos_ids)
-
-
-def _one_line(message: str) -> str:
-    return " ".join(message.split())[:400]

@@ -14,7 +14,7 @@ from transformers.image_processing_backends import TorchvisionBackend
 
 from foveal.checkpoint import Checkpoint
 from foveal.config import EngineConfig
-from foveal.engine.engine import given_template
+from foveal.engine.startup import given_template
 from foveal.errors import CheckpointError
 from foveal.media.sources import MediaAccess
 from foveal.media.video import open_video

@@ -1,6 +1,5 @@
 """Runs the cases through foveal's engine as any request runs, and keeps what each stage gave."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,16 +9,15 @@ from torch import Tensor
 
 from foveal.checkpoint import Checkpoint
 from foveal.config import EngineConfig
-from foveal.engine.engine import Engine, assemble
-from foveal.errors import naming
+from foveal.engine.engine import Engine
+from foveal.engine.request import Job, Request
+from foveal.errors import Place, at
 from foveal.layers.decoder import Decoder
 from foveal.layers.weights import Weights
 from foveal.media.image import Image
 from foveal.models.family import Family, Model
-from foveal.prompt.chat_template import ChatOptions
-from foveal.prompt.items import MediaOptions
-from foveal.prompt.layout import PlannedItem, Room
-from foveal.prompt.planner import Planned
+from foveal.prompt.inputs import Chat
+from foveal.prompt.layout import PlannedItem
 from foveal.prompt.processor import Clip
 from foveal.sampling_params import SamplingParams
 from foveal.units import Pixels, Prompt, Unit
@@ -81,41 +79,32 @@ class _TappedDecoder(Decoder):
 def trace_cases(config: EngineConfig, family: Family, cases: Sequence[Case], *, chat: bool) -> list[Trace]:
     """The traces hold nothing of the engine."""
     taps = _Taps()
-    engine = assemble(config, any_local_file=True, family=replace(family, model=partial(taps.load, family)))
-    plans = []
-    for case in cases:  # a bad file is refused before any work is done
-        with naming(case.name):
-            plans.append(_plan(engine, case, chat))
-    return [_trace(engine, taps, case, planned) for case, planned in zip(cases, plans, strict=True)]
-
-
-def _plan(engine: Engine, case: Case, chat: bool) -> Planned:
-    media, room = MediaOptions(), Room(_ANSWER_TOKENS)
-    if chat or case.media:
-        return engine.planner.plan_chat(
-            [{"role": "user", "content": case.content}], ChatOptions(), media, room
-        )
-    return engine.planner.plan_prompt(case.text, media, room)
-
-
-def _trace(engine: Engine, taps: _Taps, case: Case, planned: Planned) -> Trace:
-    with naming(case.name):
-        source = _decoded(planned.layout.items[0]) if case.media else None
-        prepared = engine.planner.prepare(planned)
+    engine = Engine(config, family=replace(family, model=partial(taps.load, family)))
     # transformers reads the answer as a part of the prompt, where it would take a pad for more media.
-    controls = filter(engine.planner.tokenizer.is_control, range(engine.vocab_size))
+    controls = filter(engine.info.tokenizer.is_control, range(engine.info.vocab_size))
     params = SamplingParams(
         temperature=0, max_tokens=_ANSWER_TOKENS, ignore_eos=True, logit_bias=dict.fromkeys(controls, -100)
     )
+    prompts = [Chat([{"role": "user", "content": c.content}]) if chat or c.media else c.text for c in cases]
+    requests = engine.read_and_plan(
+        [Job(p, params, place=Place(c.name)) for p, c in zip(prompts, cases, strict=True)]
+    )
+    return [_trace(engine, taps, case, request) for case, request in zip(cases, requests, strict=True)]
+
+
+def _trace(engine: Engine, taps: _Taps, case: Case, request: Request) -> Trace:
+    with at(request.job.place):
+        source = _decoded(request.planned.layout.items[0]) if case.media else None
+        engine.decode(request)
     taps.logits.clear()
-    request = engine.core.add(case.name, prepared, engine.checked(params), time.time())
+    engine.add(request)
     while not request.finished:
-        engine.core.step()
+        engine.step()
     if request.error:
         raise request.error
-    features = [taps.features[span.unit.digest] for span in prepared.prompt.spans]
-    answer = request.output().outputs[0].token_ids
-    return Trace(case, source, prepared.prompt, features, answer, torch.cat(taps.logits))
+    prompt, answer = request.prepared.prompt, request.take().outputs[0].token_ids
+    features = [taps.features[span.unit.digest] for span in prompt.spans]
+    return Trace(case, source, prompt, features, answer, torch.cat(taps.logits))
 
 
 def _decoded(entry: PlannedItem) -> Decoded:

@@ -7,8 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from foveal import checks
-from foveal.errors import naming
-from foveal.prompt.chat_template import ChatTemplate
+from foveal.errors import Place, at
 from foveal.server.parsers.hermes import CLOSE, OPEN
 from foveal.server.protocol.wire import Json
 
@@ -25,12 +24,12 @@ _CLOSING_TAG = re.compile(r"</(?=tool(?:s|_call|_response)>)")
 
 
 def present_tools(
-    messages: Sequence[Json], tools: Sequence[Json], template: ChatTemplate
+    messages: Sequence[Json], places: Sequence[Place | None], tools: Sequence[Json], template: str
 ) -> tuple[Sequence[Json], Sequence[Json]]:
     """The messages and the tools to give to the template. The planner escapes all this like any text."""
-    if not template.shows("tool_calls"):
-        messages = _with_calls_as_text(messages)
-    if not tools or not messages or template.shows("tools"):
+    if "tool_calls" not in template:
+        messages = _with_calls_as_text(messages, places)
+    if not tools or not messages or "tools" in template:
         return messages, tools
     offer = _OFFER.format(tools="\n".join(map(_spelt, tools)))
     if messages[0].get("role") in ("system", "developer"):
@@ -38,11 +37,11 @@ def present_tools(
     return [{"role": "system", "content": offer}, *messages], ()
 
 
-def _with_calls_as_text(messages: Sequence[Json]) -> list[Json]:
+def _with_calls_as_text(messages: Sequence[Json], places: Sequence[Place | None]) -> list[Json]:
     """Each message keeps its place, so that errors count them as the caller does."""
     shown: list[Json] = []
-    for index, message in enumerate(messages):
-        with naming("messages", index):
+    for place, message in zip(places, messages, strict=True):
+        with at(place):
             made = () if (given := message.get("tool_calls")) is None else checks.items("tool_calls", given)
             if message.get("role") == "tool":
                 if made:

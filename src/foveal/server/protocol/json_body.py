@@ -23,7 +23,7 @@ def json_object(
     data: bytes | bytearray, what: str = "The body", charge: Callable[[int], None] = lambda _: None
 ) -> Json:
     """`charge` hears of the memory that the values will take beside their text."""
-    if (values := sum(map(data.count, (b",", b"[", b"{")))) > MAX_VALUES:
+    if (values := count_values(data)) > MAX_VALUES:
         raise Refusal(413, f"{what} has more than {MAX_VALUES:,} JSON values.")
     if len(data) > MAX_WIDE_TEXT_BYTES and _wide_text_bytes(data) > MAX_WIDE_TEXT_BYTES:
         raise Refusal(413, f"{what} has more than {MAX_WIDE_TEXT_BYTES:,} bytes of text that is not ASCII.")
@@ -35,6 +35,11 @@ def json_object(
     if not isinstance(given, dict):
         raise RequestError(f"{what} must be a JSON object.")
     return given
+
+
+def count_values(data: bytes | bytearray) -> int:
+    """No fewer than there are, without parsing."""
+    return sum(map(data.count, (b",", b"[", b"{")))
 
 
 def check_writable(field: str, value: object) -> None:

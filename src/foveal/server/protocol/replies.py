@@ -2,12 +2,11 @@
 
 import uuid
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import NamedTuple
 
 from foveal.outputs import CompletionOutput, Logprob, RequestOutput
 from foveal.prompt.tokenizer import Tokenizer
-from foveal.sampling_params import SamplingParams
 from foveal.server.protocol.wire import LOWEST_LOGPROB, Json
 
 
@@ -21,34 +20,6 @@ class Scores(NamedTuple):
 
     chosen: Scored
     likeliest: list[Scored]
-
-
-class Delta(NamedTuple):
-    text: str
-    token_ids: list[int]
-    scores: list[Scores]
-
-
-@dataclass
-class Cursor:
-    """How much of one answer has been sent. A whole reply is a single step of it."""
-
-    top_logprobs: int | None
-    characters: int = 0
-    tokens: int = 0
-    finished: bool = False
-
-    def advance(self, answer: CompletionOutput) -> Delta | None:
-        if self.finished or (len(answer.token_ids) == self.tokens and answer.finish_reason is None):
-            return None
-        text, token_ids = answer.text[self.characters :], answer.token_ids[self.tokens :]
-        scores = []
-        if self.top_logprobs is not None and answer.logprobs:
-            rows = zip(token_ids, answer.logprobs[self.tokens :], strict=True)
-            scores = [_scores(token_id, row, self.top_logprobs) for token_id, row in rows]
-        self.characters, self.tokens = len(answer.text), len(answer.token_ids)
-        self.finished = answer.finish_reason is not None
-        return Delta(text, token_ids, scores)
 
 
 def new_id(prefix: str) -> str:
@@ -82,15 +53,18 @@ def media_field(output: RequestOutput) -> Json:
     return {"media": reports} if reports else {}
 
 
+def answer_scores(answer: CompletionOutput, count: int | None) -> list[Scores]:
+    if count is None or not answer.logprobs:
+        return []
+    return [
+        _scores(token_id, row, count) for token_id, row in zip(answer.token_ids, answer.logprobs, strict=True)
+    ]
+
+
 def prompt_scores(output: RequestOutput, count: int, start: int = 0) -> list[Scores]:
     """Of the prompt's tokens after the one at `start`."""
     pairs = list(zip(output.prompt_token_ids, output.prompt_logprobs or (), strict=True))[start + 1 :]
     return [_scores(token_id, row, count) for token_id, row in pairs if row]
-
-
-def is_early(output: RequestOutput, params: SamplingParams) -> bool:
-    """The first answer brings the prompt's logprobs, and another may have begun before it."""
-    return params.prompt_logprobs is not None and output.prompt_logprobs is None
 
 
 def token_logprobs(steps: Iterable[Scores], tokenizer: Tokenizer) -> Iterator[Json]:

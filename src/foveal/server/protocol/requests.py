@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from foveal.errors import RequestError
 from foveal.options import refusal
+from foveal.prompt.inputs import PromptOptions
 from foveal.sampling_params import SamplingParams
 from foveal.server.protocol import types
 from foveal.server.protocol.json_body import check_writable, json_object
@@ -88,6 +89,11 @@ class MediaFields(Fields):
     mm_processor_kwargs: Json | None = None
     media_io_kwargs: types.Reading | None = None
     drop_oldest_media: bool = False
+
+    def prompt_options(self, cache_salt: str | None = None) -> PromptOptions:
+        return PromptOptions(
+            self.mm_processor_kwargs, self.drop_oldest_media, self.media_io_kwargs, cache_salt
+        )
 
 
 class TemplateFields(Fields):

@@ -1,26 +1,25 @@
 """Turns `response_format`, `tools` and `tool_choice` into the grammar that an answer must follow."""
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from foveal.errors import RequestError
+from foveal.sampling_params import SamplingParams
 from foveal.server.parsers.hermes import CLOSE, OPEN, ToolCallParser
-from foveal.server.protocol.requests import Fields, name_in
+from foveal.server.protocol.requests import Fields, SamplingFields
 from foveal.server.protocol.types import Listed
 from foveal.server.protocol.wire import Json
+from foveal.structured_outputs.matcher import GrammarError
 
 MAX_TOOLS = 512
 # Free white space lets a small model write nothing else.
 _COMPACT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
 _CALL_END = f"}}\n{CLOSE}"
-# The compiler gives a line's number and a cause, and then lists the lines around it.
-_COMPLAINT = re.compile(r"(?:structured_outputs\S*: )?(?:at (\d+)\(\d+\): )?(.*?)(?: \d+ \| .*)?", re.DOTALL)
 
 
 class Function(Fields):
@@ -118,7 +117,20 @@ class ToolUse:
             return None
         return {"grammar": "\n".join([f"start: {start}", *self._call_rules()])}
 
-    def check_stops(self, stops: Sequence[str]) -> None:
+    def sampling(
+        self, body: SamplingFields, defaults: SamplingParams, for_text: Json | None, **own: Any
+    ) -> SamplingParams:
+        """With the one grammar that serves both the tools and the answer's format."""
+        try:
+            params = body.sampling(defaults, structured_outputs=self.constraint(for_text), **own)
+        except RequestError as error:
+            if self.callable and error.param == "structured_outputs.grammar":  # it is too long
+                raise RequestError(f"tools: {error}", "tools") from None
+            raise
+        self._check_stops(params.stop or ())
+        return params
+
+    def _check_stops(self, stops: Sequence[str]) -> None:
         """A call that the server forces must not be cut in the text that the server forces."""
         if not self.must_call:
             return
@@ -131,20 +143,18 @@ class ToolUse:
                 )
 
     @contextmanager
-    def explaining(self, constraint: Json | None) -> Iterator[None]:
+    def explaining(self, params: SamplingParams) -> Iterator[None]:
         """The caller never saw the grammar made for tools, so an error in it is laid at its source."""
         try:
             yield
-        except RequestError as error:
-            if self.callable and constraint and name_in(error) == "structured_outputs":
-                raise self._explained(str(error), constraint["grammar"]) from None
+        except GrammarError as error:
+            if self.callable and params.structured_outputs and params.structured_outputs.grammar:
+                raise self._explained(error, params.structured_outputs.grammar) from None
             raise
 
-    def _explained(self, complaint: str, grammar: str) -> RequestError:
-        found = _COMPLAINT.fullmatch(complaint)
-        assert found
-        number, cause = int(found[1] or 0), found[2]
-        rule = "".join(grammar.split("\n")[number - 1 : number]).partition(":")[0]
+    def _explained(self, error: GrammarError, grammar: str) -> RequestError:
+        rule = grammar.split("\n")[error.line - 1].partition(":")[0] if error.line else ""
+        cause = error.cause
         if rule == "answer":
             return RequestError(f"The answer's schema: {cause}", "structured_outputs")
         if rule.startswith("arguments"):

@@ -1,7 +1,7 @@
 """The types of bodies' fields. Some are checked by the engine, and have a schema here to describe them."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 from pydantic import BeforeValidator, Field, TypeAdapter, WithJsonSchema
 
@@ -9,8 +9,8 @@ from foveal.options import NonNegative as NonNegative
 from foveal.options import Positive as Positive
 from foveal.prompt.conversation import DETAILS, MODALITY_OF, ROLES
 from foveal.prompt.frames import FRAME_OPTIONS
+from foveal.prompt.inputs import MAX_SALT_CHARACTERS
 from foveal.prompt.items import BACKGROUND
-from foveal.prompt.planner import MAX_SALT_CHARACTERS
 from foveal.sampling_params import LogprobCount as LogprobCount
 from foveal.sampling_params import Seed as Seed
 from foveal.server.protocol.wire import Json
@@ -27,11 +27,6 @@ Batch = Annotated[list[_Entry], Field(fail_fast=True, max_length=MAX_PROMPTS)]
 NULL: Json = {"type": "null"}
 _TEXT: Json = {"type": "string"}
 _OBJECT: Json = {"type": "object"}
-
-
-def stated(**keywords: Any) -> Any:
-    """JSON Schema keywords for the document alone."""
-    return Field(json_schema_extra=keywords)
 
 
 def exactly(kind: type) -> BeforeValidator:

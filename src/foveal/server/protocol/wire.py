@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from fastapi import Response
 
-from foveal.engine.budget import OverloadedError
+from foveal.engine.memory_budget import OverloadedError
 from foveal.errors import FovealError, RequestError
 from foveal.notices import logger
 from foveal.outputs import Logprob

@@ -1,5 +1,8 @@
 """`/v1/load_lora_adapter` and `/v1/unload_lora_adapter`"""
 
+import asyncio
+from functools import partial
+
 from fastapi import APIRouter
 from fastapi.responses import PlainTextResponse
 
@@ -28,7 +31,9 @@ class LoadAdapterBody(UnloadAdapterBody):
 async def load_lora_adapter(service: Service, ticket: Ticket, body: LoadAdapterBody) -> Reply:
     """Replaces an adapter of the same name, which stays if the new one cannot be read."""
     _check_allowed(service)
-    adapter = await ticket.run(lambda: service.adapters.read(body.lora_name, body.lora_path))
+    adapter = await ticket.fetch(
+        partial(asyncio.to_thread, service.adapters.read, body.lora_name, body.lora_path)
+    )
     if not body.load_inplace and body.lora_name in service.adapters.names:
         raise RequestError(f"{body.lora_name!r:.200} is loaded, and load_inplace is false.", "lora_name")
     service.adapters.offer(body.lora_name, adapter)

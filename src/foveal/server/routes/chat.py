@@ -1,22 +1,20 @@
 """`/v1/chat/completions`"""
 
 import time
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 from fastapi import APIRouter
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from foveal import checks
 from foveal.engine.admission import Ticket
-from foveal.engine.jobs import Job
+from foveal.engine.request import Delta, Job
 from foveal.errors import RequestError
 from foveal.outputs import CompletionOutput, RequestOutput
-from foveal.prompt.layout import Room
-from foveal.sampling_params import MAX_LOGPROBS
 from foveal.server.exchange import Reply, post
 from foveal.server.parsers.hermes import ToolCall
 from foveal.server.protocol import types
-from foveal.server.protocol.replies import Cursor, is_early, media_field, new_id, token_logprobs, usage
+from foveal.server.protocol.replies import answer_scores, media_field, new_id, token_logprobs, usage
 from foveal.server.protocol.requests import (
     Body,
     BookkeepingFields,
@@ -28,8 +26,8 @@ from foveal.server.protocol.requests import (
 )
 from foveal.server.protocol.tools import ResponseFormat, Tools, ToolUse, format_constraint
 from foveal.server.protocol.types import Listed
-from foveal.server.protocol.wire import DONE, Json, event, json_response
-from foveal.server.service import Service, job_with_answer
+from foveal.server.protocol.wire import DONE, Json, event
+from foveal.server.service import Service
 
 router = APIRouter()
 
@@ -69,6 +67,13 @@ class ChatBody(Body, SamplingFields, MediaFields, TemplateFields, BookkeepingFie
     cache_salt: types.Salt | None = None
     return_token_ids: bool = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_one_limit(cls, given: Any) -> Any:
+        """Clients that send the newer field may leave any number in the older."""
+        is_replaced = isinstance(given, dict) and given.get("max_completion_tokens") is not None
+        return {**given, "max_tokens": 1} if is_replaced and type(given.get("max_tokens")) is int else given
+
     def tool_use(self) -> ToolUse:
         choice = self.tool_choice
         mode, name = (choice, None) if isinstance(choice, str) else ("required", choice.function.name)
@@ -78,40 +83,40 @@ class ChatBody(Body, SamplingFields, MediaFields, TemplateFields, BookkeepingFie
 @post(router, "/v1/chat/completions", ChatBody)
 async def chat_completions(service: Service, ticket: Ticket, body: ChatBody) -> Reply:
     """Answers a conversation of text, images and video."""
-    job, tools = await ticket.run(lambda: _plan(service, body))
-    reply = _Reply(service, body, job, tools)
-    if body.stream:
-        return service.stream(ticket, [job], reply.id, reply.chunks)
-    (output,) = await service.finish(ticket, [job], reply.id)
-    return await ticket.run(lambda: json_response(reply.whole(output)))
+    call = await ticket.read(lambda: _ChatCompletion(service, body))
+    with call.tools.explaining(call.params):
+        return await service.answer(ticket, [call.job], call.whole, call.chunks if body.stream else None)
 
 
-def _plan(service: Service, body: ChatBody) -> tuple[Job, ToolUse]:
-    if checks.integer("top_logprobs", body.top_logprobs, 0, MAX_LOGPROBS) and not body.logprobs:
-        raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    tools = body.tool_use()
-    params = service.chat_params(
-        body,
-        tools,
-        format_constraint(body.response_format, body.structured_outputs),
-        max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
-        logprobs=body.top_logprobs if body.logprobs else None,
-        prompt_logprobs=body.prompt_logprobs,
-    )
-    room = Room(params.max_tokens, body.drop_oldest_media)
-    planned = service.plan_chat(body.messages, tools.definitions(), body, body, room, body.cache_salt)
-    return job_with_answer(planned, params, service.adapters.for_model(body.model)), tools
+class _ChatCompletion:
+    """One request: its job, and how the outputs are spelt."""
 
+    def __init__(self, service: Service, body: ChatBody) -> None:
+        if body.top_logprobs and not body.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        self.tools = tools = body.tool_use()
+        self.params = params = tools.sampling(
+            body,
+            service.info.default_params,
+            format_constraint(body.response_format, body.structured_outputs),
+            max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
+            logprobs=body.top_logprobs if body.logprobs else None,
+            prompt_logprobs=body.prompt_logprobs,
+        )
+        chat = service.chat(body.messages, body, tools.definitions())
+        self.job = Job(
+            chat, params, body.prompt_options(body.cache_salt), service.adapters.for_model(body.model)
+        )
+        self._body, self._tokenizer = body, service.info.tokenizer
+        self._head = {
+            "id": new_id("chatcmpl-"),
+            "created": int(time.time()),
+            "model": service.name_for(body.model),
+        }
+        self._parsers = [tools.parser() for _ in range(params.n)]
 
-class _Reply:
-    def __init__(self, service: Service, body: ChatBody, job: Job, tools: ToolUse) -> None:
-        self.id = new_id("chatcmpl-")
-        self._body, self._params, self._tokenizer = body, job.params, service.planner.tokenizer
-        self._head = {"id": self.id, "created": int(time.time()), "model": service.name_for(body.model)}
-        self._readers = [(Cursor(job.params.logprobs), tools.parser()) for _ in range(job.params.n)]
-        self._has_begun = False
-
-    def whole(self, output: RequestOutput) -> Json:
+    def whole(self, outputs: Sequence[Delta]) -> Json:
+        (output,) = outputs
         choices = [choice for answer in output.outputs if (choice := self._choice(answer))]
         for choice in choices:
             message = choice["message"] = {"role": "assistant", **choice.pop("delta")}
@@ -121,21 +126,18 @@ class _Reply:
         rest = {"choices": choices, "usage": usage([output]), **self._about_prompt(output)}
         return {**self._head, "object": "chat.completion", **rest}
 
-    def chunks(self, _: int, output: RequestOutput) -> bytes:
-        if is_early(output, self._params):
-            return b""
+    def chunks(self, _: int, new: Delta, so_far: Delta) -> bytes:
         head, options = {**self._head, "object": "chat.completion.chunk"}, self._body.stream_options
-        chunks = [{**head, "choices": [c]} for answer in output.outputs if (c := self._choice(answer))]
-        if not self._has_begun:
-            self._has_begun = True
-            chunks[:0] = [{**head, "choices": [_opening(answer.index)]} for answer in output.outputs]
-            chunks[0] |= self._about_prompt(output)
+        chunks = [{**head, "choices": [c]} for answer in new.outputs if (c := self._choice(answer))]
+        if new is so_far:  # the first
+            chunks[:0] = [{**head, "choices": [_opening(answer.index)]} for answer in new.outputs]
+            chunks[0] |= self._about_prompt(new)
         if options.continuous_usage_stats:
-            so_far = usage([output])
-            chunks = [{**chunk, "usage": so_far} for chunk in chunks]
-        if output.finished and options.include_usage:
-            chunks.append({**head, "choices": [], "usage": usage([output])})
-        return b"".join(map(event, chunks)) + (DONE if output.finished else b"")
+            used = usage([so_far])
+            chunks = [{**chunk, "usage": used} for chunk in chunks]
+        if new.finished and options.include_usage:
+            chunks.append({**head, "choices": [], "usage": usage([so_far])})
+        return b"".join(map(event, chunks)) + (DONE if new.finished else b"")
 
     def _about_prompt(self, output: RequestOutput) -> Json:
         ids = {"prompt_token_ids": output.prompt_token_ids} if self._body.return_token_ids else {}
@@ -143,12 +145,10 @@ class _Reply:
         return {**ids, **scores, **media_field(output)}
 
     def _choice(self, answer: CompletionOutput) -> Json | None:
-        """What is new in an answer, if anything."""
-        cursor, parser = self._readers[answer.index]
-        if (new := cursor.advance(answer)) is None:
-            return None
+        """For what is new in an answer, if there is anything to tell."""
+        parser, scores = self._parsers[answer.index], answer_scores(answer, self.params.logprobs)
         calls_before, delta = parser.calls, dict[str, object]()
-        pieces = parser.push(new.text, is_last=cursor.finished)
+        pieces = parser.push(answer.text, is_last=answer.finished())
         if text := "".join(piece for piece in pieces if isinstance(piece, str)):
             delta["content"] = text
         if calls := [piece for piece in pieces if isinstance(piece, ToolCall)]:
@@ -156,14 +156,14 @@ class _Reply:
                 {"index": index, "id": new_id("call_"), "type": "function", "function": call._asdict()}
                 for index, call in enumerate(calls, calls_before)
             ]
-        if not (delta or new.scores or cursor.finished or self._body.return_token_ids):
+        if not (delta or scores or answer.finished() or (self._body.return_token_ids and answer.token_ids)):
             return None
         choice: Json = {"index": answer.index, "delta": delta, "logprobs": None, "finish_reason": None}
         if self._body.logprobs:
-            choice["logprobs"] = {"content": list(token_logprobs(new.scores, self._tokenizer))}
+            choice["logprobs"] = {"content": list(token_logprobs(scores, self._tokenizer))}
         if self._body.return_token_ids:
-            choice["token_ids"] = new.token_ids
-        if cursor.finished:
+            choice["token_ids"] = answer.token_ids
+        if answer.finished():
             called = parser.calls and answer.finish_reason == "stop"
             choice["finish_reason"] = "tool_calls" if called else answer.finish_reason
             choice["stop_reason"] = answer.stop_reason

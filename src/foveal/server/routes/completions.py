@@ -6,27 +6,24 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter
 
-from foveal import checks
 from foveal.engine.admission import Ticket
-from foveal.engine.jobs import Job
-from foveal.errors import naming
+from foveal.engine.request import Delta, Job
+from foveal.errors import places_in
 from foveal.outputs import CompletionOutput, RequestOutput
-from foveal.prompt.layout import Room
-from foveal.sampling_params import MAX_LOGPROBS
+from foveal.prompt.inputs import PromptOptions
 from foveal.server.exchange import Reply, post
 from foveal.server.protocol import types
-from foveal.server.protocol.replies import Cursor, Scores, is_early, new_id, prompt_scores, spelling, usage
+from foveal.server.protocol.replies import Scores, answer_scores, new_id, prompt_scores, spelling, usage
 from foveal.server.protocol.requests import (
     Body,
     BookkeepingFields,
-    MediaFields,
     SamplingFields,
     StreamOptions,
 )
 from foveal.server.protocol.tools import ResponseFormat, format_constraint
 from foveal.server.protocol.types import Batch
-from foveal.server.protocol.wire import DONE, Json, event, json_response
-from foveal.server.service import Service, check_batch, job_with_answer
+from foveal.server.protocol.wire import DONE, Json, event
+from foveal.server.service import Service, check_batch
 
 router = APIRouter()
 
@@ -59,93 +56,80 @@ class CompletionBody(Body, SamplingFields, BookkeepingFields):
 @post(router, "/v1/completions", CompletionBody)
 async def completions(service: Service, ticket: Ticket, body: CompletionBody) -> Reply:
     """Continues one text or several, in which control tokens are meant as written."""
-    jobs, echoes = await ticket.run(lambda: _plan(service, body))
-    reply = _Reply(service, body, jobs, echoes)
-    if body.stream:
-        return service.stream(ticket, jobs, reply.id, reply.chunks)
-    outputs = await service.finish(ticket, jobs, reply.id)
-    return await ticket.run(lambda: json_response(reply.whole(outputs)))
+    call = await ticket.read(lambda: _Completion(service, body))
+    return await service.answer(ticket, call.jobs, call.whole, call.chunks if body.stream else None)
 
 
-def _plan(service: Service, body: CompletionBody) -> tuple[list[Job], list[str]]:
-    answers = not (body.echo and body.max_tokens == 0)
-    wanted = {"prompt_logprobs": body.prompt_logprobs, "logprobs": body.logprobs if body.echo else None}
-    counts = [checks.integer(name, n, 0, MAX_LOGPROBS) for name, n in wanted.items() if n is not None]
-    params = body.sampling(
-        service.default_params,
-        max_tokens=body.max_tokens if answers else 1,
-        logprobs=body.logprobs,
-        prompt_logprobs=max(counts, default=None),
-        structured_outputs=format_constraint(body.response_format, body.structured_outputs),
-    )
-    params, adapter = service.checked(params, answers=answers), service.adapters.for_model(body.model)
-    prompts, decode = body.prompts(), service.planner.tokenizer.decode
-    jobs, echoes = [], []
-    for index, prompt in enumerate(prompts):
-        with naming("prompt", index, among=len(prompts)):
-            salted = {**prompt, "cache_salt": body.cache_salt}
-            planned = service.plan_prompt(salted, MediaFields(), Room(params.max_tokens))
-        jobs.append(job_with_answer(planned, params, adapter))
-        if body.echo:
-            echoes.append(
-                prompt.get("prompt") or decode(prompt.get("prompt_token_ids", ()), skip_control=False)
-            )
-    return jobs, echoes
+class _Completion:
+    """One request: its jobs, and how the outputs are spelt."""
 
-
-class _Reply:
-    def __init__(self, service: Service, body: CompletionBody, jobs: list[Job], echoes: list[str]) -> None:
-        self.id = new_id("cmpl-")
-        self._body, self._tokenizer, self._echoes = body, service.planner.tokenizer, echoes
+    def __init__(self, service: Service, body: CompletionBody) -> None:
+        self._answers = not (body.echo and body.max_tokens == 0)
+        counts = body.prompt_logprobs, body.logprobs if body.echo else None
+        params = body.sampling(
+            service.info.default_params,
+            max_tokens=body.max_tokens if self._answers else 1,
+            logprobs=body.logprobs,
+            prompt_logprobs=max((count for count in counts if count is not None), default=None),
+            structured_outputs=format_constraint(body.response_format, body.structured_outputs),
+        )
+        self._prompts, options = body.prompts(), PromptOptions(cache_salt=body.cache_salt)
+        adapter, places = service.adapters.for_model(body.model), places_in("prompt", len(self._prompts))
+        self.jobs = [
+            Job(prompt, params, options, adapter, place, answers=self._answers)
+            for prompt, place in zip(self._prompts, places, strict=True)
+        ]
+        self._body, self._tokenizer, self._samples = body, service.info.tokenizer, params.n
         self._head = {
-            "id": self.id,
+            "id": new_id("cmpl-"),
             "object": "text_completion",
             "created": int(time.time()),
             "model": service.name_for(body.model),
         }
-        self._params, self._samples = jobs[0].params, jobs[0].params.n
-        self._cursors = [Cursor(body.logprobs) for _ in range(len(jobs) * self._samples)]
-        self._offsets = [0] * len(self._cursors)
+        self._offsets: dict[int, int] = {}  # of each choice that has begun: the characters so far
         self._finished: list[RequestOutput] = []
 
-    def whole(self, outputs: Sequence[RequestOutput]) -> Json:
+    def whole(self, outputs: Sequence[Delta]) -> Json:
         choices = [
             choice for prompt, output in enumerate(outputs) for choice in self._choices(prompt, output)
         ]
         return {**self._head, "choices": choices, "usage": usage(outputs)}
 
-    def chunks(self, prompt: int, output: RequestOutput) -> bytes:
-        if is_early(output, self._params):
-            return b""
+    def chunks(self, prompt: int, new: Delta, so_far: Delta) -> bytes:
         options = self._body.stream_options
-        so_far = {"usage": usage([output])} if options.continuous_usage_stats else {}
-        chunks = [{**self._head, "choices": [choice], **so_far} for choice in self._choices(prompt, output)]
-        self._finished += [output] if output.finished else []
-        is_last = len(self._finished) * self._samples == len(self._cursors)
+        used = {"usage": usage([so_far])} if options.continuous_usage_stats else {}
+        chunks = [{**self._head, "choices": [choice], **used} for choice in self._choices(prompt, new)]
+        self._finished += [so_far] if new.finished else []
+        is_last = len(self._finished) == len(self.jobs)
         if is_last and options.include_usage:
             chunks.append({**self._head, "choices": [], "usage": usage(self._finished)})
         return b"".join(map(event, chunks)) + (DONE if is_last else b"")
 
-    def _choices(self, prompt: int, output: RequestOutput) -> list[Json]:
-        return [choice for answer in output.outputs if (choice := self._choice(prompt, output, answer))]
+    def _choices(self, prompt: int, output: Delta) -> list[Json]:
+        return [
+            self._choice(prompt, output, each) for each in output.outputs if each.token_ids or each.finished()
+        ]
 
-    def _choice(self, prompt: int, output: RequestOutput, answer: CompletionOutput) -> Json | None:
-        index = prompt * self._samples + answer.index
-        is_first = not self._cursors[index].tokens
-        if (new := self._cursors[index].advance(answer)) is None:
-            return None
-        echo = self._echoes[prompt] if is_first and self._echoes else None
+    def _choice(self, prompt: int, output: RequestOutput, answer: CompletionOutput) -> Json:
+        index, echo = prompt * self._samples + answer.index, None
+        is_first = index not in self._offsets
+        self._offsets.setdefault(index, 0)
+        if is_first and self._body.echo:
+            given = self._prompts[prompt]
+            echo = given.get("prompt") or self._tokenizer.decode(
+                given.get("prompt_token_ids", ()), skip_control=False
+            )
         choice: Json = {
             "index": index,
-            "text": (echo or "") + new.text,
-            "logprobs": self._logprobs(index, output, echo, new.scores),
-            "finish_reason": answer.finish_reason if self._params.max_tokens else "length",
+            "text": (echo or "") + answer.text,
+            "logprobs": self._logprobs(index, output, echo, answer_scores(answer, self._body.logprobs)),
+            "finish_reason": answer.finish_reason if self._answers else "length",
             "stop_reason": answer.stop_reason,
         }
         if is_first and self._body.prompt_logprobs is not None:
             choice["prompt_logprobs"] = _likeliest(output, self._body.prompt_logprobs)
         if self._body.return_token_ids:
-            choice["token_ids"] = new.token_ids
+            choice["token_ids"] = answer.token_ids
             choice["prompt_token_ids"] = output.prompt_token_ids if is_first else None
         return choice
 

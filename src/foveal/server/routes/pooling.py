@@ -8,21 +8,18 @@ from fastapi import APIRouter
 from numpy.typing import NDArray
 
 from foveal.engine.admission import Ticket
-from foveal.engine.jobs import Job
-from foveal.errors import RequestError, naming
-from foveal.outputs import RequestOutput
+from foveal.engine.request import Delta, Job
+from foveal.errors import RequestError, at, places_in
 from foveal.pooling_params import PoolingParams
-from foveal.prompt.layout import Room
-from foveal.prompt.planner import Planned
+from foveal.prompt.inputs import Parts
 from foveal.server.exchange import Reply, post
-from foveal.server.places import messages_known_as
 from foveal.server.protocol import types
 from foveal.server.protocol.replies import media_field, new_id, usage
 from foveal.server.protocol.requests import Body, Fields, MediaFields, TemplateFields
-from foveal.server.protocol.tensors import Encoding, array_of, pooled, spelt
+from foveal.server.protocol.tensors import Encoding, array_of, spelt
 from foveal.server.protocol.types import Batch
-from foveal.server.protocol.wire import Json, json_response
-from foveal.server.service import Service, check_batch, job_without_answer
+from foveal.server.protocol.wire import Json
+from foveal.server.service import Service, check_batch
 
 router = APIRouter()
 
@@ -101,44 +98,38 @@ async def _answer(
     request_id: str,
     entry: Callable[[NDArray[Any]], Json],
 ) -> Reply:
-    def reply(outputs: Sequence[RequestOutput]) -> Reply:
+    def whole(outputs: Sequence[Delta]) -> Json:
         data = [
-            {"index": index, **entry(array_of(output._tensors[0])), **media_field(output)}
+            {"index": index, **entry(array_of(output.tensors[0])), **media_field(output)}
             for index, output in enumerate(outputs)
         ]
         head = {"id": request_id, "created": int(time.time()), "model": service.name_for(body.model)}
-        return json_response({**head, "object": "list", "data": data, "usage": usage(outputs)})
+        return {**head, "object": "list", "data": data, "usage": usage(outputs)}
 
-    jobs = await ticket.run(lambda: _plan(service, body, task))
-    outputs = await pooled(service, ticket, jobs, request_id, "input", body.encoding_format)
-    return await ticket.run(lambda: reply(outputs))
+    jobs = await ticket.read(lambda: _jobs(service, body, task))
+    return await service.answer(ticket, jobs, whole, encoding=body.encoding_format)
 
 
-def _plan(service: Service, body: EmbeddingBody, task: str) -> list[Job]:
+def _jobs(service: Service, body: EmbeddingBody, task: str) -> list[Job]:
     if (body.input is None) == (body.messages is None):
         raise RequestError("Send either input or messages.", "input")
-    params = PoolingParams(dimensions=body.dimensions, use_activation=body.use_activation)
-    readout, adapter = service.pooler.readout(params, task), service.adapters.for_model(body.model)
-    room = Room(0, body.drop_oldest_media)
+    pooling = PoolingParams(dimensions=body.dimensions, use_activation=body.use_activation)
+    options, adapter = body.prompt_options(body.cache_salt), service.adapters.for_model(body.model)
     if body.messages is not None:
-        plans = [service.plan_chat(body.messages, (), body, body, room, body.cache_salt)]
-    elif others := body.model_fields_set & TemplateFields.model_fields.keys():
+        return [Job(service.chat(body.messages, body), None, options, adapter, None, pooling, task)]
+    if others := body.model_fields_set & TemplateFields.model_fields.keys():
         raise RequestError(f"{min(others)} goes with messages, not with input.", min(others))
-    else:
-        inputs, plans = body.inputs(), []
-        for index, given in enumerate(inputs):
-            with naming("input", index, among=len(inputs)):
-                plans.append(_plan_input(service, body, given, room))
-    return [job_without_answer(planned, readout, adapter) for planned in plans]
+    inputs, jobs = body.inputs(), []
+    for given, place in zip(inputs, places_in("input", len(inputs)), strict=True):
+        with at(place):
+            jobs.append(Job(_prompt(service, given), None, options, adapter, place, pooling, task))
+    return jobs
 
 
-def _plan_input(service: Service, body: EmbeddingBody, given: object, room: Room) -> Planned:
+def _prompt(service: Service, given: object) -> object:
     if not isinstance(given, Item):
-        key = "prompt" if isinstance(given, str) else "prompt_token_ids"
-        return service.plan_prompt({key: given, "cache_salt": body.cache_salt}, body, room)
+        return {"prompt" if isinstance(given, str) else "prompt_token_ids": given}
     # SGLang shows an item to the model as a user's turn, and llama.cpp as it is.
-    if given.content is None and service.planner.settings.chat_template is not None:
-        turn = [{"role": "user", "content": given.parts()}]
-        with messages_known_as([None]):
-            return service.plan_chat(turn, (), TemplateFields(), body, room, body.cache_salt)
-    return service.plan_parts(given.parts(), body, room, body.cache_salt)
+    if given.content is None and service.info.chat_template is not None:
+        return service.chat([{"role": "user", "content": given.parts()}], TemplateFields(), places=[None])
+    return Parts(given.parts())

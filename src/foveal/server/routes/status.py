@@ -15,7 +15,7 @@ router = APIRouter()
 @router.get("/health", response_class=Response)
 async def health(request: Request) -> Response:
     """200 while the engine is idle or making progress, and 503 with the cause otherwise."""
-    if health_error := _service(request).dispatcher.loop_thread.health_error():
+    if health_error := _service(request).llm.health_error():
         raise Refusal(503, health_error)
     return Response()
 
@@ -28,7 +28,7 @@ async def version() -> Response:
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
     """In Prometheus's text form."""
-    registry = _service(request).dispatcher.statistics.registry
+    registry = _service(request).llm.metrics.registry
     return Response(generate_latest(registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
@@ -42,7 +42,7 @@ async def models(request: Request) -> Response:
 @router.get("/v1/models/{name:path}")
 async def model(request: Request, name: str) -> Response:
     service = _service(request)
-    service.check_model(name)
+    service.adapters.for_model(name)
     return json_response(_card(service, name or service.name))
 
 
@@ -58,7 +58,7 @@ def _card(service: Service, name: str) -> Json:
         "created": service.started,
         "owned_by": "foveal",
         "parent": None if name in service.settings.model_names else service.name,
-        "max_model_len": service.max_length,
+        "max_model_len": service.info.max_length,
         "max_body_bytes": service.settings.max_body_bytes,
-        "input_modalities": ["text", *service.planner.processor.markers],
+        "input_modalities": ["text", *service.info.modalities],
     }

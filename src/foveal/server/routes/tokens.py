@@ -1,13 +1,15 @@
 """`/tokenize` and `/detokenize`"""
 
+from functools import partial
+
 from fastapi import APIRouter
 from pydantic import Field
 
 from foveal import checks
 from foveal.engine.admission import Ticket
+from foveal.engine.request import Job
 from foveal.errors import RequestError
 from foveal.prompt.bulk import check_characters
-from foveal.prompt.layout import Room
 from foveal.server.exchange import Reply, post
 from foveal.server.protocol import types
 from foveal.server.protocol.requests import Body, MediaFields, TemplateFields
@@ -37,15 +39,16 @@ class DetokenizeBody(Body):
 @post(router, "/tokenize", TokenizeBody)
 async def tokenize(service: Service, ticket: Ticket, body: TokenizeBody) -> Reply:
     """The tokens that the model would read, with media expanded. No pixels are made."""
+    if body.messages is None:
+        ids = await ticket.run(lambda: _of_prompt(service, body))
+    else:
+        job = await ticket.read(partial(_job, service, body, body.messages))
+        ids = (await service.llm.plan(ticket, job)).planned.layout.token_ids
 
     def answer() -> Reply:
-        ids = (
-            _of_prompt(service, body) if body.messages is None else _of_messages(service, body, body.messages)
-        )
-        spelt = list(map(service.planner.tokenizer.token_of, ids)) if body.return_token_strs else None
-        return json_response(
-            {"count": len(ids), "max_model_len": service.max_length, "tokens": ids, "token_strs": spelt}
-        )
+        spelt = list(map(service.info.tokenizer.token_of, ids)) if body.return_token_strs else None
+        about = {"count": len(ids), "max_model_len": service.info.max_length}
+        return json_response({**about, "tokens": ids, "token_strs": spelt})
 
     return await ticket.run(answer)
 
@@ -53,8 +56,8 @@ async def tokenize(service: Service, ticket: Ticket, body: TokenizeBody) -> Repl
 @post(router, "/detokenize", DetokenizeBody)
 async def detokenize(service: Service, ticket: Ticket, body: DetokenizeBody) -> Reply:
     def answer() -> Reply:
-        ids = checks.token_ids("tokens", body.tokens, service.vocab_size)
-        return json_response({"prompt": service.get_tokenizer().decode(ids)})
+        ids = checks.token_ids("tokens", body.tokens, service.info.vocab_size)
+        return json_response({"prompt": service.llm.get_tokenizer().decode(ids)})
 
     return await ticket.run(answer)
 
@@ -64,11 +67,11 @@ def _of_prompt(service: Service, body: TokenizeBody) -> list[int]:
         raise RequestError("Send either prompt or messages.", "messages")
     if others := body.model_fields_set - {"model", "prompt", "add_special_tokens", "return_token_strs"}:
         raise RequestError(f"{min(others)} goes with messages, not with prompt.", min(others))
-    check_characters(len(checks.text("prompt", body.prompt)), service.max_length)
-    return service.get_tokenizer().encode(body.prompt, body.add_special_tokens is not False)
+    check_characters(len(checks.text("prompt", body.prompt)), service.info.max_length)
+    return service.llm.get_tokenizer().encode(body.prompt, body.add_special_tokens is not False)
 
 
-def _of_messages(service: Service, body: TokenizeBody, messages: list[Json]) -> list[int]:
+def _job(service: Service, body: TokenizeBody, messages: list[Json]) -> Job:
     if body.prompt is not None:
         raise RequestError("Send either prompt or messages, not both.", "prompt")
     if body.add_special_tokens:
@@ -76,5 +79,4 @@ def _of_messages(service: Service, body: TokenizeBody, messages: list[Json]) -> 
             "add_special_tokens goes with prompt; a template adds its own.", "add_special_tokens"
         )
     tools = ToolUse.of([tool.function for tool in body.tools], "auto", None, parallel=True)
-    room = Room(None, body.drop_oldest_media, only_counting=True)
-    return service.plan_chat(messages, tools.definitions(), body, body, room).layout.token_ids
+    return Job(service.chat(messages, body, tools.definitions()), options=body.prompt_options())

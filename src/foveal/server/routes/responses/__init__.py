@@ -1,21 +1,22 @@
 """`/v1/responses`, in its stateless form."""
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 
-from foveal import checks
+from foveal import checks as checks
 from foveal.engine.admission import Ticket
-from foveal.engine.jobs import Job
+from foveal.engine.request import Delta as Delta
+from foveal.engine.request import Job
 from foveal.errors import RequestError
 from foveal.prompt.bulk import check_bulk
-from foveal.prompt.layout import Room
-from foveal.sampling_params import MAX_LOGPROBS
+from foveal.prompt.layout import Room as Room
+from foveal.sampling_params import MAX_LOGPROBS as MAX_LOGPROBS
 from foveal.server.exchange import Reply, post
-from foveal.server.places import messages_known_as
-from foveal.server.protocol.tools import ToolUse, format_constraint
-from foveal.server.protocol.wire import json_response
+from foveal.server.protocol.tools import ToolUse as ToolUse
+from foveal.server.protocol.tools import format_constraint
+from foveal.server.protocol.wire import json_response as json_response
 from foveal.server.routes.responses.body import ResponseBody
 from foveal.server.routes.responses.reply import ResponseReply
-from foveal.server.service import Service, job_with_answer
+from foveal.server.service import Service
 
 router = APIRouter()
 
@@ -23,29 +24,25 @@ router = APIRouter()
 @post(router, "/v1/responses", ResponseBody)
 async def responses(service: Service, ticket: Ticket, body: ResponseBody) -> Reply:
     """Nothing is stored, so each request carries its whole conversation."""
-    job, tools = await ticket.run(lambda: _plan(service, body))
-    reply = ResponseReply(service, body, job.params, tools)
-    if body.stream:
-        return reply.telling_failure(service.stream(ticket, [job], reply.id, reply.events))
-    (output,) = await service.finish(ticket, [job], reply.id)
-    return await ticket.run(lambda: json_response(reply.whole(output)))
+    job, reply = await ticket.read(lambda: _job_and_reply(service, body))
+    with reply.tools.explaining(reply.params):
+        answer = await service.answer(ticket, [job], reply.whole, reply.events if body.stream else None)
+    return answer if isinstance(answer, Response) else reply.telling_failure(answer)
 
 
-def _plan(service: Service, body: ResponseBody) -> tuple[Job, ToolUse]:
+def _job_and_reply(service: Service, body: ResponseBody) -> tuple[Job, ResponseReply]:
     if body.n not in (None, 1):
         raise RequestError("n must be 1: a response holds one answer.", "n")
-    top_logprobs, tools = checks.integer("top_logprobs", body.top_logprobs, 0, MAX_LOGPROBS), body.tool_use()
-    params = service.chat_params(
+    tools, has_logprobs = body.tool_use(), body.top_logprobs or "message.output_text.logprobs" in body.include
+    params = tools.sampling(
         body,
-        tools,
+        service.info.default_params,
         format_constraint(body.response_format(), body.structured_outputs),
         max_tokens=body.max_output_tokens,
-        logprobs=top_logprobs if top_logprobs or "message.output_text.logprobs" in body.include else None,
+        logprobs=body.top_logprobs if has_logprobs else None,
     )
-    room = Room(params.max_tokens, body.drop_oldest_media)
-    check_bulk(body.input, service.max_length)
+    check_bulk(body.input, service.info.max_length)
     by_place = body.messages()
-    with messages_known_as(list(by_place)):
-        messages = list(by_place.values())
-        planned = service.plan_chat(messages, tools.definitions(), body, body, room, body.cache_salt)
-    return job_with_answer(planned, params, service.adapters.for_model(body.model)), tools
+    chat = service.chat(list(by_place.values()), body, tools.definitions(), list(by_place))
+    job = Job(chat, params, body.prompt_options(body.cache_salt), service.adapters.for_model(body.model))
+    return job, ResponseReply(service, body, params, tools)

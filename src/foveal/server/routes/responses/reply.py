@@ -2,13 +2,14 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import aclosing
 
+from foveal.engine.request import Delta
 from foveal.outputs import RequestOutput
 from foveal.sampling_params import SamplingParams
 from foveal.server.parsers.hermes import ToolCall
-from foveal.server.protocol.replies import Cursor, media_field, new_id, token_logprobs
+from foveal.server.protocol.replies import answer_scores, media_field, new_id, token_logprobs
 from foveal.server.protocol.tools import ToolUse
 from foveal.server.protocol.wire import Events, Json, describe, event
 from foveal.server.routes.responses.body import ResponseBody
@@ -20,15 +21,14 @@ _ECHOED_AS_SENT = {"text", "tools", "tool_choice", "user"}
 
 class ResponseReply:
     def __init__(self, service: Service, body: ResponseBody, params: SamplingParams, tools: ToolUse) -> None:
-        self.id = new_id("resp_")
-        self._tokenizer = service.planner.tokenizer
-        self._cursor, self._parser = Cursor(params.logprobs), tools.parser()
+        self._tokenizer = service.info.tokenizer
+        self.params, self.tools, self._parser = params, tools, tools.parser()
         self._events_sent = 0
         self._items: list[Json] = []
         self._open_part: Json | None = None  # of the last item, while text is being added to it
         self._unsent_logprobs: list[Json] = []  # of tokens whose text is held back
         self._response: Json = {
-            "id": self.id,
+            "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
             "model": service.name_for(body.model),
@@ -44,13 +44,14 @@ class ResponseReply:
             **body.model_dump(include=_ECHOED_AS_SENT, by_alias=True, exclude_none=True),
         }
 
-    def whole(self, output: RequestOutput) -> Json:
-        *_, last = self._advance(output)
+    def whole(self, outputs: Sequence[Delta]) -> Json:
+        (output,) = outputs
+        *_, last = self._advance(output, output)
         return {**last["response"], **media_field(output)}
 
-    def events(self, _: int, output: RequestOutput) -> bytes:
-        opening = b"" if self._events_sent else b"".join(map(self._spelt, self._begin(output)))
-        return opening + b"".join(map(self._spelt, self._advance(output)))
+    def events(self, _: int, new: Delta, so_far: Delta) -> bytes:
+        opening = b"" if self._events_sent else b"".join(map(self._spelt, self._begin(new)))
+        return opening + b"".join(map(self._spelt, self._advance(new, so_far)))
 
     async def telling_failure(self, events: Events) -> Events:
         async with aclosing(events):
@@ -72,15 +73,13 @@ class ResponseReply:
         yield {"type": "response.created", "response": self._response, **media_field(output)}
         yield self._state("in_progress")
 
-    def _advance(self, output: RequestOutput) -> Iterator[Json]:
+    def _advance(self, new: Delta, so_far: Delta) -> Iterator[Json]:
         """Each event must be spelt before the next is asked for, since they share the items."""
-        (answer,) = output.outputs
-        if (new := self._cursor.advance(answer)) is None:
-            return
-        self._unsent_logprobs += token_logprobs(new.scores, self._tokenizer)
-        for piece in self._parser.push(new.text, is_last=output.finished):
+        (answer,) = new.outputs
+        self._unsent_logprobs += token_logprobs(answer_scores(answer, self.params.logprobs), self._tokenizer)
+        for piece in self._parser.push(answer.text, is_last=new.finished):
             yield from self._add_call(piece) if isinstance(piece, ToolCall) else self._add_text(piece)
-        if not output.finished:
+        if not new.finished:
             return
         if not self._items or (self._open_part and self._unsent_logprobs):
             yield from self._add_text("")
@@ -89,7 +88,7 @@ class ResponseReply:
         if status == "incomplete":
             reason = "max_output_tokens" if answer.finish_reason == "length" else answer.finish_reason
             self._response["incomplete_details"] = {"reason": reason}
-        self._response["usage"] = _usage(output)
+        self._response["usage"] = _usage(so_far)
         yield self._state(status)
 
     def _add_text(self, text: str) -> Iterator[Json]:

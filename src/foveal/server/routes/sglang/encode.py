@@ -1,22 +1,21 @@
 """SGLang's `/encode`"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fastapi import APIRouter
 
 from foveal.engine.admission import Ticket
-from foveal.engine.jobs import Job
+from foveal.engine.request import Delta, Job
 from foveal.errors import RequestError
-from foveal.outputs import RequestOutput
 from foveal.pooling_params import PoolingParams
-from foveal.prompt.layout import Room
 from foveal.server.exchange import Reply, post
 from foveal.server.protocol import types
-from foveal.server.protocol.replies import media_field, new_id
-from foveal.server.protocol.tensors import array_of, pooled
-from foveal.server.protocol.wire import Json, json_response
+from foveal.server.protocol.replies import media_field
+from foveal.server.protocol.tensors import array_of
+from foveal.server.protocol.wire import Json
 from foveal.server.routes.sglang.prompts import PromptsBody
-from foveal.server.service import Service, job_without_answer
+from foveal.server.service import Service
 
 router = APIRouter()
 
@@ -29,30 +28,25 @@ class EncodeBody(PromptsBody):
 async def encode(service: Service, ticket: Ticket, body: EncodeBody) -> Reply:
     """One vector for each raw prompt. Media may come without text."""
 
-    def reply(outputs: Sequence[RequestOutput]) -> Reply:
+    def whole(outputs: Sequence[Delta]) -> Json | list[Json]:
         results = list(map(_result, ids, outputs))
-        return json_response(results if body.is_batch else results[0])
+        return results if body.is_batch else results[0]
 
-    jobs, ids = await ticket.run(lambda: (_plan(service, body), body.ids()))
-    outputs = await pooled(service, ticket, jobs, new_id(""), body.leading_field, "float")
-    return await ticket.run(lambda: reply(outputs))
+    jobs, ids = await ticket.read(lambda: (_jobs(service, body), body.ids()))
+    return await service.answer(ticket, jobs, whole)
 
 
-def _plan(service: Service, body: EncodeBody) -> list[Job]:
+def _jobs(service: Service, body: EncodeBody) -> list[Job]:
     if body.model_fields_set.isdisjoint(body.prompt_fields):
         raise RequestError("Send text, input_ids, image_data or video_data.", "text")
-    readout, jobs = service.pooler.readout(PoolingParams(dimensions=body.dimensions), "embed"), []
-    for prompt in body.prompts(service):
-        with prompt.named_in_errors:
-            planned = service.plan_prompt(prompt.fields, body, Room(0, body.drop_oldest_media))
-        jobs.append(job_without_answer(planned, readout, prompt.adapter))
-    return jobs
+    pooling = PoolingParams(dimensions=body.dimensions)
+    return [replace(job, pooling=pooling, task="embed") for job in body.jobs(service)]
 
 
-def _result(request_id: str, output: RequestOutput) -> Json:
+def _result(request_id: str, output: Delta) -> Json:
     about = {
         "id": request_id,
         "prompt_tokens": len(output.prompt_token_ids),
         "cached_tokens": output.num_cached_tokens,
     }
-    return {"embedding": array_of(output._tensors[0]), "meta_info": about, **media_field(output)}
+    return {"embedding": array_of(output.tensors[0]), "meta_info": about, **media_field(output)}

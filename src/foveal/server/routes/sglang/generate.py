@@ -2,28 +2,28 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated
+from functools import partial
+from typing import Annotated, Any
 
 from fastapi import APIRouter
 from pydantic import Field
 
 from foveal import checks
 from foveal.engine.admission import Ticket
-from foveal.engine.jobs import Job
-from foveal.errors import RequestError
+from foveal.engine.request import Delta, Job
+from foveal.errors import RequestError, at
 from foveal.outputs import CompletionOutput, RequestOutput
-from foveal.prompt.layout import Room
-from foveal.sampling_params import MAX_LOGPROBS, SamplingParams
+from foveal.pooling_params import PoolingParams
+from foveal.sampling_params import SamplingParams
 from foveal.server.exchange import Reply, post
 from foveal.server.protocol import types
-from foveal.server.protocol.replies import Cursor, Scored, is_early, media_field, new_id, prompt_scores
+from foveal.server.protocol.replies import Scored, answer_scores, media_field, prompt_scores
 from foveal.server.protocol.requests import SamplingFields, name_in
-from foveal.server.protocol.tensors import array_of, charge_states
+from foveal.server.protocol.tensors import array_of
 from foveal.server.protocol.types import Batch
-from foveal.server.protocol.wire import DONE, Json, event, json_response
+from foveal.server.protocol.wire import DONE, Json, event
 from foveal.server.routes.sglang.prompts import PromptsBody
-from foveal.server.service import Service, job_with_answer
-from foveal.step import Pool
+from foveal.server.service import Service
 
 router = APIRouter()
 
@@ -57,7 +57,7 @@ class GenerateParams(SamplingFields):
         shortest = 0 if scores_prompt or body.return_hidden_states else 1
         length = checks.integer("max_new_tokens", self.max_new_tokens, shortest)
         params = self.sampling(
-            service.default_params,
+            service.info.default_params,
             max_tokens=length or 1,
             logprobs=likeliest if body.return_logprob else None,
             prompt_logprobs=likeliest if scores_prompt else None,
@@ -65,7 +65,7 @@ class GenerateParams(SamplingFields):
         )
         if body.return_hidden_states and params.n > 1:
             raise RequestError("return_hidden_states needs n to be 1.", "return_hidden_states")
-        return service.checked(params, answers=length > 0)
+        return params
 
     def _check_spellings_agree(self) -> None:
         structure = self.structured_outputs or {}
@@ -88,7 +88,7 @@ class GenerateBody(PromptsBody):
     return_logprob: bool = False
     top_logprobs_num: types.LogprobCount = 0
     return_text_in_logprobs: bool = False
-    logprob_start_len: Annotated[int, types.stated(minimum=-1)] = -1
+    logprob_start_len: Annotated[int, Field(ge=-1)] = -1
     return_hidden_states: bool = False
 
     def field_behind(self, error: RequestError) -> str | None:
@@ -99,63 +99,63 @@ class GenerateBody(PromptsBody):
 @post(router, "/generate", GenerateBody)
 async def generate(service: Service, ticket: Ticket, body: GenerateBody) -> Reply:
     """Continues raw prompts, with a marker for each image or video. A stream repeats the text so far."""
-    jobs = await ticket.run(lambda: _plan(service, body))
-    charge_states(service, ticket, jobs, "float")
-    reply, request_id = _Reply(service, body, jobs), new_id("")
-    if body.stream:
-        return service.stream(ticket, jobs, request_id, reply.chunks, body.leading_field)
-    outputs = await service.finish(ticket, jobs, request_id, body.leading_field)
-    return await ticket.run(lambda: json_response(reply.whole(outputs)))
+    call = await ticket.read(lambda: _Generation(service, body))
+    return await service.answer(ticket, call.jobs, call.whole, call.chunks if body.stream else None)
 
 
-def _plan(service: Service, body: GenerateBody) -> list[Job]:
+def _jobs(service: Service, body: GenerateBody) -> list[Job]:
     if body.text is None and body.input_ids is None:
         raise RequestError("Send either text or input_ids.", "text")
-    if checks.integer("top_logprobs_num", body.top_logprobs_num, 0, MAX_LOGPROBS) and not body.return_logprob:
+    if body.top_logprobs_num and not body.return_logprob:
         raise RequestError("top_logprobs_num needs return_logprob to be true.", "top_logprobs_num")
-    if checks.integer("logprob_start_len", body.logprob_start_len, -1) >= 0 and not body.return_logprob:
+    if body.logprob_start_len >= 0 and not body.return_logprob:
         raise RequestError("logprob_start_len needs return_logprob to be true.", "logprob_start_len")
-    readout = Pool("ALL", False, service.pooler.width) if body.return_hidden_states else None
+    states = PoolingParams(task="token_embed", dimensions=service.info.width, use_activation=False)
+    wanted: dict[str, Any] = {
+        "pooling": states if body.return_hidden_states else None,
+        "check_length": partial(checks.integer, "logprob_start_len", body.logprob_start_len, -1),
+    }
     jobs: list[Job] = []
-    for prompt, given in zip(body.prompts(service), body.each("sampling_params"), strict=True):
-        with prompt.named_in_errors:
+    for job, given in zip(body.jobs(service), body.each("sampling_params"), strict=True):
+        with at(job.place):
             is_shared = jobs and given is body.sampling_params  # and so checked and held once
             params = jobs[0].params if is_shared else given.ours(service, body)
-            planned = service.plan_prompt(
-                prompt.fields, body, Room(params.max_tokens, body.drop_oldest_media)
-            )
-            checks.integer("logprob_start_len", body.logprob_start_len, -1, len(planned.layout.token_ids))
-        jobs.append(job_with_answer(replace(planned, readout=readout), params, prompt.adapter))
+        jobs.append(replace(job, params=params, answers=given.max_new_tokens > 0, **wanted))
     return jobs
 
 
-class _Reply:
-    def __init__(self, service: Service, body: GenerateBody, jobs: Sequence[Job]) -> None:
-        self._body, self._tokenizer = body, service.planner.tokenizer
-        self._jobs, self._ids = jobs, body.ids()
-        answers = [(prompt, sample) for prompt, job in enumerate(jobs) for sample in range(job.params.n)]
+class _Generation:
+    """One request: its jobs, and how the outputs are spelt."""
+
+    def __init__(self, service: Service, body: GenerateBody) -> None:
+        self.jobs = jobs = _jobs(service, body)
+        self._body, self._tokenizer, self._ids = body, service.info.tokenizer, body.ids()
+        answers = [
+            (prompt, sample)
+            for prompt, job in enumerate(jobs)
+            if job.params
+            for sample in range(job.params.n)
+        ]
         self._indices = {answer: index for index, answer in enumerate(answers)}
         self._is_list = body.is_batch or len(answers) > 1
-        self._cursors = [Cursor(None) for _ in answers]
         self._unfinished = len(jobs)
 
-    def whole(self, outputs: Sequence[RequestOutput]) -> Json | list[Json]:
+    def whole(self, outputs: Sequence[Delta]) -> Json | list[Json]:
         results = [
             self._result(i, output, answer) for i, output in enumerate(outputs) for answer in output.outputs
         ]
         return results if self._is_list else results[0]
 
-    def chunks(self, prompt: int, output: RequestOutput) -> bytes:
-        if is_early(output, self._jobs[prompt].params):
-            return b""
-        chunks = []
-        for answer in output.outputs:
-            if self._cursors[index := self._indices[prompt, answer.index]].advance(answer):
-                chunks.append({**self._result(prompt, output, answer), "index": index})
-        self._unfinished -= output.finished
+    def chunks(self, prompt: int, new: Delta, so_far: Delta) -> bytes:
+        moved = [so_far.outputs[each.index] for each in new.outputs if each.token_ids or each.finished()]
+        chunks = [
+            {**self._result(prompt, so_far, each), "index": self._indices[prompt, each.index]}
+            for each in moved
+        ]
+        self._unfinished -= new.finished
         return b"".join(map(event, chunks)) + (b"" if self._unfinished else DONE)
 
-    def _result(self, prompt: int, output: RequestOutput, answer: CompletionOutput) -> Json:
+    def _result(self, prompt: int, output: Delta, answer: CompletionOutput) -> Json:
         about: Json = {
             "id": self._ids[prompt],
             "finish_reason": _finish_reason(answer),
@@ -165,14 +165,15 @@ class _Reply:
         }
         if output.metrics.finished_time is not None:
             about["e2e_latency"] = output.metrics.finished_time - output.metrics.arrival_time
-        if self._body.return_logprob and (all_of := Cursor(self._body.top_logprobs_num).advance(answer)):
-            about["output_token_logprobs"] = [self._triple(chosen) for chosen, _ in all_of.scores]
+        if self._body.return_logprob and (answer.token_ids or answer.finished()):
+            scores = answer_scores(answer, self._body.top_logprobs_num)
+            about["output_token_logprobs"] = [self._triple(chosen) for chosen, _ in scores]
             if self._body.top_logprobs_num:
-                about["output_top_logprobs"] = [list(map(self._triple, top)) for _, top in all_of.scores]
+                about["output_top_logprobs"] = [list(map(self._triple, top)) for _, top in scores]
         if output.prompt_logprobs:
             about |= self._input_logprobs(output)
-        if output._tensors:  # the prompt's rows, and then a row for each token that the model read back
-            about["hidden_states"] = list(map(array_of, output._tensors))
+        if output.tensors:  # the prompt's rows, and then a row for each token that the model read back
+            about["hidden_states"] = list(map(array_of, output.tensors))
         return {
             "text": answer.text,
             "output_ids": answer.token_ids,

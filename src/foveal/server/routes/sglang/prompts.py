@@ -1,28 +1,20 @@
 """The fields in which SGLang's routes take one raw prompt, or a batch."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from pydantic import Field
 
-from foveal.errors import RequestError, naming
-from foveal.lora.request import Adapter
+from foveal.engine.request import Job
+from foveal.errors import Place, RequestError
 from foveal.server.protocol import types
 from foveal.server.protocol.replies import new_id
 from foveal.server.protocol.requests import Body, MediaFields
 from foveal.server.protocol.types import Batch, Listed
-from foveal.server.protocol.wire import Json
 from foveal.server.service import Service, check_batch
 
 _MAY_BE_LISTS_IN_ONE_PROMPT = ("input_ids", "image_data", "video_data")
 _RequestId = Annotated[str, Field(max_length=1024)]  # each answer and chunk repeats it
-
-
-class RawPrompt(NamedTuple):
-    fields: Json
-    adapter: Adapter | None
-    named_in_errors: AbstractContextManager[None]
 
 
 class PromptsBody(Body, MediaFields):
@@ -68,7 +60,8 @@ class PromptsBody(Body, MediaFields):
     def ids(self) -> list[str]:
         return [rid or new_id("") for rid in self.each("rid")]
 
-    def prompts(self, service: Service) -> Iterator[RawPrompt]:
+    def jobs(self, service: Service) -> Iterator[Job]:
+        """One for each prompt, without what is wanted of it."""
         if self.text is not None and self.input_ids is not None:
             raise RequestError("Send either text or input_ids.", "text")
         check_batch(self.count, self.leading_field)
@@ -81,9 +74,7 @@ class PromptsBody(Body, MediaFields):
                 "prompt": text or "",
                 "prompt_token_ids": ids,
                 "multi_modal_data": {"image": images or None, "video": videos or None},
-                "cache_salt": self.cache_salt,
             }
             adapter = service.adapters.named(name, "lora_path") if name else of_model
-            yield RawPrompt(
-                fields, adapter, naming(self.leading_field, index) if self.is_batch else nullcontext()
-            )
+            place = Place(self.leading_field, index) if self.is_batch else None
+            yield Job(fields, None, self.prompt_options(self.cache_salt), adapter, place)

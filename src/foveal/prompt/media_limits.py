@@ -6,16 +6,15 @@ from foveal.errors import RequestError, naming
 from foveal.media.image import Image
 from foveal.prompt.frames import FrameChoice
 from foveal.prompt.items import MediaOptions
-from foveal.prompt.layout import PlannedItem
-from foveal.prompt.planner import Planned
+from foveal.prompt.layout import Layout, PlannedItem
 from foveal.prompt.processor import Options, Processor
 
 _COSTLY = ("size", "do_image_splitting", "min_pixels", "max_pixels", "max_slice_nums", "fps", "num_frames")
 
 
-def check_ceilings(planned: Planned, servers: MediaOptions, processor: Processor) -> None:
+def check_media_limits(layout: Layout, servers: MediaOptions, processor: Processor) -> None:
     """Looks at each item's resolved options, since a content part can carry some too."""
-    for entry in planned.layout.items:
+    for entry in layout.items:
         item, options = entry.item, entry.item.options
         ceilings = {**servers.io.get(item.modality, {}), **servers.processor}
         with naming(item.modality, item.ordinal):

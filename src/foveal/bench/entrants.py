@@ -1,3 +1,0 @@
-from foveal.bench.runner import EngineProcess
-
-Entrant = EngineProcess

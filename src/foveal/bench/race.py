@@ -1,3 +1,0 @@
-from foveal.bench.runner import run_workloads
-
-race = run_workloads

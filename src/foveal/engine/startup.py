@@ -1,0 +1,166 @@
+"""Builds the parts of an engine from its options."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from foveal import checks
+from foveal.checkpoint import Checkpoint, Json
+from foveal.config import EngineConfig
+from foveal.distributed.startup import start_ranks
+from foveal.engine.core import EngineCore
+from foveal.engine.pooler import Pooler, pooler_config_of, published_pooling
+from foveal.errors import CheckpointError, ConfigError, RequestError
+from foveal.lora.store import AdapterStore
+from foveal.media.limits import MediaLimits
+from foveal.media.sources import MediaAccess
+from foveal.models.family import Family
+from foveal.models.registry import family_of
+from foveal.ops.cuda.vision_graphs import MOST_PATCHES
+from foveal.prompt.chat_template import ChatTemplate, published_template
+from foveal.prompt.inputs import PromptSettings
+from foveal.prompt.items import MediaOptions
+from foveal.prompt.planner import Planner
+from foveal.prompt.processor import Processor
+from foveal.prompt.tokenizer import Tokenizer
+from foveal.sampling_params import SamplingParams
+from foveal.scheduler.encoder_cache import EncoderCache
+from foveal.scheduler.prefix_cache import PrefixCache
+from foveal.scheduler.scheduler import Budgets, Scheduler
+from foveal.worker.heads import HeadSet
+from foveal.worker.in_process import start_in_process
+
+# Patches in a step, for each rank. One tile already fills a CPU, and more would only keep streams waiting.
+_CPU_ENCODE_BUDGET = 1024
+_GENERATION_FIELDS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    max_length: int
+    vocab_size: int
+    width: int
+    modalities: Sequence[str]  # beside text
+    chat_template: str | None
+    tokenizer: Tokenizer
+    default_params: SamplingParams
+    eos_ids: frozenset[int]
+    missing_head: str | None  # the tensor without which it cannot generate
+    media_limits: MediaLimits
+
+
+def build(
+    config: EngineConfig, trusted: bool, family: Family | None
+) -> tuple[ModelInfo, Planner, Pooler, AdapterStore, EngineCore]:
+    """Checks all that it can before it fetches and loads the weights."""
+    if family and config.uses_ranks:
+        raise ConfigError(
+            "A model is inspected in one process, so tensor_parallel_size, pipeline_parallel_size and "
+            "distributed_executor_backend cannot be used here."
+        )
+    checkpoint = Checkpoint(config.model, config.revision, config.hf_overrides)
+    heads = HeadSet(config.heads or {}, checkpoint)
+    family = family or family_of(checkpoint, heads.architectures)
+    processor = family.processor(checkpoint)
+    vocabulary = checkpoint if config.tokenizer in (None, config.model) else Checkpoint(str(config.tokenizer))
+    tokenizer = Tokenizer(vocabulary, processor.control_tokens)
+    try:
+        media_options = MediaOptions.checked(processor, config.mm_processor_kwargs, config.media_io_kwargs)
+        access = _media_access(config, trusted)
+        pooler_config = pooler_config_of(config.pooler_config)
+        if (template := given_template(config.chat_template)) is not None:
+            ChatTemplate(template, tokenizer, processor)
+    except RequestError as error:
+        raise ConfigError(str(error)) from None
+    generation = checkpoint.json("generation_config.json")
+    default_params, pooling = _default_params(generation, checkpoint.name), published_pooling(checkpoint)
+
+    executor, facts, capacity = (
+        start_ranks(config, checkpoint)
+        if config.uses_ranks
+        else start_in_process(config, checkpoint, family, heads)
+    )
+    if (dimensions := pooler_config.dimensions) and dimensions > facts.width:
+        executor.close()
+        raise ConfigError(f"pooler_config: dimensions={dimensions} exceeds the model's width, {facts.width}.")
+    max_length, vocab_size = capacity.max_length, facts.vocab_size
+    template = template or published_template(vocabulary) or published_template(checkpoint)
+    eos_ids = _eos_ids(generation or checkpoint.config, tokenizer, processor, vocab_size)
+    settings = PromptSettings(
+        max_length=max_length,
+        vocab_size=vocab_size,
+        chat_template=template,
+        item_limits=config.limit_mm_per_prompt or {},
+        media_options=media_options,
+        caps_media_options=not trusted,
+        access=access,
+        processor_cache_bytes=capacity.processor_cache_bytes,
+        unit_width=facts.unit_width,
+        takes_embeddings=trusted if config.enable_mm_embeds is None else config.enable_mm_embeds,
+        patch_size=checkpoint.processor_settings().get("patch_size"),
+        on_cpu=facts.on_cpu,
+    )
+    encode_budget = config.ranks * (_CPU_ENCODE_BUDGET if facts.on_cpu else MOST_PATCHES)
+    budgets = Budgets(
+        config.max_num_seqs, config.max_num_batched_tokens, encode_budget, executor.depth, executor.runs_ahead
+    )
+    caches = PrefixCache(capacity.pages), EncoderCache(capacity.unit_rows)
+    scheduler = Scheduler(budgets, *caches, config.enable_prefix_caching)
+    info = ModelInfo(
+        max_length=max_length,
+        vocab_size=vocab_size,
+        width=facts.width,
+        modalities=[*processor.markers],
+        chat_template=template,
+        tokenizer=tokenizer,
+        default_params=default_params,
+        eos_ids=eos_ids,
+        missing_head=facts.missing_head,
+        media_limits=access.limits,
+    )
+    return (
+        info,
+        Planner(tokenizer, processor, settings),
+        Pooler(pooler_config, pooling, facts.head_names, facts.width),
+        AdapterStore(config, facts.sites, checkpoint),
+        EngineCore(scheduler, executor, tokenizer, eos_ids=eos_ids, max_length=max_length, seed=config.seed),
+    )
+
+
+def given_template(template: str | None) -> str | None:
+    is_file = template is not None and os.path.isfile(template)  # noqa: PTH113 - Path fails on long text
+    try:
+        return Path(str(template)).read_text(encoding="utf-8-sig") if is_file else template
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"chat_template: {template} cannot be read as UTF-8 text: {error}") from error
+
+
+def _media_access(config: EngineConfig, any_local_file: bool) -> MediaAccess:
+    root = Path(config.allowed_local_media_path).expanduser() if config.allowed_local_media_path else None
+    if root is not None and not root.is_dir():
+        raise ConfigError(f"allowed_local_media_path={str(root)!r} is not a folder.")
+    limits = checks.mapping(
+        "media_limits", config.media_limits, [field.name for field in fields(MediaLimits)]
+    )
+    return MediaAccess(root, any_local_file, tuple(config.allowed_media_domains or ()), MediaLimits(**limits))
+
+
+def _default_params(generation: Json, model: str) -> SamplingParams:
+    names = {**_GENERATION_FIELDS, "max_new_tokens": "max_tokens"}
+    values = {
+        ours: generation[theirs] for theirs, ours in names.items() if generation.get(theirs) is not None
+    }
+    if generation.get("do_sample") is False:
+        values["temperature"] = 0
+    try:
+        return SamplingParams(**values)
+    except RequestError as error:
+        raise CheckpointError(f"generation_config.json of {model}: {error}") from None
+
+
+def _eos_ids(settings: Json, tokenizer: Tokenizer, processor: Processor, vocab_size: int) -> frozenset[int]:
+    listed = settings.get("eos_token_id")
+    tokens = [tokenizer.named_tokens.get("eos_token"), *processor.stop_tokens]
+    ids = [*(listed if isinstance(listed, list) else [listed]), *(tokenizer.id_of(t) for t in tokens if t)]
+    return frozenset(token_id for token_id in ids if token_id is not None and 0 <= token_id < vocab_size)

@@ -1,1 +1,0 @@
-from foveal.media.blobs import digest_of as digest_of

@@ -1,0 +1,203 @@
+"""Reads a prompt in any of its forms: checks its shape, and takes its media out. Nothing is opened yet."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from itertools import count
+
+from foveal import checks
+from foveal.errors import Place, RequestError, at
+from foveal.media.downloads import Downloads
+from foveal.media.sources import MediaAccess
+from foveal.prompt.bulk import check_bulk, check_characters, check_values
+from foveal.prompt.chat_template import ChatOptions, ChatTemplate, text_escaper
+from foveal.prompt.conversation import Message, read_messages, read_part
+from foveal.prompt.escapes import escape_marks
+from foveal.prompt.items import Attachment, MediaOptions, attachments_of
+from foveal.prompt.placeholders import Outline
+from foveal.prompt.processor import Processor
+from foveal.prompt.tokenizer import Tokenizer
+
+_DEFAULT_ITEM_LIMIT = 999
+MAX_SALT_CHARACTERS = 1024  # it is hashed again for each prompt, answer and unit
+_PROMPT_KEYS = (
+    "prompt",
+    "prompt_token_ids",
+    "multi_modal_data",
+    "multi_modal_uuids",
+    "mm_processor_kwargs",
+    "media_io_kwargs",
+    "cache_salt",
+)
+
+
+@dataclass(frozen=True)
+class PromptSettings:
+    max_length: int
+    vocab_size: int
+    chat_template: str | None
+    item_limits: Mapping[str, int]
+    media_options: MediaOptions
+    caps_media_options: bool  # whether those are also the most that a request may ask for
+    access: MediaAccess
+    processor_cache_bytes: int
+    unit_width: int
+    takes_embeddings: bool
+    patch_size: int | None  # of the grids that come with precomputed embeddings
+    on_cpu: bool = True
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: object
+    options: ChatOptions = field(default_factory=ChatOptions)
+    places: Sequence[Place | None] | None = None  # of the messages, if the caller sent them in another form
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Content parts one after another, with no template around them. Their text stays text."""
+
+    content: Sequence[object]
+
+
+@dataclass(frozen=True)
+class PromptOptions:
+    """As the caller gave them."""
+
+    mm_processor_kwargs: object = None
+    drop_oldest_media: bool = False
+    media_io_kwargs: object = None
+    cache_salt: object = None
+
+
+@dataclass(frozen=True)
+class Inputs:
+    attachments: Sequence[Attachment]
+    outline: Callable[[], Outline]  # put off, as it runs the template, and grows with the text
+    media: Sequence[MediaOptions]  # the call's, then the prompt's
+    salt: bytes
+
+    def fetching(self, downloads: Downloads, place: Place | None) -> "Inputs":
+        """With its URLs left to `downloads`. `place` is the prompt's among those of its call."""
+        attachments, ordinals = [], {kind: count() for kind in ("image", "video")}
+        for each in self.attachments:
+            with at(item := Place(each.modality, next(ordinals[each.modality]))):
+                source = downloads.without_urls(
+                    each.source, each.modality, (place, item) if place else (item,)
+                )
+            attachments.append(replace(each, source=source))
+        return replace(self, attachments=attachments)
+
+
+class InputReader:
+    """Its work grows with the number of values, and hardly with their length. Safe from several threads."""
+
+    def __init__(self, tokenizer: Tokenizer, processor: Processor, settings: PromptSettings) -> None:
+        self.tokenizer, self._processor, self._settings = tokenizer, processor, settings
+        self._escape = text_escaper(tokenizer, processor)
+        self._compile = lru_cache(maxsize=8)(lambda source: ChatTemplate(source, tokenizer, processor))
+
+    def read(self, prompt: object, options: PromptOptions) -> Inputs:
+        """`prompt` is a `Chat`, `Parts`, or a raw prompt: a string, or vLLM's dict."""
+        checks.boolean("drop_oldest_media", options.drop_oldest_media)
+        media = [MediaOptions.checked(self._processor, options.mm_processor_kwargs, options.media_io_kwargs)]
+        salt = options.cache_salt
+        if isinstance(prompt, Chat):
+            attachments, outline = self._chat(prompt)
+        elif isinstance(prompt, Parts):
+            attachments, outline = self._parts(prompt)
+        elif isinstance(prompt, str | Mapping):
+            given = checks.mapping(
+                "prompt", {"prompt": prompt} if isinstance(prompt, str) else prompt, _PROMPT_KEYS
+            )
+            attachments, outline = self._raw(given)
+            own = given.get("mm_processor_kwargs"), given.get("media_io_kwargs")
+            media.append(MediaOptions.checked(self._processor, *own))
+            salt = given.get("cache_salt", salt)
+        else:
+            checks.refuse("a prompt", "a string or a dict", prompt)
+        self.check_counts(attachments)
+        salt = "" if salt is None else checks.text("cache_salt", salt)
+        if len(salt) > MAX_SALT_CHARACTERS:
+            checks.refuse("cache_salt", f"at most {MAX_SALT_CHARACTERS} characters", salt)
+        return Inputs(attachments, outline, media, salt.encode())
+
+    def render(self, messages: object, options: ChatOptions) -> str:
+        """The conversation as escaped text, with a marker for each item."""
+        conversation = read_messages(messages, self._processor)
+        self.check_counts(_attachments_in(conversation))
+        return self._template(options).render(conversation, options)
+
+    def check_counts(self, attachments: Sequence[Attachment]) -> None:
+        for modality, number in Counter(attachment.modality for attachment in attachments).items():
+            if modality not in self._processor.markers:
+                raise RequestError(f"This model takes no {modality}s.", modality)
+            if number > (limit := self._settings.item_limits.get(modality, _DEFAULT_ITEM_LIMIT)):
+                raise RequestError(
+                    f"The prompt has {number} {modality}s, but limit_mm_per_prompt is {limit}.", modality
+                )
+
+    def _template(self, options: ChatOptions) -> ChatTemplate:
+        if options.chat_template is not None:
+            return self._compile(checks.text("chat_template", options.chat_template))
+        if self._settings.chat_template is None:
+            raise RequestError(
+                "This model has no chat template. Pass chat_template, or use generate.", "messages"
+            )
+        return self._compile(self._settings.chat_template)
+
+    def _chat(self, chat: Chat) -> tuple[list[Attachment], Callable[[], Outline]]:
+        check_bulk(
+            [chat.messages, chat.options.tools, chat.options.chat_template_kwargs], self._settings.max_length
+        )
+        conversation = read_messages(chat.messages, self._processor, chat.places)
+        attachments = _attachments_in(conversation)
+
+        def outline() -> Outline:
+            text = self._template(chat.options).render(conversation, chat.options)
+            outline = Outline.of_text(text, self._processor, add_special_tokens=False)
+            if Counter(outline.holes) != Counter(attachment.modality for attachment in attachments):
+                raise RequestError(
+                    "The chat template does not show each image or video of these messages.", "messages"
+                )
+            return outline
+
+        return attachments, outline
+
+    def _parts(self, given: Parts) -> tuple[list[Attachment], Callable[[], Outline]]:
+        check_bulk({"content": given.content}, self._settings.max_length)
+        parts = [read_part(part, self._processor) for part in given.content]
+
+        def outline() -> Outline:
+            marker = self._processor.chat_marker
+            text = "".join(self._escape(p) if isinstance(p, str) else marker(p.modality) for p in parts)
+            return Outline.of_text(text, self._processor, add_special_tokens=True)
+
+        return [part for part in parts if not isinstance(part, str)], outline
+
+    def _raw(self, given: Mapping[str, object]) -> tuple[list[Attachment], Callable[[], Outline]]:
+        data = checks.mapping("multi_modal_data", given.get("multi_modal_data"))
+        check_values(
+            sum(len(each) for each in data.values() if isinstance(each, list)), self._settings.max_length
+        )
+        attachments = attachments_of(data, self._settings.unit_width)
+
+        def outline() -> Outline:
+            if given.get("prompt_token_ids") is not None:  # beside ids, `prompt` is a label, as in vLLM
+                ids = checks.token_ids(
+                    "prompt_token_ids", given["prompt_token_ids"], self._settings.vocab_size
+                )
+                return Outline.of_ids(ids, self._processor, self.tokenizer)
+            text = given.get("prompt")
+            markers = "".join(self._processor.chat_marker(each.modality) for each in attachments)
+            text = checks.text("prompt", markers if text is None and markers else text) or markers
+            check_characters(len(text), self._settings.max_length)
+            return Outline.of_text(escape_marks(text), self._processor, add_special_tokens=True)
+
+        return attachments, outline
+
+
+def _attachments_in(conversation: Sequence[Message]) -> list[Attachment]:
+    return [part for message in conversation for part in message.parts if not isinstance(part, str)]
