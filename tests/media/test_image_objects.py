@@ -37,10 +37,7 @@ def test_a_pil_image_is_turned_without_being_changed(loaded):
 @pytest.mark.parametrize("frames", [1, 2])
 @pytest.mark.parametrize("on_disk", [False, True])
 @pytest.mark.parametrize("kind", ["JPEG", "MPO", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF"])
-def test_a_pil_image_is_read_from_its_file_only_until_it_is_loaded(tmp_path, kind, on_disk, frames, request):
-    if (kind, frames) == ("GIF", 2):
-        reason = "asking whether a GIF is animated makes Pillow read its first frame again, over any edits"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_a_pil_image_is_read_from_its_file_only_until_it_is_loaded(tmp_path, kind, on_disk, frames):
     more = {"save_all": True, "append_images": [card().rotate(180)]} if kind not in ("JPEG", "BMP") else {}
     data = image_bytes(card(), kind, **(more if frames > 1 else {}))
     (tmp_path / "card").write_bytes(data)

@@ -1,4 +1,5 @@
 import base64
+import contextvars
 import hashlib
 import os
 from unittest import mock
@@ -8,10 +9,10 @@ import pytest
 
 from foveal.errors import ConfigError, MediaError
 from foveal.media import blobs
+from foveal.media.cancellation import is_cancelled
 from foveal.media.formats import sniff_modality
 from foveal.media.image import open_image
 from foveal.media.limits import MediaLimits
-from foveal.media.scope import Scope
 from foveal.media.sources import MediaAccess, open_blob
 from tests.support.media_fixtures import card, counter_clip, image_bytes, noise
 
@@ -114,10 +115,13 @@ def test_a_file_that_changes_after_opening_is_refused(root, change):
 
 
 def test_hashing_stops_when_its_request_is_cancelled(root):
-    blob, scope = open_blob(root / "a cat.jpg", MediaAccess(local_root=root), "video"), Scope()
-    scope.cancelled = True
+    blob, context = (
+        open_blob(root / "a cat.jpg", MediaAccess(local_root=root), "video"),
+        contextvars.Context(),
+    )
+    context.run(is_cancelled.set, lambda: True)
     with pytest.raises(MediaError, match="cancelled"):
-        scope.run(lambda: blob.sha256)
+        context.run(lambda: blob.sha256)
 
 
 @pytest.mark.parametrize(("settled_seconds", "hashings"), [(-1, 1), (3600, 2)])

@@ -5,14 +5,15 @@ import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import Context
 from typing import Any, Self, TypeVar
 from weakref import WeakKeyDictionary
 
 from foveal.engine.engine import CLOSED
 from foveal.engine.memory_budget import Claim, MemoryBudget, OverloadedError
 from foveal.errors import EngineError, MediaError, RequestError
+from foveal.media.cancellation import is_cancelled
 from foveal.media.limits import MediaLimits
-from foveal.media.scope import Scope
 from foveal.platform import usable_cores
 
 _PLANNING_THREADS = 4
@@ -64,7 +65,7 @@ class Ticket:
         self._admission, self._pays_for_input = admission, pays_for_input
         self._seconds = admission.limits.fetch_seconds + admission.limits.decode_seconds
         self._input_bytes = 0
-        self._scope = Scope()
+        self._is_cancelled = False
         self._working: set[Future[Any]] = set()
         self._deadlines: list[asyncio.TimerHandle] = []
         self._error: BaseException | None = None
@@ -83,7 +84,7 @@ class Ticket:
     def fail(self, error: BaseException) -> None:
         """From any thread. The first error stops all of its work, and is raised to whoever waits."""
         with self.budget.lock:
-            if not self._scope.cancelled:
+            if not self._is_cancelled:
                 self._error = error
                 self._cancel()
         self._on_loop(self.changed.set)
@@ -135,12 +136,15 @@ class Ticket:
         def timed() -> _Result:
             with self.budget.lock:  # time in the queue is not the request's fault
                 self._on_loop(self._set_deadline, started, seconds)
-            return self._scope.run(work)
+            is_cancelled.set(lambda: self._is_cancelled)
+            return work()
 
         with self.budget.lock:
-            if not self._scope.cancelled:
+            if not self._is_cancelled:
                 try:
-                    started = (admission.decoding if decodes else admission.planning).submit(timed)
+                    started = (admission.decoding if decodes else admission.planning).submit(
+                        Context().run, timed
+                    )
                 except RuntimeError:  # the pool has been shut down
                     self.fail(EngineError(CLOSED))
                 else:
@@ -151,7 +155,7 @@ class Ticket:
     def claim(self, index: int, size: int, decode: Callable[[], object]) -> None:
         """Starts `decode` once the prompt's pixels have room, and the model will soon want them."""
         with self.budget.lock:
-            if not self._scope.cancelled:
+            if not self._is_cancelled:
                 self.claims[index] = Claim(size)
                 self.budget.request(self.claims[index], lambda: self.start(decode, decodes=True))
 
@@ -177,7 +181,7 @@ class Ticket:
 
     def _cancel(self) -> None:
         with self.budget.lock:
-            self._scope.cancelled, self.is_wanted = True, False
+            self._is_cancelled, self.is_wanted = True, False
             self.budget.withdraw(self.claims.values())
             for future in list(self._working):
                 future.cancel()

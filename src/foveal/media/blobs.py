@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from foveal.errors import MediaError
+from foveal.media.cancellation import check_cancelled
 from foveal.media.errors import excerpt
-from foveal.media.scope import current_scope
 
 _SETTLED_SECONDS = 3.0  # more than the coarsest file system's tick
 
@@ -50,10 +50,10 @@ class Blob(ABC):
         return self._sha256
 
     def _hash(self) -> bytes:
-        sha, scope = hashlib.sha256(), current_scope()
+        sha = hashlib.sha256()
         with self.open() as file:
             while block := file.read(2**20):
-                scope.check()
+                check_cancelled()
                 sha.update(block)
         return sha.digest()
 

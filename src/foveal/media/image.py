@@ -11,13 +11,13 @@ from PIL import ImageFile
 from foveal.errors import MediaError
 from foveal.media.arrays import Samples, channels_last, check_levels, is_array, to_pixels
 from foveal.media.blobs import Blob, FileBlob, MemoryBlob, digest_of
+from foveal.media.cancellation import check_cancelled
 from foveal.media.errors import blaming_input
 from foveal.media.formats import HEAD_BYTES, IMAGE_FORMATS, require_format
 from foveal.media.image_readers import open_reader
 from foveal.media.limits import MediaLimits
 from foveal.media.orientation import exif_orientation, turn_upright, upright_size
 from foveal.media.pixels import WHITE, Colour, Pixels, checked_colour, depth_notes, flatten, to_eight_bits
-from foveal.media.scope import current_scope
 from foveal.media.sources import MediaAccess, is_encoded_source, open_blob
 
 _REOPENABLE_FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF")
@@ -91,7 +91,7 @@ class _FileImage(Image):
         return digest_of("image file", self._background, self._blob.sha256)
 
     def decode(self) -> Pixels:
-        current_scope().check()
+        check_cancelled()
         with blaming_input(f"cannot decode the {self._format} image"), self._blob.open() as file:
             picture = open_reader(file, self._format, self._limits).load()
             if picture.size != (self.width, self.height):
@@ -106,12 +106,21 @@ class _PillowImage(Image):
         self._orientation = exif_orientation(picture)
         self.width, self.height = upright_size(picture.size, self._orientation)
         self.notes = depth_notes(picture)
-        if picture.format != "MPO" and getattr(picture, "is_animated", False):
+        if picture.format != "MPO" and _is_animated(picture):
             self.notes += (f"only frame {picture.tell() + 1} of a multi-frame image is used",)
 
     def decode(self) -> Pixels:
         with blaming_input("cannot read the PIL image"):
             return flatten(turn_upright(to_eight_bits(self._picture), self._orientation), self._background)
+
+
+def _is_animated(picture: PIL.Image.Image) -> bool:
+    """To find out, Pillow reads a GIF's first frame again, over the caller's edits."""
+    edited = picture.copy() if picture.format == "GIF" else None
+    is_animated: bool = getattr(picture, "is_animated", False)
+    if edited and is_animated:
+        picture.paste(edited)
+    return is_animated
 
 
 def _unread_file(picture: PIL.Image.Image, limits: MediaLimits) -> Blob | None:

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 from urllib.parse import unquote_to_bytes
 
 from foveal.errors import MediaError
+from foveal.media.cancellation import check_cancelled
 from foveal.media.formats import HEAD_BYTES, MEDIA_FORMATS, format_of
 from foveal.media.limits import ByteLimit
-from foveal.media.scope import current_scope
 
 _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 _WHITESPACE = b" \t\r\n"
@@ -52,9 +52,9 @@ def _strides(text: str, start: int, end: int) -> Iterator[str]:
 
 
 def _joined(pieces: Iterable[bytes], limit: ByteLimit) -> bytes:
-    file, scope = io.BytesIO(), current_scope()
+    file = io.BytesIO()
     for piece in pieces:
-        scope.check()
+        check_cancelled()
         limit.check(file.tell() + len(piece))
         file.write(piece)
     return file.getvalue()  # the buffer itself, not a copy

@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from foveal.errors import MediaError
-from foveal.media.scope import current_scope
+from foveal.media.cancellation import check_cancelled
 from foveal.options import Options, checked_as
 
 # Resizing takes 50 bytes for each pixel of a side, so a long strip would cost far more than its area.
@@ -81,6 +81,6 @@ class DecodeClock:
         self._since = time.monotonic()
 
     def check(self) -> None:
-        current_scope().check()
+        check_cancelled()
         if self._spent + time.monotonic() - self._since > self._allowed:
             raise MediaError(f"reading the video took more than {self._allowed:g} s (decode_seconds)")

@@ -11,10 +11,10 @@ import pypdfium2
 
 from foveal.errors import MediaError
 from foveal.media.blobs import Blob, FileBlob, digest_of
+from foveal.media.cancellation import check_cancelled
 from foveal.media.errors import blaming_input
 from foveal.media.image import DeferredImage, Image
 from foveal.media.pixels import Colour, Pixels, flatten
-from foveal.media.scope import current_scope
 from foveal.media.sources import MediaAccess, open_blob
 
 _DPI, _POINTS_PER_INCH = 200, 72
@@ -60,7 +60,7 @@ class _PageImage(Image):
         drawn, self._drawn = self._drawn, None
         if drawn is not None:
             return drawn
-        current_scope().check()
+        check_cancelled()
         paper = (*self._background, 255)
         with self._page() as page, closing(page.render(scale=self._scale, fill_color=paper)) as bitmap:
             # Its size is rounded up, and the planned one down, to stay within the bound.

@@ -9,10 +9,10 @@ from urllib.parse import unquote
 
 from foveal.errors import MediaError
 from foveal.media.blobs import Blob, FileBlob, MemoryBlob
+from foveal.media.cancellation import check_cancelled
 from foveal.media.errors import excerpt
 from foveal.media.inline import decode_base64, decode_data_url, is_base64_media
 from foveal.media.limits import ByteLimit, MediaLimits
-from foveal.media.scope import current_scope
 from foveal.units import Modality
 
 _SCHEME = re.compile(r"(data|file):|([a-z][a-z0-9+.-]{0,31})://", re.IGNORECASE)
@@ -52,7 +52,7 @@ def limit_in_memory(limits: MediaLimits, modality: Modality) -> ByteLimit:
 
 
 def open_blob(source: EncodedSource, access: MediaAccess, modality: Modality) -> Blob:
-    current_scope().check()
+    check_cancelled()
     on_disk = access.limits.byte_limit(f"max_{modality}_bytes")
     in_memory = limit_in_memory(access.limits, modality)
     if isinstance(source, Download):

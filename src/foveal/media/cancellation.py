@@ -1,0 +1,13 @@
+"""Lets a thread that reads media stop when its request has gone."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+
+from foveal.errors import MediaError
+
+is_cancelled: ContextVar[Callable[[], bool]] = ContextVar("is_cancelled", default=lambda: False)
+
+
+def check_cancelled() -> None:
+    if is_cancelled.get()():
+        raise MediaError("the request was cancelled")
