@@ -7,12 +7,12 @@ from collections import deque
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from prometheus_client import Metric
 from starlette.types import Message, Scope
 
+from foveal.distributed.ray_cluster import bind_serve_to_this_node
 from foveal.errors import EngineError, FovealError
 from foveal.notices import logger
 from foveal.server.app import create_app
@@ -40,7 +40,7 @@ class Beat(NamedTuple):
 
 class Replica:
     def __init__(self, setup: ReplicaSetup) -> None:
-        _bind_serve_to_this_node()
+        bind_serve_to_this_node()
         self._setup = setup
         self._loaded: Service | None = None
         self._loading = asyncio.Lock()
@@ -102,23 +102,6 @@ class Replica:
         service = Service(setup.model, setup.settings, **setup.options)
         self._app, self._loaded = create_app(service, front_has_keys=setup.front_has_keys), service
         gc.freeze()
-
-
-def _bind_serve_to_this_node() -> None:
-    """Serve is about to open a port that reads pickles, on every interface, and has no option for it.
-
-    The node's address is the one that Ray's other ports use: loopback, for a local Ray.
-    """
-    from ray._common.tls_utils import add_port_to_grpc_server
-    from ray.util import get_node_ip_address
-
-    host = get_node_ip_address()  # type: ignore[no-untyped-call]
-
-    def bind(server: object, _: str) -> object:
-        own = f"[{host}]:0" if ":" in host else f"{host}:0"
-        return add_port_to_grpc_server(server, own)  # type: ignore[no-untyped-call]
-
-    patch("ray.serve._private.replica.add_port_to_grpc_server", bind).start()
 
 
 class _KeptLog(logging.Handler):

@@ -1,4 +1,8 @@
-"""Starts a local Ray, or joins a cluster."""
+"""Starts a local Ray, or joins a cluster.
+
+Ray has no options that keep all its ports on loopback, so two functions here change its internals. The
+extra pins the release that they are tested with.
+"""
 
 import logging
 import os
@@ -66,7 +70,6 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 def _keep_to_this_machine(stack: ExitStack) -> None:
-    """The one use of Ray's internals, for what it has no option for. The extra pins the tested release."""
     from ray._private import ray_constants, services
 
     stack.enter_context(_environment(_LOOPBACK_ONLY))
@@ -78,6 +81,25 @@ def _keep_to_this_machine(stack: ExitStack) -> None:
     ):
         stack.callback(setattr, module, name, getattr(module, name))  # fails if a release moves it
         setattr(module, name, value)
+
+
+def bind_serve_to_this_node() -> None:
+    """Serve is about to open a port that reads pickles, on every interface, and has no option for it.
+
+    The node's address is the one that Ray's other ports use: loopback, for a local Ray.
+    """
+    from ray._common.tls_utils import add_port_to_grpc_server
+    from ray.serve._private import replica
+    from ray.util import get_node_ip_address
+
+    host = get_node_ip_address()  # type: ignore[no-untyped-call]
+
+    def bind(server: object, _: str) -> object:
+        own = f"[{host}]:0" if ":" in host else f"{host}:0"
+        return add_port_to_grpc_server(server, own)  # type: ignore[no-untyped-call]
+
+    assert hasattr(replica, "add_port_to_grpc_server"), "this release of Ray opens its port elsewhere"
+    replica.add_port_to_grpc_server = bind
 
 
 def _check_reachable(address: str) -> None:
