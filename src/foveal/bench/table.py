@@ -16,11 +16,12 @@ def table(results: Results) -> str:
         cells = [
             f"{workload}, {unit}",
             f"{timing.prompt_tokens}{units}",
-            _number(ours),
+            _figure(figures[own]),
             _share(figures[own], results.limits),
         ]
-        for theirs in (_median(figures[name]) for name in others):
-            cells.append(f"{_number(theirs)} ({theirs / ours if unit == 's' else ours / theirs:.1f}x)")
+        for name in others:
+            ratio = _median(figures[name]) / ours if unit == "s" else ours / _median(figures[name])
+            cells.append(f"{_figure(figures[name])} ({ratio:.2f}x)")
         rows.append(cells)
     for label, values in (
         ("start to a first answer, s", {name: start.seconds for name, start in results.starts.items()}),
@@ -44,6 +45,12 @@ def table(results: Results) -> str:
 
 def _median(figures: Sequence[Figure]) -> float:
     return median(figure.value for figure in figures)
+
+
+def _figure(figures: Sequence[Figure]) -> str:
+    """The median, and the range if there are several."""
+    low, *others = sorted(figure.value for figure in figures)
+    return _number(_median(figures)) + (f" [{_number(low)} to {_number(others[-1])}]" if others else "")
 
 
 def _number(value: float) -> str:

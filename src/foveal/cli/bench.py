@@ -37,7 +37,7 @@ def bench(
 ) -> None:
     """Times standard workloads, beside other engines and against the machine's measured peak.
 
-    A figure in brackets says how many times as fast foveal is.
+    Each median has its range in square brackets. A ratio says how many times as fast foveal is.
     """
     from foveal.bench.runner import EngineProcess, run_workloads
     from foveal.bench.table import table
