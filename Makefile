@@ -12,15 +12,16 @@ demo: .venv/installed
 	$(BIN)/foveal ask build/sample.png "What is in this picture?" --max-tokens 100
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not slow" -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -m "not slow and not gpu" -n auto --maxprocesses 4 --dist loadfile
 
 test-slow: .venv/installed-dev
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m "slow and not gpu"
 
-# Needs an NVIDIA GPU, and downloads no model.
-test-gpu: .venv/installed-dev
-	$(BIN)/pytest -m gpu
-	$(BIN)/python -m benchmarks.gpu
+# Needs an NVIDIA GPU, and downloads nothing. It installs foveal into $(PYTHON), beside the PyTorch that is there.
+test-gpu:
+	$(PYTHON) -m pip install --no-build-isolation --no-deps -e .
+	$(PYTHON) -m pytest -m gpu tests/cuda tests/ops
+	$(PYTHON) -m benchmarks.gpu
 
 # Needs cmake, ninja, and Debian's g++-aarch64-linux-gnu and qemu-user.
 test-arm:

@@ -29,8 +29,9 @@ def launch_everything():
     ops.linear(x, wide, norm=norm(2048, centered=True), activation="gelu", residual=x)
     for count in (4, 300):
         ops.linear(rows(count, 2048), Linear(ops.pack_quantized(rows(96, 2048)), rows(96)))
-    patches = rows(64, 16 * 80)
-    ops.attention(patches, patches, patches, 16, [64], [64], rows(64, 80, dtype=torch.float32))
+    for dim in (64, 80):
+        patches = rows(64, 16 * dim)
+        ops.attention(patches, patches, patches, 16, [64], [64], rows(64, dim, dtype=torch.float32))
     heads = Heads(28, 4, 128)
     for count in (1, 300):  # split and merged, and then whole
         batch = Batch([900], [count], [range(99)], rows(count, 128, dtype=torch.float32))

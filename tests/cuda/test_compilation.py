@@ -29,5 +29,5 @@ def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path):
     for each in kernels:
         assert each["bytes"] > 0
         assert each["shared"] <= _LEAST_SHARED_MEMORY
-        assert each["tensor_cores"] == (each["name"] in ("_attend", "_matmul"))
+        assert each["tensor_cores"] == (each["name"] in ("_attend", "_attend_within", "_matmul"))
     assert {each["types"]["size"] for each in kernels if each["name"] == "_finish"} == {"i64"}

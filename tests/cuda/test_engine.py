@@ -61,6 +61,13 @@ def test_the_cache_is_sized_from_the_share_of_memory(cuda_llm, folder_of):
     assert total - torch.cuda.mem_get_info()[0] <= share * total
 
 
+def test_all_that_grows_with_the_pages_is_counted(cuda_llm, tiny_llama):
+    runner = runner_of(cuda_llm(tiny_llama, kv_cache_memory_bytes=(allowed := 1 << 22)))
+    held = [*runner._caches, runner._tokens, runner._drawn, runner._states._rows]
+    size, pages = sum(each.nbytes for each in held), len(runner._tokens) // 16
+    assert size <= allowed < size + size // pages
+
+
 def test_sixteen_bits_with_int8_weights(cuda_llm, tmp_path):
     folder, messages = save_qwen(tmp_path, "3", tie_word_embeddings=False), user("Hi")
     llm = cuda_llm(folder, dtype="float16", quantization="int8")

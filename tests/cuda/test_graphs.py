@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from foveal.ops.backend import Batch
-from foveal.ops.cuda import graphs, layout, vision_graphs
+from foveal.ops.cuda import graphs, layout
 from foveal.ops.cuda.decoder_graphs import DecoderGraphs
 from foveal.ops.cuda.layout import Layout, lay_out
 from foveal.ops.cuda.transfers import upload
+from foveal.ops.cuda.vision_graphs import MOST_PATCHES
 from foveal.ops.torch_backend import TorchBackend
 from tests.cuda.models import model_on, units_of
 from tests.support.devices import cuda_backend
@@ -45,8 +46,7 @@ def test_units_share_a_graph_and_padding_reaches_none(device, folder_of, family,
     assert_near(second, torch.cat([reference.encode([unit]) for unit in (d, a, c)]))
 
 
-def test_buckets_are_few_and_what_fits_none_runs_eagerly(device, recorded, monkeypatch):
-    monkeypatch.setattr(graphs, "_MOST_GRAPHS", 3)
+def test_buckets_are_few_and_what_fits_none_runs_eagerly(device, recorded):
     ops, heights = cuda_backend(device), []
 
     def forward(x):
@@ -58,8 +58,20 @@ def test_buckets_are_few_and_what_fits_none_runs_eagerly(device, recorded, monke
         x = torch.from_numpy(np.random.default_rng(tokens).integers(0, 9, (9 * tokens, 1))).float()
         assert torch.equal(captured(tokens, x).cpu(), x.view(-1, 9).sum(dim=1, keepdim=True))
     assert sorted(set(heights)) == [9 * tokens for tokens in (32, 40, 48, 1024, 1820, 1821)]
-    assert vision_graphs.MOST_PATCHES < 9 * 1821
-    assert len(recorded) == 6  # the first was dropped, and recorded again
+    assert MOST_PATCHES < 9 * 1821
+    assert len(recorded) == 5
+
+
+def test_a_tower_has_one_graph_for_a_bucket_whatever_its_segments(device, recorded):
+    ops, random = cuda_backend(device), np.random.default_rng(0)
+    captured = ops.capture_vision(lambda x, lengths: ops.attention(x, x, x, 1, lengths, lengths), group=1)
+    for lengths in [[256], [1] * 200, [130, 0, 7, 100], [3], [64, 64, 64]]:
+        x = torch.from_numpy(random.normal(size=(sum(lengths), 16))).to(ops.dtype)
+        expected = TorchBackend().attention(*[x.float()] * 3, 1, lengths, lengths)
+        assert_near(captured(len(x), x, lengths), expected)
+    assert len(recorded) == 1
+    every_size = range(1, MOST_PATCHES + 1)
+    assert len({captured._bucket(rows) for rows in every_size}) == 25
 
 
 def test_the_decoders_padding_reaches_no_result_and_no_cache(device, tiny_llama, recorded, monkeypatch):

@@ -1,3 +1,4 @@
+import subprocess
 from unittest import mock
 
 import pytest
@@ -61,14 +62,37 @@ def capability(monkeypatch):
     return capability
 
 
+@pytest.fixture
+def driver(monkeypatch):
+    """Triton's, which would look for the GPU."""
+    monkeypatch.setattr("triton.runtime.driver", driver := mock.Mock(), raising=False)
+    return driver.active
+
+
 @needs_triton
-def test_auto_takes_a_gpu_in_bfloat16(capability, caplog):
+def test_auto_takes_a_gpu_in_bfloat16(capability, driver, caplog):
     ops = select_backend("auto", "auto", "int8")
     assert (ops.name, str(ops.device), ops.dtype) == ("triton", "cuda:0", torch.bfloat16)
     assert select_backend("auto", "float32").name == "torch"
     assert not caplog.messages
     with pytest.raises(ConfigError, match="'int4' runs on a CPU only"):
         select_backend("auto", "auto", "int4")
+
+
+@needs_triton
+def test_triton_without_a_c_compiler_gives_way(capability, driver, caplog, monkeypatch, tmp_path):
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    ops = select_backend("auto", "auto")
+    assert (ops.name, ops.dtype) == ("torch", torch.bfloat16)
+    assert "needs a C compiler" in caplog.text
+
+
+@needs_triton
+def test_triton_without_pythons_headers_gives_way_with_a_notice(capability, driver, caplog):
+    driver.get_current_target.side_effect = subprocess.CalledProcessError(1, "gcc")
+    assert select_backend("auto", "auto").name == "torch"
+    assert "C headers (CalledProcessError)" in caplog.text
 
 
 def test_an_old_gpu_gets_the_torch_back_end_with_a_notice(capability, caplog):

@@ -128,7 +128,7 @@ def test_swapped_rotary_axes_fail_only_the_logits_of_media(qwen_vl, monkeypatch)
 
 
 def test_a_wrong_word_fails_only_the_token_ids(tiny_smolvlm, monkeypatch):
-    monkeypatch.setattr(idefics3, "num2words", str)
+    monkeypatch.setattr("num2words.num2words", str)
     failed, output = failures(tiny_smolvlm)
     assert failed == {"drawn video": ["token ids"]}
     assert re.search(r"drawn video, token ids: at \d+, foveal has '.+' and transformers '.+'", output)

@@ -85,6 +85,8 @@ class Rank:
             chunk.adapter = chunk.adapter and self._adapters[chunk.adapter.digest]
         encoder.rows |= {digest: rows.to(self._loaded.backend.device) for digest, rows in order.rows.items()}
         result = self._runner.execute(step)
+        if result.failed_sequences or result.failed_units:
+            self._runner.synchronize()  # a device that has failed raises, which ends all the ranks
 
         for digest in (*step.evict, *(unit.digest for unit in step.encode)):
             self._unfinished.pop(digest, None)
@@ -103,6 +105,7 @@ class Rank:
         try:
             return self._runner.encoder.encode([self._own(unit)])[0].cpu() if self._shard.embeds else None
         except EngineError as error:
+            self._runner.synchronize()
             return str(error)
 
     def _update(self, changes: AdapterChanges) -> None:

@@ -1,7 +1,8 @@
 """The vision stack that all towers share: pre-norm blocks over the packed patches of several units."""
 
 import math
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from foveal.checkpoint import Json
 from foveal.errors import CheckpointError
 from foveal.layers.mlp import Mlp
-from foveal.ops.backend import Backend, Lengths, Linear, Norm
+from foveal.ops.backend import Backend, Lengths, Linear, Norm, VisionForward
 from foveal.units import Unit
 
 _HALVES = (0.5, 0.5, 0.5)
@@ -31,6 +32,12 @@ class VisionBlock:
         attended = ops.attention(query, key, value, self.heads, lengths, lengths, rotation)
         x = ops.linear(attended, self.output, residual=x)
         return self.mlp(ops, x, residual=x)
+
+
+def capture_method(ops: Backend, method: Callable[..., Tensor], group: int) -> VisionForward:
+    """`ops.capture_vision` for a tower that keeps the result. A cycle would let it outlive its engine."""
+    weak = weakref.WeakMethod(method)
+    return ops.capture_vision(lambda *inputs: weak()(*inputs), group)  # type: ignore[misc]
 
 
 @dataclass(frozen=True)

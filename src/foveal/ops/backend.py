@@ -190,6 +190,9 @@ class Backend(ABC):
     ) -> Tensor:
         """Normalises and rotates queries and keys, caches keys and values, and attends causally."""
 
+    def synchronize(self) -> None:  # noqa: B027 - a CPU has nothing to wait for
+        """Waits for the work that has been launched. It raises if the device has failed."""
+
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows.to(self.device))
 

@@ -1,6 +1,7 @@
 """Chooses the back end for a device and a number format."""
 
 import os
+import shutil
 from importlib.util import find_spec
 
 import torch
@@ -81,7 +82,17 @@ def _obstacle_to_triton(device: torch.device) -> str | None:
         return f"There are no kernels for {'ROCm' if device.type == 'cuda' else device.type}"
     if _is_old_gpu(device):
         return "This GPU's compute capability is below 8.0"
-    return None if find_spec("triton") else "Triton is not installed"
+    if not find_spec("triton"):
+        return "Triton is not installed"
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        return "Triton needs a C compiler (gcc, clang, or the one that CC names) and finds none"
+    try:
+        import triton
+
+        triton.runtime.driver.active.get_current_target()  # which builds its C module against Python.h
+    except Exception as error:
+        return f"Triton cannot start, perhaps for lack of Python's C headers ({type(error).__name__})"
+    return None
 
 
 def _triton(device: torch.device, dtype: torch.dtype, quantization: str | None) -> Backend:

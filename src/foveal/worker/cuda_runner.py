@@ -24,6 +24,8 @@ class CudaRunner(ModelRunner):
     So penalties need no history from the host, and a step can follow one whose tokens it has yet to see.
     """
 
+    extra_page_bytes = 2 * PAGE_TOKENS * torch.int64.itemsize
+
     def __init__(self, model: Model, backend: Backend, pages: int, heads: Mapping[str, HeadFunction]) -> None:
         super().__init__(model, backend, pages, heads)
         self._tokens, self._drawn = torch.zeros(

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from foveal.checkpoint import Checkpoint
 from foveal.config import EngineConfig
+from foveal.errors import EngineError
 from foveal.models.family import Family
 from foveal.step import Executor, Step, StepResult
 from foveal.units import Unit
@@ -17,6 +20,8 @@ from foveal.worker.heads import HeadSet
 from foveal.worker.loading import ModelFacts, load
 from foveal.worker.model_runner import ModelRunner
 
+_Result = TypeVar("_Result")
+
 
 class InProcess:
     """Runs each step at once, on the thread that submits it."""
@@ -25,25 +30,48 @@ class InProcess:
 
     def __init__(self, runner: ModelRunner) -> None:
         self.runner = runner
+        self._device_error: str | None = None
 
     def submit(self, step: Step) -> Future[StepResult]:
         future: Future[StepResult] = Future()
-        future.set_result(self.runner.execute(step))
+        future.set_result(self._watched(self.runner.execute, step))
         return future
 
     @torch.no_grad()
     def encode(self, unit: Unit) -> Tensor:
-        return self.runner.encoder.encode([unit])[0]
+        return self._watched(self.runner.encoder.encode, [unit])[0]
 
-    def health_error(self) -> None:
-        """No failure here outlasts its step."""
+    def health_error(self) -> str | None:
+        return self._device_error
+
+    def _watched(self, work: Callable[..., _Result], *arguments: object) -> _Result:
+        """Probes the device after any failure: CUDA's illegal addresses and asserts last until the exit."""
+        if self._device_error:
+            raise EngineError(self._device_error)
+        try:
+            result = work(*arguments)
+        except Exception:
+            self._probe()
+            raise
+        if isinstance(result, StepResult) and (result.failed_sequences or result.failed_units):
+            self._probe()
+        return result
+
+    def _probe(self) -> None:
+        try:
+            self.runner.synchronize()
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            self._device_error = f"The engine has stopped: its device failed ({cause}). Restart the process."
+            raise EngineError(self._device_error) from error
 
     def close(self) -> None:
         """Lets go of the model even if something, such as an error's traceback, still holds the engine."""
         if hasattr(self, "runner"):
             self.runner.encoder.close()
             del self.runner
-            torch.cuda.empty_cache()  # for other processes; it does nothing if no GPU was used
+            if not self._device_error:
+                torch.cuda.empty_cache()  # for other processes; it does nothing if no GPU was used
 
 
 class Overlapped(InProcess):
@@ -53,7 +81,7 @@ class Overlapped(InProcess):
     runner: CudaRunner
 
     def submit(self, step: Step) -> Future[StepResult]:
-        return _Launched(self.runner.launch(step))
+        return _Launched(partial(self._watched, self._watched(self.runner.launch, step)))
 
 
 class _Launched(Future[StepResult]):

@@ -19,6 +19,7 @@ from foveal.platform import fit_threads_to_cores
 from foveal.prompt.processor import Processor
 from foveal.step import PAGE_TOKENS
 from foveal.worker.capacity import Capacity, plan_capacity
+from foveal.worker.cuda_runner import CudaRunner
 from foveal.worker.footprint import packed_bytes
 from foveal.worker.heads import HeadSet
 from foveal.worker.memory import available_bytes
@@ -125,6 +126,7 @@ def load(
         )
     state_bytes = decoder.width * backend.dtype.itemsize
     cache_bytes = model.decoder.own_depth * backend.page_bytes(model.decoder.own_heads)
+    cache_bytes += CudaRunner.extra_page_bytes if backend.is_asynchronous else 0
     facts = ModelFacts(
         vocab_size=decoder.vocab_size,
         width=decoder.width,

@@ -42,6 +42,9 @@ class ModelRunner:
         self._run_chunks(result, chunks)
         return result
 
+    def synchronize(self) -> None:
+        self._ops.synchronize()
+
     def _run_chunks(self, result: StepResult, chunks: Sequence[Chunk]) -> None:
         for chunk, cause in together_or_singly(partial(self._decode, result), chunks):
             result.failed_sequences[chunk.sequence_id] = f"Generation failed: {cause}"

@@ -29,7 +29,7 @@ def working_bytes(model: Model, backend: Backend, processor: Processor, config: 
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     try:
-        rehearse(model, backend, processor, config)
+        profile_run(model, backend, processor, config)
     except torch.OutOfMemoryError as error:
         raise ConfigError(
             f"{device} has too little memory for the largest step. Lower max_num_batched_tokens, "
@@ -41,7 +41,7 @@ def working_bytes(model: Model, backend: Backend, processor: Processor, config: 
 
 
 @torch.no_grad()
-def rehearse(model: Model, backend: Backend, processor: Processor, config: EngineConfig) -> None:
+def profile_run(model: Model, backend: Backend, processor: Processor, config: EngineConfig) -> None:
     decoder, sizes = model.decoder, model.decoder.config
     if model.encode and "image" in processor.markers:
         for units in _largest_jobs(processor, config, config.max_model_len or sizes.max_positions):

@@ -9,7 +9,7 @@ from foveal.checkpoint import Checkpoint
 from foveal.errors import CheckpointError
 from foveal.layers.decoder import Decoder, DecoderConfig
 from foveal.layers.siglip import Siglip, SiglipConfig
-from foveal.layers.vision import PixelScale
+from foveal.layers.vision import PixelScale, capture_method
 from foveal.layers.weights import Weights
 from foveal.models.family import Model
 from foveal.ops.backend import Lengths
@@ -30,7 +30,7 @@ class _Encoder:
         blocks = tower.side // self._block
         ids = torch.arange(tower.side**2).view(blocks, self._block, blocks, self._block)
         self._position_ids = ids.transpose(1, 2).flatten()
-        self._captured = self._ops.capture_vision(self._forward, group=self._block**2)
+        self._captured = capture_method(self._ops, self._forward, group=self._block**2)
 
     def __call__(self, units: Sequence[Unit]) -> Tensor:
         ops, tower = self._ops, self._tower_config

@@ -6,7 +6,6 @@ from datetime import timedelta
 from typing import Any, ClassVar
 
 import numpy as np
-from num2words import num2words
 
 from foveal import checks
 from foveal.checkpoint import Checkpoint
@@ -108,6 +107,8 @@ class SmolVlmProcessor(Idefics3Processor):
         return [int(index) for index in np.linspace(first, last, count)]
 
     def plan_video(self, clip: Clip, options: Options) -> MediaPlan:
+        from num2words import num2words  # here, as the registry imports every family
+
         edge = _longest_edge(options.get("size", self._frame_size))
         scaled, square = _scaled(clip.video.width, clip.video.height, edge), (self._tile, self._tile)
         # These words are the model's prompt format.

@@ -9,7 +9,7 @@ from torch import Tensor
 from foveal.checkpoint import Checkpoint
 from foveal.layers.decoder import Decoder, DecoderConfig
 from foveal.layers.siglip import Siglip
-from foveal.layers.vision import PixelScale
+from foveal.layers.vision import PixelScale, capture_method
 from foveal.layers.weights import Weights
 from foveal.models.family import Model
 from foveal.models.minicpmv.config import VisionConfig
@@ -30,7 +30,7 @@ class _Encoder:
         if config.drops_last_layer:
             weights[f"vpm.encoder.layers.{tower.depth}"].leave_out()
         self._resampler = Resampler(weights["resampler"], config.queries, tower.width, output_width)
-        self._captured = self._ops.capture_vision(self._forward, group=1)
+        self._captured = capture_method(self._ops, self._forward, group=1)
 
     def __call__(self, units: Sequence[Unit]) -> Tensor:
         patch, side, queries = self._tower_config.patch_size, self._tower_config.side, self._resampler.queries

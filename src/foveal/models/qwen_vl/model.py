@@ -13,7 +13,7 @@ from foveal.errors import CheckpointError
 from foveal.layers.decoder import Decoder
 from foveal.layers.mlp import Mlp
 from foveal.layers.rotary import rotary_frequencies
-from foveal.layers.vision import PixelScale, VisionBlock
+from foveal.layers.vision import PixelScale, VisionBlock, capture_method
 from foveal.layers.weights import Weights
 from foveal.models.family import Model
 from foveal.models.qwen_vl.config import PAIR, Generation, TowerConfig, decoder_config
@@ -54,7 +54,7 @@ class _Encoder:
             scope = weights[f"deepstack_merger_list.{index}"]
             norm = scope.layer_norm("norm", width * config.merge**2, _EPS)
             self._deepstack[block] = _merger(config, scope, norm)
-        self._captured = self._ops.capture_vision(self._forward, group=config.merge**2)
+        self._captured = capture_method(self._ops, self._forward, group=config.merge**2)
 
     def __call__(self, units: Sequence[Unit]) -> Tensor:
         patches, places, learned, tokens, windows = zip(*map(self._in_window_order, units), strict=True)
@@ -74,14 +74,14 @@ class _Encoder:
         self, patches: Tensor, learned: Tensor | None, rotation: Tensor, units: Lengths, windows: Lengths
     ) -> Tensor:
         ops, config = self._ops, self._config
-        token_width, side_planes = config.width * config.merge**2, []
+        token_width, deepstack = config.width * config.merge**2, []
         x = ops.linear(patches, self._patch, residual=learned)
         for index, block in enumerate(self._blocks):
             x = block(ops, x, windows if index in config.windowed_blocks else units, rotation)
             if index in self._deepstack:
-                side_planes.append(self._deepstack[index](ops, x.view(-1, token_width)))
+                deepstack.append(self._deepstack[index](ops, x.view(-1, token_width)))
         merged = self._merger(ops, ops.norm(x, self._norm).view(-1, token_width))
-        return torch.cat([merged, *side_planes], dim=1)
+        return torch.cat([merged, *deepstack], dim=1)
 
     def _in_window_order(self, unit: Unit) -> _Ordered:
         config, group = self._config, self._config.merge**2

@@ -19,11 +19,11 @@ from foveal.ops.backend import (
     VisionForward,
 )
 from foveal.ops.cuda import rowwise
+from foveal.ops.cuda.attention import attend_within
 from foveal.ops.cuda.decoder_graphs import DecoderGraphs
 from foveal.ops.cuda.int8 import Int8Matrix
-from foveal.ops.cuda.layout import Layout, lay_out
+from foveal.ops.cuda.layout import Layout, Segments, lay_out
 from foveal.ops.cuda.paged_attention import attend
-from foveal.ops.cuda.segments import Segments, attend_within
 from foveal.ops.cuda.transfers import upload
 from foveal.ops.cuda.vision_graphs import VisionGraphs
 from foveal.ops.torch_backend import TorchBackend
@@ -103,15 +103,14 @@ class CudaBackend(TorchBackend):
         rotation: Tensor | None = None,
     ) -> Tensor:
         query, key, value = map(_with_adjacent_columns, (query, key, value))
-        if rotation is not None:
-            with self._selected():
-                query, key = (rowwise.rotate(x, heads, rotation.contiguous()) for x in (query, key))
-        query, key, value = (torch.unflatten(x, 1, (heads, -1)) for x in (query, key, value))
         queries, keys = (
             lengths if isinstance(lengths, Segments) else Segments.of(lengths, self.device)
             for lengths in (query_lengths, key_lengths)
         )
-        return attend_within(query, key, value, queries, keys)
+        with self._selected():
+            if rotation is not None:
+                query, key = (rowwise.rotate(x, heads, rotation.contiguous()) for x in (query, key))
+            return attend_within(query, key, value, heads, queries, keys)
 
     def paged_attention(
         self,

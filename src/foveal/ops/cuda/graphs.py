@@ -1,17 +1,17 @@
 """Records work on fixed buffers once, and replays it as one launch."""
 
+import gc
+import threading
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
 
 import torch
 
-_MOST_GRAPHS = 48
+from foveal.notices import notice_once
 
-
-class _EagerGraph(NamedTuple):
-    """Stands in on a CPU. Like a graph, it repeats the work that it was first given."""
-
-    replay: Callable[[], None]
+_ONE_CAPTURE = threading.Lock()  # PyTorch allows one at a time in a process
 
 
 class Graphs:
@@ -19,26 +19,40 @@ class Graphs:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._graphs: dict[Hashable, torch.cuda.CUDAGraph | _EagerGraph] = {}  # the longest idle first
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        self._replays: dict[Hashable, Callable[[], None]] = {}
+        self._pool: Any = None  # the first graph's
 
     def run(self, key: Hashable, work: Callable[[], None]) -> None:
-        """`key` must cover all that `work` takes from Python, shapes included."""
-        if key in self._graphs:
-            self._graphs[key] = self._graphs.pop(key)
-            self._graphs[key].replay()
+        """`key` must cover all that `work` takes from Python, shapes included. No graph is ever dropped."""
+        if key in self._replays:
+            self._replays[key]()
             return
         work()  # which also compiles its kernels: that cannot be recorded
-        self._graphs[key] = self._record(work)
-        if len(self._graphs) > _MOST_GRAPHS:
-            del self._graphs[next(iter(self._graphs))]
+        try:
+            self._replays[key] = self._record(work)
+        except RuntimeError as error:
+            self._replays[key] = work
+            cause = str(error).partition("\n")[0]
+            notice_once(f"A CUDA graph could not be captured, so its steps run eagerly: {cause}")
 
-    def _record(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph | _EagerGraph:
-        if self._stream is None:
-            return _EagerGraph(work)
-        graph = torch.cuda.CUDAGraph()
-        # A pool goes with its last graph, so it is taken from one that lives.
-        pool = next((old.pool() for old in self._graphs.values() if not isinstance(old, _EagerGraph)), None)
-        with torch.cuda.device(self._device), torch.cuda.graph(graph, pool, self._stream, "thread_local"):
-            work()
-        return graph
+    def _record(self, work: Callable[[], None]) -> Callable[[], None]:
+        """On a CPU the work stands in for its graph: it too repeats what it was first given."""
+        return self._capture(work) if self._device.type == "cuda" else work
+
+    def _capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self._device)
+        # The outer stream is restored even if the capture ends in an error, which PyTorch's own is not.
+        with _ONE_CAPTURE, torch.cuda.device(self._device), torch.cuda.stream(stream), ExitStack() as stack:
+            if gc.isenabled():  # collecting another engine's graph would break this capture
+                gc.disable()
+                stack.callback(gc.enable)
+            with torch.cuda.graph(graph, self._pool, stream, "thread_local"):
+                work()
+        self._pool = graph.pool()
+        return graph.replay
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all captures, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]

@@ -1,10 +1,11 @@
-"""A step's sequences as the kernels read them: in tensors, so that one graph serves any sequences."""
+"""Sequences and segments as the kernels read them: in tensors, so that one graph serves any."""
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from foveal.ops.backend import Heads
@@ -13,7 +14,7 @@ from foveal.step import PAGE_TOKENS, slots_of
 
 # Beyond these the kernels dwarf the cost of launching them, and a graph gains nothing.
 ROW_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-NO_SLOT = -1
+NO_SLOT = _NO_SEGMENT = -1
 _LOW_TILE, _HIGH_TILE = 16, 64  # the first is the least that a tensor core takes
 
 
@@ -27,6 +28,19 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, uploaded: Mapping[str, Tensor]) -> Self:
         return cls(*(uploaded[name] for name in cls._fields))
+
+
+class Segments(NamedTuple):
+    """A tower's lengths, in int32. Rows after the last segment belong to none."""
+
+    of_rows: Tensor  # [rows]: each row's segment
+    offsets: Tensor  # [segments + 1]
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], device: torch.device | str, rows: int = 0) -> Self:
+        """Padded to `rows`."""
+        of_rows = np.repeat([*range(len(lengths)), _NO_SEGMENT], [*lengths, max(0, rows - sum(lengths))])
+        return cls(*(torch.from_numpy(x).int().to(device) for x in (of_rows, np.cumsum([0, *lengths]))))
 
 
 def row_bucket(rows: int) -> int | None:

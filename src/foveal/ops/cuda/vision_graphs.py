@@ -1,22 +1,20 @@
 """Any family's tower and connector, captured for each bucket of patches."""
 
-from collections.abc import Callable, Hashable, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from foveal.ops.backend import Backend
 from foveal.ops.cuda.graphs import Graphs
-from foveal.ops.cuda.segments import Segments
+from foveal.ops.cuda.layout import Segments
 
 MOST_PATCHES = 16384  # beyond these the kernels dwarf the cost of launching them
 _FEWEST_PATCHES = 256
-_BUCKETS_AN_OCTAVE = 4  # so padding is under a fifth of the work
+_BUCKETS_AN_OCTAVE = 4  # so padding is under a fifth of the work, and a tower has about 25 graphs
 
 
 class VisionGraphs:
-    """Each input has one buffer, of which a graph reads the start.
+    """Each input has one buffer, of which a graph reads the start. All are padded to the longest's bucket.
 
     Rows of padding hold whatever was last there. They are in no segment and fill whole groups, so they
     meet no other row.
@@ -26,17 +24,15 @@ class VisionGraphs:
         self._ops, self._forward, self._group = ops, forward, group
         self._capacity = MOST_PATCHES // group * group
         self._graphs = Graphs(ops.device)
-        self._buffers: dict[int | str, Tensor] = {}  # by the input's place, and "output"
+        self._buffers: dict[str, Tensor] = {}
 
     def __call__(self, rows: int, *inputs: Tensor | Sequence[int] | None) -> Tensor:
-        ops = self._ops
-        if (
-            not ops.captures
-            or ops.is_adapting
-            or any(len(x) > self._capacity for x in inputs if x is not None)
-        ):
+        ops, given = self._ops, [x for x in inputs if x is not None]
+        longest = max(max(len(x), sum(x)) if isinstance(x, Sequence) else len(x) for x in given)
+        if not ops.captures or ops.is_adapting or longest > self._capacity:
             return self._forward(*map(self._on_device, inputs))
-        padded, key = zip(*(self._padded(place, x) for place, x in enumerate(inputs)), strict=True)
+        bucket = self._bucket(longest)
+        padded = [self._padded(f"input {place}", x, bucket) for place, x in enumerate(inputs)]
         forward, buffers, most_rows = self._forward, self._buffers, self._capacity // self._group
 
         def work() -> None:
@@ -45,7 +41,7 @@ class VisionGraphs:
                 buffers["output"] = y.new_empty(most_rows, y.shape[1])
             buffers["output"][: len(y)].copy_(y)
 
-        self._graphs.run(key, work)
+        self._graphs.run((bucket, *(x is None for x in inputs)), work)
         return buffers["output"][:rows].clone()
 
     def _on_device(self, x: Tensor | Sequence[int] | None) -> Tensor | Segments | None:
@@ -53,31 +49,19 @@ class VisionGraphs:
             return Segments.of(x, self._ops.device)
         return None if x is None else x.to(self._ops.device)
 
-    def _padded(
-        self, place: int, x: Tensor | Sequence[int] | None
-    ) -> tuple[Tensor | Segments | None, Hashable]:
-        """The input in its buffer, and what a graph must know of it."""
-        if x is None:
-            return None, None
-        if isinstance(x, Tensor):
-            rows = self._bucket(len(x))
-            return self._buffered(place, x, self._capacity)[:rows], rows
-        count, longest = _power_of_two(len(x)), _power_of_two(max(x))
-        offsets = torch.tensor([*accumulate([*x, *[0] * (count - len(x))], initial=0)], dtype=torch.int32)
-        buffer = self._buffered(place, offsets, _power_of_two(self._capacity) + 1)
-        return Segments(buffer[: count + 1], longest), (count, longest)
+    def _padded(self, name: str, x: Tensor | Sequence[int] | None, rows: int) -> Tensor | Segments | None:
+        if isinstance(x, Sequence):
+            of_rows, offsets = Segments.of(x, "cpu", rows)
+            return Segments(self._buffered(name, of_rows)[:rows], self._buffered(f"{name} offsets", offsets))
+        return None if x is None else self._buffered(name, x)[:rows]
 
-    def _buffered(self, place: int, x: Tensor, capacity: int) -> Tensor:
-        if place not in self._buffers:  # zeros, which are valid as indices too
-            self._buffers[place] = torch.zeros(capacity, *x.shape[1:], dtype=x.dtype, device=self._ops.device)
-        self._buffers[place][: len(x)].copy_(x)
-        return self._buffers[place]
+    def _buffered(self, name: str, x: Tensor) -> Tensor:
+        if name not in self._buffers:  # zeros, which are valid as indices too; offsets need one more row
+            self._buffers[name] = x.new_zeros(self._capacity + 1, *x.shape[1:], device=self._ops.device)
+        self._buffers[name][: len(x)].copy_(x)
+        return self._buffers[name]
 
     def _bucket(self, rows: int) -> int:
         groups = -(-max(rows, _FEWEST_PATCHES) // self._group)
-        step = max(1, _power_of_two(groups) // (2 * _BUCKETS_AN_OCTAVE))
+        step = max(1, (1 << (groups - 1).bit_length()) // (2 * _BUCKETS_AN_OCTAVE))
         return min(-(-groups // step) * step * self._group, self._capacity)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

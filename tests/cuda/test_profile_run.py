@@ -19,7 +19,7 @@ def jobs_of(folder, **options):
     """The patches of each job's units."""
     ops, jobs = TorchBackend("meta"), []
     model = replace(model_on(ops, folder), encode=lambda units: jobs.append([unit.cost for unit in units]))
-    profile_run.rehearse(model, ops, processor_of(folder), EngineConfig(model="", **options))
+    profile_run.profile_run(model, ops, processor_of(folder), EngineConfig(model="", **options))
     return jobs
 
 
@@ -34,9 +34,9 @@ def test_it_fills_the_largest_graph_and_takes_the_largest_unit(folder_of):
 def test_the_peak_is_kept_back_and_too_little_memory_names_the_remedy(folder_of, monkeypatch):
     monkeypatch.setattr(torch, "cuda", cuda := mock.Mock())
     cuda.max_memory_reserved.return_value, cuda.memory_reserved.return_value = 900, 200
-    monkeypatch.setattr(profile_run, "rehearse", rehearse := mock.Mock())
+    monkeypatch.setattr(profile_run, "profile_run", run := mock.Mock())
     parts = None, mock.Mock(captures=False), processor_of(folder_of("qwen3-vl")), None
     assert profile_run.working_bytes(*parts) == 700
-    rehearse.side_effect = torch.OutOfMemoryError
+    run.side_effect = torch.OutOfMemoryError
     with pytest.raises(ConfigError, match=r"too little memory.*max_pixels"):
         profile_run.working_bytes(*parts)
