@@ -63,7 +63,7 @@ def test_the_cache_is_sized_from_the_share_of_memory(cuda_llm, folder_of):
 
 def test_all_that_grows_with_the_pages_is_counted(cuda_llm, tiny_llama):
     runner = runner_of(cuda_llm(tiny_llama, kv_cache_memory_bytes=(allowed := 1 << 22)))
-    held = [*runner._caches, runner._tokens, runner._drawn, runner._states._rows]
+    held = [*runner._caches, runner._tokens, runner._next_tokens, runner._states._rows]
     size, pages = sum(each.nbytes for each in held), len(runner._tokens) // 16
     assert size <= allowed < size + size // pages
 

@@ -42,7 +42,7 @@ def no_collection():
 )
 def test_a_failed_device_stops_the_engine(cuda_llm, folder_of, where, ask):
     llm = cuda_llm(folder_of("idefics3"))
-    executor = llm._engine.core.executor
+    executor = llm._engine._core.executor
     with (
         mock.patch.object(*where, side_effect=ILLEGAL),
         mock.patch.object(TorchBackend, "synchronize", side_effect=ILLEGAL),
@@ -62,15 +62,15 @@ def test_a_failure_that_the_device_survives_leaves_it_in_service(cuda_llm, tiny_
         pytest.raises(EngineError, match="out of memory"),
     ):
         llm.generate("Hi", greedy(1))
-    assert llm._engine.core.executor.health_error() is None
+    assert llm._engine._core.executor.health_error() is None
     assert len(llm.generate("Hi", greedy(1))[0].outputs[0].token_ids) == 1
 
 
 def test_a_rank_whose_device_has_failed_fails_as_a_whole():
     rank = Rank()
-    rank._runner = mock.MagicMock()
+    rank._runner, rank._loaded = mock.MagicMock(), mock.Mock()
     rank._runner.execute.return_value = StepResult(failed_sequences={0: "Generation failed"})
-    rank._runner.synchronize.side_effect = ILLEGAL
+    rank._loaded.backend.synchronize.side_effect = ILLEGAL
     with pytest.raises(RuntimeError, match="illegal memory access"):
         rank.execute(Order(Step(), AdapterChanges()))
 

@@ -81,7 +81,7 @@ def test_the_decoders_padding_reaches_no_result_and_no_cache(device, tiny_llama,
     config = decoder.config
     caches = [[ops.new_cache(4, config.heads).fill_(7) for _ in range(config.depth)] for _ in range(2)]
     eager = partial(decoder.forward, caches=caches[0])
-    captured = DecoderGraphs(ops, partial(decoder.forward, caches=caches[1]), config.width, config.heads.dim)
+    captured = DecoderGraphs(ops, partial(decoder.forward, caches=caches[1]), config.width, [config.rotary])
     captured.capture_all()
     assert all((cache == 7).all() for cache in caches[1])
 
@@ -91,7 +91,7 @@ def test_the_decoders_padding_reaches_no_result_and_no_cache(device, tiny_llama,
         own = starts[live].tolist(), [counts[i] for i in live], [pages[i] for i in live]
         positions = torch.cat([torch.arange(starts[i], starts[i] + counts[i]) for i in live])
         laid_out = Layout.of(upload(lay_out(*own, config.heads), ops.device))
-        batch = Batch(*own, ops.rotation(positions[None], config.rotary), laid_out)
+        batch = Batch.of(decoder.rotations(positions[None]), *own, layout=laid_out)
         x = decoder.embed(positions + 9 * len(live))
         captured._inputs.fill_(torch.nan)
         assert_near(captured(x, batch), eager(x, batch))

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from foveal.distributed import launcher, local
+from foveal.distributed import local
 from tests.support.engines import noise, user
 from tests.support.ranks import SMOLVLM, UNSPLIT, Yardstick, logprobs
 
@@ -14,8 +14,8 @@ class ForkedLauncher:
 
     def __init__(self, folder, ends):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([launcher.__name__, "foveal.distributed.startup"])
-        self._process = context.Process(target=launcher.supervise, args=(folder, *ends))
+        context.set_forkserver_preload([local.__name__])
+        self._process = context.Process(target=local.supervise, args=(folder, *ends))
         self._process.start()
         self.pid = self._process.pid
 

@@ -1,12 +1,16 @@
+import operator
+
 import numpy as np
 import pytest
 import torch
 
 from foveal.ops import _native
-from foveal.ops.backend import AdapterRows, Batch, Heads, Linear, LowRank, Norm
+from foveal.ops.backend import AdapterRows, Batch, CaptureError, Heads, Linear, LowRank, Norm, RotaryTable
 from foveal.ops.cpu_backend import instruction_sets
 from foveal.step import PAGE_TOKENS
 from tests.support.threads import threads
+
+ROTARY = RotaryTable(torch.ones(4), torch.zeros(4, dtype=torch.int64))
 
 
 def test_both_languages_agree_on_the_page_size():
@@ -77,14 +81,29 @@ def test_a_captured_function_equals_its_eager_self(backend, rows):
             x = backend.linear(backend.linear(attended, square), square, residual=x)
         return x
 
-    x, batch = torch.randn(rows, 16), Batch([0], [rows], [list(range(20))], torch.randn(rows, 8))
-    assert torch.equal(backend.capture(forward, 16, 8)(x, batch), forward(x, batch))
+    x, batch = torch.randn(rows, 16), Batch.of({ROTARY: torch.randn(rows, 8)}, [0], [rows], [list(range(20))])
+    assert torch.equal(backend.capture(forward, 16, [ROTARY])(x, batch), forward(x, batch))
 
 
-def test_capture_refuses_work_that_it_could_not_replay(backend):
+@pytest.mark.parametrize(
+    ("work", "named"),
+    [
+        (operator.iadd, "add_"),
+        (operator.mul, "mul"),
+        (lambda x, y: torch.add(x, y, out=x), "torch.add"),
+        (lambda x, y: torch.nn.functional.relu(x, inplace=True), "relu"),
+        (lambda x, y: operator.setitem(x, 0, 1), "__setitem__"),
+        (lambda x, y: x.data.zero_(), "data"),
+        (lambda x, y: x.numpy().fill(0), "numpy"),
+        (lambda x, y: torch.ones(x.shape), "rows that came from no other"),
+    ],
+)
+def test_capture_refuses_work_that_it_could_not_replay(backend, work, named):
     layer = Linear(backend.pack(torch.randn(4, 4)))
-    with pytest.raises(RuntimeError, match="from op to op"):
-        backend.capture(lambda x, batch: backend.linear(x * 2, layer), 4, 2)
+    with pytest.raises(CaptureError, match=f"from op to op, but .*{named}"):
+        backend.capture(
+            lambda x, batch: backend.linear(work(x, backend.linear(x, layer)), layer), 4, [ROTARY]
+        )
     assert backend.linear(torch.zeros(1, 4), layer).tolist() == [[0, 0, 0, 0]]
 
 

@@ -5,8 +5,7 @@ import torch
 
 from foveal import LLM, ConfigError
 from foveal.config import EngineConfig
-from foveal.worker.loading import ModelFacts
-from foveal.worker.memory import available_bytes, available_host_bytes
+from foveal.worker.memory import ModelFacts, available_bytes, available_host_bytes, plan_capacity
 from tests.support.files import write_files
 
 GB, PAGE = 2**30, 2**20
@@ -14,7 +13,7 @@ GB, PAGE = 2**30, 2**20
 
 def plan(positions=8192, free=64 * GB, device="cpu", row_bytes=0, **options):
     facts = ModelFacts(1, 1, 1, None, (), None, device, positions, PAGE, row_bytes)
-    return facts.capacity(EngineConfig(model="m", **options), free)
+    return plan_capacity(EngineConfig(model="m", **options), facts, free)
 
 
 def test_the_default_is_a_gigabyte_or_one_context_whichever_is_larger():

@@ -4,8 +4,8 @@ from foveal import LLM, ConfigError
 from foveal.checkpoint import Checkpoint
 from foveal.models.registry import family_of
 from foveal.ops.cpu_backend import CpuBackend, instruction_sets
-from foveal.worker.footprint import packed_bytes
 from foveal.worker.loading import load_model
+from foveal.worker.memory import packed_bytes
 from tests.support.checkpoints import save_idefics3, save_llama
 from tests.support.minicpmv import save_minicpmv
 from tests.support.qwen import save_qwen_vl

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed
-from torch._C._distributed_c10d import FileStore, TCPStore  # as torch.distributed has them, but with types
+from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
 
 from foveal.distributed.rpc import Placement
 

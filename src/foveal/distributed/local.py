@@ -1,5 +1,6 @@
 """Ranks as processes of this machine, reached through socket pairs that have no address."""
 
+import multiprocessing
 import os
 import shutil
 import signal
@@ -8,15 +9,17 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection, Pipe, wait
 
 import torch
 
+from foveal.distributed.rank import Rank
 from foveal.distributed.rpc import Placement
 from foveal.errors import ConfigError
 from foveal.platform import usable_cores
 
 _EXIT_SECONDS = 10.0
+_CHECK_SECONDS = 0.5
 
 
 class LocalProcesses:
@@ -66,9 +69,50 @@ def _start_launcher(folder: str, ends: Sequence[Connection]) -> subprocess.Popen
     """A fresh interpreter: a fork would inherit threads, and multiprocessing would run the script again."""
     descriptors = [end.fileno() for end in ends]
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "foveal.distributed.launcher", folder, *map(str, descriptors)],
+        [sys.executable, "-P", "-m", __name__, folder, *map(str, descriptors)],
         stdin=subprocess.DEVNULL,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(str(path or ".") for path in sys.path)},
         pass_fds=descriptors,
         start_new_session=True,  # Ctrl-C is for the engine to handle
     )
+
+
+def supervise(folder: str, lifeline: Connection, *lines: Connection) -> None:
+    """The launcher: it imports torch once, forks the ranks, and ends all if one or the engine goes."""
+    engine, forking = os.getppid(), multiprocessing.get_context("fork")
+    ranks = [
+        forking.Process(target=_serve, args=(line, [end for end in (lifeline, *lines) if end is not line]))
+        for line in lines
+    ]
+    for rank, line in zip(ranks, lines, strict=True):
+        rank.start()
+        line.close()
+    # The lifeline stays open after the engine's death if the engine had forked.
+    watched: list[Connection | int] = [lifeline, *(rank.sentinel for rank in ranks)]
+    while not (ready := wait(watched, _CHECK_SECONDS)) and os.getppid() == engine:
+        pass
+    dead = next((index for index, rank in enumerate(ranks) if rank.sentinel in ready), None)
+    for rank in ranks:
+        rank.kill()
+    for rank in ranks:
+        rank.join()
+    shutil.rmtree(folder, ignore_errors=True)
+    if dead is not None:
+        code = ranks[dead].exitcode or 0
+        how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+        with suppress(OSError):
+            lifeline.send_bytes(f"rank {dead} {how}".encode())
+
+
+def _serve(line: Connection, others: Sequence[Connection]) -> None:
+    for end in others:
+        end.close()
+    rank = Rank()
+    with suppress(EOFError, ConnectionError):  # the engine has gone
+        while True:
+            line.send_bytes(rank.answer(line.recv_bytes()))
+
+
+if __name__ == "__main__":
+    supervise(sys.argv[1], *(Connection(int(descriptor)) for descriptor in sys.argv[2:]))
+    os._exit(0)  # tearing torch down would keep `close` waiting

@@ -2,7 +2,7 @@
 
 import logging
 import pickle
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -13,17 +13,19 @@ from torch import Tensor
 from foveal.checkpoint import Checkpoint
 from foveal.config import EngineConfig
 from foveal.distributed.collectives import Collectives, open_store
-from foveal.distributed.parcels import unpack_heads
-from foveal.distributed.rank_runner import CudaRankRunner, RankRunner
-from foveal.distributed.rpc import AdapterChanges, Order, Placement, Reply, Report
+from foveal.distributed.rpc import AdapterChanges, Order, Placement, Reply, Report, convert_heads
 from foveal.errors import EngineError, FovealError
+from foveal.layers.decoder import Deepstack
 from foveal.layers.shard import Shard
 from foveal.lora.request import Adapter
 from foveal.models.registry import family_of
 from foveal.notices import logger
+from foveal.step import Chunk, StepResult
 from foveal.units import Unit
+from foveal.worker.cuda_runner import CudaRunner
 from foveal.worker.heads import HeadSet
-from foveal.worker.loading import load
+from foveal.worker.loading import Loaded, load
+from foveal.worker.model_runner import ModelRunner, unit_indices
 
 
 class Rank:
@@ -55,14 +57,14 @@ class Rank:
         self._config = config = replace(config)
         config.device = placement.device
         sizes = config.tensor_parallel_size, config.pipeline_parallel_size
-        self._peers = Collectives(placement, *sizes)
-        self._shard = Shard(placement.rank, *sizes, self._peers.all_reduce if sizes[0] > 1 else None)
+        self._collectives = Collectives(placement, *sizes)
+        self._shard = Shard(placement.rank, *sizes, self._collectives.all_reduce if sizes[0] > 1 else None)
         notices = BufferingHandler(capacity=1000)  # for the engine to give, once and to its own logger
         notices.setLevel(logging.WARNING)
         logger.handlers, logger.propagate = [notices], False
         try:
             checkpoint = _on_this_machine(checkpoint, config)
-            head_set = HeadSet(unpack_heads(heads), checkpoint)
+            head_set = HeadSet(convert_heads(heads, pickle.loads), checkpoint)
             family = family_of(checkpoint, head_set.architectures)
             memory_share = len(placement.neighbours) / config.ranks
             self._loaded = load(config, checkpoint, family, head_set, self._shard, memory_share)
@@ -75,7 +77,7 @@ class Rank:
 
     def allocate(self, pages: int) -> None:
         kind = CudaRankRunner if self._loaded.backend.is_asynchronous else RankRunner
-        self._runner = kind(self._loaded, pages, self._peers)
+        self._runner = kind(self._loaded, pages, self._collectives)
 
     def execute(self, order: Order) -> Reply:
         self._update(order.adapters)
@@ -86,7 +88,7 @@ class Rank:
         encoder.rows |= {digest: rows.to(self._loaded.backend.device) for digest, rows in order.rows.items()}
         result = self._runner.execute(step)
         if result.failed_sequences or result.failed_units:
-            self._runner.synchronize()  # a device that has failed raises, which ends all the ranks
+            self._loaded.backend.synchronize()  # a device that has failed raises, which ends all the ranks
 
         for digest in (*step.evict, *(unit.digest for unit in step.encode)):
             self._unfinished.pop(digest, None)
@@ -105,7 +107,7 @@ class Rank:
         try:
             return self._runner.encoder.encode([self._own(unit)])[0].cpu() if self._shard.embeds else None
         except EngineError as error:
-            self._runner.synchronize()
+            self._loaded.backend.synchronize()
             return str(error)
 
     def _update(self, changes: AdapterChanges) -> None:
@@ -125,3 +127,59 @@ def _on_this_machine(checkpoint: Checkpoint, config: EngineConfig) -> Checkpoint
         return checkpoint
     is_from_hub = checkpoint.folder.parent.name == "snapshots" and not Path(config.model).is_dir()
     return Checkpoint(config.model, checkpoint.folder.name if is_from_hub else None, config.hf_overrides)
+
+
+class RankRunner(ModelRunner):
+    """The first rank embeds, all run their layers in lockstep, and the last samples and reads out.
+
+    Only that last part is retried request by request, as it involves no other rank. It is also where
+    a request can be at fault: rows that are not finite pass through the layers and harm no others.
+    """
+
+    def __init__(self, loaded: Loaded, pages: int, collectives: Collectives) -> None:
+        model, self._collectives = loaded.model, collectives
+        self._shard = model.decoder.shard
+        super().__init__(model, loaded.backend, pages, loaded.heads)
+        first_layer = self._shard.layers(model.decoder.config.depth).start
+        self._deepstack_planes = max(0, model.planes - 1 - first_layer)  # for this stage and those after it
+        self._final: dict[int, Tensor] = {}  # the step's hidden states, by sequence
+
+    def _run_chunks(self, result: StepResult, chunks: Sequence[Chunk]) -> None:
+        if not chunks:
+            return
+        shard = self._shard
+        x, deepstack = self._embed(chunks) if shard.embeds else self._receive(chunks)
+        features = deepstack.features if deepstack else ()
+        if shard.embeds:
+            self._send(x, features, range(1, shard.tensor_size))
+        x = self._through_layers(chunks, x, deepstack, self._batch(chunks))
+        if shard.stage < shard.stages - 1:
+            self._send(x, features[len(self._caches) :], [shard.rank + shard.tensor_size])
+        elif shard.samples:
+            each = torch.split(x, [len(chunk.token_ids) for chunk in chunks])
+            self._final = {chunk.sequence_id: rows for chunk, rows in zip(chunks, each, strict=True)}
+            super()._run_chunks(result, chunks)
+            self._final = {}
+
+    def _hidden_states(self, chunks: Sequence[Chunk]) -> Tensor:
+        return torch.cat([self._final[chunk.sequence_id] for chunk in chunks])
+
+    def _send(self, x: Tensor, features: Sequence[Tensor], ranks: Sequence[int]) -> None:
+        if ranks:
+            self._collectives.send(torch.cat([x, *features]), ranks)
+
+    def _receive(self, chunks: Sequence[Chunk]) -> tuple[Tensor, Deepstack | None]:
+        """The step gives every shape, so none is sent."""
+        indices = unit_indices(chunks)
+        sizes = [sum(len(chunk.token_ids) for chunk in chunks), *[len(indices)] * self._deepstack_planes]
+        source = max(0, self._shard.rank - self._shard.tensor_size)
+        received = self._collectives.receive(sum(sizes), self._decoder.config.width, self._ops.dtype, source)
+        x, *features = torch.split(received, sizes)
+        return x, Deepstack(indices, features) if features and len(indices) else None
+
+
+class CudaRankRunner(RankRunner, CudaRunner):
+    """A rank's part, with the sampling on its device."""
+
+    def _hidden_states_from(self, chunks: Sequence[Chunk], given: Mapping[str, Tensor]) -> Tensor:
+        return self._hidden_states(chunks)

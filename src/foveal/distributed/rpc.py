@@ -1,14 +1,15 @@
 """What the engine and its ranks say to each other."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from foveal.errors import ConfigError
 from foveal.lora.request import Adapter
 from foveal.step import Step, StepResult
-from foveal.worker.loading import ModelFacts
+from foveal.worker.memory import ModelFacts
 
 
 class Placement(NamedTuple):
@@ -46,3 +47,17 @@ class Order:
 class Reply(NamedTuple):
     result: StepResult
     rows: Mapping[bytes, Tensor]  # that it encoded for the first rank
+
+
+def convert_heads(heads: Mapping[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
+    """Pickles or unpickles users' heads one by one, so that an error can name the head."""
+    converted = {}
+    for name, head in heads.items():
+        try:
+            converted[name] = convert(head)
+        except Exception as error:  # a head's own code runs in both directions
+            raise ConfigError(
+                f"heads[{name!r}] cannot be imported by the ranks ({error}). Define it at the top level of "
+                'a module other than the running script, or give it as "module:name".'
+            ) from error
+    return converted

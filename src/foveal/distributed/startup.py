@@ -1,5 +1,6 @@
 """Starts the ranks, has each load its share, and gives them caches of one size."""
 
+import pickle
 from dataclasses import replace
 
 from foveal.checkpoint import Checkpoint
@@ -7,18 +8,16 @@ from foveal.config import EngineConfig
 from foveal.distributed.executor import RankExecutor
 from foveal.distributed.group import RankGroup, results
 from foveal.distributed.local import LocalProcesses
-from foveal.distributed.parcels import pack_heads
 from foveal.distributed.ray_actors import RayActors
-from foveal.distributed.rpc import Report
+from foveal.distributed.rpc import Report, convert_heads
 from foveal.notices import notice_once
 from foveal.ops.selection import resolved_device
 from foveal.step import Executor
-from foveal.worker.capacity import Capacity
-from foveal.worker.loading import ModelFacts
+from foveal.worker.memory import Capacity, ModelFacts, plan_capacity
 
 
 def start_ranks(config: EngineConfig, checkpoint: Checkpoint) -> tuple[Executor, ModelFacts, Capacity]:
-    heads, plain = pack_heads(config.heads or {}), replace(config, heads=None)
+    heads, plain = convert_heads(config.heads or {}, pickle.dumps), replace(config, heads=None)
     checkpoint.weight_files()  # fetched once, and not by every rank
     kind = RayActors if config.distributed_executor_backend == "ray" else LocalProcesses
     host = kind(config.ranks, on_gpus=resolved_device(config.device) == "cuda")
@@ -37,7 +36,7 @@ def start_ranks(config: EngineConfig, checkpoint: Checkpoint) -> tuple[Executor,
             sum(reports[rank].facts.page_bytes for rank in each.neighbours) for each in placements
         )
         facts = replace(reports[0].facts, page_bytes=page_bytes)
-        capacity = facts.capacity(config, min(group.call_all("free_bytes")))
+        capacity = plan_capacity(config, facts, min(group.call_all("free_bytes")))
         group.call_all("allocate", capacity.pages)
     except BaseException:
         group.end()

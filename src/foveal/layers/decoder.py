@@ -1,7 +1,7 @@
-"""The text decoder that all families share: pre-RMSNorm, grouped-query attention, a gated MLP."""
+"""The text decoder that all families share: embeddings, a list of layers, a norm and the head."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
@@ -10,10 +10,9 @@ from torch import Tensor
 from foveal.checkpoint import Json
 from foveal.errors import CheckpointError
 from foveal.layers.activations import activation_named
-from foveal.layers.mlp import Mlp
+from foveal.layers.layer import Layer, llama_layer
 from foveal.layers.rotary import text_rotary
 from foveal.layers.weights import Weights
-from foveal.lora.sites import Cut
 from foveal.ops.backend import Activation, Batch, Heads, Linear, Packed, RotaryTable
 
 
@@ -69,46 +68,26 @@ class Deepstack(NamedTuple):
     features: Sequence[Tensor]
 
 
-class _Layer:
-    def __init__(self, config: DecoderConfig, weights: Weights, held: bool) -> None:
-        """A layer that another stage holds is only checked, and numbered for adapters."""
-        width, inner, heads, eps = config.width, config.inner_width, config.heads, config.eps
-        attention, mlp = weights["self_attn"].quantized(), weights["mlp"].quantized()
-        query_width, key_width = heads.query * heads.dim, heads.key_value * heads.dim
-        queries, keys = (weights.shard.part(count, heads.dim) for count in (heads.query, heads.key_value))
-        inners, everything = weights.shard.part(inner), slice(None)
-
-        def linear(scope: Weights, outputs: Mapping[str, int], inputs: int, cut: Cut, bias: bool) -> Linear:
-            return scope.cut(outputs, inputs, cut if held else None, bias=bias)
-
-        self.norm = weights.rms_norm("input_layernorm", width, eps)
-        qkv = {"q_proj": query_width, "k_proj": key_width, "v_proj": key_width}
-        self.qkv = linear(attention, qkv, width, Cut([queries, keys, keys]), config.qkv_bias)
-        self.query_norm = attention.rms_norm("q_norm", heads.dim, eps) if config.qk_norm else None
-        self.key_norm = attention.rms_norm("k_norm", heads.dim, eps) if config.qk_norm else None
-        self.output = linear(
-            attention, {"o_proj": width}, query_width, Cut([everything], queries), config.output_bias
-        )
-        self.mlp = Mlp(
-            norm=weights.rms_norm("post_attention_layernorm", width, eps),
-            first=linear(mlp, {"gate_proj": inner}, width, Cut([inners]), config.mlp_bias),
-            activation=config.activation,
-            up=linear(mlp, {"up_proj": inner}, width, Cut([inners]), config.mlp_bias),
-            last=linear(mlp, {"down_proj": width}, inner, Cut([everything], inners), config.mlp_bias),
-        )
-
-
 class Decoder:
     """Holds the share that its weights' `shard` names, so that families know nothing of ranks."""
 
-    def __init__(self, config: DecoderConfig, body: Weights, head: Weights) -> None:
-        """`body` has `embed_tokens`, `layers` and `norm`; `head` has the output embedding's `weight`."""
-        self.config = config
+    def __init__(
+        self,
+        config: DecoderConfig,
+        body: Weights,
+        head: Weights,
+        layers: Sequence[Callable[[Weights], Layer]] | None = None,
+    ) -> None:
+        """`body` has `embed_tokens`, `layers` and `norm`; `head` has the output embedding's `weight`.
+
+        `layers[i]` makes a layer from the tensors under `layers.i`. By default all are Llama's.
+        """
+        layers = [lambda weights: llama_layer(config, weights)] * config.depth if layers is None else layers
+        if len(layers) != config.depth:
+            raise CheckpointError(f"The config has {config.depth} layers, but {len(layers)} are listed.")
+        self.config, self._ops = config, body.backend
         self.shard = shard = body.shard
-        shard.check(config.heads, config.depth)
-        self.own_heads, own_layers = shard.heads(config.heads), shard.layers(config.depth)
-        self.own_depth = len(own_layers)
-        self._ops = body.backend
+        own = shard.layers(config.depth)
         earlier = set(body.sites.by_name.values())
         self._embedding, output = _embeddings(config, body["embed_tokens"], head)
         has_head = config.tied or "weight" in head  # embedding models have none
@@ -117,29 +96,32 @@ class Decoder:
             head.sites.cuts[site] = None
         self._head = None if output is None else Linear(output, site=site)
         self.missing_head = None if has_head else head.name_of("weight")
-        layers = [_Layer(config, body[f"layers.{i}"], i in own_layers) for i in range(config.depth)]
-        self._layers = [layers[index] for index in own_layers]
+        made = [make(body[f"layers.{i}"].of_layer(held=i in own)) for i, make in enumerate(layers)]
+        self._layers = [made[index] for index in own]
+        self.cache_specs = [layer.cache_spec for layer in self._layers]
+        self.rotary_tables = [*dict.fromkeys([config.rotary, *(s.rotary for s in self.cache_specs if s)])]
         self._norm = body.rms_norm("norm", config.width, config.eps)
         body.sites.of_decoder.update(site.index for site in set(body.sites.by_name.values()) - earlier)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self._ops.embed(self._embedding, token_ids)
 
+    def rotations(self, positions: Tensor) -> dict[RotaryTable, Tensor]:
+        return {table: self._ops.rotation(positions, table) for table in self.rotary_tables}
+
     def forward(
-        self, x: Tensor, batch: Batch, caches: Sequence[Packed], side: Deepstack | None = None
+        self, x: Tensor, batch: Batch, caches: Sequence[Packed], deepstack: Deepstack | None = None
     ) -> Tensor:
         """From embeddings to final hidden states, both [rows, width], or one stage's part of that way."""
-        ops, heads, all_reduce = self._ops, self.own_heads, self.shard.all_reduce
-        adds_residual = self.shard.tensor_rank == 0  # once, as the ranks' results are summed
+        ops, batches = self._ops, {self.config.rotary: batch}
+        batches |= {
+            table: replace(batch, rotation=batch.rotations[table]) for table in self.rotary_tables[1:]
+        }
         for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
-            qkv = ops.linear(x, layer.qkv, norm=layer.norm)
-            attended = ops.paged_attention(qkv, cache, heads, batch, layer.query_norm, layer.key_norm)
-            x = ops.linear(attended, layer.output, residual=x if adds_residual else None)
-            x = all_reduce(x) if all_reduce else x
-            x = layer.mlp(ops, x, residual=x if adds_residual else None)
-            x = all_reduce(x) if all_reduce else x
-            if side is not None and index < len(side.features):
-                x = ops.add_rows(x, side.rows, side.features[index])
+            x = layer.mixer(ops, x, batches[layer.cache_spec.rotary] if layer.cache_spec else batch, cache, x)
+            x = layer.feed_forward(ops, x, x)
+            if deepstack is not None and index < len(deepstack.features):
+                x = ops.add_rows(x, deepstack.rows, deepstack.features[index])
         return ops.norm(x, self._norm) if self.shard.samples else x
 
     def logits(self, hidden: Tensor) -> Tensor:

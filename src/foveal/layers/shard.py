@@ -35,6 +35,8 @@ class Shard:
         return self.rank == self.tensor_size * self.stages - 1
 
     def layers(self, depth: int) -> range:
+        if self.stages > depth:
+            raise ConfigError(f"pipeline_parallel_size={self.stages} exceeds the model's {depth} layers.")
         return range(depth * self.stage // self.stages, depth * (self.stage + 1) // self.stages)
 
     def part(self, count: int, each: int = 1) -> slice:
@@ -43,9 +45,6 @@ class Shard:
         return slice(first * each, max(end, first + 1) * each)
 
     def heads(self, heads: Heads) -> Heads:
-        return Heads(heads.query // self.tensor_size, max(1, heads.key_value // self.tensor_size), heads.dim)
-
-    def check(self, heads: Heads, depth: int) -> None:
         sizes = [
             size
             for size in range(1, heads.query + 1)
@@ -56,8 +55,14 @@ class Shard:
                 f"tensor_parallel_size={self.tensor_size} does not divide the model's {heads.query} query "
                 f"and {heads.key_value} key-value heads. These sizes do: {', '.join(map(str, sizes))}."
             )
-        if self.stages > depth:
-            raise ConfigError(f"pipeline_parallel_size={self.stages} exceeds the model's {depth} layers.")
+        return Heads(heads.query // self.tensor_size, max(1, heads.key_value // self.tensor_size), heads.dim)
+
+    def summed(self, part: Tensor) -> Tensor:
+        return self.all_reduce(part) if self.all_reduce else part
+
+    def once(self, term: Tensor | None) -> Tensor | None:
+        """A term of a sum over the stage's ranks, which only the first may add."""
+        return term if self.tensor_rank == 0 else None
 
 
 WHOLE = Shard()

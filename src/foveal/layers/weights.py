@@ -45,7 +45,7 @@ class Weights:
         self.backend = backend
         self.shard = shard
         self.sites = Sites(renames or {})
-        self._prefix, self._pack = "", backend.pack
+        self._prefix, self._pack, self._held = "", backend.pack, True
         self._sources: dict[str, _Source] = {}
         for path in files:
             # PyTorch's mapping is writable, so the system refuses it for a file larger than the memory.
@@ -82,6 +82,12 @@ class Weights:
         scope._pack = self.backend.pack_quantized
         return scope
 
+    def of_layer(self, *, held: bool) -> Self:
+        """As `quantized`. The matrices of a layer that another stage holds are checked but not loaded."""
+        scope = self.quantized()
+        scope._held = held
+        return scope
+
     def parameter_count(self) -> int:
         return sum(math.prod(source.shape) for source in self._sources.values())
 
@@ -115,12 +121,12 @@ class Weights:
 
     def fused(self, outputs: Mapping[str, int], inputs: int | Sequence[int], *, bias: bool) -> Linear:
         """Several layers that read the same input, as one."""
-        return self._linear(outputs, inputs, Cut([slice(None)] * len(outputs)), bias=bias)[0]
+        return self._linear(outputs, inputs, Cut([slice(None)] * len(outputs)), bias=bias)
 
-    def cut(self, outputs: Mapping[str, int], inputs: int, cut: Cut | None, *, bias: bool) -> Linear:
-        """A part of what `fused` gives. With no part, the tensors are checked but not loaded."""
-        layer, site = self._linear(outputs, inputs, cut, bias=bias)
-        self.sites.cuts[site] = cut
+    def cut(self, outputs: Mapping[str, int], inputs: int, cut: Cut, *, bias: bool) -> Linear:
+        """A tensor rank's part of what `fused` gives."""
+        layer = self._linear(outputs, inputs, cut, bias=bias)
+        self.sites.cuts.setdefault(layer.site, cut)
         return layer
 
     def rms_norm(self, name: str, width: int, eps: float) -> Norm:
@@ -141,19 +147,20 @@ class Weights:
             raise CheckpointError(f"The model has no place for the tensors {', '.join(names[:5])}{more}.")
 
     def _linear(
-        self, outputs: Mapping[str, int], inputs: int | Sequence[int], cut: Cut | None, *, bias: bool
-    ) -> tuple[Linear, int]:
+        self, outputs: Mapping[str, int], inputs: int | Sequence[int], cut: Cut, *, bias: bool
+    ) -> Linear:
         shape = [inputs] if isinstance(inputs, int) else inputs
         parts = [self.stored(f"{name}.weight", size, *shape).flatten(1) for name, size in outputs.items()]
         biases = [self.tensor(f"{name}.bias", size) for name, size in outputs.items() if bias]
         site = self.new_site(outputs, math.prod(shape))
-        if cut is None:
-            return Linear(None), site
+        if not self._held:
+            self.sites.cuts[site] = None
+            return Linear(None, site=site)
         weight = self._pack(*(part[rows, cut.inputs] for part, rows in zip(parts, cut.outputs, strict=True)))
         if not bias or cut.inputs.start:  # ranks that divide the inputs sum their results
-            return Linear(weight, None, site), site
+            return Linear(weight, None, site)
         own = [vector[rows] for vector, rows in zip(biases, cut.outputs, strict=True)]
-        return Linear(weight, torch.cat(own), site), site
+        return Linear(weight, torch.cat(own), site)
 
     def _float32(self, name: str, width: int) -> Tensor:
         return self.stored(name, width).to(self.backend.device, torch.float32, copy=True)

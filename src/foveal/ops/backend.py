@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 
 import torch
 from torch import Tensor
@@ -51,6 +51,10 @@ class RotaryTable:
     frequencies: Tensor  # [head_dim / 2], float32, on the CPU
     axes: Tensor  # [head_dim / 2], int64, on the CPU
 
+    @property
+    def dim(self) -> int:
+        return 2 * len(self.frequencies)
+
 
 @dataclass(frozen=True)
 class Heads:
@@ -68,6 +72,17 @@ class Batch:
     pages: Sequence[Sequence[int]]
     rotation: Tensor  # [rows, head_dim], from `Backend.rotation`
     layout: Packed = None  # the first three in the back end's own form, which then stands for them
+    rotations: Mapping[RotaryTable, Tensor] = field(default_factory=dict)  # for layers with other tables
+
+    @classmethod
+    def of(cls, rotations: Mapping[RotaryTable, Tensor], *sequences: Any, layout: Packed = None) -> Self:
+        """`rotation` is the first table's. `sequences` are the first three fields, if there are any."""
+        starts, counts, pages = sequences or ((), (), ())
+        return cls(starts, counts, pages, next(iter(rotations.values())), layout, rotations)
+
+
+class CaptureError(RuntimeError):
+    """A function did something that its recording would leave out."""
 
 
 Forward: TypeAlias = Callable[[Tensor, Batch], Tensor]
@@ -190,8 +205,10 @@ class Backend(ABC):
     ) -> Tensor:
         """Normalises and rotates queries and keys, caches keys and values, and attends causally."""
 
-    def synchronize(self) -> None:  # noqa: B027 - a CPU has nothing to wait for
+    def synchronize(self) -> None:
         """Waits for the work that has been launched. It raises if the device has failed."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows.to(self.device))
@@ -199,10 +216,11 @@ class Backend(ABC):
     def add_rows(self, x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
         return x.index_add(0, rows.to(self.device), values)
 
-    def capture(self, forward: Forward, width: int, head_dim: int) -> Forward:
+    def capture(self, forward: Forward, width: int, tables: Sequence[RotaryTable]) -> Forward:
         """Gives a faster twin of `forward`, whose result holds until its next call.
 
         `forward` may only pass its rows from op to op, and must call the same ops for every batch.
+        Batches have a rotation for each of `tables`.
         """
         return forward
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.overrides import resolve_name
 
 # After torch, so that the kernels bind to the OpenMP runtime that torch has loaded.
 from foveal.ops import _native
@@ -19,6 +20,7 @@ from foveal.ops.backend import (
     AdapterRows,
     Backend,
     Batch,
+    CaptureError,
     Forward,
     Heads,
     Linear,
@@ -35,6 +37,7 @@ _CAPTURED_ROWS = 256
 _PIECE_PRODUCTS = 1 << 32  # multiplications between two chances to pause: some tens of milliseconds
 _PACKED_AT_ONCE = 1 << 20  # weights converted to float32 at a time
 _BITS = {None: 16, "int8": 8, "int4": 4}
+_NOT_AN_OP = "A recorded function may only pass whole results from op to op, but this one {}."
 
 
 def instruction_sets() -> dict[str, _native.InstructionSet]:
@@ -73,12 +76,26 @@ class _Eager:
         batch: Batch | None = None,
         adapted: Sequence[AdapterRows] = (),
     ) -> None:
-        program.run(
-            rows, _sequences(batch) if batch else None, _within(rows, adapted), torch.get_num_threads()
-        )
+        sequences = _native.Sequences(batch.starts, batch.counts, batch.pages) if batch else None
+        runs = [(first, min(length, rows - first), own) for first, length, own in adapted if first < rows]
+        program.run(rows, sequences, runs, torch.get_num_threads())
 
     def result(self, output: Array) -> Tensor:
         return torch.from_numpy(output)
+
+
+class _Recorded(Tensor):
+    """Rows that a replay will compute. Only their form is known now, so PyTorch may read nothing else."""
+
+    buffer: Array
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ in ("__get__", "__len__", "dim", "size"):
+            result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+            if not isinstance(result, Tensor):
+                return result
+        raise CaptureError(_NOT_AN_OP.format(f"uses PyTorch's {resolve_name(func) or func.__name__}"))
 
 
 class _Recorder(_Eager):
@@ -87,35 +104,26 @@ class _Recorder(_Eager):
     def __init__(self, kernels: _native.InstructionSet) -> None:
         super().__init__(kernels)
         self._program = _native.Program(kernels)
-        self._buffers: dict[int, Array] = {}  # by address
         self._free: dict[tuple[int, ...], list[Array]] = defaultdict(list)  # by shape
 
     def program(self) -> _native.Program:
         return self._program
 
     def read(self, x: Tensor) -> Array:
-        buffer = self._buffers.get(x.data_ptr())
-        if buffer is None or buffer.shape != x.shape:
-            raise RuntimeError("A captured function may only pass whole results from op to op.")
-        return buffer
+        if not isinstance(x, _Recorded):
+            raise CaptureError(_NOT_AN_OP.format("gives an op rows that came from no other"))
+        return x.buffer
 
     def new_rows(self, rows: int, width: int) -> Array:
         free = self._free[rows, width]
-        buffer = free.pop() if free else super().new_rows(rows, width)
-        self._buffers[buffer.ctypes.data] = buffer
-        return buffer
+        return free.pop() if free else super().new_rows(rows, width)
 
-    def run(
-        self,
-        program: _native.Program,
-        rows: int,
-        batch: Batch | None = None,
-        adapted: Sequence[AdapterRows] = (),
-    ) -> None:
+    def run(self, *_: object, **__: object) -> None:
         """The rows, the batch and the adapters are those of each replay."""
 
     def result(self, output: Array) -> Tensor:
-        tensor = torch.from_numpy(output)
+        tensor = torch.from_numpy(output).as_subclass(_Recorded)
+        tensor.buffer = output
         weakref.finalize(tensor, self._free[output.shape].append, output)
         return tensor
 
@@ -275,15 +283,16 @@ class CpuBackend(Backend):
         mode.run(program, len(qkv), batch)
         return mode.result(output)
 
-    def capture(self, forward: Forward, width: int, head_dim: int) -> Forward:
+    def capture(self, forward: Forward, width: int, tables: Sequence[RotaryTable]) -> Forward:
         """Records `forward` once; a step then replays it as one native call, without the GIL."""
         recorder = _Recorder(self._kernels)
-        inputs, rotation = (recorder.new_rows(_CAPTURED_ROWS, size) for size in (width, head_dim))
+        inputs = recorder.new_rows(_CAPTURED_ROWS, width)
+        rotations = {table: recorder.new_rows(_CAPTURED_ROWS, table.dim) for table in tables}
+        # Held until the end, so that no op's result takes their buffers.
+        given = recorder.result(inputs), Batch.of({t: recorder.result(x) for t, x in rotations.items()})
         eager, self._mode = self._mode, recorder
         try:
-            outputs = recorder.read(
-                forward(torch.from_numpy(inputs), Batch((), (), (), torch.from_numpy(rotation)))
-            )
+            outputs = recorder.read(forward(*given))
         finally:
             self._mode = eager
         program = recorder.program()
@@ -293,8 +302,9 @@ class CpuBackend(Backend):
             if rows > _CAPTURED_ROWS:
                 return forward(x, batch)
             np.copyto(inputs[:rows], x.numpy())
-            np.copyto(rotation[:rows], batch.rotation.numpy())
-            program.run(rows, _sequences(batch), _within(rows, self._adapted), torch.get_num_threads())
+            for table, rotation in rotations.items():
+                np.copyto(rotation[:rows], batch.rotations[table].numpy())
+            eager.run(program, rows, batch, self._adapted)
             return torch.from_numpy(outputs[:rows])
 
         return replay
@@ -322,11 +332,3 @@ def _from_row(row: int, runs: Sequence[AdapterRows]) -> list[AdapterRows]:
         for first, length, adapter in runs
         if first + length > row
     ]
-
-
-def _within(rows: int, runs: Sequence[AdapterRows]) -> list[tuple[int, int, _native.Adapter]]:
-    return [(first, min(length, rows - first), adapter) for first, length, adapter in runs if first < rows]
-
-
-def _sequences(batch: Batch) -> _native.Sequences:
-    return _native.Sequences(batch.starts, batch.counts, batch.pages)

@@ -26,10 +26,6 @@ class TorchBackend(Backend):
         self.dtype = dtype
         self.weight_bytes = dtype.itemsize
 
-    def synchronize(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
-
     def pack(self, *parts: Tensor) -> Tensor:
         return torch.cat([part.to(self.device, self.dtype) for part in parts])
 

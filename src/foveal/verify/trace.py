@@ -1,6 +1,6 @@
 """Runs the cases through foveal's engine as any request runs, and keeps what each stage gave."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,7 +12,6 @@ from foveal.config import EngineConfig
 from foveal.engine.engine import Engine
 from foveal.engine.request import Job, Request
 from foveal.errors import Place, at
-from foveal.layers.decoder import Decoder
 from foveal.layers.weights import Weights
 from foveal.media.image import Image
 from foveal.models.family import Family, Model
@@ -54,8 +53,12 @@ class _Taps:
 
     def load(self, family: Family, checkpoint: Checkpoint, weights: Weights) -> Model:
         model = family.model(checkpoint, weights)
-        encode = partial(self._encode, model) if model.encode else None
-        return replace(model, decoder=_TappedDecoder(model.decoder, self.logits), encode=encode)
+        model.decoder.logits = partial(self._logits, model.decoder.logits)  # type: ignore[method-assign]
+        return replace(model, encode=partial(self._encode, model) if model.encode else None)
+
+    def _logits(self, compute: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        self.logits.append(_kept(logits := compute(hidden)))
+        return logits
 
     def _encode(self, model: Model, units: Sequence[Unit]) -> Tensor:
         assert model.encode
@@ -63,17 +66,6 @@ class _Taps:
         for unit, own in zip(units, torch.split(rows, [unit.rows for unit in units]), strict=True):
             self.features[unit.digest] = _kept(own)
         return rows
-
-
-class _TappedDecoder(Decoder):
-    def __init__(self, decoder: Decoder, logits: list[Tensor]) -> None:
-        vars(self).update(vars(decoder))
-        self._logits = logits
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits = super().logits(hidden)
-        self._logits.append(_kept(logits))
-        return logits
 
 
 def trace_cases(config: EngineConfig, family: Family, cases: Sequence[Case], *, chat: bool) -> list[Trace]:

@@ -22,16 +22,16 @@ _KINDS = ("plain", "cut")  # those that keep the vocabulary's order, and those t
 
 
 class SamplingBatch:
-    """A step's draws, each a row of logits."""
+    """A step's sampling, with a row of logits for each sequence."""
 
     def __init__(self, chunks: Sequence[Chunk], vocab_size: int) -> None:
-        """`chunks` are those that draw."""
+        """`chunks` are those that sample."""
         self._vocab_size = vocab_size
-        self._draws = draws = [chunk.metadata for chunk in chunks if chunk.metadata]
-        params = [draw.sampling.params for draw in draws]
+        self._metadata = [chunk.metadata for chunk in chunks if chunk.metadata]
+        params = [each.sampling.params for each in self._metadata]
         self._ranked = [row for row, each in enumerate(params) if each.logprobs is not None]
         self._likeliest = min(vocab_size, max((each.logprobs or 0 for each in params), default=0))
-        self._candidates = 0  # as many as any draw of the kind "cut" looks at
+        self._candidates = 0  # as many as any row of the kind "cut" looks at
         self.arrays = self._biases() | self._penalties(chunks) | self._masks() | self._temperatures()
         if self._ranked:
             self.arrays["ranked"] = np.array(self._ranked)
@@ -39,10 +39,10 @@ class SamplingBatch:
     def _biases(self) -> Arrays:
         places: list[int] = []
         values: list[float] = []
-        for row, draw in enumerate(self._draws):
-            biases = dict(draw.sampling.params.logit_bias or {})
-            if draw.generated < draw.sampling.params.min_tokens:
-                biases |= dict.fromkeys(draw.sampling.stop_token_ids, -np.inf)
+        for row, metadata in enumerate(self._metadata):
+            biases = dict(metadata.sampling.params.logit_bias or {})
+            if metadata.generated < metadata.sampling.params.min_tokens:
+                biases |= dict.fromkeys(metadata.sampling.stop_token_ids, -np.inf)
             places += [row * self._vocab_size + token_id for token_id in biases]
             values += biases.values()
         return {"bias_places": np.array(places), "biases": np.array(values, np.float32)} if places else {}
@@ -50,27 +50,28 @@ class SamplingBatch:
     def _penalties(self, chunks: Sequence[Chunk]) -> Arrays:
         """The tokens so far are in their pages already, so only the pages' numbers travel."""
         penalties, history = [], []
-        for row, (chunk, draw) in enumerate(zip(chunks, self._draws, strict=True)):
-            params = draw.sampling.params
+        for row, (chunk, metadata) in enumerate(zip(chunks, self._metadata, strict=True)):
+            params = metadata.sampling.params
             penalties.append((params.repetition_penalty, params.frequency_penalty, params.presence_penalty))
             if penalties[-1] != (1, 0, 0):
                 firsts = np.arange(0, chunk.end, PAGE_TOKENS)
                 pages = np.array(chunk.pages[: len(firsts)])
                 history.append(
-                    [np.full_like(pages, row), pages, draw.prompt_length - firsts, chunk.end - firsts]
+                    [np.full_like(pages, row), pages, metadata.prompt_length - firsts, chunk.end - firsts]
                 )
         if not history:
             return {}
         return {"penalties": np.array(penalties, np.float32), "history": np.hstack(history).astype(np.int32)}
 
     def _masks(self) -> Arrays:
-        masks = {row: mask for row, draw in enumerate(self._draws) if (mask := self._mask(draw)) is not None}
+        masks = {row: mask for row, mask in enumerate(map(self._mask, self._metadata)) if mask is not None}
         return {"masked": np.array(list(masks)), "masks": np.stack(list(masks.values()))} if masks else {}
 
-    def _mask(self, draw: SamplingMetadata) -> NDArray[np.uint8] | None:
+    def _mask(self, metadata: SamplingMetadata) -> NDArray[np.uint8] | None:
         """A bit for each token, the lowest first."""
-        mask = np.frombuffer(draw.allowed, np.uint8)[: -(-self._vocab_size // 8)] if draw.allowed else None
-        if listed := draw.sampling.params.allowed_token_ids:
+        size = -(-self._vocab_size // 8)
+        mask = np.frombuffer(metadata.allowed, np.uint8)[:size] if metadata.allowed else None
+        if listed := metadata.sampling.params.allowed_token_ids:
             flags = np.zeros(self._vocab_size, np.uint8)
             flags[listed] = 1
             bits = np.packbits(flags, bitorder="little")
@@ -79,19 +80,19 @@ class SamplingBatch:
 
     def _temperatures(self) -> Arrays:
         kinds: dict[str, list[tuple[float, ...]]] = {kind: [] for kind in _KINDS}
-        for row, draw in enumerate(self._draws):
-            if not is_greedy(params := draw.sampling.params):
+        for row, metadata in enumerate(self._metadata):
+            if not is_greedy(params := metadata.sampling.params):
                 top_k = params.top_k if 0 < params.top_k < self._vocab_size else self._vocab_size
                 is_cut = top_k < self._vocab_size or params.top_p < 1
                 self._candidates = max(self._candidates, top_k * is_cut)
                 temperature = min(params.temperature, HOTTEST)
                 kinds[_KINDS[is_cut]].append(
-                    (row, temperature, params.min_p, top_k, params.top_p, uniform_of(draw))
+                    (row, temperature, params.min_p, top_k, params.top_p, uniform_of(metadata))
                 )
         return {kind: np.array(rows, np.float64) for kind, rows in kinds.items() if rows}
 
     def choose(self, logits: Tensor, given: Mapping[str, Tensor], page_tokens: Tensor) -> dict[str, Tensor]:
-        """logits: [draws, vocabulary]. `given` has `arrays` on the device; `page_tokens` is by slot."""
+        """logits: [rows, vocabulary]. `given` has `arrays` on the device; `page_tokens` is by slot."""
         logits = logits.float()
         scores = _adjusted(logits, given, page_tokens)
         best, tokens = scores.max(dim=1)
@@ -99,7 +100,7 @@ class SamplingBatch:
             if kind in given:
                 rows = given[kind][:, 0].long()
                 gaps = scores.index_select(0, rows) - best.index_select(0, rows)[:, None]
-                tokens.index_copy_(0, rows, _drawn(gaps, given[kind], self._candidates * (kind == "cut")))
+                tokens.index_copy_(0, rows, _sampled(gaps, given[kind], self._candidates * (kind == "cut")))
         outcome = {"tokens": tokens, "best": best, "largest": logits.abs().amax(dim=1)}
         if self._ranked:
             logprobs = torch.log_softmax(logits.index_select(0, given["ranked"]), dim=1)
@@ -109,10 +110,10 @@ class SamplingBatch:
         return outcome
 
     def read(self, outcome: Arrays) -> list[Sample | str]:
-        """From the host's copy of what `choose` gave: each draw's sample, or why it has none."""
+        """From the host's copy of what `choose` gave: each row's sample, or why it has none."""
         samples = [Sample(token_id) for token_id in outcome["tokens"].tolist()]
         for index, row in enumerate(self._ranked):
-            count, token_id = self._draws[row].sampling.params.logprobs, samples[row].token_id
+            count, token_id = self._metadata[row].sampling.params.logprobs, samples[row].token_id
             ids, logprobs = (
                 outcome[name][index, :count].tolist() for name in ("likeliest", "likeliest_logprobs")
             )
@@ -131,9 +132,8 @@ def _adjusted(logits: Tensor, given: Mapping[str, Tensor], page_tokens: Tensor) 
     if "biases" in given:
         scores = scores.flatten().index_add(0, given["bias_places"], given["biases"]).view_as(logits)
     if "history" in given:
-        row, page, prompt_end, end = given["history"].long()[
-            :, :, None
-        ]  # [pages, 1]; ends count from the page
+        # Each is [pages, 1], and the ends count from their page's start.
+        row, page, prompt_end, end = given["history"].long()[:, :, None]
         offset = torch.arange(PAGE_TOKENS, device=logits.device)
         places = (row * logits.shape[1] + page_tokens[page * PAGE_TOKENS + offset]).flatten()
         seen, counts = (
@@ -153,7 +153,7 @@ def _adjusted(logits: Tensor, given: Mapping[str, Tensor], page_tokens: Tensor) 
     return scores
 
 
-def _drawn(gaps: Tensor, options: Tensor, candidates: int) -> Tensor:
+def _sampled(gaps: Tensor, options: Tensor, candidates: int) -> Tensor:
     """gaps: [rows, vocabulary], below each row's best. Even a row of NaN gives a token that exists."""
     _, temperature, min_p, top_k, top_p, uniform = options.T[:, :, None]
     shares = torch.exp(gaps / temperature.float()).nan_to_num(0)

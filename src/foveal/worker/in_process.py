@@ -14,25 +14,27 @@ from foveal.errors import EngineError
 from foveal.models.family import Family
 from foveal.step import Executor, Step, StepResult
 from foveal.units import Unit
-from foveal.worker.capacity import Capacity
 from foveal.worker.cuda_runner import CudaRunner
 from foveal.worker.heads import HeadSet
-from foveal.worker.loading import ModelFacts, load
+from foveal.worker.loading import load
+from foveal.worker.memory import Capacity, ModelFacts, plan_capacity
 from foveal.worker.model_runner import ModelRunner
 
 _Result = TypeVar("_Result")
 
 
 class InProcess:
-    """Runs each step at once, on the thread that submits it."""
-
-    depth, runs_ahead = 1, False
+    """Runs each step on the thread that submits it. On a GPU it only launches the step, so that the next
+    is planned and launched while the device works."""
 
     def __init__(self, runner: ModelRunner) -> None:
-        self.runner = runner
+        self.runner, self.runs_ahead = runner, isinstance(runner, CudaRunner)
+        self.depth = 2 if self.runs_ahead else 1
         self._device_error: str | None = None
 
     def submit(self, step: Step) -> Future[StepResult]:
+        if isinstance(self.runner, CudaRunner):
+            return _Launched(partial(self._watched, self._watched(self.runner.launch, step)))
         future: Future[StepResult] = Future()
         future.set_result(self._watched(self.runner.execute, step))
         return future
@@ -59,7 +61,7 @@ class InProcess:
 
     def _probe(self) -> None:
         try:
-            self.runner.synchronize()
+            self.runner.backend.synchronize()
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]
             self._device_error = f"The engine has stopped: its device failed ({cause}). Restart the process."
@@ -72,16 +74,6 @@ class InProcess:
             del self.runner
             if not self._device_error:
                 torch.cuda.empty_cache()  # for other processes; it does nothing if no GPU was used
-
-
-class Overlapped(InProcess):
-    """Only launches a step, so that the next is planned and launched while the device works."""
-
-    depth, runs_ahead = 2, True
-    runner: CudaRunner
-
-    def submit(self, step: Step) -> Future[StepResult]:
-        return _Launched(partial(self._watched, self._watched(self.runner.launch, step)))
 
 
 class _Launched(Future[StepResult]):
@@ -101,9 +93,6 @@ def start_in_process(
     config: EngineConfig, checkpoint: Checkpoint, family: Family, heads: HeadSet
 ) -> tuple[Executor, ModelFacts, Capacity]:
     loaded = load(config, checkpoint, family, heads)
-    capacity = loaded.facts.capacity(config, loaded.free_bytes(config))
-    parts = loaded.model, loaded.backend, capacity.pages, loaded.heads
-    executor = (
-        Overlapped(CudaRunner(*parts)) if loaded.backend.is_asynchronous else InProcess(ModelRunner(*parts))
-    )
-    return executor, loaded.facts, capacity
+    capacity = plan_capacity(config, loaded.facts, loaded.free_bytes(config))
+    kind = CudaRunner if loaded.backend.is_asynchronous else ModelRunner
+    return InProcess(kind(loaded.model, loaded.backend, capacity.pages, loaded.heads)), loaded.facts, capacity

@@ -1,6 +1,6 @@
 """Loads a model, or one rank's share of it, onto a back end."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,7 +10,6 @@ from foveal.errors import CheckpointError, ConfigError
 from foveal.heads import HeadFunction
 from foveal.layers.shard import WHOLE, Shard
 from foveal.layers.weights import Weights
-from foveal.lora.sites import Sites
 from foveal.models.family import Family, Model
 from foveal.notices import notice_once
 from foveal.ops.backend import Backend
@@ -18,42 +17,10 @@ from foveal.ops.selection import select_backend
 from foveal.platform import fit_threads_to_cores
 from foveal.prompt.processor import Processor
 from foveal.step import PAGE_TOKENS
-from foveal.worker.capacity import Capacity, plan_capacity
 from foveal.worker.cuda_runner import CudaRunner
-from foveal.worker.footprint import packed_bytes
 from foveal.worker.heads import HeadSet
-from foveal.worker.memory import available_bytes
+from foveal.worker.memory import ModelFacts, available_bytes, packed_bytes
 from foveal.worker.profile_run import working_bytes
-
-
-@dataclass(frozen=True)
-class ModelFacts:
-    """What the engine needs to know of a model, which may live in other processes."""
-
-    vocab_size: int
-    width: int
-    unit_width: int  # of a unit's row, with all its planes
-    sites: Sites
-    head_names: Sequence[str]
-    missing_head: str | None  # the tensor without which the model cannot generate
-    device_type: str
-    max_positions: int
-    page_bytes: int  # in this process
-    row_bytes: int  # of an encoded unit
-
-    @property
-    def on_cpu(self) -> bool:
-        return self.device_type == "cpu"
-
-    def capacity(self, config: EngineConfig, free_bytes: int) -> Capacity:
-        return plan_capacity(
-            config,
-            max_positions=self.max_positions,
-            page_bytes=self.page_bytes,
-            row_bytes=self.row_bytes,
-            free_bytes=free_bytes,
-            on_cuda=self.device_type == "cuda",
-        )
 
 
 @dataclass(frozen=True)
@@ -125,7 +92,7 @@ def load(
             f"gpu_memory_utilization has no effect on {where}; kv_cache_memory_bytes sizes the cache."
         )
     state_bytes = decoder.width * backend.dtype.itemsize
-    cache_bytes = model.decoder.own_depth * backend.page_bytes(model.decoder.own_heads)
+    cache_bytes = sum(spec.page_bytes(backend) for spec in model.decoder.cache_specs if spec)
     cache_bytes += CudaRunner.extra_page_bytes if backend.is_asynchronous else 0
     facts = ModelFacts(
         vocab_size=decoder.vocab_size,

@@ -12,7 +12,8 @@ from foveal.heads import HeadFunction
 from foveal.layers.decoder import Deepstack
 from foveal.lora.packed import PackedAdapters
 from foveal.models.family import Model
-from foveal.ops.backend import Backend, Batch, Forward
+from foveal.notices import notice_once
+from foveal.ops.backend import Backend, Batch, CaptureError, Forward
 from foveal.step import Chunk, Step, StepResult
 from foveal.units import Positions
 from foveal.worker.encoder import Encoder
@@ -23,15 +24,18 @@ from foveal.worker.sampler import sample
 
 class ModelRunner:
     def __init__(self, model: Model, backend: Backend, pages: int, heads: Mapping[str, HeadFunction]) -> None:
-        self._decoder, self._ops = model.decoder, backend
-        decoder, config = model.decoder, model.decoder.config
-        self._caches = [backend.new_cache(pages, decoder.own_heads) for _ in range(decoder.own_depth)]
+        self._decoder = decoder = model.decoder
+        self._ops = self.backend = backend
+        self._caches = [spec and spec.new_cache(backend, pages) for spec in decoder.cache_specs]
         self._states = HiddenStates(decoder, backend, pages if decoder.shard.samples else 0, heads)
         self._adapters = PackedAdapters(backend)
         self.encoder = Encoder(model, backend, self._adapters)
         self._forward: Forward = partial(decoder.forward, caches=self._caches)
         if backend.captures and decoder.shard.tensor_size == 1:  # a recording cannot stop for other ranks
-            self._forward = backend.capture(self._forward, config.width, config.heads.dim)
+            try:
+                self._forward = backend.capture(self._forward, decoder.config.width, decoder.rotary_tables)
+            except CaptureError as refusal:
+                notice_once(f"{refusal} So the decoder runs op by op, as it does with enforce_eager=True.")
 
     @torch.no_grad()
     def execute(self, step: Step) -> StepResult:
@@ -41,9 +45,6 @@ class ModelRunner:
         chunks = sorted(step.chunks, key=lambda chunk: chunk.adapter.digest if chunk.adapter else b"")
         self._run_chunks(result, chunks)
         return result
-
-    def synchronize(self) -> None:
-        self._ops.synchronize()
 
     def _run_chunks(self, result: StepResult, chunks: Sequence[Chunk]) -> None:
         for chunk, cause in together_or_singly(partial(self._decode, result), chunks):
@@ -60,19 +61,19 @@ class ModelRunner:
         self._states.write(chunks, hidden)
 
         ends = accumulate(len(chunk.token_ids) for chunk in chunks)
-        drawing = [
+        sampled = [
             (chunk, chunk.metadata, end - 1)
             for chunk, end in zip(chunks, ends, strict=True)
             if chunk.metadata
         ]
-        if not drawing:
+        if not sampled:
             return
-        if len(drawing) < len(hidden):
-            hidden = self._ops.take_rows(hidden, torch.tensor([row for *_, row in drawing]))
-        logits = self._logits([chunk for chunk, *_ in drawing], hidden)
-        for row, (chunk, draw, _) in enumerate(drawing):
-            chosen = sample(logits[row], draw)
-            if draw.sampling.keeps_states:
+        if len(sampled) < len(hidden):
+            hidden = self._ops.take_rows(hidden, torch.tensor([row for *_, row in sampled]))
+        logits = self._logits([chunk for chunk, *_ in sampled], hidden)
+        for row, (chunk, metadata, _) in enumerate(sampled):
+            chosen = sample(logits[row], metadata)
+            if metadata.sampling.keeps_states:
                 chosen = chosen._replace(state=hidden[row].to("cpu", torch.float32, copy=True))
             result.samples[chunk.sequence_id] = chosen
 
@@ -97,18 +98,17 @@ class ModelRunner:
         return Deepstack(indices, features) if features else None
 
     def _batch(self, chunks: Sequence[Chunk]) -> Batch:
-        counts = [len(chunk.token_ids) for chunk in chunks]
-        rotation = self._ops.rotation(torch.from_numpy(positions_of(chunks)), self._decoder.config.rotary)
-        return Batch([chunk.start for chunk in chunks], counts, [chunk.pages for chunk in chunks], rotation)
+        rotations = self._decoder.rotations(torch.from_numpy(positions_of(chunks)))
+        return Batch.of(rotations, *sequences_of(chunks))
 
     def _through_layers(
-        self, chunks: Sequence[Chunk], x: Tensor, side: Deepstack | None, batch: Batch
+        self, chunks: Sequence[Chunk], x: Tensor, deepstack: Deepstack | None, batch: Batch
     ) -> Tensor:
         runs = self._adapters.for_rows((chunk.adapter, len(chunk.token_ids)) for chunk in chunks)
         with self._ops.adapting(runs):
-            if side is None:
+            if deepstack is None:
                 return self._forward(x, batch)
-            return self._decoder.forward(x, batch, self._caches, side)
+            return self._decoder.forward(x, batch, self._caches, deepstack)
 
     def _read_out(self, result: StepResult, chunks: Sequence[Chunk]) -> None:
         for chunk in chunks:
@@ -116,6 +116,11 @@ class ModelRunner:
                 result.readouts[chunk.sequence_id] = [
                     self._states.read_out(chunk, each) for each in chunk.readouts
                 ]
+
+
+def sequences_of(chunks: Sequence[Chunk]) -> tuple[list[int], list[int], list[Sequence[int]]]:
+    """A `Batch`'s starts, counts and pages."""
+    return [c.start for c in chunks], [len(c.token_ids) for c in chunks], [c.pages for c in chunks]
 
 
 def positions_of(chunks: Sequence[Chunk]) -> Positions:

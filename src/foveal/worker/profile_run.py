@@ -49,10 +49,11 @@ def profile_run(model: Model, backend: Backend, processor: Processor, config: En
 
     rows = config.max_num_batched_tokens
     pages = range(-(-rows // PAGE_TOKENS))
-    rotation = backend.rotation(torch.zeros(int(sizes.rotary.axes.max()) + 1, rows).long(), sizes.rotary)
-    caches = [backend.new_cache(len(pages), decoder.own_heads)] * decoder.own_depth
+    axes = 1 + max(int(table.axes.max()) for table in decoder.rotary_tables)
+    batch = Batch.of(decoder.rotations(torch.zeros(axes, rows).long()), [0], [rows], [pages])
+    caches = {spec: spec and spec.new_cache(backend, len(pages)) for spec in set(decoder.cache_specs)}
     x = torch.zeros(rows, sizes.width, dtype=backend.dtype, device=backend.device)
-    x = decoder.forward(x, Batch([0], [rows], [pages], rotation), caches)
+    x = decoder.forward(x, batch, [caches[spec] for spec in decoder.cache_specs])
     if decoder.shard.samples and not decoder.missing_head:
         decoder.logits(x[: config.max_num_seqs]).float().repeat(_SAMPLING_COPIES, 1)
 

@@ -1,4 +1,4 @@
-"""Chooses tokens. Each row is handled alone, and each draw depends only on its seed and its place."""
+"""Chooses tokens. Each row is handled alone, and its randomness depends only on its seed and its place."""
 
 import hashlib
 from collections.abc import Sequence
@@ -17,13 +17,13 @@ _GREEDY_BELOW = 1e-5
 _FIRST_GUESS = 128  # tokens that top_p looks at before it looks at more
 
 
-def sample(logits: Tensor, draw: SamplingMetadata) -> Sample:
+def sample(logits: Tensor, metadata: SamplingMetadata) -> Sample:
     """logits: [vocabulary]."""
-    params = draw.sampling.params
+    params = metadata.sampling.params
     if not (logits.is_cpu and logits.dtype == torch.float32):
         logits = logits.to("cpu", torch.float32)  # the sums below are in float64, which MPS lacks
     require_finite(logits, "a row of logits")
-    scores = _adjusted(logits, draw)
+    scores = _adjusted(logits, metadata)
     best = _argmax(scores)
     if scores is not logits and scores[best] == -torch.inf:
         raise ValueError(FORBIDDEN)
@@ -31,7 +31,7 @@ def sample(logits: Tensor, draw: SamplingMetadata) -> Sample:
         token_id = best
     else:
         token_id = _choose(
-            (scores - scores[best]) / min(params.temperature, HOTTEST), params, uniform_of(draw)
+            (scores - scores[best]) / min(params.temperature, HOTTEST), params, uniform_of(metadata)
         )
     if params.logprobs is None:
         return Sample(token_id)
@@ -46,15 +46,13 @@ def _argmax(scores: Tensor) -> int:
     return int(scores.numpy().argmax())  # NumPy's is vectorised
 
 
-def _adjusted(logits: Tensor, draw: SamplingMetadata) -> Tensor:
-    params = draw.sampling.params
-    generated = draw.generated
+def _adjusted(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
+    params, generated = metadata.sampling.params, metadata.generated
     counts_output = generated and (params.presence_penalty or params.frequency_penalty)
     bans_stops = generated < params.min_tokens
     repels = params.repetition_penalty != 1
-    if not (
-        params.logit_bias or repels or counts_output or bans_stops or params.allowed_token_ids or draw.allowed
-    ):
+    restricts = params.allowed_token_ids or metadata.allowed
+    if not (params.logit_bias or repels or counts_output or bans_stops or restricts):
         return logits
 
     def ids(values: Sequence[int]) -> Tensor:
@@ -64,26 +62,26 @@ def _adjusted(logits: Tensor, draw: SamplingMetadata) -> Tensor:
     if params.logit_bias:
         scores[ids(list(params.logit_bias))] += scores.new_tensor(list(params.logit_bias.values()))
     if repels:
-        seen = ids(list(set(draw.token_ids)))
+        seen = ids(list(set(metadata.token_ids)))
         old = scores[seen]
         scores[seen] = torch.where(old > 0, old / params.repetition_penalty, old * params.repetition_penalty)
     if counts_output:
-        seen, counts = torch.unique(ids(draw.token_ids[draw.prompt_length :]), return_counts=True)
+        seen, counts = torch.unique(ids(metadata.token_ids[metadata.prompt_length :]), return_counts=True)
         scores[seen] -= counts * params.frequency_penalty + params.presence_penalty
     if bans_stops:
-        scores[ids(list(draw.sampling.stop_token_ids))] = -torch.inf
+        scores[ids(list(metadata.sampling.stop_token_ids))] = -torch.inf
     if params.allowed_token_ids:
         allowed = ids(params.allowed_token_ids)
         scores = torch.full_like(scores, -torch.inf).index_copy_(0, allowed, scores[allowed])
-    if draw.allowed:
-        bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=len(scores), bitorder="little")
+    if metadata.allowed:
+        bits = np.unpackbits(np.frombuffer(metadata.allowed, np.uint8), count=len(scores), bitorder="little")
         scores.masked_fill_(torch.from_numpy(bits == 0), -torch.inf)
     return scores
 
 
-def uniform_of(draw: SamplingMetadata) -> float:
+def uniform_of(metadata: SamplingMetadata) -> float:
     """In (0, 1]. A hash needs no state, so pre-emption and neighbours cannot disturb it."""
-    bits = hashlib.blake2b(f"{draw.sampling.seed} {draw.generated}".encode(), digest_size=8).digest()
+    bits = hashlib.blake2b(f"{metadata.sampling.seed} {metadata.generated}".encode(), digest_size=8).digest()
     return ((int.from_bytes(bits) >> 11) + 1) / 2**53
 
 

@@ -1,6 +1,6 @@
 """The ops on an NVIDIA GPU, or on a CPU under Triton's interpreter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -19,11 +19,10 @@ from foveal.ops.backend import (
     VisionForward,
 )
 from foveal.ops.cuda import rowwise
-from foveal.ops.cuda.attention import attend_within
+from foveal.ops.cuda.attention import attend, attend_within
 from foveal.ops.cuda.decoder_graphs import DecoderGraphs
 from foveal.ops.cuda.int8 import Int8Matrix
 from foveal.ops.cuda.layout import Layout, Segments, lay_out
-from foveal.ops.cuda.paged_attention import attend
 from foveal.ops.cuda.transfers import upload
 from foveal.ops.cuda.vision_graphs import VisionGraphs
 from foveal.ops.torch_backend import TorchBackend
@@ -131,8 +130,8 @@ class CudaBackend(TorchBackend):
             )
             return attend(queries, cache, heads, layout)
 
-    def capture(self, forward: Forward, width: int, head_dim: int) -> Forward:
-        graphs = DecoderGraphs(self, forward, width, head_dim)
+    def capture(self, forward: Forward, width: int, tables: Sequence[RotaryTable]) -> Forward:
+        graphs = DecoderGraphs(self, forward, width, tables)
         if self.device.type == "cuda":
             graphs.capture_all()
         return graphs

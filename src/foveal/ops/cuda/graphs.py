@@ -36,10 +36,8 @@ class Graphs:
             notice_once(f"A CUDA graph could not be captured, so its steps run eagerly: {cause}")
 
     def _record(self, work: Callable[[], None]) -> Callable[[], None]:
-        """On a CPU the work stands in for its graph: it too repeats what it was first given."""
-        return self._capture(work) if self._device.type == "cuda" else work
-
-    def _capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        if self._device.type != "cuda":  # like a graph, it repeats what it was first given
+            return work
         graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self._device)
         # The outer stream is restored even if the capture ends in an error, which PyTorch's own is not.
         with _ONE_CAPTURE, torch.cuda.device(self._device), torch.cuda.stream(stream), ExitStack() as stack:

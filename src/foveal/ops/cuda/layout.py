@@ -54,11 +54,11 @@ def tile_height(rows: int, heads: Heads) -> int:
 
 
 def lay_out(
-    starts: Sequence[int], counts: Sequence[int], pages: Sequence[Sequence[int]], heads: Heads
+    starts: Sequence[int], counts: Sequence[int], pages: Sequence[Sequence[int]], *heads: Heads
 ) -> Arrays:
-    """The arrays of a `Layout`."""
+    """The arrays of a `Layout` for layers with any of `heads`: a tile has as many rows as all can take."""
     rows = sum(counts)
-    tile_rows = tile_height(rows, heads) // (heads.query // heads.key_value)
+    tile_rows = min((tile_height(rows, each) // (each.query // each.key_value) for each in heads), default=1)
     tables = [
         table[: -(-(start + count) // PAGE_TOKENS)]
         for start, count, table in zip(starts, counts, pages, strict=True)
