@@ -5,7 +5,7 @@ from unittest import mock
 import psutil
 import torch
 
-from foveal import LLM
+from foveal import LLM, SamplingParams
 from tests.support.engines import greedy
 
 TENSOR, PIPELINE = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
@@ -20,7 +20,7 @@ def logprobs(llm, conversations, tokens=3, **options):
     """[tokens, vocabulary]: all of the logits, less a constant a row, behind each answer's tokens."""
     size = llm._engine.info.vocab_size
     # The tokens are forced, so that a near tie cannot send two engines down different paths.
-    with mock.patch("foveal.sampling_params.MAX_LOGPROBS", size):
+    with mock.patch.object(SamplingParams._options["logprobs"], "checked", lambda count: count):  # any count
         outputs = llm.chat(conversations, greedy(tokens, logprobs=size, allowed_token_ids=[70]), **options)
     rows = [row for output in outputs for row in output.outputs[0].logprobs]
     return torch.tensor([[row[token_id].logprob for token_id in range(size)] for row in rows])
