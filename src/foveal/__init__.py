@@ -68,29 +68,16 @@ __all__ = [
 
 # Imported on first use: torch takes seconds that `foveal --help` should not, and the command cannot
 # handle Ctrl-C until this file has run.
-_MODULES = {
-    "batch.job": "run_batch",
-    "structured_outputs.params": "RepetitionDetectionParams StructuredOutputsParams",
-    "engine.async_llm": "AsyncLLM",
-    "engine.llm": "LLM",
-    "errors": "CheckpointError ConfigError EngineError FovealError MediaError PromptTooLongError "
-    "RequestError",
-    "heads": "Head HeadInput",
-    "lora.request": "LoRARequest",
-    "outputs": "CompletionOutput EmbeddingOutput EmbeddingRequestOutput Logprob MediaReport PoolingOutput "
-    "PoolingRequestOutput RequestMetrics RequestOutput",
-    "pooling_params": "PoolerConfig PoolingParams",
-    "sampling_params": "SamplingParams",
-}
+_LIGHT = ("errors", "heads", "outputs", "lora", "pooling_params", "sampling_params")
+_MODULES = (*_LIGHT, "engine.llm", "engine.async_llm", "batch.job")
 
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("foveal")
-    for module, names in _MODULES.items():
-        if name in names.split():
-            globals()[name] = getattr(importlib.import_module(f"foveal.{module}"), name)
-            return globals()[name]
+    for module in _MODULES if name in __all__ else ():
+        if hasattr(found := importlib.import_module(f"foveal.{module}"), name):
+            return globals().setdefault(name, getattr(found, name))
     raise AttributeError(f"module 'foveal' has no attribute {name!r}")
 
 

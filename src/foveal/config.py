@@ -13,6 +13,7 @@ from foveal.notices import notice_once
 from foveal.options import AnyDict, DictOf, ListOf, NonNegative, Options, Positive, Text, checked_as
 from foveal.pooling_params import PoolerConfig
 
+REQUEST_MEMORY_BYTES = 2 * 2**30  # that the requests of an async engine may hold by default
 # vLLM's tuning options, which cannot change a result.
 WITHOUT_EFFECT = (
     "block_size",
@@ -41,25 +42,39 @@ _Pooler = SkipValidation[PoolerConfig | AnyDict]  # kept in the form that batch 
 
 
 @dataclass(kw_only=True)
-class EngineConfig(Options):
+class AnswerOptions(Options):
+    """Those that can change an answer. A batch job stores them, and resumes only under the same."""
+
+    tokenizer: Annotated[Text | None, "Take the tokenizer from another folder or hub model."] = None
+    hf_overrides: Annotated[AnyDict | None, "Replace these values of config.json."] = None
+    chat_template: Annotated[Text | None, "Use this Jinja template, or the one in this file."] = None
+    dtype: Annotated[_Dtype, "Compute in this type. auto uses 16 bits; float32 is full precision."] = "auto"
+    quantization: Annotated[Literal["int8", "int4"] | None, "Round the decoder's weights for speed."] = None
+    seed: Annotated[int | None, Field(ge=-(2**63)), "Seed the requests that bring no seed."] = None
+    max_model_len: Annotated[_Context, "Limit the context to this many tokens; -1 takes what fits."] = None
+    mm_processor_kwargs: Annotated[
+        AnyDict | None, 'Choose the resolution and the frames, as in {"do_image_splitting": false}.'
+    ] = None
+    media_io_kwargs: Annotated[AnyDict | None, 'Say how media is read, as in {"video": {"end": 20}}.'] = None
+    pooler_config: Annotated[_Pooler | None, 'Set how to embed, as in {"pooling_type": "MEAN"}.'] = None
+    heads: Annotated[AnyDict | None, 'Add heads by import path, as in {"pointer": "my_package:head"}.'] = None
+
+
+@dataclass(kw_only=True)
+class EngineConfig(AnswerOptions):
+    """Adds the model, and options that decide only speed, placement, or whether a request is refused."""
+
     _is_config = True
 
     model: Annotated[Text, "The model is a hub name or a folder."]
-    tokenizer: Annotated[Text | None, "Take the tokenizer from another folder or hub model."] = None
     revision: Annotated[Text | None, "Load this branch, tag or commit from the hub."] = None
     trust_remote_code: Annotated[bool, "This is accepted, but no remote code is ever run."] = False
-    hf_overrides: Annotated[AnyDict | None, "Replace these values of config.json."] = None
-    chat_template: Annotated[Text | None, "Use this Jinja template, or the one in this file."] = None
     device: Annotated[str, BeforeValidator(str), "Run on auto, cpu or another PyTorch device."] = "auto"
-    dtype: Annotated[_Dtype, "Compute in this type. auto uses 16 bits; float32 is full precision."] = "auto"
-    quantization: Annotated[Literal["int8", "int4"] | None, "Round the decoder's weights for speed."] = None
     tensor_parallel_size: Annotated[NonNegative, "Divide each decoder layer among this many ranks."] = 1
     pipeline_parallel_size: Annotated[Positive, "Divide the decoder's layers into this many stages."] = 1
     distributed_executor_backend: Annotated[
         Literal["uni", "mp", "ray"] | None, "Run ranks as local processes (mp, the default) or on Ray."
     ] = None
-    seed: Annotated[int | None, Field(ge=-(2**63)), "Seed the requests that bring no seed."] = None
-    max_model_len: Annotated[_Context, "Limit the context to this many tokens; -1 takes what fits."] = None
     max_num_seqs: Annotated[Positive, "Generate at most this many answers at once."] = 64
     max_num_batched_tokens: Annotated[Positive, "Compute at most this many tokens in one step."] = 1024
     gpu_memory_utilization: Annotated[float | None, Field(gt=0, le=1), "Fill this share of a GPU."] = None
@@ -70,18 +85,12 @@ class EngineConfig(Options):
         float | None, Field(ge=0), "Give cached tiles and frames this much memory; 0 turns that cache off."
     ] = None
     limit_mm_per_prompt: Annotated[_Counts | None, 'Limit the items in a prompt, as in {"image": 4}.'] = None
-    mm_processor_kwargs: Annotated[
-        AnyDict | None, 'Choose the resolution and the frames, as in {"do_image_splitting": false}.'
-    ] = None
-    media_io_kwargs: Annotated[AnyDict | None, 'Say how media is read, as in {"video": {"end": 20}}.'] = None
     media_limits: Annotated[_Limits | None, 'Limit what one item may cost, as in {"max_frames": 64}.'] = None
     allowed_local_media_path: Annotated[Text | None, "Read local media only under this folder."] = None
     allowed_media_domains: Annotated[ListOf[Text] | None, "Fetch media only from these hosts."] = None
     enable_mm_embeds: Annotated[bool | None, "Accept image_embeds. By default, a server does not."] = None
     runner: Annotated[Literal["auto", "generate", "pooling"], "One engine serves all of these."] = "auto"
     convert: Annotated[Literal["auto", "none", "embed"], "This is accepted, but never needed."] = "auto"
-    pooler_config: Annotated[_Pooler | None, 'Set how to embed, as in {"pooling_type": "MEAN"}.'] = None
-    heads: Annotated[AnyDict | None, 'Add heads by import path, as in {"pointer": "my_package:head"}.'] = None
     enable_lora: Annotated[bool, "Accept LoRA adapters."] = True
     enable_tower_connector_lora: Annotated[bool, "Accept adapters that update the vision side."] = True
     max_loras: Annotated[Positive, "Keep this many adapters in memory between requests."] = 8

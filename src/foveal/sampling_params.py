@@ -64,13 +64,6 @@ class SamplingParams(Options):
     def clone(self) -> Self:
         return copy.deepcopy(self)
 
-    @classmethod
-    def _without_answer(cls) -> Self:
-        """For a request that wants only its prompt's hidden states."""
-        params = cls()
-        params.max_tokens = 0
-        return params
-
     def _checked_copy(self, vocab_size: int) -> Self:
         """Fields may have been set since construction, and may be set again while the request runs."""
         params = copy.copy(self)

@@ -68,14 +68,14 @@ def serving(model, *flags):
 @contextmanager
 def serving_here(model, settings=None, **options):
     """Yields the service and its base URL. It runs on a thread, so that a test can reach inside."""
-    from foveal.server.app import create_server
+    from foveal.server.app import create_app, server_of
     from foveal.server.listening import listen, url_of
     from foveal.server.service import Service
     from foveal.server.settings import ServerSettings
 
     service = Service(model, ServerSettings(**{"model_names": ("tiny",), **(settings or {})}), **options)
     with closing(service), listen("127.0.0.1", 0) as listener:
-        server, url = create_server(service), url_of(listener)
+        server, url = server_of(create_app(service)), url_of(listener)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:

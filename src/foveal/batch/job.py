@@ -1,7 +1,7 @@
 """Runs a job, or what is left of it."""
 
 import os
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -18,9 +18,8 @@ from foveal.batch.journal import Journal
 from foveal.batch.media_files import MediaFiles
 from foveal.batch.question import Question
 from foveal.batch.request_file import RequestFile
-from foveal.batch.rows import Row
+from foveal.batch.rows import Row, number_of
 from foveal.batch.state import State
-from foveal.batch.window import through_window
 from foveal.cluster.placement import anchored, anchored_options, replica_resources
 from foveal.config import EngineConfig
 from foveal.distributed.ray_cluster import connected
@@ -32,6 +31,7 @@ from foveal.server.protocol.wire import Json
 from foveal.server.settings import ServerSettings
 
 _Records = Generator[Json, None, None]
+_MAX_BYTES = 256 * 2**20  # of the lines in progress, which may have their media inline
 
 
 def run_batch(
@@ -114,7 +114,7 @@ def _adapters(given: object, question: Question | None) -> dict[str, str]:
 
 def _answer_here(answerer: Answerer, rows: Iterator[Row], window: int) -> _Records:
     finished: SimpleQueue[Future[Json]] = SimpleQueue()
-    yield from through_window(
+    yield from _through_window(
         rows,
         window,
         submit=lambda row: answerer.submit(row).add_done_callback(finished.put),
@@ -131,7 +131,23 @@ def _answer_on_ray(
         resources = replica_resources(replicas, EngineConfig.from_options(setup.model, setup.options))
         setup = replace(setup, model=anchored(setup.model), options=anchored_options(setup.options))
         with closing(Spread(partial(Answerer, setup), replicas, rows_per_replica, resources)) as spread:
-            yield from through_window(rows, replicas * rows_per_replica, spread.submit, spread.take)
+            yield from _through_window(rows, replicas * rows_per_replica, spread.submit, spread.take)
+
+
+def _through_window(
+    rows: Iterator[Row], size: int, submit: Callable[[Row], object], take: Callable[[], Json]
+) -> Iterator[Json]:
+    """Bounds the rows in progress, whatever the input's length. `take` waits for any row's record."""
+    sizes: dict[int | None, int] = {}
+    while True:
+        while len(sizes) < size and sum(sizes.values()) < _MAX_BYTES and (row := next(rows, None)):
+            sizes[row.number] = row.size
+            submit(row)
+        if not sizes:
+            return
+        record = take()
+        del sizes[number_of(record)]
+        yield record
 
 
 def _write(records: _Records, journal: Journal, total: int, use_tqdm: bool) -> _Records:

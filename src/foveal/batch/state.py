@@ -9,40 +9,12 @@ from typing import Any, Self
 from foveal.batch.fingerprints import adapter_fingerprint, model_fingerprint
 from foveal.batch.question import Question
 from foveal.batch.rows import Source
-from foveal.config import EngineConfig
+from foveal.config import AnswerOptions, EngineConfig
 from foveal.engine.startup import given_template
 from foveal.errors import ConfigError
 from foveal.server.protocol.wire import Json
 
 FORMAT, VERSION = "foveal-batch-state", 1
-# These decide speed, placement, or whether a row is refused. Any other option counts as changing answers.
-_FREE_OPTIONS = {
-    "model",  # has a fingerprint instead, which covers the revision
-    "revision",
-    "trust_remote_code",
-    "device",
-    "tensor_parallel_size",
-    "pipeline_parallel_size",
-    "distributed_executor_backend",
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "gpu_memory_utilization",
-    "kv_cache_memory_bytes",
-    "enforce_eager",
-    "enable_prefix_caching",
-    "mm_processor_cache_gb",
-    "limit_mm_per_prompt",
-    "media_limits",
-    "allowed_local_media_path",
-    "allowed_media_domains",
-    "enable_mm_embeds",
-    "runner",
-    "convert",
-    "enable_lora",
-    "enable_tower_connector_lora",
-    "max_loras",
-    "max_lora_rank",
-}
 
 
 @dataclass(frozen=True)
@@ -59,8 +31,8 @@ class State:
     ) -> Self:
         options = {
             field.name: getattr(config, field.name)
-            for field in fields(config)
-            if field.name not in _FREE_OPTIONS and getattr(config, field.name) != field.default
+            for field in fields(AnswerOptions)
+            if getattr(config, field.name) != field.default
         }
         options["chat_template"] = given_template(config.chat_template)
         options |= {f"lora_modules.{name}": adapter_fingerprint(path) for name, path in adapters.items()}

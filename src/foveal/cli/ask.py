@@ -1,6 +1,7 @@
 """`foveal ask`"""
 
 import os
+from contextlib import closing
 from typing import Any
 
 import click
@@ -13,22 +14,13 @@ from foveal.cli.flags import EngineCommand, answer_flags, engine_flags
 @click.argument("question")
 @answer_flags
 @engine_flags
-def ask(
-    files: tuple[str, ...],
-    question: str,
-    model: str,
-    max_tokens: int,
-    temperature: float,
-    system: str | None,
-    **options: Any,
-) -> None:
+def ask(files: tuple[str, ...], question: str, **options: Any) -> None:
     """Answers a question about images or videos, given as files or URLs, or about PDF files."""
     if os.path.isfile(question):  # noqa: PTH113 - Path fails on long text
         raise click.UsageError(f"{question} is a file; put a question after it.")
 
     from foveal.cli.dialogue import Dialogue, media_parts
-    from foveal.engine.llm import LLM
 
     media = media_parts(files)
-    with LLM(model, **options) as llm:
-        Dialogue(llm, temperature, max_tokens, system).ask(media, question)
+    with closing(Dialogue(**options)) as dialogue:
+        dialogue.ask(media, question)

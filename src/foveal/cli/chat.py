@@ -4,7 +4,7 @@ import os
 import shlex
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import click
@@ -20,22 +20,13 @@ _HELP = "/attach FILE... adds files to your next message, /clear starts over, an
 @click.argument("files", nargs=-1, metavar="[FILE]...")
 @answer_flags
 @engine_flags
-def chat(
-    files: tuple[str, ...],
-    model: str,
-    max_tokens: int,
-    temperature: float,
-    system: str | None,
-    **options: Any,
-) -> None:
+def chat(files: tuple[str, ...], **options: Any) -> None:
     """Holds a conversation. Files named here go with the first message."""
 
     from foveal.cli.dialogue import Dialogue, media_parts
-    from foveal.engine.llm import LLM
 
     attached = media_parts(files)
-    llm = click.get_current_context().with_resource(LLM(model, **options))
-    dialogue = Dialogue(llm, temperature, max_tokens, system)
+    dialogue = click.get_current_context().with_resource(closing(Dialogue(**options)))
     for line in _lines():
         command, _, rest = line.partition(" ")
         try:

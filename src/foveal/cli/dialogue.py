@@ -46,13 +46,16 @@ def media_part(name: str) -> dict[str, Any]:
 
 
 class Dialogue:
-    def __init__(self, llm: LLM, temperature: float, max_tokens: int, system: str | None) -> None:
-        self._llm = llm
+    def __init__(self, temperature: float, max_tokens: int, system: str | None, **options: Any) -> None:
+        self._llm = llm = LLM(**options)
         self._params = replace(
             llm.get_default_sampling_params(), temperature=temperature, max_tokens=max_tokens
         )
         self._opening: list[Mapping[str, Any]] = [{"role": "system", "content": system}] if system else []
         self._turns: list[Mapping[str, Any]] = []
+
+    def close(self) -> None:
+        self._llm.close()
 
     def clear(self) -> None:
         self._turns.clear()

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from traceback import walk_stack
 from types import FrameType
 from typing import NoReturn
 
@@ -40,15 +41,10 @@ def ending_on_interrupt() -> Iterator[None]:
 def _interrupt(_: int, frame: FrameType | None) -> None:
     # An extension module that is starting up may swallow an exception, or abort. While there is only
     # one thread, nothing has been started that would have to be stopped.
-    if _is_within(frame, "importlib._bootstrap") and threading.active_count() == 1:
+    is_importing = any(each.f_globals.get("__package__") == "importlib" for each, _ in walk_stack(frame))
+    if is_importing and threading.active_count() == 1:
         _end()
     raise KeyboardInterrupt
-
-
-def _is_within(frame: FrameType | None, package: str) -> bool:
-    while frame is not None and not frame.f_globals.get("__name__", "").startswith(package):
-        frame = frame.f_back
-    return frame is not None
 
 
 def _interrupt_again_soon() -> None:

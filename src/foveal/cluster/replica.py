@@ -57,7 +57,7 @@ class Replica:
             yield Beat(str(error), {}, self._log.take())
             return
         service = self._service
-        digests = {name: service.adapters.named(name, "model").digest for name in service.adapters.names}
+        digests = {name: adapter.digest for name, adapter in service.adapters.by_name.items()}
         while True:
             yield Beat(service.llm.health_error(), digests, self._log.take())
             await asyncio.sleep(_BEAT_SECONDS)

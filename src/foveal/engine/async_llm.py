@@ -9,12 +9,12 @@ from contextlib import aclosing, nullcontext
 from functools import partial
 from typing import Any, Self
 
-from foveal.config import EngineConfig
+from foveal.config import REQUEST_MEMORY_BYTES, EngineConfig
 from foveal.engine.admission import Admission, Ticket
 from foveal.engine.engine import Engine
 from foveal.engine.engine_loop import EngineLoop
 from foveal.engine.llm import Conversation, PromptInput, chat_or_raw
-from foveal.engine.memory_budget import DEFAULT_MEMORY_BYTES, peak_pixel_bytes, result_bytes
+from foveal.engine.memory_budget import peak_pixel_bytes, result_bytes
 from foveal.engine.metrics import Metrics
 from foveal.engine.output_collector import OutputCollector
 from foveal.engine.request import Delta, Job, Request
@@ -39,7 +39,7 @@ class AsyncLLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._start(Engine(EngineConfig.from_options(model, options)), os.fspath(model), DEFAULT_MEMORY_BYTES)
+        self._start(Engine(EngineConfig.from_options(model, options)), os.fspath(model), REQUEST_MEMORY_BYTES)
 
     def get_tokenizer(self) -> PublicTokenizer:
         return self._engine.public_tokenizer()
@@ -173,7 +173,7 @@ class AsyncLLM:
         return collector
 
     def _start(self, engine: Engine, name: str, memory_bytes: int) -> None:
-        self.info, self.admission = engine.info, Admission(memory_bytes, engine.info.media_limits)
+        self.info, self.admission = engine.info, Admission(memory_bytes, engine.info.access.limits)
         self.metrics = Metrics(name, engine, self.admission)
         self._engine, self._loop = engine, EngineLoop(engine, self.metrics)
         self._tickets: dict[str, Ticket] = {}

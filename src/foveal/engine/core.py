@@ -31,7 +31,6 @@ class EngineCore:
         scheduler: Scheduler,
         executor: Executor,
         tokenizer: Tokenizer,
-        *,
         eos_ids: frozenset[int],
         max_length: int,
         seed: int | None,

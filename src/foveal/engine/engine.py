@@ -48,7 +48,8 @@ class Engine:
 
     def read(self, jobs: Sequence[Job]) -> tuple[list[Request], Downloads]:
         """Checks each job's shape and options, and finds the URLs to fetch before `plan`."""
-        self.check_open()
+        if self._open_core is None:
+            raise EngineError(CLOSED)
         requests: list[Request] = []
         downloads = Downloads(self._planner.settings.access)
         for index, job in enumerate(jobs):
@@ -140,10 +141,6 @@ class Engine:
         """Why it can run no more steps, if so. Any thread may ask."""
         return core.executor.health_error() if (core := self._open_core) else CLOSED
 
-    def check_open(self) -> None:
-        if self._open_core is None:
-            raise EngineError(CLOSED)
-
     def close(self) -> None:
         """Releases the weights and the caches, and ends any ranks."""
         core, self._open_core = self._open_core, None
@@ -159,21 +156,20 @@ class Engine:
 
     def _checked(self, job: Job) -> SamplingParams:
         """The engine's own copy, held against this model's vocabulary."""
-        if job.params is None:
-            return SamplingParams._without_answer()
-        if self.info.missing_head:
+        given = SamplingParams() if job.params is None else job.params
+        if self.info.missing_head and job.params is not None:
             raise RequestError(
                 f"This model cannot generate: its checkpoint lacks the tensor {self.info.missing_head}."
             )
-        if not isinstance(job.params, SamplingParams):
-            checks.refuse("sampling_params", "a SamplingParams", job.params)
-        params = job.params._checked_copy(self.info.vocab_size)
+        if not isinstance(given, SamplingParams):
+            checks.refuse("sampling_params", "a SamplingParams", given)
+        params = given._checked_copy(self.info.vocab_size)
         if params.min_tokens and params.allowed_token_ids:
             stop_ids = {*(() if params.ignore_eos else self.info.eos_ids), *(params.stop_token_ids or ())}
             if stop_ids.issuperset(params.allowed_token_ids):
                 raise RequestError(
                     "allowed_token_ids has only stop tokens, which min_tokens bans.", "min_tokens"
                 )
-        if not job.answers:
+        if job.params is None or not job.answers:
             params.max_tokens = 0
         return params

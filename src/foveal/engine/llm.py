@@ -87,9 +87,8 @@ class LLM:
         is_many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         chats = [Chat(turns, chat) for turns in (messages if is_many else [messages])]
         options = PromptOptions(mm_processor_kwargs, drop_oldest_media)
-        return self._collect(
-            self._generation_jobs(chats, sampling_params, options, lora_request), use_tqdm, Delta.output
-        )
+        jobs = self._generation_jobs(chats, sampling_params, options, lora_request)
+        return self._collect(jobs, use_tqdm, Delta.output)
 
     def stream(
         self,
@@ -114,9 +113,8 @@ class LLM:
             chat_template, add_generation_prompt, continue_final_message, tools, chat_template_kwargs
         )
         options = PromptOptions(mm_processor_kwargs, drop_oldest_media)
-        requests = self._engine.read_and_plan(
-            self._generation_jobs([chat_or_raw(prompt, chat)], sampling_params, options, lora_request)
-        )
+        jobs = self._generation_jobs([chat_or_raw(prompt, chat)], sampling_params, options, lora_request)
+        requests = self._engine.read_and_plan(jobs)
         hidden = None if use_tqdm and requests[0].planned.layout.items else True  # None: but on a terminal
         with (
             tqdm(desc="Encoding", unit="unit", leave=False, disable=hidden) as bar,
@@ -178,9 +176,8 @@ class LLM:
     ) -> dict[str, torch.Tensor]:
         """Encodes an image. The result can stand for it in any prompt that has the same options."""
         prompt = {"multi_modal_data": {"image": [image]}}
-        (request,) = self._engine.read_and_plan(
-            _pooling_jobs(prompt, None, "token_embed", lora_request, mm_processor_kwargs, False)
-        )
+        jobs = _pooling_jobs(prompt, None, "token_embed", lora_request, mm_processor_kwargs, False)
+        (request,) = self._engine.read_and_plan(jobs)
         self._engine.decode(request)
         with self._turn():
             rows = self._engine.encode_units(request)
@@ -314,22 +311,13 @@ def _pooling_jobs(
     mm_processor_kwargs: object,
     add_generation_prompt: bool,
 ) -> list[Job]:
-    chat, options = (
-        ChatOptions(add_generation_prompt=add_generation_prompt),
-        PromptOptions(mm_processor_kwargs),
-    )
+    chat = ChatOptions(add_generation_prompt=add_generation_prompt)
     listed = [prompts] if _is_conversation(prompts) else _listed(prompts)
+    given = [chat_or_raw(prompt, chat, pooling=True) for prompt in listed]
+    options = PromptOptions(mm_processor_kwargs)
     return [
-        Job(
-            chat_or_raw(prompt, chat, pooling=True),
-            None,
-            options,
-            adapter,
-            place,
-            PoolingParams() if own is None else own,
-            task,
-        )
-        for prompt, own, adapter, place in _for_each(listed, "pooling_params", params, adapters)
+        Job(prompt, None, options, adapter, place, PoolingParams() if own is None else own, task)
+        for prompt, own, adapter, place in _for_each(given, "pooling_params", params, adapters)
     ]
 
 

@@ -3,16 +3,12 @@
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from foveal.engine.request import Request
 from foveal.errors import FovealError
+from foveal.prompt.layout import Layout
 from foveal.step import Pool
 
-if TYPE_CHECKING:  # the commands' help reads a default here, and must not wait for torch
-    from foveal.engine.request import Request
-    from foveal.prompt.layout import Layout
-
-DEFAULT_MEMORY_BYTES = 2 * 2**30
 # Enough to fill the encoder's next step. More would only turn waiting requests into pixels.
 MAX_DECODED_AHEAD = 16
 BYTES_PER_LOGPROB = 400  # as an object, and as text
@@ -100,7 +96,7 @@ class MemoryBudget:
             self._waiting.pop(claim)()
 
 
-def peak_pixel_bytes(layout: "Layout") -> int:
+def peak_pixel_bytes(layout: Layout) -> int:
     """An estimate: items are decoded one at a time, and only their resized pixels are kept."""
     entries = [entry for entry in layout.items if not entry.dropped]
     largest = max(entry.item.media.width * entry.item.media.height for entry in entries)
@@ -109,7 +105,7 @@ def peak_pixel_bytes(layout: "Layout") -> int:
     return _DECODER_BYTES_PER_PIXEL * largest + 3 * kept
 
 
-def result_bytes(request: "Request", max_length: int, bytes_per_value: int) -> int:
+def result_bytes(request: Request, max_length: int, bytes_per_value: int) -> int:
     """What a planned request's reply will take, apart from its answers' logprobs and a head's output."""
     params, tokens = request.params, len(request.planned.layout.token_ids)
     logprobs = 0 if params.prompt_logprobs is None else params.n * (params.prompt_logprobs + 1)

@@ -71,7 +71,6 @@ class Pooler:
     width: int
 
     def readout(self, params: object, task: str | None) -> Pool | HeadCall:
-        params = PoolingParams() if params is None else params
         if not isinstance(params, PoolingParams):
             checks.refuse("pooling_params", "a PoolingParams", params)
         if None not in (task, params.task) and task != params.task:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
 from foveal import checks
@@ -37,17 +37,13 @@ _GENERATION_FIELDS = {name: name for name in ("temperature", "top_p", "top_k", "
 
 
 @dataclass(frozen=True)
-class ModelInfo:
-    max_length: int
-    vocab_size: int
+class ModelInfo(PromptSettings):
     width: int
     modalities: Sequence[str]  # beside text
-    chat_template: str | None
     tokenizer: Tokenizer
     default_params: SamplingParams
     eos_ids: frozenset[int]
     missing_head: str | None  # the tensor without which it cannot generate
-    media_limits: MediaLimits
 
 
 def build(
@@ -84,13 +80,10 @@ def build(
     if (dimensions := pooler_config.dimensions) and dimensions > facts.width:
         executor.close()
         raise ConfigError(f"pooler_config: dimensions={dimensions} exceeds the model's width, {facts.width}.")
-    max_length, vocab_size = capacity.max_length, facts.vocab_size
-    template = template or published_template(vocabulary) or published_template(checkpoint)
-    eos_ids = _eos_ids(generation or checkpoint.config, tokenizer, processor, vocab_size)
-    settings = PromptSettings(
-        max_length=max_length,
-        vocab_size=vocab_size,
-        chat_template=template,
+    info = ModelInfo(
+        max_length=capacity.max_length,
+        vocab_size=facts.vocab_size,
+        chat_template=template or published_template(vocabulary) or published_template(checkpoint),
         item_limits=config.limit_mm_per_prompt or {},
         media_options=media_options,
         caps_media_options=not trusted,
@@ -100,6 +93,12 @@ def build(
         takes_embeddings=trusted if config.enable_mm_embeds is None else config.enable_mm_embeds,
         patch_size=checkpoint.processor_settings().get("patch_size"),
         on_cpu=facts.on_cpu,
+        width=facts.width,
+        modalities=[*processor.markers],
+        tokenizer=tokenizer,
+        default_params=default_params,
+        eos_ids=_eos_ids(generation or checkpoint.config, tokenizer, processor, facts.vocab_size),
+        missing_head=facts.missing_head,
     )
     encode_budget = config.ranks * (_CPU_ENCODE_BUDGET if facts.on_cpu else MOST_PATCHES)
     budgets = Budgets(
@@ -107,24 +106,12 @@ def build(
     )
     caches = PrefixCache(capacity.pages), EncoderCache(capacity.unit_rows)
     scheduler = Scheduler(budgets, *caches, config.enable_prefix_caching)
-    info = ModelInfo(
-        max_length=max_length,
-        vocab_size=vocab_size,
-        width=facts.width,
-        modalities=[*processor.markers],
-        chat_template=template,
-        tokenizer=tokenizer,
-        default_params=default_params,
-        eos_ids=eos_ids,
-        missing_head=facts.missing_head,
-        media_limits=access.limits,
-    )
     return (
         info,
-        Planner(tokenizer, processor, settings),
+        Planner(tokenizer, processor, info),
         Pooler(pooler_config, pooling, facts.head_names, facts.width),
         AdapterStore(config, facts.sites, checkpoint),
-        EngineCore(scheduler, executor, tokenizer, eos_ids=eos_ids, max_length=max_length, seed=config.seed),
+        EngineCore(scheduler, executor, tokenizer, info.eos_ids, info.max_length, config.seed),
     )
 
 
@@ -140,9 +127,7 @@ def _media_access(config: EngineConfig, any_local_file: bool) -> MediaAccess:
     root = Path(config.allowed_local_media_path).expanduser() if config.allowed_local_media_path else None
     if root is not None and not root.is_dir():
         raise ConfigError(f"allowed_local_media_path={str(root)!r} is not a folder.")
-    limits = checks.mapping(
-        "media_limits", config.media_limits, [field.name for field in fields(MediaLimits)]
-    )
+    limits = checks.mapping("media_limits", config.media_limits, MediaLimits._options)
     return MediaAccess(root, any_local_file, tuple(config.allowed_media_domains or ()), MediaLimits(**limits))
 
 

@@ -45,7 +45,7 @@ class PromptSettings:
     unit_width: int
     takes_embeddings: bool
     patch_size: int | None  # of the grids that come with precomputed embeddings
-    on_cpu: bool = True
+    on_cpu: bool
 
 
 @dataclass(frozen=True)

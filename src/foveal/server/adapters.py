@@ -14,11 +14,7 @@ class ServedAdapters:
 
     def __init__(self, llm: AsyncLLM, model_names: Collection[str]) -> None:
         self._llm, self._model_names = llm, model_names
-        self._by_name: dict[str, Adapter] = {}
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._by_name)
+        self.by_name: dict[str, Adapter] = {}
 
     def read(self, name: str, path: str) -> Adapter:
         """Slow, and changes nothing that requests see."""
@@ -32,15 +28,12 @@ class ServedAdapters:
             error.param = "lora_path"
             raise
 
-    def offer(self, name: str, adapter: Adapter) -> None:
-        self._by_name[name] = adapter
-
     def withdraw(self, name: str) -> None:
-        if self._by_name.pop(name, None) is None:
+        if self.by_name.pop(name, None) is None:
             raise _not_loaded(name, "lora_name")
 
     def named(self, name: str, field: str) -> Adapter:
-        if (adapter := self._by_name.get(name)) is None:
+        if (adapter := self.by_name.get(name)) is None:
             raise _not_loaded(name, field)
         return adapter
 
@@ -48,7 +41,7 @@ class ServedAdapters:
         """None for the base model."""
         if not model or model in self._model_names:
             return None
-        if (adapter := self._by_name.get(model)) is None:
+        if (adapter := self.by_name.get(model)) is None:
             served = next(iter(self._model_names))
             raise Refusal(404, f"The model {model!r:.200} is not served here; {served!r} is.", "model")
         return adapter

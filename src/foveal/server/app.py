@@ -60,13 +60,9 @@ def server_of(app: FastAPI) -> uvicorn.Server:
     return DrainingServer(config)
 
 
-def create_server(service: Service) -> uvicorn.Server:
-    return server_of(create_app(service))
-
-
 def run(service: Service, listener: socket.socket) -> None:
     with closing(service):
-        server = create_server(service)
+        server = server_of(create_app(service))
         announce(server, service.name, listener)
         server.run([listener])
 

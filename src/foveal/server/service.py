@@ -19,8 +19,8 @@ from foveal.prompt.chat_template import ChatOptions
 from foveal.prompt.inputs import Chat
 from foveal.server.adapters import ServedAdapters
 from foveal.server.parsers.hermes_prompt import present_tools
+from foveal.server.protocol.replies import BYTES_PER_VALUE, Encoding
 from foveal.server.protocol.requests import TemplateFields
-from foveal.server.protocol.tensors import BYTES_PER_VALUE, Encoding
 from foveal.server.protocol.types import MAX_PROMPTS
 from foveal.server.protocol.wire import Events, Json, json_response
 from foveal.server.settings import ServerSettings
@@ -51,7 +51,7 @@ class Service:
         self.adapters = ServedAdapters(self.llm, settings.model_names)
         try:
             for name, path in settings.lora_modules.items():
-                self.adapters.offer(name, self.adapters.read(name, path))
+                self.adapters.by_name[name] = self.adapters.read(name, path)
         except RequestError as error:
             self.close()
             raise ConfigError(f"--lora-modules: {error}") from None

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from foveal.engine.memory_budget import DEFAULT_MEMORY_BYTES
+from foveal.config import REQUEST_MEMORY_BYTES
 from foveal.options import Options, Positive
 
 
@@ -18,7 +18,7 @@ class ServerSettings(Options):
     max_body_bytes: Annotated[Positive, "Refuse a request whose body is larger."] = 128 * 2**20
     request_memory_bytes: Annotated[
         Positive, "All requests together may hold this much: half as bodies and downloads, half as pixels."
-    ] = DEFAULT_MEMORY_BYTES
+    ] = REQUEST_MEMORY_BYTES
     trust_request_chat_template: Annotated[bool, "Let requests bring a chat template."] = False
     lora_modules: Mapping[str, str] = field(default_factory=dict)  # a path for each name
     allow_runtime_lora_updating: Annotated[bool, "Let requests load and unload LoRA adapters."] = False

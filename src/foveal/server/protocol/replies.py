@@ -1,13 +1,20 @@
 """The parts of replies that several routes share."""
 
+import base64
 import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import torch
+from numpy.typing import NDArray
 
 from foveal.outputs import CompletionOutput, Logprob, RequestOutput
 from foveal.prompt.tokenizer import Tokenizer
 from foveal.server.protocol.wire import LOWEST_LOGPROB, Json
+
+Encoding: TypeAlias = Literal["float", "base64"]
+BYTES_PER_VALUE = {"float": 48, "base64": 20}  # the value, and the copies of its text on the way out
 
 
 class Scored(NamedTuple):
@@ -84,6 +91,19 @@ def spelling(token_id: int, tokenizer: Tokenizer) -> str:
         return data.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def array_of(tensor: torch.Tensor) -> NDArray[Any]:
+    """Narrower floats, which few clients can read, become float32."""
+    is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
+    return (tensor.float() if is_narrow else tensor).numpy()
+
+
+def spelt(array: NDArray[Any], encoding: Encoding) -> object:
+    """For `json_response`. Base64 holds the values little-endian, in row-major order."""
+    if encoding == "float":
+        return array
+    return base64.b64encode(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()).decode()
 
 
 def _scores(token_id: int, row: dict[int, Logprob], count: int) -> Scores:

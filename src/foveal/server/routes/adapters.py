@@ -34,9 +34,9 @@ async def load_lora_adapter(service: Service, ticket: Ticket, body: LoadAdapterB
     adapter = await ticket.fetch(
         partial(asyncio.to_thread, service.adapters.read, body.lora_name, body.lora_path)
     )
-    if not body.load_inplace and body.lora_name in service.adapters.names:
+    if not body.load_inplace and body.lora_name in service.adapters.by_name:
         raise RequestError(f"{body.lora_name!r:.200} is loaded, and load_inplace is false.", "lora_name")
-    service.adapters.offer(body.lora_name, adapter)
+    service.adapters.by_name[body.lora_name] = adapter
     return PlainTextResponse(f"Loaded {body.lora_name}.")
 
 

@@ -14,9 +14,8 @@ from foveal.pooling_params import PoolingParams
 from foveal.prompt.inputs import Parts
 from foveal.server.exchange import Reply, post
 from foveal.server.protocol import types
-from foveal.server.protocol.replies import media_field, new_id, usage
+from foveal.server.protocol.replies import Encoding, array_of, media_field, new_id, spelt, usage
 from foveal.server.protocol.requests import Body, Fields, MediaFields, TemplateFields
-from foveal.server.protocol.tensors import Encoding, array_of, spelt
 from foveal.server.protocol.types import Batch
 from foveal.server.protocol.wire import Json
 from foveal.server.service import Service, check_batch

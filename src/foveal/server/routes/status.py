@@ -35,7 +35,7 @@ async def metrics(request: Request) -> Response:
 @router.get("/v1/models")
 async def models(request: Request) -> Response:
     service = _service(request)
-    cards = [_card(service, name) for name in (*service.settings.model_names, *service.adapters.names)]
+    cards = [_card(service, name) for name in (*service.settings.model_names, *service.adapters.by_name)]
     return json_response({"object": "list", "data": cards})
 
 

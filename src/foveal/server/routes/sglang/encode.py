@@ -11,8 +11,7 @@ from foveal.errors import RequestError
 from foveal.pooling_params import PoolingParams
 from foveal.server.exchange import Reply, post
 from foveal.server.protocol import types
-from foveal.server.protocol.replies import media_field
-from foveal.server.protocol.tensors import array_of
+from foveal.server.protocol.replies import array_of, media_field
 from foveal.server.protocol.wire import Json
 from foveal.server.routes.sglang.prompts import PromptsBody
 from foveal.server.service import Service

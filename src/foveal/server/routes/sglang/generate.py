@@ -17,9 +17,8 @@ from foveal.pooling_params import PoolingParams
 from foveal.sampling_params import SamplingParams
 from foveal.server.exchange import Reply, post
 from foveal.server.protocol import types
-from foveal.server.protocol.replies import Scored, answer_scores, media_field, prompt_scores
+from foveal.server.protocol.replies import Scored, answer_scores, array_of, media_field, prompt_scores
 from foveal.server.protocol.requests import SamplingFields, name_in
-from foveal.server.protocol.tensors import array_of
 from foveal.server.protocol.types import Batch
 from foveal.server.protocol.wire import DONE, Json, event
 from foveal.server.routes.sglang.prompts import PromptsBody
