@@ -1,4 +1,4 @@
-"""SamplingBatch the picture that `make demo` asks about: python examples/draw_sample.py OUT.png"""
+"""Draws the picture that `make demo` asks about: python examples/draw_sample.py OUT.png"""
 
 import sys
 from pathlib import Path

@@ -1,13 +1,13 @@
 """Answers rows with the server's own handlers, and no HTTP."""
 
-import asyncio
 import json
-import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from anyio.from_thread import start_blocking_portal
 from fastapi import Response
 
 from foveal.batch.question import Question
@@ -46,28 +46,21 @@ class Answerer:
 
     def __init__(self, setup: Setup) -> None:
         self._question, self._seed = setup.question, setup.options.get("seed")
-        # The user named a folder's files, where a request's line may be anyone's.
-        self._service = Service(setup.model, setup.settings, trusted=bool(setup.question), **setup.options)
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="foveal-batch", daemon=True)
-        self._thread.start()
-        try:
+        with ExitStack() as stack:
+            # The user named a folder's files, where a request's line may be anyone's.
+            self._service = Service(
+                setup.model, setup.settings, trusted=bool(setup.question), **setup.options
+            )
+            stack.callback(self._service.close)
+            self._portal = stack.enter_context(start_blocking_portal())
+            stack.callback(self._portal.call, self._portal.stop, True)  # cancels the rows in progress
             if setup.question:
-                asyncio.run_coroutine_threadsafe(self._check(setup.question), self._loop).result()
-        except BaseException:
-            self.close()
-            raise
+                self._portal.call(self._check, setup.question)
+            self.close = stack.pop_all().close
 
     def submit(self, row: Row) -> Future[Json]:
         """Gives the row's record. It fails only if the engine can answer no other row either."""
-        return asyncio.run_coroutine_threadsafe(self._record(row), self._loop)
-
-    def close(self) -> None:
-        asyncio.run_coroutine_threadsafe(_cancel_other_tasks(), self._loop).result()
-        self._service.close()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+        return self._portal.start_task_soon(self._record, row)
 
     async def _check(self, question: Question) -> None:
         """Refuses a question once, and not for each row."""
@@ -116,10 +109,3 @@ class Answerer:
                 # The engine deals out seeds in order of arrival, which a resume or a replica would change.
                 body.seed = int.from_bytes(digest_of(self._seed, row.number)[:7])
         return body, handler
-
-
-async def _cancel_other_tasks() -> None:
-    tasks = asyncio.all_tasks() - {asyncio.current_task()}
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import reduce
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ import click
 from foveal.cli.vllm_flags import respelt
 from foveal.config import WITHOUT_EFFECT, EngineConfig
 from foveal.errors import ConfigError, RequestError
+from foveal.notices import notice_once
 from foveal.options import Option, forms
 from foveal.sampling_params import SamplingParams
 
@@ -95,6 +96,26 @@ def _dashed(name: str) -> str:
     return name.replace("_", "-")
 
 
+def _paths_by_name(_: click.Context, __: click.Parameter, modules: Sequence[str]) -> dict[str, str]:
+    paths: dict[str, str] = {}
+    for name, path in map(_name_and_path, modules):
+        if name in paths:
+            raise click.BadParameter(f"the name {name!r} is used twice.")
+        paths[name] = path
+    return paths
+
+
+def _name_and_path(module: str) -> tuple[str, str]:
+    fields = dict(zip(("name", "path"), module.split("=", 1), strict=False))
+    if module.lstrip().startswith("{"):
+        fields = parsed_json(module)
+    if fields.pop("base_model_name", None) is not None:
+        notice_once("base_model_name has no effect: an adapter applies to the model that is served.")
+    if fields.keys() != {"name", "path"} or not all(isinstance(v, str) and v for v in fields.values()):
+        raise click.BadParameter(f'{module!r} is neither NAME=PATH nor {{"name": ..., "path": ...}}.')
+    return fields["name"], fields["path"]
+
+
 engine_flags = flags(
     *map(_without_effect, WITHOUT_EFFECT),
     *(flag(option) for name, option in EngineConfig._options.items() if name != "model"),
@@ -108,4 +129,8 @@ answer_flags = flags(
 replica_flags = flags(
     click.option("--data-parallel-size", "-dp", default=1, type=_COUNT, help="Run this many replicas."),
     click.option("--ray-address", help="Run the replicas on this Ray cluster, and not on a local one."),
+)
+_LORA_HELP = "Load LoRA adapters. A request chooses one by sending NAME as its model."
+lora_flag = click.option(
+    "--lora-modules", multiple=True, metavar="NAME=PATH ...", callback=_paths_by_name, help=_LORA_HELP
 )

@@ -9,8 +9,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from foveal.cli.flags import EngineCommand, answer_flags, engine_flags, replica_flags
-from foveal.cli.lora_modules import lora_flag
+from foveal.cli.flags import EngineCommand, answer_flags, engine_flags, lora_flag, replica_flags
 from foveal.notices import logger
 
 _SOME_ROWS_FAILED = 3  # apart from 1, after which a script may well run the command again

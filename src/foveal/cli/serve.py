@@ -6,8 +6,7 @@ from typing import Any
 
 import click
 
-from foveal.cli.flags import EngineCommand, engine_flags, flag, flags, replica_flags
-from foveal.cli.lora_modules import lora_flag
+from foveal.cli.flags import EngineCommand, engine_flags, flag, flags, lora_flag, replica_flags
 from foveal.notices import notice_once
 from foveal.server.listening import listen
 from foveal.server.settings import ServerSettings

@@ -24,8 +24,7 @@ def verify(model: str, files: tuple[str, ...], **options: Any) -> None:
 
     from foveal.cli.dialogue import media_part
     from foveal.verify.cases import Case
-    from foveal.verify.comparison import compare
-    from foveal.verify.table import table
+    from foveal.verify.comparison import compare, table
 
     findings = compare(config, [Case(name, media_part(name)) for name in files])
     click.echo(table(findings))

@@ -2,10 +2,9 @@
 
 import asyncio
 import gc
-import logging
-from collections import deque
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
+from logging.handlers import BufferingHandler
 from typing import Any, NamedTuple
 
 import torch
@@ -44,7 +43,7 @@ class Replica:
         self._setup = setup
         self._loaded: Service | None = None
         self._loading = asyncio.Lock()
-        self._log = _KeptLog()
+        self._log = BufferingHandler(_UNSENT_LOG_LINES)  # for the front to show, as nobody watches here
         logger.addHandler(self._log)
 
     async def beats(self) -> AsyncIterator[Beat]:
@@ -54,12 +53,12 @@ class Replica:
                 if self._loaded is None:
                     await asyncio.to_thread(self._load)
         except (FovealError, OSError) as error:
-            yield Beat(str(error), {}, self._log.take())
+            yield Beat(str(error), {}, self._unsent_log())
             return
         service = self._service
         digests = {name: adapter.digest for name, adapter in service.adapters.by_name.items()}
         while True:
-            yield Beat(service.llm.health_error(), digests, self._log.take())
+            yield Beat(service.llm.health_error(), digests, self._unsent_log())
             await asyncio.sleep(_BEAT_SECONDS)
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
@@ -96,23 +95,13 @@ class Replica:
             raise EngineError("This replica has not loaded the model.")
         return self._loaded
 
+    def _unsent_log(self) -> list[str]:
+        records, self._log.buffer = self._log.buffer, []
+        return list(map(self._log.format, records))
+
     def _load(self) -> None:
         setup = self._setup
         torch.set_num_threads(setup.threads)
         service = Service(setup.model, setup.settings, **setup.options)
         self._app, self._loaded = create_app(service, front_has_keys=setup.front_has_keys), service
         gc.freeze()
-
-
-class _KeptLog(logging.Handler):
-    """For the front to show, since nobody watches a replica's own output."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._lines: deque[str] = deque(maxlen=_UNSENT_LOG_LINES)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._lines.append(self.format(record))
-
-    def take(self) -> list[str]:
-        return [self._lines.popleft() for _ in range(len(self._lines))]

@@ -20,6 +20,8 @@ from foveal.verify.stages import Finding
 from foveal.verify.trace import Trace, trace_cases
 from foveal.worker.memory import available_bytes
 
+_HEADINGS = ("case", "stage", "measure", "measured", "bound", "verdict")
+
 
 def compare(config: EngineConfig, given: Sequence[Case]) -> list[tuple[Case, Finding]]:
     """A text case comes first: if it passes, a later fault lies with the media."""
@@ -35,6 +37,21 @@ def compare(config: EngineConfig, given: Sequence[Case]) -> list[tuple[Case, Fin
     bounds = stages.FLOAT32 if config.dtype == "float32" else stages.INT16 if on_cpu else stages.HALF
     model = reference.load_model()
     return [(trace.case, found) for trace in traces for found in _findings(reference, model, trace, bounds)]
+
+
+def table(findings: Sequence[tuple[Case, Finding]]) -> str:
+    rows = [_HEADINGS] + [
+        (case.name, f.stage, f.measure, _number(f.figure), _number(f.bound), "ok" if f.passed else "MISMATCH")
+        for case, f in findings
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    details = [f"{case.name}, {f.stage}: {f.detail}." for case, f in findings if f.detail and not f.passed]
+    return "\n".join([*lines, "", *details] if details else lines)
+
+
+def _number(value: float) -> str:
+    return f"{value:.0f}" if float(value).is_integer() else f"{value:.1e}"
 
 
 def _findings(reference: Reference, model: Any, trace: Trace, bounds: stages.Bounds) -> Iterator[Finding]:
