@@ -97,11 +97,16 @@ class Decoder:
         self._head = None if output is None else Linear(output, site=site)
         self.missing_head = None if has_head else head.name_of("weight")
         made = [make(body[f"layers.{i}"].of_layer(held=i in own)) for i, make in enumerate(layers)]
-        self._layers = [made[index] for index in own]
+        self._layers, self.own_depth = [made[index] for index in own], len(own)
         self.cache_specs = [layer.cache_spec for layer in self._layers]
         self.rotary_tables = [*dict.fromkeys([config.rotary, *(s.rotary for s in self.cache_specs if s)])]
         self._norm = body.rms_norm("norm", config.width, config.eps)
         body.sites.of_decoder.update(site.index for site in set(body.sites.by_name.values()) - earlier)
+
+    @property
+    def own_heads(self) -> Heads:
+        """This rank's part of the config's heads. Plug-ins may read it, as they may `own_depth`."""
+        return self.shard.heads(self.config.heads)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self._ops.embed(self._embedding, token_ids)
@@ -110,7 +115,7 @@ class Decoder:
         return {table: self._ops.rotation(positions, table) for table in self.rotary_tables}
 
     def forward(
-        self, x: Tensor, batch: Batch, caches: Sequence[Packed], deepstack: Deepstack | None = None
+        self, x: Tensor, batch: Batch, caches: Sequence[Packed], side: Deepstack | None = None
     ) -> Tensor:
         """From embeddings to final hidden states, both [rows, width], or one stage's part of that way."""
         ops, batches = self._ops, {self.config.rotary: batch}
@@ -120,8 +125,8 @@ class Decoder:
         for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
             x = layer.mixer(ops, x, batches[layer.cache_spec.rotary] if layer.cache_spec else batch, cache, x)
             x = layer.feed_forward(ops, x, x)
-            if deepstack is not None and index < len(deepstack.features):
-                x = ops.add_rows(x, deepstack.rows, deepstack.features[index])
+            if side is not None and index < len(side.features):
+                x = ops.add_rows(x, side.rows, side.features[index])
         return ops.norm(x, self._norm) if self.shard.samples else x
 
     def logits(self, hidden: Tensor) -> Tensor:
