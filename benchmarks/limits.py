@@ -100,7 +100,7 @@ PAST_THE_LIMITS: dict[str, tuple[str, Callable[[], Request]]] = {
     "schema size": ("exceeds the limit", lambda: (CHAT, formatted({"title": "x" * MAX_GRAMMAR_CHARACTERS}))),
     "pixels of a side": ("on a side", lambda: (CHAT, question(image(blank(2**20 + 1, 1))))),
     "tools": ("512", lambda: (CHAT, question(tools=tools(513)))),
-    "prompts": ("1024", lambda: batch(1025)),
+    "prompts": ("1,024", lambda: batch(1025)),
     "far: longest text that is counted": ("max_model_len", lambda: (CHAT, question(words(2**20 - 100)))),
     "far: 100 MB of text": ("max_model_len", lambda: (CHAT, question(words(10**8)))),
     "far: 100 MB of text with an emoji": ("not ASCII", lambda: (CHAT, question(words(10**8) + "🙂"))),
@@ -115,7 +115,7 @@ PAST_THE_LIMITS: dict[str, tuple[str, Callable[[], Request]]] = {
         lambda: ("/generate", {"text": "", "image_data": ["a"] * 10**6}),
     ),
     "far: a chain of 10,000 references": ("too deeply", lambda: (CHAT, formatted(chained_schema(10_000)))),
-    "far: a million inputs": ("1024", lambda: ("/v1/embeddings", {"input": [{}] * 10**6})),
+    "far: a million inputs": ("1,024", lambda: ("/v1/embeddings", {"input": [{}] * 10**6})),
     "far: a million wrong values": ("stop[0]", lambda: (CHAT, question(stop=[1] * 10**6))),
     "far: 500,000 unknown fields": ("0 is", lambda: (CHAT, question() | dict.fromkeys(range(500_000), 1))),
 }
