@@ -33,6 +33,10 @@ class Image(ABC):
     def decode(self) -> Pixels:
         """[height, width, 3]: upright, opaque, C-contiguous, and the caller's to keep or change."""
 
+    def text_layer(self) -> str:
+        """The text that its file has for it, as a PDF does for a page. The model never sees it."""
+        return ""
+
     def digest(self) -> bytes:
         """SHA-256 over everything that shapes the decoded pixels."""
         return digest_of("pixels", self.width, self.height, self.decode().data)

@@ -1,6 +1,7 @@
 """The pages of a PDF file, each as an image. pdfium draws them."""
 
 import math
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -65,6 +66,11 @@ class _PageImage(Image):
         with self._page() as page, closing(page.render(scale=self._scale, fill_color=paper)) as bitmap:
             # Its size is rounded up, and the planned one down, to stay within the bound.
             return flatten(bitmap.to_pil().crop((0, 0, self.width, self.height)), self._background)
+
+    def text_layer(self) -> str:
+        """In one line, with the words that a line break divided joined again."""
+        with self._page() as page, closing(page.get_textpage()) as text:
+            return " ".join(re.sub("[\x02\ufffe]\\s*", "", text.get_text_range()).split())
 
     @contextmanager
     def _page(self) -> Iterator[pypdfium2.PdfPage]:
