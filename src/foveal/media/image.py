@@ -71,6 +71,10 @@ def open_image(source: object, access: MediaAccess, *, background: Colour = WHIT
     raise MediaError(f"an image must be bytes, a path, a URL, a PIL image, an array or a tensor, not {kind}")
 
 
+def open_tiff_frame(blob: Blob, limits: MediaLimits, background: Colour, frame: int) -> Image:
+    return _FileImage(blob, limits, background, frame)
+
+
 class ArrayImage(Image):
     def __init__(self, samples: Samples, limits: MediaLimits, background: Colour) -> None:
         self._samples, self._background = samples, background
@@ -82,22 +86,23 @@ class ArrayImage(Image):
 
 
 class _FileImage(Image):
-    def __init__(self, blob: Blob, limits: MediaLimits, background: Colour) -> None:
-        self._blob, self._limits, self._background = blob, limits, background
+    def __init__(self, blob: Blob, limits: MediaLimits, background: Colour, frame: int | None = None) -> None:
+        """`frame` chooses a page of a TIFF."""
+        self._blob, self._limits, self._background, self._frame = blob, limits, background, frame
         self._format = require_format(blob.read(HEAD_BYTES), IMAGE_FORMATS)
         with blaming_input(f"cannot read the {self._format} image"), blob.open() as file:
-            reader = open_reader(file, self._format, limits)
+            reader = open_reader(file, self._format, limits, frame)
             self.width, self.height = reader.size
             limits.check_pixels(self.width, self.height)
             self.notes = reader.notes()
 
     def digest(self) -> bytes:
-        return digest_of("image file", self._background, self._blob.sha256)
+        return digest_of("image file", self._background, self._frame, self._blob.sha256)
 
     def decode(self) -> Pixels:
         check_cancelled()
         with blaming_input(f"cannot decode the {self._format} image"), self._blob.open() as file:
-            picture = open_reader(file, self._format, self._limits).load()
+            picture = open_reader(file, self._format, self._limits, self._frame).load()
             if picture.size != (self.width, self.height):
                 raise MediaError(f"the {self._format} image is not of the size that its header states")
             return flatten(picture, self._background)

@@ -18,6 +18,8 @@ from PIL import (
 )
 
 from foveal.errors import MediaError
+from foveal.media.blobs import Blob
+from foveal.media.errors import blaming_input
 from foveal.media.limits import MediaLimits
 from foveal.media.orientation import UPRIGHT, exif_orientation, turn_upright, upright_size
 from foveal.media.pixels import depth_notes, to_eight_bits
@@ -42,14 +44,16 @@ class ImageReader(NamedTuple):
     notes: Callable[[], tuple[str, ...]] = tuple
 
 
-def open_reader(file: BinaryIO, format_name: str, limits: MediaLimits) -> ImageReader:
+def open_reader(
+    file: BinaryIO, format_name: str, limits: MediaLimits, frame: int | None = None
+) -> ImageReader:
     if format_name == "HEIC":
         return _open_heic(file)
     try:
-        return _open_with_pillow(file, format_name)
+        return _open_with_pillow(file, format_name, frame)
     except SyntaxError as refusal:
         # Pillow turns down some valid files: CMYK TIFF with alpha, AVIF from early encoders.
-        if format_name not in ("TIFF", "AVIF"):
+        if format_name not in ("TIFF", "AVIF") or frame:
             raise
         from foveal.media.ffmpeg import decode_still
 
@@ -59,10 +63,21 @@ def open_reader(file: BinaryIO, format_name: str, limits: MediaLimits) -> ImageR
         return ImageReader(picture.size, lambda: picture)
 
 
-def _open_with_pillow(file: BinaryIO, format_name: str) -> ImageReader:
+def tiff_frames(blob: Blob) -> list[int]:
+    with blaming_input("cannot read the TIFF image"), blob.open() as file:
+        try:
+            picture = TiffImagePlugin.TiffImageFile(file)
+        except SyntaxError:  # FFmpeg may read it, as one picture.
+            return [0]
+        return list(range(picture.n_frames))
+
+
+def _open_with_pillow(file: BinaryIO, format_name: str, frame: int | None) -> ImageReader:
     if ImageFile.LOAD_TRUNCATED_IMAGES:
         file = _StrictFile(file.read())
     picture = _PLUGINS[format_name](file)
+    if frame:
+        picture.seek(frame)
     if format_name == "PNG":
         _read_trailing_png_metadata(picture, file)
         _scale_png_colour_key(picture)
@@ -80,7 +95,9 @@ def _open_with_pillow(file: BinaryIO, format_name: str) -> ImageReader:
             raise MediaError("the image file is truncated")
         return turn_upright(to_eight_bits(picture), orientation)
 
-    return ImageReader(size, load, lambda: depth_notes(picture) + _first_frame_notes(picture))
+    return ImageReader(
+        size, load, lambda: depth_notes(picture) + (_first_frame_notes(picture) if frame is None else ())
+    )
 
 
 def _first_frame_notes(picture: PIL.Image.Image) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from foveal.media.blobs import Blob, FileBlob, digest_of
 from foveal.media.cancellation import check_cancelled
 from foveal.media.errors import blaming_input
 from foveal.media.image import DeferredImage, Image
+from foveal.media.limits import MediaLimits
 from foveal.media.pixels import Colour, Pixels, flatten
 from foveal.media.sources import MediaAccess, open_blob
 
@@ -29,18 +30,25 @@ class PdfPage(DeferredImage):
     number: int  # from 1
 
     def open(self, access: MediaAccess, background: Colour) -> Image:
-        blob = open_blob(self.path, access, "image")
-        return _PageImage(blob, self.number, min(_MAX_PIXELS, access.limits.max_pixels), background)
+        return PageImage(open_blob(self.path, access, "image"), self.number, None, access.limits, background)
 
 
 def pages_of(path: Path) -> list[PdfPage]:
-    with blaming_input("cannot read the PDF"), _document(FileBlob(path.resolve())) as document:
+    with blaming_input("cannot read the PDF"), _document(FileBlob(path.resolve()), None) as document:
         return [PdfPage(path, number) for number in range(1, len(document) + 1)]
 
 
-class _PageImage(Image):
-    def __init__(self, blob: Blob, number: int, max_pixels: float, background: Colour) -> None:
-        self._blob, self._number, self._background = blob, number, background
+def count_pages(blob: Blob, password: str | None) -> int:
+    with blaming_input("cannot read the PDF"), _document(blob, password) as document:
+        return len(document)
+
+
+class PageImage(Image):
+    def __init__(
+        self, blob: Blob, number: int, password: str | None, limits: MediaLimits, background: Colour
+    ) -> None:
+        self._blob, self._number, self._password, self._background = blob, number, password, background
+        max_pixels = min(_MAX_PIXELS, limits.max_pixels)
         self._drawn: Pixels | None = None
         with self._page() as page:
             width, height = page.get_size()
@@ -74,21 +82,26 @@ class _PageImage(Image):
 
     @contextmanager
     def _page(self) -> Iterator[pypdfium2.PdfPage]:
-        with blaming_input(f"cannot read page {self._number} of the PDF"), _document(self._blob) as document:
+        with (
+            blaming_input(f"cannot read page {self._number} of the PDF"),
+            _document(self._blob, self._password) as document,
+        ):
             document.init_forms()  # or filled-in fields would be blank
             with closing(document[self._number - 1]) as page:
                 yield page
 
 
 @contextmanager
-def _document(blob: Blob) -> Iterator[pypdfium2.PdfDocument]:
+def _document(blob: Blob, password: str | None) -> Iterator[pypdfium2.PdfDocument]:
     """Closes all that it opens under the lock, where the collector would do so on any thread."""
     with blob.open() as file, _PDFIUM:
         try:
-            document = pypdfium2.PdfDocument(file)
+            document = pypdfium2.PdfDocument(file, password)
         except pypdfium2.PdfiumError as error:
             if error.err_code == pypdfium2.raw.FPDF_ERR_PASSWORD:
-                raise MediaError("the PDF needs a password") from None
+                raise MediaError(
+                    "the PDF's password is wrong" if password else "the PDF needs a password"
+                ) from None
             raise
         with closing(document):
             yield document
