@@ -12,6 +12,7 @@ from foveal.errors import ConfigError
 from foveal.notices import notice_once
 from foveal.options import AnyDict, DictOf, ListOf, NonNegative, Options, Positive, Text, checked_as
 from foveal.pooling_params import PoolerConfig
+from foveal.speculative.config import SpeculativeConfig
 
 REQUEST_MEMORY_BYTES = 2 * 2**30  # that the requests of an async engine may hold by default
 # vLLM's tuning options, which cannot change a result.
@@ -80,6 +81,9 @@ class EngineConfig(AnswerOptions):
     gpu_memory_utilization: Annotated[float | None, Field(gt=0, le=1), "Fill this share of a GPU."] = None
     kv_cache_memory_bytes: Annotated[Positive | None, "Give the KV cache this many bytes."] = None
     enforce_eager: Annotated[bool, "Call ops one by one instead of replaying a recorded step."] = False
+    speculative_config: Annotated[
+        SpeculativeConfig | None, 'Set how to draft tokens; {"num_speculative_tokens": 0} turns that off.'
+    ] = None
     enable_prefix_caching: Annotated[bool, "Reuse the keys and values of earlier prompts."] = True
     mm_processor_cache_gb: Annotated[
         float | None, Field(ge=0), "Give cached tiles and frames this much memory; 0 turns that cache off."

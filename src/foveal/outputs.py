@@ -69,6 +69,10 @@ class RequestMetrics:
     last_token_time: float | None = None
     finished_time: float | None = None
     num_preemptions: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_draft_tokens: int = 0
+    num_accepted_prediction_tokens: int = 0  # of the drafts that came from `prediction`
+    num_rejected_prediction_tokens: int = 0
 
 
 @dataclass

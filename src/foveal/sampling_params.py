@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from foveal import checks
 from foveal.errors import RequestError
-from foveal.options import DictOf, ListOf, NonNegative, Options, Positive
+from foveal.options import DictOf, ListOf, NonNegative, Options, Positive, Text
 from foveal.structured_outputs.params import RepetitionDetectionParams, StructuredOutputsParams
 
 MAX_LOGPROBS = 20
@@ -60,6 +60,7 @@ class SamplingParams(Options):
     allowed_token_ids: Annotated[_Ids | None, Field(min_length=1), "Choose only among these tokens."] = None
     structured_outputs: Annotated[StructuredOutputsParams | None, "Hold answers to exactly one form."] = None
     repetition_detection: Annotated[RepetitionDetectionParams | None, "End an answer that loops."] = None
+    prediction: Annotated[Text | None, "Expect the answer to repeat much of this; it only adds speed."] = None
 
     def clone(self) -> Self:
         return copy.deepcopy(self)

@@ -1,8 +1,8 @@
 """All that crosses between the scheduler, which owns the numbers, and a worker, which owns the bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from foveal.lora.request import Adapter
@@ -48,6 +48,13 @@ class SamplingMetadata(NamedTuple):
     is_ahead: bool = False  # the last token is still being drawn, and the worker puts it in the chunk
 
 
+class Draft(NamedTuple):
+    """A token that is computed in the hope that it will be chosen."""
+
+    token_id: int
+    allowed: bytes | None = None  # from a grammar, for the token after it
+
+
 class Pool(NamedTuple):
     kind: str  # "ALL" for every row, or a pooling type
     normalize: bool
@@ -83,10 +90,36 @@ class Chunk:
     readouts: Sequence[Readout] = ()  # given when it first reaches the prompt's end
     adapter: Adapter | None = None
     epoch: int = 0  # how often the sequence had been pre-empted, so that a stale chunk can be told
+    drafts: Sequence[Draft] = ()  # the last of `token_ids`; `metadata` is for the row before them
 
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
+
+    def to_sample(self) -> Iterator["Chunk"]:
+        """For each row that is sampled, the chunk that ends with it, as if the drafts so far were right."""
+        if (metadata := self.metadata) is None:
+            return
+        first = len(self.token_ids) - len(self.drafts)
+        yield replace(self, token_ids=self.token_ids[:first], drafts=()) if self.drafts else self
+        for length, (token_id, allowed) in enumerate(self.drafts, first + 1):
+            history = metadata.token_ids and (*metadata.token_ids, token_id)
+            metadata = metadata._replace(token_ids=history, generated=metadata.generated + 1, allowed=allowed)
+            yield replace(self, token_ids=self.token_ids[:length], metadata=metadata, drafts=())
+
+    def kept(self, samples: Iterable["Sample"]) -> list["Sample"]:
+        """Of its rows' samples, those up to the first that is not its draft. No later one is asked for."""
+        assert self.metadata
+        kept = []
+        for sample, draft in zip(samples, [*self.drafts, None], strict=False):
+            kept.append(sample)
+            if (
+                not draft
+                or sample.token_id != draft.token_id
+                or sample.token_id in self.metadata.sampling.stop_token_ids
+            ):
+                break
+        return kept
 
 
 @dataclass(slots=True)
@@ -113,7 +146,7 @@ class Sample(NamedTuple):
 
 @dataclass(slots=True)
 class StepResult:
-    samples: dict[int, Sample] = field(default_factory=dict)  # by sequence
+    samples: dict[int, list[Sample]] = field(default_factory=dict)  # by sequence; one, and one a right draft
     failed_sequences: dict[int, str] = field(default_factory=dict)  # with the cause
     readouts: dict[int, Sequence[Any]] = field(default_factory=dict)  # by sequence
     unfinished_units: set[bytes] = field(default_factory=set)

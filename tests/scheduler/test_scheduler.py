@@ -6,6 +6,7 @@ every later token.
 
 import zlib
 from collections import Counter, deque
+from functools import cache
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from foveal.scheduler.encoder_cache import EncoderCache
 from foveal.scheduler.prefix_cache import PrefixCache
 from foveal.scheduler.scheduler import Budgets, Scheduler
 from foveal.scheduler.sequence import Sequence
-from foveal.step import PAGE_TOKENS, Sample, Sampling, StepResult
+from foveal.step import PAGE_TOKENS, Draft, Sample, Sampling, StepResult
 from foveal.units import Prompt, Span, Unit
 
 PAD = 9
@@ -77,12 +78,15 @@ class HashingWorker:
                 (chunk.pages[i // PAGE_TOKENS], i % PAGE_TOKENS) for i in range(chunk.start + len(inputs))
             ]
             state = zlib.crc32(b"".join(self.slots[slot] for slot in slots[: chunk.start]))
+            tokens = []
             for slot, value, position in zip(slots[chunk.start :], inputs, chunk.positions[0], strict=True):
                 self.slots[slot] = repr((state, value, int(position))).encode()
                 state = zlib.crc32(self.slots[slot], state)
+                tokens.append(state % 1000)
             if chunk.metadata:
-                result.samples[chunk.sequence_id] = Sample(state % 1000)
-                self.drawn[chunk.sequence_id, chunk.end] = state % 1000
+                rows = [Sample(tokens[len(row.token_ids) - 1]) for row in chunk.to_sample()]
+                result.samples[chunk.sequence_id] = chunk.kept(rows)
+                self.drawn[chunk.sequence_id, chunk.end] = tokens[-1]
         return result
 
 
@@ -122,14 +126,29 @@ events = st.lists(
     cache=st.booleans(),
     depth=st.sampled_from([1, 2, 2, 3]),
     ahead=st.booleans(),
+    drafts=st.none() | st.tuples(st.integers(1, 40), st.integers(0, 40)),
 )
-def test_every_request_ends_once_with_its_own_answer_and_nothing_leaks(events, **limits):
+def test_every_request_ends_once_with_its_own_answer_and_nothing_leaks(events, drafts, **limits):
     scheduler, worker = scheduler_of(**limits), HashingWorker()
     arrived, endings, completed = [], Counter(), []
     in_flight = deque()
 
+    @cache
+    def answer_alone(sequence):
+        alone = sequence_of(0, sequence.prompt, sequence.max_length - len(sequence.prompt.token_ids))
+        run(scheduler_of(), alone)
+        return alone.token_ids
+
+    def propose(decoding):
+        """So many tokens, of which so many are right."""
+        count, right = drafts
+        rests = {each.id: answer_alone(each)[len(each.token_ids) :][:right] for each in decoding}
+        return {key: list(map(Draft, [*rest, *[1000] * count][:count])) for key, rest in rests.items()}
+
     def plan(prompt_tokens):
-        planned = scheduler.schedule(prompt_tokens, in_flight)
+        planned = scheduler.schedule(
+            prompt_tokens, in_flight, propose if drafts and not limits["ahead"] else None
+        )
         is_idle = not (scheduler.running or scheduler.waiting)
         assert planned.chunks or planned.encode or in_flight or is_idle, "stalled"
         assert sum(len(chunk.token_ids) for chunk in planned.chunks) <= limits["tokens"]
@@ -183,9 +202,7 @@ def test_every_request_ends_once_with_its_own_answer_and_nothing_leaks(events, *
     assert set(worker.units.values()) == {unit for unit in UNITS if scheduler.units.has(unit)}
     assert sum(unit.rows for unit in worker.units.values()) <= limits["rows"]
     for sequence in completed:
-        alone = sequence_of(0, sequence.prompt, sequence.max_length - len(sequence.prompt.token_ids))
-        run(scheduler_of(), alone)
-        assert sequence.token_ids == alone.token_ids
+        assert sequence.token_ids == answer_alone(sequence)
 
 
 def test_steps_in_flight_share_the_streams():

@@ -3,20 +3,20 @@
 import random
 import time
 from collections import deque
-from collections.abc import Collection
 from concurrent.futures import Future
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from foveal.engine.detokenizer import Detokenizer, named_logprobs
 from foveal.engine.interrupts import critical_section
 from foveal.engine.request import Request
-from foveal.errors import EngineError, FovealError, RequestError
+from foveal.errors import EngineError, FovealError
 from foveal.prompt.tokenizer import Tokenizer
 from foveal.scheduler.pacing import STEP_SECONDS, Pacer
-from foveal.scheduler.scheduler import Scheduler
+from foveal.scheduler.scheduler import Progress, Scheduler
 from foveal.scheduler.sequence import Sequence
-from foveal.step import Executor, HeadCall, PromptLogprobs, Readout, Sample, Sampling, Step, StepResult
+from foveal.speculative.speculator import Speculator
+from foveal.step import Executor, HeadCall, PromptLogprobs, Readout, Sampling, Step, StepResult
 
 
 class _Flight(NamedTuple):
@@ -34,6 +34,7 @@ class EngineCore:
         eos_ids: frozenset[int],
         max_length: int,
         seed: int | None,
+        most_drafts: int,
     ) -> None:
         self.scheduler = scheduler
         self.encode_seconds = 0.0  # of the last step
@@ -45,6 +46,8 @@ class EngineCore:
         self._max_length = max_length
         self._seeds = random.Random(seed)
         self._pacer = Pacer()
+        self._speculator = Speculator(most_drafts)
+        self._propose = self._speculator.propose if most_drafts else None
         self._left_unfinished = False  # the worker holds part of an encode, which takes a step to drop
         self._sequence_ids = count()
         self._owners: dict[int, tuple[Request, Detokenizer]] = {}  # of the sequences that have not ended
@@ -78,6 +81,7 @@ class EngineCore:
             request.sequences.append(sequence)
             request.detokenizers.append(detokenizer)
             self._owners[sequence.id] = request, detokenizer
+            self._speculator.add(sequence.id, request.reference, matcher, request.metrics)
             self.scheduler.add(sequence)
 
     @critical_section()
@@ -117,37 +121,32 @@ class EngineCore:
         if step.encode or step.evict:
             self._left_unfinished = bool(result.unfinished_units)
         self.encode_seconds = result.encode_seconds
-        prompt_tokens = sum(len(chunk.token_ids) - 1 for chunk in step.chunks)
-        self._pacer.observe(prompt_tokens, time.time() - started - result.encode_seconds)
-        for sequence, sample, error, ended, readouts in self.scheduler.commit(step, result):
-            if sequence.id not in self._owners:  # a sibling failed
-                continue
-            request, detokenizer = self._owners[sequence.id]
-            request.metrics.first_scheduled_time = request.metrics.first_scheduled_time or started
-            moved[request] = moved.get(request, False) or sample is not None or bool(readouts)
-            self._keep(request, readouts, sample)
-            failure: FovealError | None = detokenizer.matcher.error() if detokenizer.matcher else None
-            if failure or error is not None:
-                self._fail(request, failure or EngineError(error))
-            elif sample is not None:
+        seconds = time.time() - started - result.encode_seconds
+        self._pacer.observe(
+            sum(len(chunk.token_ids) - 1 - len(chunk.drafts) for chunk in step.chunks), seconds
+        )
+        self._speculator.observe(step, seconds)
+        for progress in self.scheduler.commit(step, result):
+            if progress.sequence.id in self._owners:  # unless a sibling failed
+                request, detokenizer = self._owners[progress.sequence.id]
+                request.metrics.first_scheduled_time = request.metrics.first_scheduled_time or started
+                moved[request] = moved.get(request, False) or bool(progress.samples or progress.readouts)
                 try:
-                    detokenizer.accept(sample, is_last=ended)
-                except RequestError as refusal:
-                    self._fail(request, refusal.with_traceback(None))  # whose frames would hold the request
-                if detokenizer.finish_reason:
-                    self._end(sequence)
-            elif ended:  # it wanted no answer
-                detokenizer.finish("stop")
-                self._end(sequence)
+                    self._advance(request, detokenizer, progress)
+                except FovealError as error:
+                    request.error = error.with_traceback(None)  # whose frames would hold the request
+                    self.abort(request)
         for request, has_token in moved.items():
             request.note_progress(has_token=has_token)
         return list(moved)
 
     def _launch(self, paced: bool) -> None:
-        while len(self._flights) < self.executor.depth:
+        while len(self._flights) < self.scheduler.depth:
             in_flight = [flight.step for flight in self._flights]
             with critical_section():
-                step = self.scheduler.schedule(self._pacer.prompt_tokens if paced else None, in_flight)
+                step = self.scheduler.schedule(
+                    self._pacer.prompt_tokens if paced else None, in_flight, self._propose
+                )
             if in_flight and not (step.chunks or step.encode):
                 return
             step.encode_seconds, started = STEP_SECONDS if paced else None, time.time()
@@ -156,21 +155,35 @@ class EngineCore:
                     chunk.metadata = chunk.metadata._replace(allowed=matcher.allowed())
             self._flights.append(_Flight(step, started, self._execute(step)))
 
-    def _keep(self, request: Request, readouts: Collection[Any], sample: Sample | None) -> None:
+    def _advance(self, request: Request, detokenizer: Detokenizer, progress: Progress) -> None:
+        sequence, samples, error, ended, readouts, drafted = progress
+        if failure := detokenizer.matcher and detokenizer.matcher.error():
+            raise failure
+        if error is not None:
+            raise EngineError(error)
         for asked, given in zip(request.sequences[0].readouts, readouts, strict=False):
             if isinstance(asked, PromptLogprobs):  # nothing comes before the first token
                 request.prompt_logprobs = [None, *(named_logprobs(row, self._tokenizer) for row in given)]
             else:
                 request.tensors.append(given)
-        if sample and sample.state is not None and not readouts:  # the first is the prompt's last row
-            request.tensors.append(sample.state)
-
-    def _fail(self, request: Request, error: FovealError) -> None:
-        request.error = error
-        self.abort(request)
+        for taken, sample in enumerate(samples, 1):
+            if sample.state is not None and not readouts:  # the first is the prompt's last row
+                request.tensors.append(sample.state)
+            detokenizer.accept(sample, is_last=ended and taken == len(samples))
+            if detokenizer.finish_reason:
+                break
+        if drafted:
+            self._speculator.count(
+                sequence.id, drafted, taken - 1, has_prediction=bool(request.params.prediction)
+            )
+        if ended and not samples:  # it wanted no answer
+            detokenizer.finish("stop")
+        if detokenizer.finish_reason:
+            self._end(sequence)
 
     def _end(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
+        self._speculator.remove(sequence.id)
         self._owners.pop(sequence.id, None)
 
 

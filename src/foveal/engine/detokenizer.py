@@ -72,6 +72,10 @@ class Detokenizer:
             self.finish_reason, self._stop_reason = reason, stop_reason
 
     @property
+    def num_tokens(self) -> int:
+        return len(self._token_ids)
+
+    @property
     def has_news(self) -> bool:
         return self._taken != (len(self._token_ids), self.finish_reason)
 

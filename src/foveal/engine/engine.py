@@ -16,10 +16,12 @@ from foveal.engine.startup import build
 from foveal.engine.tokenizer import PublicTokenizer
 from foveal.errors import CheckpointError, EngineError, RequestError, at
 from foveal.media.downloads import Downloads
+from foveal.media.image import Image
 from foveal.models.family import Family
 from foveal.prompt.layout import Room
 from foveal.prompt.planner import Opened
 from foveal.sampling_params import SamplingParams
+from foveal.speculative.sources import Reference
 from foveal.structured_outputs.matcher import Grammars
 
 CLOSED = "This engine has been closed."
@@ -89,6 +91,12 @@ class Engine:
     def decode(self, request: Request) -> None:
         """Turns its media into units. Pixels are large, so this waits until the scheduler could use them."""
         request.prepared = self._planner.prepare(request.planned, request.adapter)
+        items = (entry.item.media for entry in request.planned.layout.items if not entry.dropped)
+        layers = (media.text_layer() for media in items if isinstance(media, Image))
+        if request.params.max_tokens != 0 and (
+            text := request.params.prediction or " ".join(filter(None, layers))
+        ):
+            request.reference = Reference(text, self.info.tokenizer, self.info.vocab_size)
         del request.inputs, request.planned  # which hold the media's files
 
     def add(self, request: Request) -> None:

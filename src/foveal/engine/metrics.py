@@ -29,6 +29,8 @@ class Metrics:
         self._prefix_hits = self._counter("prefix_cache_hits", "Prompt tokens served from the cache.")
         self._unit_queries = self._counter("mm_cache_queries", "Tiles and frames in prompts.")
         self._unit_hits = self._counter("mm_cache_hits", "Tiles and frames that were not encoded again.")
+        self._drafted = self._counter("spec_decode_num_draft_tokens", "Tokens drafted.")
+        self._accepted = self._counter("spec_decode_num_accepted_tokens", "Drafted tokens that were right.")
         self._ended = Counter(
             "foveal:request_success",
             "Answers, by why they ended.",
@@ -56,8 +58,7 @@ class Metrics:
     def note(self, request: Request) -> None:
         """On the engine's thread, whenever a request has moved."""
         if (now := request.metrics.last_token_time) is not None:
-            prompt_length = len(request.prepared.prompt.token_ids)
-            tokens = sum(len(sequence.token_ids) - prompt_length for sequence in request.sequences)
+            tokens = sum(detokenizer.num_tokens for detokenizer in request.detokenizers)
             counted, before = self._progress.get(request, (0, now))
             if not counted:
                 self._note_prompt(request, now)
@@ -82,6 +83,8 @@ class Metrics:
         self._progress.pop(request, None)
         metrics = request.metrics
         self._whole.observe((metrics.finished_time or metrics.arrival_time) - metrics.arrival_time)
+        self._drafted.inc(metrics.num_draft_tokens)
+        self._accepted.inc(metrics.num_accepted_draft_tokens)
         self._preemptions.inc(sum(sequence.preemptions for sequence in request.sequences))
         for detokenizer in request.detokenizers:
             self._ended.labels(

@@ -25,6 +25,7 @@ from foveal.prompt.inputs import Inputs, PromptOptions
 from foveal.prompt.planner import Planned, Prepared
 from foveal.sampling_params import SamplingParams
 from foveal.scheduler.sequence import Sequence
+from foveal.speculative.sources import Reference
 from foveal.step import HeadCall, Pool
 from foveal.structured_outputs.matcher import Matcher
 
@@ -97,6 +98,7 @@ class Request:
         self.metrics = RequestMetrics(time.time())
         self.adapter: Adapter | None = None
         self.grammar: Matcher | None = None
+        self.reference: Reference | None = None  # to draft from
         self.sequences: list[Sequence] = []  # one for each answer
         self.detokenizers: list[Detokenizer] = []
         self.error: FovealError | None = None

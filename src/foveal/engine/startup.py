@@ -28,6 +28,7 @@ from foveal.sampling_params import SamplingParams
 from foveal.scheduler.encoder_cache import EncoderCache
 from foveal.scheduler.prefix_cache import PrefixCache
 from foveal.scheduler.scheduler import Budgets, Scheduler
+from foveal.speculative.config import SpeculativeConfig
 from foveal.worker.heads import HeadSet
 from foveal.worker.in_process import start_in_process
 
@@ -101,9 +102,11 @@ def build(
         missing_head=facts.missing_head,
     )
     encode_budget = config.ranks * (_CPU_ENCODE_BUDGET if facts.on_cpu else MOST_PATCHES)
-    budgets = Budgets(
-        config.max_num_seqs, config.max_num_batched_tokens, encode_budget, executor.depth, executor.runs_ahead
-    )
+    speculative = config.speculative_config or (SpeculativeConfig() if facts.is_native else None)
+    most_drafts = speculative.num_speculative_tokens if speculative else 0
+    # A draft needs the last token, so a GPU's next step cannot then be planned before that is known.
+    flight = (1, False) if most_drafts and executor.runs_ahead else (executor.depth, executor.runs_ahead)
+    budgets = Budgets(config.max_num_seqs, config.max_num_batched_tokens, encode_budget, *flight)
     caches = PrefixCache(capacity.pages), EncoderCache(capacity.unit_rows)
     scheduler = Scheduler(budgets, *caches, config.enable_prefix_caching)
     return (
@@ -111,7 +114,7 @@ def build(
         Planner(tokenizer, processor, info),
         Pooler(pooler_config, pooling, facts.head_names, facts.width),
         AdapterStore(config, facts.sites, checkpoint),
-        EngineCore(scheduler, executor, tokenizer, info.eos_ids, info.max_length, config.seed),
+        EngineCore(scheduler, executor, tokenizer, info.eos_ids, info.max_length, config.seed, most_drafts),
     )
 
 

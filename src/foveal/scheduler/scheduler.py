@@ -1,14 +1,14 @@
 """Continuous batching. There are no phases: each step moves sequences toward their ends, within budgets."""
 
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from foveal.scheduler.encoder_cache import EncoderCache
 from foveal.scheduler.prefix_cache import PrefixCache
 from foveal.scheduler.sequence import Sequence
-from foveal.step import PAGE_TOKENS, Chunk, Sample, Step, StepResult, UnitRows
+from foveal.step import PAGE_TOKENS, Chunk, Draft, Sample, Step, StepResult, UnitRows
 from foveal.units import Unit
 
 
@@ -21,14 +21,19 @@ class Budgets:
     runs_ahead: bool = False  # or else each has them all, as the worker hands on the tokens that it draws
 
 
+Propose: TypeAlias = Callable[[list[Sequence]], Mapping[int, list[Draft]]]
+"""From the sequences that a step decodes to drafts for some of them."""
+
+
 class Progress(NamedTuple):
     """What a step did for a sequence. If it `ended`, it has been released."""
 
     sequence: Sequence
-    sample: Sample | None = None
+    samples: Collection[Sample] = ()
     error: str | None = None
     ended: bool = False
     readouts: Collection[Any] = ()
+    drafted: int = 0
 
 
 @dataclass
@@ -80,6 +85,11 @@ class Scheduler:
         waiting_tokens = sum(len(sequence.token_ids) for sequence in self.waiting)
         return len(self.waiting) < self._budgets.sequences and waiting_tokens < self._budgets.tokens
 
+    @property
+    def depth(self) -> int:
+        """The steps that it plans to have in flight."""
+        return self._budgets.steps
+
     def add(self, sequence: Sequence) -> None:
         """Its `max_length` must fit the pool, so that it can always finish alone."""
         self.waiting.append(sequence)
@@ -91,7 +101,12 @@ class Scheduler:
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def schedule(self, prompt_tokens: int | None = None, in_flight: Collection[Step] = ()) -> Step:
+    def schedule(
+        self,
+        prompt_tokens: int | None = None,
+        in_flight: Collection[Step] = (),
+        propose: Propose | None = None,
+    ) -> Step:
         """`prompt_tokens` is all that prompts may take of a step in which another sequence is decoding."""
         had_room = True
         for sequence in list(self.running.values()):
@@ -108,6 +123,8 @@ class Scheduler:
             self._advance(sequence, plan)
         if had_room:
             self._admit_waiting(plan)
+            if propose:
+                self._add_drafts(plan, propose)
         told = sum(len(step.evict) for step in in_flight)
         return Step(self.units.evicted[told:], list(plan.encode.values()), plan.chunks)
 
@@ -120,6 +137,9 @@ class Scheduler:
                 self.units.mark_encoded(unit)
         chunks = {chunk.sequence_id: chunk for chunk in step.chunks if self._is_wanted(chunk)}
         failures = {key: cause for key, cause in result.failed_sequences.items() if key in chunks}
+        for key in [key for key in failures if chunks[key].drafts]:  # a wrong draft may be the cause
+            self.running[key].may_draft = False
+            del failures[key], chunks[key]
         for digest, cause in result.failed_units.items():
             readers = (
                 s for s in self.running.values() if any(span.unit.digest == digest for span in s.pinned)
@@ -193,8 +213,8 @@ class Scheduler:
             for s in self.running.values()
         )
 
-    def _grow(self, sequence: Sequence) -> bool:
-        missing = _pages_for(sequence) - len(sequence.pages)
+    def _grow(self, sequence: Sequence, drafts: int = 0) -> bool:
+        missing = _pages_for(sequence, drafts) - len(sequence.pages)
         if missing > self.pages.available:
             return False
         sequence.pages.extend(self.pages.allocate() for _ in range(missing))
@@ -227,6 +247,21 @@ class Scheduler:
                 epoch=sequence.preemptions,
             )
         )
+
+    def _add_drafts(self, plan: _StepPlan, propose: Propose) -> None:
+        """Drafts come last, and take only the tokens and the pages that nothing else wants."""
+        chunks = {
+            chunk.sequence_id: chunk for chunk in plan.chunks if self.running[chunk.sequence_id].is_decoding
+        }
+        spare = self._budgets.tokens - sum(len(chunk.token_ids) for chunk in plan.chunks)
+        for sequence_id, drafts in propose([self.running[key] for key in chunks]).items():
+            chunk, sequence = chunks[sequence_id], self.running[sequence_id]
+            slots = (len(sequence.pages) + self.pages.available) * PAGE_TOKENS - chunk.end
+            chunk.drafts = drafts[: min(spare, slots, sequence.room_for_drafts)]
+            chunk.token_ids = [*chunk.token_ids, *(draft.token_id for draft in chunk.drafts)]
+            self._grow(sequence, len(chunk.drafts))
+            chunk.positions, chunk.pages = sequence.positions(chunk.start, chunk.end), list(sequence.pages)
+            spare -= len(chunk.drafts)
 
     def _run_ahead(self, sequence: Sequence, plan: _StepPlan) -> None:
         """Plans the token after the one that is being drawn. Should that end the answer, this is dropped."""
@@ -264,18 +299,21 @@ class Scheduler:
 
     def _commit_chunk(self, chunk: Chunk, result: StepResult) -> Progress:
         sequence = self.running[chunk.sequence_id]
-        sequence.computed = chunk.end
+        samples, is_at_the_end = result.samples.get(sequence.id, ()), chunk.end >= len(sequence.token_ids)
+        sequence.token_ids += [sample.token_id for sample in samples]
+        sequence.computed = len(sequence.token_ids) - 1 if chunk.drafts else chunk.end
         if self._cache_prefixes:
-            for page in range(chunk.start // PAGE_TOKENS, chunk.end // PAGE_TOKENS):
+            for page in range(chunk.start // PAGE_TOKENS, sequence.computed // PAGE_TOKENS):
                 sequence.pages[page] = self.pages.publish(sequence.pages[page], sequence.page_digest(page))
-        self._unpin(sequence, before=chunk.end)
-        if chunk.end < len(sequence.token_ids):
-            return Progress(sequence)
-        if sample := result.samples.get(sequence.id):
-            sequence.token_ids.append(sample.token_id)
-        if ended := len(sequence.token_ids) >= sequence.max_length:
+        self._unpin(sequence, before=sequence.computed)
+        if chunk.drafts:  # the pages of those that were wrong
+            self.pages.release(sequence.pages[_pages_for(sequence) :])
+            del sequence.pages[_pages_for(sequence) :]
+        if ended := is_at_the_end and len(sequence.token_ids) >= sequence.max_length:
             self._release(sequence)
-        return Progress(sequence, sample, ended=ended, readouts=result.readouts.get(sequence.id, ()))
+        return Progress(
+            sequence, samples, None, ended, result.readouts.get(sequence.id, ()), len(chunk.drafts)
+        )
 
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)
@@ -296,5 +334,5 @@ class Scheduler:
             self.units.unpin(span.unit)
 
 
-def _pages_for(sequence: Sequence) -> int:
-    return -(-len(sequence.token_ids) // PAGE_TOKENS)
+def _pages_for(sequence: Sequence, drafts: int = 0) -> int:
+    return -(-(len(sequence.token_ids) + drafts) // PAGE_TOKENS)

@@ -34,6 +34,7 @@ class Sequence:
         self.encoded: set[Span] = set()  # spans whose units no cache had
         self.cached_tokens: int | None = None  # set when it first runs
         self.preemptions = 0
+        self.may_draft = True
         # Rotary positions need not count tokens: a video can take more of them, an image fewer.
         self._position_shift = int(prompt.positions.max()) + 1 - len(prompt.token_ids)
         root = repr((prompt.salt, prompt.adapter and prompt.adapter.digest)).encode()
@@ -43,6 +44,10 @@ class Sequence:
     def is_decoding(self) -> bool:
         """Whether its last token is all that it has left to compute."""
         return len(self.prompt.token_ids) <= self.computed == len(self.token_ids) - 1
+
+    @property
+    def room_for_drafts(self) -> int:
+        return self.max_length - len(self.token_ids) - 1 if self.may_draft else 0
 
     def sampling_metadata(self, *, is_ahead: bool = False) -> SamplingMetadata:
         params, prompt_length = self.sampling.params, len(self.prompt.token_ids)

@@ -1,7 +1,7 @@
 """Structured outputs: llguidance says which tokens may come next."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, lru_cache, partial
 
 import llguidance
@@ -38,6 +38,20 @@ class Matcher:
     def allowed(self) -> bytes:
         """A bit for each token, the lowest first."""
         return self._matcher.compute_bitmask()
+
+    def allowed_after(self, draft: Iterable[int]) -> Iterator[bytes]:
+        """After each token of a draft, for as far as the grammar lets the answer go on.
+
+        On a copy, since a failure in tokens that are never chosen must not count.
+        """
+        ahead = self._matcher.deep_copy()
+        for token_id in draft:
+            if not ahead.try_consume_tokens([token_id]) or ahead.is_stopped():
+                return
+            mask = ahead.compute_bitmask()
+            if ahead.is_error():
+                return
+            yield mask
 
     def advance(self, token_id: int) -> bool:
         """Whether the answer is now complete. Raises if the grammar fails, which stops the matcher too."""

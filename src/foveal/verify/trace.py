@@ -19,6 +19,7 @@ from foveal.prompt.inputs import Chat
 from foveal.prompt.layout import PlannedItem
 from foveal.prompt.processor import Clip
 from foveal.sampling_params import SamplingParams
+from foveal.speculative.config import SpeculativeConfig
 from foveal.units import Pixels, Prompt, Unit
 from foveal.verify.cases import Case
 
@@ -71,7 +72,10 @@ class _Taps:
 def trace_cases(config: EngineConfig, family: Family, cases: Sequence[Case], *, chat: bool) -> list[Trace]:
     """The traces hold nothing of the engine."""
     taps = _Taps()
-    engine = Engine(config, family=replace(family, model=partial(taps.load, family)))
+    engine = Engine(
+        replace(config, speculative_config=SpeculativeConfig(num_speculative_tokens=0)),
+        family=replace(family, model=partial(taps.load, family)),
+    )
     # transformers reads the answer as a part of the prompt, where it would take a pad for more media.
     controls = filter(engine.info.tokenizer.is_control, range(engine.info.vocab_size))
     params = SamplingParams(

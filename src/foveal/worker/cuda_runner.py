@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, islice
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from foveal.ops.cuda.layout import Layout, lay_out
 from foveal.ops.cuda.transfers import Arrays, Download, upload
 from foveal.step import PAGE_TOKENS, Chunk, Step, StepResult, slots_of
 from foveal.worker.cuda_sampler import SamplingBatch
-from foveal.worker.model_runner import ModelRunner, positions_of, sequences_of, unit_indices
+from foveal.worker.model_runner import ModelRunner, positions_of, rows_to_sample, sequences_of, unit_indices
 
 
 class CudaRunner(ModelRunner):
@@ -51,7 +51,9 @@ class CudaRunner(ModelRunner):
 
     def _decode(self, result: StepResult, chunks: Sequence[Chunk]) -> None:
         sampled = [chunk for chunk in chunks if chunk.metadata]
-        sampler = SamplingBatch(sampled, self._decoder.config.vocab_size)
+        sampler = SamplingBatch(
+            [row for chunk in sampled for row in chunk.to_sample()], self._decoder.config.vocab_size
+        )
         given = upload(self._arrays(chunks) | sampler.arrays, self._ops.device)
         token_ids = given["token_ids"]
         if "ahead" in given:
@@ -74,9 +76,7 @@ class CudaRunner(ModelRunner):
         ends = list(accumulate(len(chunk.token_ids) for chunk in chunks))
         arrays = self._batch_arrays(chunks) | {
             "token_ids": np.array([token_id for chunk in chunks for token_id in chunk.token_ids], np.int64),
-            "sampled": np.array(
-                [end - 1 for chunk, end in zip(chunks, ends, strict=True) if chunk.metadata], np.int64
-            ),
+            "sampled": np.array(rows_to_sample(chunks), np.int64),
         }
         if any(chunk.unit_rows for chunk in chunks):
             arrays["unit_rows"] = unit_indices(chunks).numpy()
@@ -111,13 +111,17 @@ def _read(result: StepResult, chunks: Sequence[Chunk], sampler: SamplingBatch, d
         for chunk, is_finite in zip(chunks, are_finite, strict=True)
         if not is_finite
     }
-    sampled = [(chunk.sequence_id, chunk.metadata) for chunk in chunks if chunk.metadata]
-    for row, chosen in enumerate(sampler.read(outcome) if sampled else ()):
-        sequence_id, metadata = sampled[row]
-        if isinstance(chosen, str):
-            causes.setdefault(sequence_id, chosen)
-        elif metadata.sampling.keeps_states:
-            result.samples[sequence_id] = chosen._replace(state=torch.tensor(outcome["states"][row]))
-        else:
-            result.samples[sequence_id] = chosen
+    rows = enumerate(sampler.read(outcome) if "tokens" in outcome else ())
+    for chunk in chunks:
+        if chunk.metadata is None:
+            continue
+        samples = []
+        for row, chosen in islice(rows, 1 + len(chunk.drafts)):
+            if isinstance(chosen, str):
+                causes.setdefault(chunk.sequence_id, chosen)
+            elif chunk.metadata.sampling.keeps_states:
+                samples.append(chosen._replace(state=torch.tensor(outcome["states"][row])))
+            else:
+                samples.append(chosen)
+        result.samples[chunk.sequence_id] = chunk.kept(samples)
     result.failed_sequences |= {key: f"Generation failed: {cause}" for key, cause in causes.items()}

@@ -13,6 +13,7 @@ from foveal.layers.weights import Weights
 from foveal.models.family import Family, Model
 from foveal.notices import notice_once
 from foveal.ops.backend import Backend
+from foveal.ops.cpu_backend import CpuBackend
 from foveal.ops.selection import select_backend
 from foveal.platform import fit_threads_to_cores
 from foveal.prompt.processor import Processor
@@ -102,6 +103,7 @@ def load(
         head_names=list(heads),
         missing_head=missing,
         device_type=device_type,
+        is_native=isinstance(backend, CpuBackend),
         max_positions=decoder.max_positions,
         page_bytes=cache_bytes + (PAGE_TOKENS * state_bytes if shard.samples else 0),
         row_bytes=model.planes * state_bytes if model.encode else 0,

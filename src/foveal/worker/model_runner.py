@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, count
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from foveal.lora.packed import PackedAdapters
 from foveal.models.family import Model
 from foveal.notices import notice_once
 from foveal.ops.backend import Backend, Batch, CaptureError, Forward
-from foveal.step import Chunk, Step, StepResult
+from foveal.step import Chunk, Sample, Step, StepResult
 from foveal.units import Positions
 from foveal.worker.encoder import Encoder
 from foveal.worker.isolation import require_finite, together_or_singly
@@ -60,26 +60,27 @@ class ModelRunner:
         require_finite(hidden, "the model's output")  # or its pages would be cached
         self._states.write(chunks, hidden)
 
-        ends = accumulate(len(chunk.token_ids) for chunk in chunks)
-        sampled = [
-            (chunk, chunk.metadata, end - 1)
-            for chunk, end in zip(chunks, ends, strict=True)
-            if chunk.metadata
-        ]
+        sampled, rows = [chunk for chunk in chunks if chunk.metadata], rows_to_sample(chunks)
         if not sampled:
             return
-        if len(sampled) < len(hidden):
-            hidden = self._ops.take_rows(hidden, torch.tensor([row for *_, row in sampled]))
-        logits = self._logits([chunk for chunk, *_ in sampled], hidden)
-        for row, (chunk, metadata, _) in enumerate(sampled):
-            chosen = sample(logits[row], metadata)
-            if metadata.sampling.keeps_states:
-                chosen = chosen._replace(state=hidden[row].to("cpu", torch.float32, copy=True))
-            result.samples[chunk.sequence_id] = chosen
+        if len(rows) < len(hidden):
+            hidden = self._ops.take_rows(hidden, torch.tensor(rows))
+        logits, first = self._logits(sampled, hidden), 0
 
-    def _logits(self, chunks: Sequence[Chunk], last_rows: Tensor) -> Tensor:
-        with self._ops.adapting(self._adapters.for_rows((chunk.adapter, 1) for chunk in chunks)):
-            return self._decoder.logits(last_rows)
+        def sample_row(row: int, chunk: Chunk) -> Sample:
+            assert chunk.metadata
+            chosen = sample(logits[row], chunk.metadata)
+            if chunk.metadata.sampling.keeps_states:
+                return chosen._replace(state=hidden[row].to("cpu", torch.float32, copy=True))
+            return chosen
+
+        for chunk in sampled:
+            result.samples[chunk.sequence_id] = chunk.kept(map(sample_row, count(first), chunk.to_sample()))
+            first += 1 + len(chunk.drafts)
+
+    def _logits(self, chunks: Sequence[Chunk], rows: Tensor) -> Tensor:
+        with self._ops.adapting(self._adapters.for_rows((c.adapter, 1 + len(c.drafts)) for c in chunks)):
+            return self._decoder.logits(rows)
 
     def _hidden_states(self, chunks: Sequence[Chunk]) -> Tensor:
         return self._through_layers(chunks, *self._embed(chunks), self._batch(chunks))
@@ -92,7 +93,7 @@ class ModelRunner:
     def _place_units(self, chunks: Sequence[Chunk], x: Tensor, indices: Tensor) -> Deepstack | None:
         """The units' first plane replaces their pads' embeddings in `x`."""
         pieces = (piece for chunk in chunks for piece in chunk.unit_rows)
-        rows = [self.encoder.rows[digest][offset : offset + count] for digest, offset, count, _ in pieces]
+        rows = [self.encoder.rows[digest][offset : offset + length] for digest, offset, length, _ in pieces]
         embeddings, *features = torch.cat(rows).unbind(1)
         x.index_copy_(0, indices.to(x.device), embeddings)
         return Deepstack(indices, features) if features else None
@@ -123,6 +124,12 @@ def sequences_of(chunks: Sequence[Chunk]) -> tuple[list[int], list[int], list[Se
     return [c.start for c in chunks], [len(c.token_ids) for c in chunks], [c.pages for c in chunks]
 
 
+def rows_to_sample(chunks: Sequence[Chunk]) -> list[int]:
+    """Of a batch: the last of each sequence, and those of its drafts."""
+    ends = zip(chunks, accumulate(len(chunk.token_ids) for chunk in chunks), strict=True)
+    return [row for chunk, end in ends if chunk.metadata for row in range(end - 1 - len(chunk.drafts), end)]
+
+
 def positions_of(chunks: Sequence[Chunk]) -> Positions:
     return np.concatenate([chunk.positions for chunk in chunks], axis=1)
 
@@ -131,6 +138,6 @@ def unit_indices(chunks: Sequence[Chunk]) -> Tensor:
     """The rows of a batch that come from units."""
     indices, first = [torch.arange(0)], 0
     for chunk in chunks:
-        indices += [torch.arange(first + at, first + at + count) for _, _, count, at in chunk.unit_rows]
+        indices += [torch.arange(first + at, first + at + length) for _, _, length, at in chunk.unit_rows]
         first += len(chunk.token_ids)
     return torch.cat(indices)

@@ -34,16 +34,22 @@ def new_id(prefix: str) -> str:
 
 
 def usage(outputs: Iterable[RequestOutput]) -> Json:
-    prompt = generated = cached = 0
+    prompt = generated = cached = accepted = rejected = 0
     for output in outputs:
         prompt += len(output.prompt_token_ids)
         generated += sum(len(answer.token_ids) for answer in output.outputs)
         cached += output.num_cached_tokens
+        accepted += output.metrics.num_accepted_prediction_tokens
+        rejected += output.metrics.num_rejected_prediction_tokens
     return {
         "prompt_tokens": prompt,
         "completion_tokens": generated,
         "total_tokens": prompt + generated,
         "prompt_tokens_details": {"cached_tokens": cached},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": accepted,
+            "rejected_prediction_tokens": rejected,
+        },
     }
 
 

@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 from foveal.engine.admission import Ticket
 from foveal.engine.request import Delta, Job
 from foveal.errors import RequestError
+from foveal.notices import notice_once
 from foveal.outputs import CompletionOutput, RequestOutput
 from foveal.server.exchange import Reply, post
 from foveal.server.parsers.hermes import ToolCall
@@ -63,7 +64,7 @@ class ChatBody(Body, SamplingFields, MediaFields, TemplateFields, BookkeepingFie
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     modalities: Listed[Literal["text"]] | None = None
-    prediction: Json | None = None  # a hint for speed
+    prediction: Json | None = None
     cache_salt: types.Salt | None = None
     return_token_ids: bool = False
 
@@ -73,6 +74,19 @@ class ChatBody(Body, SamplingFields, MediaFields, TemplateFields, BookkeepingFie
         """Clients that send the newer field may leave any number in the older."""
         is_replaced = isinstance(given, dict) and given.get("max_completion_tokens") is not None
         return {**given, "max_tokens": 1} if is_replaced and type(given.get("max_tokens")) is int else given
+
+    def predicted_text(self) -> str | None:
+        """It cannot change an answer, so a form that is not understood is only logged."""
+        match self.prediction:
+            case {"content": str(text)}:
+                return text
+            case {"content": list(parts)} if all(
+                isinstance(p, dict) and isinstance(p.get("text"), str) for p in parts
+            ):
+                return "".join(part["text"] for part in parts)
+            case dict():
+                notice_once('prediction has no effect unless it is {"type": "content", "content": TEXT}.')
+        return None
 
     def tool_use(self) -> ToolUse:
         choice = self.tool_choice
@@ -102,6 +116,7 @@ class _ChatCompletion:
             max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
             prompt_logprobs=body.prompt_logprobs,
+            prediction=body.predicted_text(),
         )
         chat = service.chat(body.messages, body, tools.definitions())
         self.job = Job(
