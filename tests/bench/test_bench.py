@@ -1,20 +1,27 @@
 """That the benchmark runs and counts rightly. Nothing here judges a time."""
 
+import io
 import json
+import re
 import runpy
 import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
+import PIL.Image
 import pytest
 from click.testing import CliRunner
 
 from foveal import LLM, ConfigError, EngineError, SamplingParams
+from foveal.bench.inputs import Inputs
 from foveal.bench.peer import Peer
 from foveal.bench.work import WorkCounter
 from foveal.bench.workloads import Question
 from foveal.checkpoint import Checkpoint
 from foveal.cli.commands import cli
+from foveal.media.pages import Page
+from foveal.media.sources import MediaAccess
 from tests.support.engines import greedy, noise, user
 from tests.support.minicpmv import prompt_of
 from tests.support.server import serving, serving_here
@@ -93,3 +100,19 @@ def test_the_question_script_scores_answers(tiny_smolvlm, tmp_path, monkeypatch,
     monkeypatch.setattr(sys, "argv", ["", str(tmp_path), "--model", str(tiny_smolvlm)])
     script["main"]()
     assert capsys.readouterr().out == "right: 1 of 2 (50.0%)\n"
+
+
+def test_the_page_is_a_pdf_for_foveal_and_the_same_pixels_for_a_peer():
+    with Inputs(0, None, (8, 8)).page() as (pdf, picture):
+        page = Page(pdf, 1).open(MediaAccess(any_local_file=True), (255, 255, 255))
+        assert page.text_layer().startswith("Keeping a small weather station A station needs open ground.")
+        assert np.array_equal(np.asarray(PIL.Image.open(io.BytesIO(picture)))[1:], page.decode()[1:])
+
+
+@pytest.mark.slow
+def test_no_cache_serves_a_page_that_is_repeated(tiny_smolvlm):
+    flags = ["--only", "page", "--repeats", "2", "--max-model-len", "300"]
+    result = CliRunner().invoke(cli, ["bench", str(tiny_smolvlm), *flags], catch_exceptions=False)
+    assert re.search(
+        r"\| page, s +\| \d+ \([1-9]\d* units encoded\)", result.stdout
+    )  # in the second repeat too

@@ -2,22 +2,28 @@
 
 import io
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import numpy as np
 import PIL.Image
 import PIL.ImageDraw
 import PIL.ImageOps
 
+from foveal.bench.page import as_picture, drawn_pdf
+
 # Each is one token in the usual vocabularies.
 _WORDS = ("cloud", "forest", "harbor", "light", "number", "orange", "road", "silver", "summer", "village")
 
 
 class Inputs:
-    def __init__(self, seed: int, photo: Path | None, photo_size: tuple[int, int]) -> None:
+    def __init__(
+        self, seed: int, photo: Path | None, photo_size: tuple[int, int], pdf: Path | None = None
+    ) -> None:
         self._random = random.Random(seed)
-        self._photo, self._photo_size = photo, photo_size
+        self._photo, self._photo_size, self._pdf = photo, photo_size, pdf
 
     def words(self, count: int) -> str:
         return " ".join(self._random.choices(_WORDS, k=count))
@@ -34,6 +40,14 @@ class Inputs:
         before = _encoded(page, "PNG")
         pen.text((700, 745), self.words(3), "red", font_size=18)
         return before, _encoded(page, "PNG")
+
+    @contextmanager
+    def page(self) -> Iterator[tuple[Path, bytes]]:
+        """A PDF, and a picture of its first page."""
+        with NamedTemporaryFile(suffix=".pdf", buffering=0) as file:
+            file.write(drawn_pdf())
+            pdf = self._pdf or Path(file.name)
+            yield pdf, as_picture(pdf, self._random.getrandbits(24))
 
     def frames(self, count: int) -> Sequence[bytes]:
         return [_encoded(self._picture((640, 360)), "JPEG") for _ in range(count)]

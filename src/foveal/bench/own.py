@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -58,12 +59,19 @@ class Foveal:
         return await asyncio.gather(*map(self._answer, questions))
 
     async def _answer(self, question: Question) -> RequestOutput:
-        params = SamplingParams(temperature=0, max_tokens=question.tokens, ignore_eos=True)
-        [last] = [output async for output in self._llm.chat(_messages(question), params) if output.finished]
+        params = SamplingParams(temperature=0, max_tokens=question.tokens, ignore_eos=not question.pdf)
+        salt = uuid.uuid4().hex if question.pdf else None  # the page is the same in each repeat
+        outputs = self._llm.chat(_messages(question), params, cache_salt=salt)
+        [last] = [output async for output in outputs if output.finished]
         return last
 
 
 def _messages(question: Question) -> list[dict[str, Any]]:
-    parts: list[Any] = [{"type": "image", "image": question.image}] if question.image else []
+    image: object = question.image
+    if question.pdf:
+        from foveal.media.pages import Page  # loads pdfium, which no other workload needs
+
+        image = Page(question.pdf, 1)
+    parts: list[Any] = [{"type": "image", "image": image}] if image else []
     parts += [{"type": "video", "video": list(question.frames), "fps": 1}] if question.frames else []
     return [{"role": "user", "content": [*parts, question.text]}]

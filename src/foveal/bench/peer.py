@@ -49,7 +49,7 @@ class Peer:
             "messages": [{"role": "user", "content": [*parts, {"type": "text", "text": question.text}]}],
             "temperature": 0,
             "max_tokens": question.tokens,
-            "ignore_eos": True,
+            "ignore_eos": not question.pdf,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
@@ -72,7 +72,7 @@ class Peer:
                         arrivals.append(time.perf_counter())
         except OSError as error:
             raise ConfigError(f"{self._url} failed: {_cause(error)}") from None
-        if usage.get("completion_tokens") != question.tokens or not arrivals:
+        if not (arrivals and usage and (question.pdf or usage.get("completion_tokens") == question.tokens)):
             raise ConfigError(f"{self._url} was asked for {question.tokens} tokens, but reported {usage}.")
         return Timing(arrivals[0], arrivals[-1], usage["prompt_tokens"])
 

@@ -53,7 +53,7 @@ class Transformers:
     def ask(self, questions: Sequence[Question]) -> Timing:
         start, clock, tokens = time.perf_counter(), _Clock(), questions[0].tokens
         inputs = self._inputs(questions).to(self._model.device)
-        limits = {"max_new_tokens": tokens, "min_new_tokens": tokens}
+        limits = {"max_new_tokens": tokens, "min_new_tokens": 1 if questions[0].pdf else tokens}
         self._model.generate(**inputs, **limits, do_sample=False, use_cache=True, streamer=clock)
         return Timing(clock.times[1] - start, clock.times[-1] - start, int(inputs["attention_mask"][0].sum()))
 

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple, TypeVar
 
@@ -93,8 +92,7 @@ def run_workloads(
     engines: Sequence[EngineProcess],
     only: Sequence[str],
     repeats: int,
-    photo: Path | None,
-    photo_size: tuple[int, int],
+    inputs_for: Callable[[int], Inputs],
     native: bool,
 ) -> Results:
     starts = {engine.name: engine.start() for engine in engines}
@@ -108,12 +106,13 @@ def run_workloads(
 
     for name in tqdm([name for name in names for _ in range(repeats)], leave=False, disable=None):
         figures = results.figures.setdefault(name, {engine.name: [] for engine in engines})
-        inputs = Inputs(random.getrandbits(64), photo, photo_size)  # each process gets its own copy
+        inputs = inputs_for(random.getrandbits(64))  # each process gets its own copy
         for engine in engines:
             figures[engine.name].append(engine.call(_run, name, inputs))
             if name == "photo" and engine.is_local:
                 results.photo_peak_bytes.setdefault(engine.name, engine.call(_peak_bytes))
-        if results.limits:  # after the memory has been read, as counting takes some
+        # After the memory has been read, as counting takes some. Drafts make a page's least work unknown.
+        if results.limits and name != "page":
             own = figures[engines[0].name]
             own[-1] = own[-1]._replace(work=engines[0].call(_last_work))
         lengths = {who: runs[-1].timing.prompt_tokens for who, runs in figures.items()}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from foveal.bench.inputs import Inputs
@@ -14,6 +15,7 @@ class Question:
     image: bytes | None = None
     frames: Sequence[bytes] = ()
     tokens: int = 1  # to be generated, exactly and greedily
+    pdf: Path | None = None  # `image` is its first page, and the answer may end before `tokens`
 
 
 class Work(NamedTuple):
@@ -74,6 +76,12 @@ def _video(engine: Engine, inputs: Inputs) -> Figure:
     return _wait(engine, Question("What happens here?", frames=inputs.frames(16)))
 
 
+def _page(engine: Engine, inputs: Inputs) -> Figure:
+    with inputs.page() as (pdf, picture):
+        timing = engine.ask([Question("Convert this page to docling.", picture, tokens=3000, pdf=pdf)])
+    return Figure(timing.last_token, timing, timing.last_token)
+
+
 def _prefill(engine: Engine, inputs: Inputs) -> Figure:
     timing = engine.ask([Question(inputs.words(1000))])
     return Figure(timing.prompt_tokens / timing.first_token, timing, timing.first_token)
@@ -103,6 +111,7 @@ WORKLOADS = {
     "followup": Workload(_followup, "s", "image"),
     "screen": Workload(_screen, "s", "image"),
     "video": Workload(_video, "s", "video", on_request=True),  # few servers take a list of frames
+    "page": Workload(_page, "s", "image", on_request=True),  # for a document model
     "prefill": Workload(_prefill, "tokens/s"),
     "decode1": Workload(_decode1, "tokens/s"),
     "decode16": Workload(partial(_decode_many, 16), "tokens/s"),

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from foveal.cli.flags import EngineCommand, engine_flags
 @click.option(
     "--only",
     default="",
-    help="Run some of photo, followup, screen, video, prefill, decode1, decode16 and decode64.",
+    help="Run some of photo, followup, screen, video, page, prefill, decode1, decode16 and decode64.",
 )
 @click.option("--repeats", default=3, type=click.IntRange(min=1), help="Each figure is the median of these.")
 @click.option(
@@ -24,6 +25,9 @@ from foveal.cli.flags import EngineCommand, engine_flags
 @click.option("--peer", multiple=True, metavar="[NAME=]URL", help="Also time an OpenAI-compatible server.")
 @click.option("--photo", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Crop this file.")
 @click.option("--photo-size", default="1600x1200", metavar="WxH", help="Give each photo this size.")
+@click.option(
+    "--pdf", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Convert its page 1."
+)
 @engine_flags
 def bench(
     model: str,
@@ -33,12 +37,14 @@ def bench(
     peer: tuple[str, ...],
     photo: Path | None,
     photo_size: str,
+    pdf: Path | None,
     **options: Any,
 ) -> None:
     """Times standard workloads, beside other engines and against the machine's measured peak.
 
     Each median has its range in square brackets. A ratio says how many times as fast foveal is.
     """
+    from foveal.bench.inputs import Inputs
     from foveal.bench.runner import EngineProcess, run_workloads
     from foveal.bench.table import table
     from foveal.bench.workloads import WORKLOADS
@@ -49,6 +55,12 @@ def bench(
         raise click.UsageError(f"--only: {', '.join(unknown)} is not among {', '.join(WORKLOADS)}.")
     if not (size := re.fullmatch(r"([1-9]\d{1,4})x([1-9]\d{1,4})", photo_size)):
         raise click.UsageError(f"--photo-size must be like 1024x768, not {photo_size!r}.")
+
+    if "page" in names and len(names) > 1:
+        raise click.UsageError("--only: page runs with drafts and the others without, so run it alone.")
+    if names != ["page"]:  # an answer that may not end begins to loop, which drafts would make fast
+        options["speculative_config"] = options["speculative_config"] or {"num_speculative_tokens": 0}
+    inputs_for = partial(Inputs, photo=photo, photo_size=(int(size[1]), int(size[2])), pdf=pdf)
 
     engines = [EngineProcess("foveal", "foveal", model, options)]
     if transformers:
@@ -62,4 +74,4 @@ def bench(
     with ExitStack() as stack:
         for engine in engines:
             stack.enter_context(closing(engine))
-        click.echo(table(run_workloads(engines, names, repeats, photo, (int(size[1]), int(size[2])), native)))
+        click.echo(table(run_workloads(engines, names, repeats, inputs_for, native)))
