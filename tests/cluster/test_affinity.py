@@ -23,6 +23,7 @@ def chosen(affinity, body, ready=(0, 1)):
         ({"messages": said({"type": "video", "url": "a"})}, {"text": "<video>", "video_data": ["a"]}),
         ({"input": [{"image": "a"}]}, {"input": said({"type": "input_image", "image_url": "a"})}),
         ({"messages": said("Who?")}, {"messages": [*said("Who?"), REPLY, *said("Why?")]}),
+        ({"messages": said({"file": {"file_data": "a"}})}, {"input": said({"file_url": "a"})}),
         ({"prompt": "a" * 300}, {"prompt": "a" * 300 + "b" * 300}),
         ({"input_ids": [1] * 70}, {"input_ids": [1] * 70 + [2] * 70}),
     ],

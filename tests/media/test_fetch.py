@@ -17,6 +17,7 @@ import pytest
 
 from foveal.errors import MediaError
 from foveal.media import fetch as fetch_module
+from foveal.media.downloads import Downloads
 from foveal.media.fetch import fetch
 from foveal.media.image import open_image
 from foveal.media.limits import ByteLimit
@@ -268,7 +269,14 @@ def test_tls_checks_the_name_although_an_address_is_dialled(tmp_path):
 
 def test_an_image_is_fetched_from_loopback_only_if_that_is_allowed(server):
     url = f"http://127.0.0.1:{server.server_port}/card"
+
+    def fetched(access):
+        downloads = Downloads(access)
+        source = downloads.without_urls(url, "image", ())
+        asyncio.run(downloads.fetch())
+        return open_image(source, access)
+
     with pytest.raises(MediaError, match="no public address"):
-        open_image(url, MediaAccess())
+        fetched(MediaAccess())
     assert server.requests == []
-    assert corners(open_image(url, MediaAccess(allowed_domains=("127.0.0.1",))).decode()) == UPRIGHT_CORNERS
+    assert corners(fetched(MediaAccess(allowed_domains=("127.0.0.1",))).decode()) == UPRIGHT_CORNERS

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from foveal.server.protocol.wire import Json
 
 _MEDIA_FIELDS = {"image", "image_url", "image_embeds", "image_data", "video", "video_url", "video_data"}
+_MEDIA_FIELDS |= {"file_data", "file_url"}
 _PROMPT_FIELDS = ("messages", "input", "prompt", "text", "input_ids")
 _BLOCK_CHARACTERS, _BLOCK_IDS = 256, 64
 _MOST = 4096  # of either kind, so that one request cannot push out all that is known

@@ -6,7 +6,7 @@ import os
 import stat
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -48,6 +48,10 @@ class Blob(ABC):
         if self._sha256 is None:  # On Python 3.11, `cached_property` would make all blobs share a lock.
             self._sha256 = self._hash()
         return self._sha256
+
+    def version(self) -> Hashable:
+        """A key that changes with the bytes, and does not hold them."""
+        return self.sha256
 
     def _hash(self) -> bytes:
         sha = hashlib.sha256()
@@ -96,13 +100,18 @@ class FileBlob(Blob):
             if _identity(file) != self._identity:
                 raise self._changed()
 
+    def version(self) -> Hashable:
+        return self.sha256 if (changed := self._settled_ctime()) is None else (self, changed)
+
     def _hash(self) -> bytes:
-        """Once for an unchanged file. Unlike the time of modification, ctime cannot be set back."""
+        """Once for an unchanged file."""
+        return super()._hash() if (changed := self._settled_ctime()) is None else _cached_hash(self, changed)
+
+    def _settled_ctime(self) -> int | None:
+        """Unlike the time of modification, it cannot be set back. A write in its tick would go unseen."""
         with self.open() as file:
             changed = os.fstat(file.fileno()).st_ctime_ns
-        if time.time() - changed / 1e9 < _SETTLED_SECONDS:  # a write in the same tick would go unseen
-            return super()._hash()
-        return _cached_hash(self, changed)
+        return None if time.time() - changed / 1e9 < _SETTLED_SECONDS else changed
 
     def _open_file(self) -> BinaryIO:
         # A link or a pipe put in the file's place must neither be followed nor block.

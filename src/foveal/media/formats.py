@@ -1,5 +1,6 @@
 """The allow list of formats, recognised by their first bytes and never by a name or a label."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -9,7 +10,7 @@ from foveal.errors import MediaError
 from foveal.media.blobs import FileBlob
 from foveal.media.errors import blaming_input, excerpt
 
-HEAD_BYTES = 96
+HEAD_BYTES = 1040  # viewers look for a PDF's first line in the first kilobyte
 IMAGE_FORMATS = ("JPEG", "PNG", "WebP", "GIF", "TIFF", "BMP", "AVIF", "HEIC")
 VIDEO_FORMATS = ("MP4/MOV", "MKV/WebM", "GIF")
 MEDIA_FORMATS = tuple(dict.fromkeys(IMAGE_FORMATS + VIDEO_FORMATS))
@@ -31,6 +32,7 @@ _PREFIXES = {
     "JPEG XL": (b"\xff\x0a", b"\0\0\0\x0cJXL "),
     "JPEG 2000": (b"\0\0\0\x0cjP  ",),
 }
+_PDF_LINE = re.compile(rb"%PDF-\d\.\d *[\r\n]")  # with its end, which a string in a JSON file cannot hold
 _RIFF_KINDS = {b"WEBP": "WebP", b"AVI ": "AVI", b"WAVE": "WAV"}
 _AVIF_BRANDS = {b"avif", b"avis"}
 _HEIC_BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"}
@@ -50,7 +52,10 @@ def format_of(head: bytes) -> str | None:
         box = head[: int.from_bytes(head[:4])]
         brands = {box[start : start + 4] for start in range(8, len(box), 4)}
         return "AVIF" if brands & _AVIF_BRANDS else "HEIC" if brands & _HEIC_BRANDS else "MP4/MOV"
-    return "MP4/MOV" if head[4:8] in _QUICKTIME_FIRST_BOXES else None
+    if head[4:8] in _QUICKTIME_FIRST_BOXES:
+        return "MP4/MOV"
+    is_archive = head.startswith(b"PK\3\4") or head[257:262] == b"ustar"
+    return "PDF" if _PDF_LINE.search(head) and not is_archive else None
 
 
 def require_format(head: bytes, allowed: tuple[str, ...]) -> str:
@@ -60,6 +65,10 @@ def require_format(head: bytes, allowed: tuple[str, ...]) -> str:
         return name
     if not head:
         raise MediaError("the data are empty")
+    if name == "PDF":
+        raise MediaError(
+            'the data are PDF; send a document in a "file" part, or "input_file" in /v1/responses'
+        )
     if name is None:
         name = "HTML or XML text" if head.lstrip().startswith(b"<") else "of an unknown format"
     raise MediaError(f"the data are {name}; expected one of {', '.join(allowed)}")

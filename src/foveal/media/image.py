@@ -17,8 +17,9 @@ from foveal.media.formats import HEAD_BYTES, IMAGE_FORMATS, require_format
 from foveal.media.image_readers import open_reader
 from foveal.media.limits import MediaLimits
 from foveal.media.orientation import exif_orientation, turn_upright, upright_size
-from foveal.media.pixels import WHITE, Colour, Pixels, checked_colour, depth_notes, flatten, to_eight_bits
+from foveal.media.pixels import WHITE, Colour, Pixels, checked_colour, colour_notes, flatten, to_eight_bits
 from foveal.media.sources import MediaAccess, is_encoded_source, open_blob
+from foveal.media.tiff import shown_size
 
 _REOPENABLE_FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF")
 
@@ -52,6 +53,8 @@ class DeferredImage(ABC):
 def open_image(source: object, access: MediaAccess, *, background: Colour = WHITE) -> Image:
     """Arrays and loaded PIL images are not copied: they must stay as they are until decoded."""
     background = checked_colour(background)
+    if isinstance(source, Blob):
+        return _FileImage(source, access.limits, background)
     if is_encoded_source(source):
         return _FileImage(open_blob(source, access, "image"), access.limits, background)
     if isinstance(source, DeferredImage):
@@ -61,7 +64,7 @@ def open_image(source: object, access: MediaAccess, *, background: Colour = WHIT
             access.limits.check_pixels(*source.size)
             if blob := _unread_file(source, access.limits):
                 return _FileImage(blob, access.limits, background)
-            return _PillowImage(source, background)
+            return _PillowImage(source, access.limits, background)
     if is_array(source):
         samples = channels_last(source)
         image = ArrayImage(samples, access.limits, background)
@@ -69,10 +72,6 @@ def open_image(source: object, access: MediaAccess, *, background: Colour = WHIT
         return image
     kind = type(source).__name__
     raise MediaError(f"an image must be bytes, a path, a URL, a PIL image, an array or a tensor, not {kind}")
-
-
-def open_tiff_frame(blob: Blob, limits: MediaLimits, background: Colour, frame: int) -> Image:
-    return _FileImage(blob, limits, background, frame)
 
 
 class ArrayImage(Image):
@@ -86,41 +85,50 @@ class ArrayImage(Image):
 
 
 class _FileImage(Image):
-    def __init__(self, blob: Blob, limits: MediaLimits, background: Colour, frame: int | None = None) -> None:
-        """`frame` chooses a page of a TIFF."""
-        self._blob, self._limits, self._background, self._frame = blob, limits, background, frame
+    def __init__(self, blob: Blob, limits: MediaLimits, background: Colour) -> None:
+        self._blob, self._limits, self._background = blob, limits, background
         self._format = require_format(blob.read(HEAD_BYTES), IMAGE_FORMATS)
         with blaming_input(f"cannot read the {self._format} image"), blob.open() as file:
-            reader = open_reader(file, self._format, limits, frame)
-            self.width, self.height = reader.size
+            reader = open_reader(file, self._format, limits)
+            self._stored_size = reader.size
+            self.width, self.height = reader.shown_size or reader.size
             limits.check_pixels(self.width, self.height)
             self.notes = reader.notes()
 
     def digest(self) -> bytes:
-        return digest_of("image file", self._background, self._frame, self._blob.sha256)
+        return digest_of("image file", self._background, self._blob.sha256)
 
     def decode(self) -> Pixels:
         check_cancelled()
         with blaming_input(f"cannot decode the {self._format} image"), self._blob.open() as file:
-            picture = open_reader(file, self._format, self._limits, self._frame).load()
-            if picture.size != (self.width, self.height):
+            picture = open_reader(file, self._format, self._limits).load()
+            if picture.size != self._stored_size:
                 raise MediaError(f"the {self._format} image is not of the size that its header states")
-            return flatten(picture, self._background)
+            return _stretched(flatten(picture, self._background), self)
 
 
 class _PillowImage(Image):
-    def __init__(self, picture: PIL.Image.Image, background: Colour) -> None:
+    def __init__(self, picture: PIL.Image.Image, limits: MediaLimits, background: Colour) -> None:
         picture.load()
         self._picture, self._background = picture, background
         self._orientation = exif_orientation(picture)
-        self.width, self.height = upright_size(picture.size, self._orientation)
-        self.notes = depth_notes(picture)
+        self.width, self.height = shown_size(picture, upright_size(picture.size, self._orientation))
+        limits.check_pixels(self.width, self.height)
+        self.notes = colour_notes(picture)
         if picture.format != "MPO" and _is_animated(picture):
             self.notes += (f"only frame {picture.tell() + 1} of a multi-frame image is used",)
 
     def decode(self) -> Pixels:
         with blaming_input("cannot read the PIL image"):
-            return flatten(turn_upright(to_eight_bits(self._picture), self._orientation), self._background)
+            upright = turn_upright(to_eight_bits(self._picture), self._orientation)
+            return _stretched(flatten(upright, self._background), self)
+
+
+def _stretched(pixels: Pixels, image: Image) -> Pixels:
+    if pixels.shape[:2] == (image.height, image.width):
+        return pixels
+    size = image.width, image.height
+    return flatten(PIL.Image.fromarray(pixels).resize(size, PIL.Image.Resampling.BILINEAR), WHITE)
 
 
 def _is_animated(picture: PIL.Image.Image) -> bool:

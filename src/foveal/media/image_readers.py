@@ -18,11 +18,10 @@ from PIL import (
 )
 
 from foveal.errors import MediaError
-from foveal.media.blobs import Blob
-from foveal.media.errors import blaming_input
 from foveal.media.limits import MediaLimits
 from foveal.media.orientation import UPRIGHT, exif_orientation, turn_upright, upright_size
-from foveal.media.pixels import depth_notes, to_eight_bits
+from foveal.media.pixels import colour_notes, to_eight_bits
+from foveal.media.tiff import shown_size
 
 # Called directly: `Image.open` would apply the host program's plugins and pixel limit, not ours.
 _PLUGINS: dict[str, Callable[[BinaryIO], ImageFile.ImageFile]] = {
@@ -42,18 +41,17 @@ class ImageReader(NamedTuple):
     size: tuple[int, int]  # upright
     load: Callable[[], PIL.Image.Image]  # the first frame, upright, at 8 bits a sample
     notes: Callable[[], tuple[str, ...]] = tuple
+    shown_size: tuple[int, int] | None = None  # where pixels need not be square
 
 
-def open_reader(
-    file: BinaryIO, format_name: str, limits: MediaLimits, frame: int | None = None
-) -> ImageReader:
+def open_reader(file: BinaryIO, format_name: str, limits: MediaLimits) -> ImageReader:
     if format_name == "HEIC":
         return _open_heic(file)
     try:
-        return _open_with_pillow(file, format_name, frame)
+        return _open_with_pillow(file, format_name)
     except SyntaxError as refusal:
         # Pillow turns down some valid files: CMYK TIFF with alpha, AVIF from early encoders.
-        if format_name not in ("TIFF", "AVIF") or frame:
+        if format_name not in ("TIFF", "AVIF"):
             raise
         from foveal.media.ffmpeg import decode_still
 
@@ -63,21 +61,10 @@ def open_reader(
         return ImageReader(picture.size, lambda: picture)
 
 
-def tiff_frames(blob: Blob) -> list[int]:
-    with blaming_input("cannot read the TIFF image"), blob.open() as file:
-        try:
-            picture = TiffImagePlugin.TiffImageFile(file)
-        except SyntaxError:  # FFmpeg may read it, as one picture.
-            return [0]
-        return list(range(picture.n_frames))
-
-
-def _open_with_pillow(file: BinaryIO, format_name: str, frame: int | None) -> ImageReader:
+def _open_with_pillow(file: BinaryIO, format_name: str) -> ImageReader:
     if ImageFile.LOAD_TRUNCATED_IMAGES:
         file = _StrictFile(file.read())
     picture = _PLUGINS[format_name](file)
-    if frame:
-        picture.seek(frame)
     if format_name == "PNG":
         _read_trailing_png_metadata(picture, file)
         _scale_png_colour_key(picture)
@@ -96,7 +83,7 @@ def _open_with_pillow(file: BinaryIO, format_name: str, frame: int | None) -> Im
         return turn_upright(to_eight_bits(picture), orientation)
 
     return ImageReader(
-        size, load, lambda: depth_notes(picture) + (_first_frame_notes(picture) if frame is None else ())
+        size, load, lambda: colour_notes(picture) + _first_frame_notes(picture), shown_size(picture, size)
     )
 
 
@@ -169,7 +156,9 @@ def _open_heic(file: BinaryIO) -> ImageReader:
 
     def load() -> PIL.Image.Image:
         data = heif.data  # decodes, which settles the size and the stride
-        return PIL.Image.frombytes(heif.mode, heif.size, data, "raw", heif.mode, heif.stride)
+        picture = PIL.Image.frombytes(heif.mode, heif.size, data, "raw", heif.mode, heif.stride)
+        picture.info["icc_profile"] = heif.info.get("icc_profile")
+        return picture
 
     notes = (f"only the primary one of {len(heif)} images is used",) if len(heif) > 1 else ()
     return ImageReader(heif.size, load, lambda: notes)  # The size has the container's turns, not EXIF's.

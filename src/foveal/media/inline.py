@@ -40,9 +40,11 @@ def decode_base64(text: str, limit: ByteLimit, start: int = 0, end: int | None =
 
 def is_base64_media(text: str) -> bool:
     """Whether `text` begins as an encoded file does. A JPEG's base64 starts with a slash, like a path."""
-    digits = _standard_digits(text[: 2 * HEAD_BYTES]).rstrip(b"=")[:32]
+    digits = _standard_digits(text[: 2 * HEAD_BYTES]).rstrip(b"=")
     try:
-        return format_of(binascii.a2b_base64(digits, strict_mode=True)) in MEDIA_FORMATS
+        if format_of(binascii.a2b_base64(digits[:32], strict_mode=True)) in (*MEDIA_FORMATS, "PDF"):
+            return True
+        return format_of(binascii.a2b_base64(digits[: len(digits) // 4 * 4], strict_mode=True)) == "PDF"
     except binascii.Error:
         return False
 

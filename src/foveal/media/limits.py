@@ -1,4 +1,4 @@
-"""Ceilings on what one image or video may cost."""
+"""Ceilings on what one image, video or document may cost."""
 
 import time
 from dataclasses import dataclass
@@ -22,14 +22,15 @@ class MediaLimits(Options):
 
     _name, _is_config = "media_limits", True
 
-    max_image_bytes: Annotated[_Count, "Limit the file of an image."] = 256 * 2**20
+    max_image_bytes: Annotated[_Count, "Limit the file of an image or a document."] = 256 * 2**20
     max_video_bytes: Annotated[_Count, "Limit a local video file, which is streamed."] = 64 * 2**30
     max_video_bytes_in_memory: Annotated[_Count, "Limit a video that is downloaded or inline."] = 2 * 2**30
     max_pixels: Annotated[_Count, "Limit an image or a frame. Phones give up to 200 million."] = 250_000_000
     max_frames: Annotated[_Count, "Limit the frames that are taken from one video."] = 4096
     max_frames_walked: Annotated[_Count, "Limit all of a video's frames: 12 hours at 60 fps."] = 2_600_000
-    decode_seconds: Annotated[_Amount, "Limit the time to scan a video, and again to decode it."] = 600.0
+    decode_seconds: Annotated[_Amount, "Limit the time to scan or decode a video, or to draw a page."] = 600.0
     fetch_seconds: Annotated[_Amount, "Limit the time for one download, with its redirects."] = 120.0
+    max_pages: Annotated[_Count, "Limit the pages that are taken from one file part."] = 100
 
     def check_pixels(self, width: int, height: int) -> None:
         if width < 1 or height < 1:
@@ -69,8 +70,8 @@ class ByteLimit:
 class DecodeClock:
     """Counts down `decode_seconds`. It can be paused, since a consumer's time is not the decoder's."""
 
-    def __init__(self, limits: MediaLimits) -> None:
-        self._allowed = limits.decode_seconds
+    def __init__(self, limits: MediaLimits, work: str = "reading the video") -> None:
+        self._allowed, self._work = limits.decode_seconds, work
         self._spent = 0.0
         self._since = time.monotonic()
 
@@ -83,4 +84,4 @@ class DecodeClock:
     def check(self) -> None:
         check_cancelled()
         if self._spent + time.monotonic() - self._since > self._allowed:
-            raise MediaError(f"reading the video took more than {self._allowed:g} s (decode_seconds)")
+            raise MediaError(f"{self._work} took more than {self._allowed:g} s (decode_seconds)")

@@ -5,15 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from foveal.errors import MediaError, RequestError
-from foveal.media import pdf
+from foveal.media import pdf, tiff
 from foveal.media.blobs import Blob, FileBlob
 from foveal.media.errors import blaming_input, excerpt
-from foveal.media.formats import HEAD_BYTES, require_format
-from foveal.media.image import DeferredImage, Image, open_tiff_frame
-from foveal.media.image_readers import tiff_frames
-from foveal.media.limits import MediaLimits
+from foveal.media.formats import HEAD_BYTES, IMAGE_FORMATS, require_format
+from foveal.media.image import DeferredImage, Image, open_image
 from foveal.media.pixels import Colour
-from foveal.media.sources import MediaAccess, open_blob
+from foveal.media.sources import MediaAccess, is_encoded_source, open_blob
 
 DOCUMENT_FORMATS = ("PDF", "TIFF")
 _RANGE = re.compile(r"([0-9]{1,9})?(-)?([0-9]{1,9})?")
@@ -27,7 +25,7 @@ class Page(DeferredImage):
 
     def open(self, access: MediaAccess, background: Colour) -> Image:
         blob = open_blob(self.path, access, "image")
-        return _open_page(blob, self.number, self.password, access.limits, background)
+        return _open_page(blob, self.number, self.password, access, background)
 
 
 def pages_of(path: Path, password: str | None = None) -> list[Page]:
@@ -47,7 +45,8 @@ def page_ranges(selection: str) -> list[tuple[int, int | None]]:
         if not (start or end) or (end and not dash) or first < 1 or (last is not None and last < first):
             raise RequestError(
                 f"cannot read the pages {excerpt(selection)!r}: give numbers from 1 and rising ranges, "
-                "as in 1-3,7,9-"
+                "as in 1-3,7,9-",
+                "pages",
             )
         ranges.append((first, last))
     return ranges
@@ -63,18 +62,53 @@ def chosen_pages(selection: str | None, count: int) -> list[int]:
     return chosen
 
 
+def images_in_file(
+    source: object, access: MediaAccess, selection: str | None, password: str | None
+) -> list[object]:
+    """A source for each chosen page of a document, or for the one image that any other file holds."""
+    if not is_encoded_source(source):
+        raise MediaError(f"a file must be base64, bytes, a path or a URL, not {type(source).__name__}")
+    blob = open_blob(source, access, "image")
+    if require_format(blob.read(HEAD_BYTES), ("PDF", *IMAGE_FORMATS)) not in DOCUMENT_FORMATS:
+        return [blob]
+    count, limit = _count_pages(blob, password), access.limits.max_pages
+    numbers = chosen_pages(selection, count)
+    if not numbers:
+        raise MediaError(
+            f"it ends at page {count}, so it has none of the pages {excerpt(selection)}", "pages"
+        )
+    if len(numbers) > limit:
+        raise MediaError(
+            f"{len(numbers):,} pages exceed the limit of {limit:,} (max_pages); choose some with "
+            f'media_io_kwargs={{"pdf": {{"pages": "1-{limit}"}}}}'
+        )
+    return [_SentPage(blob, number, password) for number in numbers]
+
+
+@dataclass(frozen=True)
+class _SentPage(DeferredImage):
+    blob: Blob
+    number: int
+    password: str | None = field(repr=False)
+
+    def open(self, access: MediaAccess, background: Colour) -> Image:
+        image = _open_page(self.blob, self.number, self.password, access, background)
+        if isinstance(image, pdf.PageImage):
+            image.check_pictures()
+        return image
+
+
 def _count_pages(blob: Blob, password: str | None) -> int:
-    if require_format(blob.read(HEAD_BYTES), DOCUMENT_FORMATS) == "PDF":
-        return pdf.count_pages(blob, password)
-    return len(tiff_frames(blob))
+    return pdf.count_pages(blob, password) if _is_pdf(blob) else tiff.count_pages(blob)
 
 
 def _open_page(
-    blob: Blob, number: int, password: str | None, limits: MediaLimits, background: Colour
+    blob: Blob, number: int, password: str | None, access: MediaAccess, background: Colour
 ) -> Image:
-    if require_format(blob.read(HEAD_BYTES), DOCUMENT_FORMATS) == "PDF":
-        return pdf.PageImage(blob, number, password, limits, background)
-    frames = tiff_frames(blob)
-    if not 1 <= number <= len(frames):
-        raise MediaError(f"cannot read page {number} of the TIFF, which has {len(frames)}")
-    return open_tiff_frame(blob, limits, background, frames[number - 1])
+    if _is_pdf(blob):
+        return pdf.PageImage(blob, number, password, access.limits, background)
+    return open_image(tiff.PageBlob(blob, number), access, background=background)
+
+
+def _is_pdf(blob: Blob) -> bool:
+    return require_format(blob.read(HEAD_BYTES), DOCUMENT_FORMATS) == "PDF"

@@ -1,4 +1,4 @@
-"""From a decoded picture in any of Pillow's modes to opaque 8-bit RGB."""
+"""From a decoded picture in any of Pillow's modes to opaque 8-bit sRGB."""
 
 import numpy as np
 import PIL.Image
@@ -7,6 +7,7 @@ from PIL import ExifTags, TiffImagePlugin
 
 from foveal.errors import MediaError
 from foveal.media.errors import excerpt
+from foveal.media.icc import profile_notes, srgb_conversion
 
 Pixels = NDArray[np.uint8]
 """[height, width, 3]"""
@@ -23,10 +24,11 @@ def checked_colour(colour: object) -> Colour:
     raise MediaError(f"the background must be three integers in 0..255, not {excerpt(colour)}")
 
 
-def depth_notes(picture: PIL.Image.Image) -> tuple[str, ...]:
+def colour_notes(picture: PIL.Image.Image) -> tuple[str, ...]:
+    notes = profile_notes(picture)
     if picture.mode in ("I", "F"):
-        return ("signed, 32-bit or float samples have no fixed white, so they are scaled by their range",)
-    return ()
+        notes += ("signed, 32-bit or float samples have no fixed white, so they are scaled by their range",)
+    return notes
 
 
 def to_eight_bits(picture: PIL.Image.Image) -> PIL.Image.Image:
@@ -43,6 +45,7 @@ def to_eight_bits(picture: PIL.Image.Image) -> PIL.Image.Image:
     if tags and tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # Zero is white.
         grey = 255 - grey
     scaled = PIL.Image.fromarray(grey)
+    scaled.info["icc_profile"] = picture.info.get("icc_profile")
     if (clear := picture.info.get("transparency")) is not None:
         scaled.putalpha(PIL.Image.fromarray(samples != clear))
     return scaled
@@ -63,10 +66,12 @@ def flatten(picture: PIL.Image.Image, background: Colour) -> Pixels:
     """Works in strips, so that the result is the only full-size allocation and the rest stays in cache."""
     width, height = picture.size
     pixels = np.empty((height, width, 3), np.uint8)
-    is_transparent = picture.has_transparency_data
+    is_transparent, to_srgb = picture.has_transparency_data, srgb_conversion(picture)
     rows = max(1, _STRIP_PIXELS // width)
     for top in range(0, height, rows):
         strip = picture.crop((0, top, width, min(top + rows, height)))
+        if to_srgb:
+            strip = to_srgb(strip)
         if is_transparent:
             strip = (strip.convert("LA") if strip.mode == "La" else strip).convert("RGBA")
             strip = PIL.Image.alpha_composite(PIL.Image.new("RGBA", strip.size, background), strip)

@@ -79,7 +79,7 @@ def open_blob(source: EncodedSource, access: MediaAccess, modality: Modality) ->
     if not text:
         raise MediaError("the source is an empty string")
     if len(source) > _LONGEST_PATH:
-        raise MediaError("the text is not a URL, a path, or the base64 of a known image or video format")
+        raise MediaError("the text is not a URL, a path, or the base64 of a known format")
     return _local_file(source, access, on_disk)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from foveal import checks
 from foveal.errors import Place, RequestError, at
 from foveal.prompt.embeddings import Precomputed
+from foveal.prompt.files import take_file
 from foveal.prompt.items import Attachment, option_names
 from foveal.prompt.processor import Processor
 from foveal.units import Modality
@@ -22,7 +23,7 @@ MODALITY_OF: dict[str, Modality] = {
     "video_url": "video",
 }
 DETAILS = ("auto", "high", "low")
-_PART_TYPES = ("text", *MODALITY_OF)
+_PART_TYPES = ("text", *MODALITY_OF, "file")
 
 
 @dataclass(frozen=True)
@@ -91,14 +92,18 @@ def read_part(given: object, processor: Processor) -> str | Attachment:
 
     part.pop("uuid", None)  # caches go by content, so a name adds nothing
     source = part.pop(next((key for key in ("url", "path") if key in part), kind), None)
-    if kind == "image_embeds":
+    if kind == "file":
+        own = checks.mapping("a file part's file", source)
+        part = {key: value for key, value in own.items() if value is not None} | part
+        source = take_file(part)
+    elif kind == "image_embeds":
         source = Precomputed(source)
     elif isinstance(source, Mapping):
         part = {**source, **part}
         source = checks.text(f"{kind}.url", part.pop("url", None))
     if (detail := part.pop("detail", None)) not in (None, *DETAILS):
         checks.refuse("detail", "auto, high or low", detail)
-    modality = MODALITY_OF[kind]
+    modality = MODALITY_OF.get(kind, "image")  # as a file's pages are
     names = (
         option_names(processor) - processor.image_only_options if modality == "video" else processor.options
     )

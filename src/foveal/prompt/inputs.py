@@ -1,10 +1,11 @@
 """Reads a prompt in any of its forms: checks its shape, and takes its media out. Nothing is opened yet."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import count
+from typing import TypeAlias
 
 from foveal import checks
 from foveal.errors import Place, RequestError, at
@@ -14,6 +15,7 @@ from foveal.prompt.bulk import check_bulk, check_characters, check_values
 from foveal.prompt.chat_template import ChatOptions, ChatTemplate, text_escaper
 from foveal.prompt.conversation import Message, read_messages, read_part
 from foveal.prompt.escapes import escape_marks
+from foveal.prompt.files import File
 from foveal.prompt.items import Attachment, MediaOptions, attachments_of
 from foveal.prompt.placeholders import Outline
 from foveal.prompt.processor import Processor
@@ -30,6 +32,9 @@ _PROMPT_KEYS = (
     "media_io_kwargs",
     "cache_salt",
 )
+
+Outliner: TypeAlias = Callable[[Sequence[int]], Outline]
+"""Takes the number of items that each attachment has turned out to hold."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +80,7 @@ class PromptOptions:
 @dataclass(frozen=True)
 class Inputs:
     attachments: Sequence[Attachment]
-    outline: Callable[[], Outline]  # put off, as it runs the template, and grows with the text
+    outline: Outliner  # put off, as it runs the template, and grows with the text
     media: Sequence[MediaOptions]  # the call's, then the prompt's
     salt: bytes
 
@@ -83,11 +88,11 @@ class Inputs:
         """With its URLs left to `downloads`. `place` is the prompt's among those of its call."""
         attachments, ordinals = [], {kind: count() for kind in ("image", "video")}
         for each in self.attachments:
-            with at(item := Place(each.modality, next(ordinals[each.modality]))):
-                source = downloads.without_urls(
-                    each.source, each.modality, (place, item) if place else (item,)
-                )
-            attachments.append(replace(each, source=source))
+            file = each.source if isinstance(each.source, File) else None
+            with at(item := file.place if file else Place(each.modality, next(ordinals[each.modality]))):
+                path = (place, item) if place else (item,)
+                source = downloads.without_urls((file or each).source, each.modality, path)
+            attachments.append(replace(each, source=replace(file, source=source) if file else source))
         return replace(self, attachments=attachments)
 
 
@@ -127,7 +132,11 @@ class InputReader:
     def render(self, messages: object, options: ChatOptions) -> str:
         """The conversation as escaped text, with a marker for each item."""
         conversation = read_messages(messages, self._processor)
-        self.check_counts(_attachments_in(conversation))
+        self.check_counts(attachments := _attachments_in(conversation))
+        if any(isinstance(each.source, File) for each in attachments):
+            raise RequestError(
+                "A file's pages are counted only when it is read. Pass it to chat.", "messages"
+            )
         return self._template(options).render(conversation, options)
 
     def check_counts(self, attachments: Sequence[Attachment]) -> None:
@@ -148,17 +157,21 @@ class InputReader:
             )
         return self._compile(self._settings.chat_template)
 
-    def _chat(self, chat: Chat) -> tuple[list[Attachment], Callable[[], Outline]]:
+    def _chat(self, chat: Chat) -> tuple[list[Attachment], Outliner]:
         check_bulk(
             [chat.messages, chat.options.tools, chat.options.chat_template_kwargs], self._settings.max_length
         )
         conversation = read_messages(chat.messages, self._processor, chat.places)
         attachments = _attachments_in(conversation)
 
-        def outline() -> Outline:
-            text = self._template(chat.options).render(conversation, chat.options)
+        def outline(counts: Sequence[int]) -> Outline:
+            each = iter(counts)
+            messages = [replace(message, parts=_repeated(message.parts, each)) for message in conversation]
+            text = self._template(chat.options).render(messages, chat.options)
             outline = Outline.of_text(text, self._processor, add_special_tokens=False)
-            if Counter(outline.holes) != Counter(attachment.modality for attachment in attachments):
+            if Counter(outline.holes) != Counter(
+                attachment.modality for attachment in _attachments_in(messages)
+            ):
                 raise RequestError(
                     "The chat template does not show each image or video of these messages.", "messages"
                 )
@@ -166,25 +179,25 @@ class InputReader:
 
         return attachments, outline
 
-    def _parts(self, given: Parts) -> tuple[list[Attachment], Callable[[], Outline]]:
+    def _parts(self, given: Parts) -> tuple[list[Attachment], Outliner]:
         check_bulk({"content": given.content}, self._settings.max_length)
         parts = [read_part(part, self._processor) for part in given.content]
 
-        def outline() -> Outline:
-            marker = self._processor.chat_marker
-            text = "".join(self._escape(p) if isinstance(p, str) else marker(p.modality) for p in parts)
+        def outline(counts: Sequence[int]) -> Outline:
+            marker, shown = self._processor.chat_marker, _repeated(parts, iter(counts))
+            text = "".join(self._escape(p) if isinstance(p, str) else marker(p.modality) for p in shown)
             return Outline.of_text(text, self._processor, add_special_tokens=True)
 
         return [part for part in parts if not isinstance(part, str)], outline
 
-    def _raw(self, given: Mapping[str, object]) -> tuple[list[Attachment], Callable[[], Outline]]:
+    def _raw(self, given: Mapping[str, object]) -> tuple[list[Attachment], Outliner]:
         data = checks.mapping("multi_modal_data", given.get("multi_modal_data"))
         check_values(
             sum(len(each) for each in data.values() if isinstance(each, list)), self._settings.max_length
         )
         attachments = attachments_of(data, self._settings.unit_width)
 
-        def outline() -> Outline:
+        def outline(_: Sequence[int]) -> Outline:
             if given.get("prompt_token_ids") is not None:  # beside ids, `prompt` is a label, as in vLLM
                 ids = checks.token_ids(
                     "prompt_token_ids", given["prompt_token_ids"], self._settings.vocab_size
@@ -197,6 +210,10 @@ class InputReader:
             return Outline.of_text(escape_marks(text), self._processor, add_special_tokens=True)
 
         return attachments, outline
+
+
+def _repeated(parts: Sequence[str | Attachment], counts: Iterator[int]) -> list[str | Attachment]:
+    return [part for part in parts for _ in range(1 if isinstance(part, str) else next(counts))]
 
 
 def _attachments_in(conversation: Sequence[Message]) -> list[Attachment]:

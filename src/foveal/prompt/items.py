@@ -10,12 +10,13 @@ from foveal.media.image import Image
 from foveal.media.video import Video
 from foveal.media.video.frames import has_metadata
 from foveal.prompt.embeddings import Precomputed, may_be_three_images, precomputed_images
+from foveal.prompt.files import PDF_OPTIONS, check_pdf_options
 from foveal.prompt.frames import FRAME_OPTIONS, is_set
 from foveal.prompt.processor import Options, Processor
 from foveal.units import Modality
 
 BACKGROUND = "rgba_background_color"
-_IO_OPTIONS = {"image": {BACKGROUND}, "video": {BACKGROUND, *FRAME_OPTIONS}}
+_IO_OPTIONS = {"image": {BACKGROUND}, "video": {BACKGROUND, *FRAME_OPTIONS}, "pdf": PDF_OPTIONS}
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,15 @@ class MediaOptions:
         cls, processor: Processor, processor_kwargs: object, io_kwargs: object = None
     ) -> "MediaOptions":
         io = checks.mapping("media_io_kwargs", io_kwargs, _IO_OPTIONS)
-        return cls(
+        options = cls(
             dict(checks.mapping("mm_processor_kwargs", processor_kwargs, option_names(processor))),
             {
                 kind: dict(checks.mapping(f"media_io_kwargs.{kind}", io[kind], _IO_OPTIONS[kind]))
                 for kind in io
             },
         )
+        check_pdf_options(options.io.get("pdf", {}))
+        return options
 
     def for_item(self, modality: Modality, ordinal: int, count: int) -> dict[str, Any]:
         options = {**self.io.get(modality, {}), **self.processor}

@@ -4,18 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, count
 from statistics import fmean
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from foveal.errors import RequestError, naming
+from foveal.errors import RequestError, at, naming
 from foveal.lora.request import Adapter
 from foveal.media.image import Image, open_image
+from foveal.media.pages import images_in_file
 from foveal.media.pixels import WHITE, checked_colour
 from foveal.media.video import FramesLost, Video, open_video
 from foveal.notices import notice_once
 from foveal.outputs import MediaReport
 from foveal.prompt.embeddings import EmbeddedImage, Precomputed
+from foveal.prompt.files import File
 from foveal.prompt.inputs import InputReader, Inputs, PromptSettings
 from foveal.prompt.items import BACKGROUND, Attachment, Item, layered, unstacked
 from foveal.prompt.layout import Fitter, Layout, PlannedItem, Room
@@ -25,8 +27,9 @@ from foveal.prompt.processor_cache import ProcessorCache
 from foveal.prompt.tokenizer import Tokenizer
 from foveal.units import Prompt, Span, Unit
 
-Opened: TypeAlias = dict[tuple[int, object], Image | Video]
-"""By a source's id and how it is read. The prompts of one call may share a source, which is held once."""
+Opened: TypeAlias = dict[tuple[int, object], Any]
+"""Images, videos and files' pages, by a source's id and how it is read. A source that the prompts of one
+call share is held once."""
 
 
 @dataclass(frozen=True)
@@ -52,8 +55,9 @@ class Planner:
         self._fitter = Fitter(self.tokenizer, processor, settings.max_length)
 
     def plan(self, inputs: Inputs, room: Room, opened: Opened) -> Planned:
-        outline, settings = inputs.outline(), self.settings
-        attachments = unstacked(inputs.attachments, outline.holes.count("image"), settings.unit_width)
+        settings, (attachments, counts) = self.settings, self._with_pages(inputs, opened)
+        outline = inputs.outline(counts)
+        attachments = unstacked(attachments, outline.holes.count("image"), settings.unit_width)
         self.reader.check_counts(attachments)
         outline.check_holes([attachment.modality for attachment in attachments], self.processor)
         items: list[Item] = []
@@ -91,6 +95,25 @@ class Planner:
         prompt = Prompt(tuple(layout.token_ids), positions, tuple(spans), planned.salt, adapter)
         return Prepared(prompt, layout.outline.text, tuple(map(self._report, layout.items, layout.placed)))
 
+    def _with_pages(self, inputs: Inputs, opened: Opened) -> tuple[Sequence[Attachment], list[int]]:
+        """The attachments with each file's pages in its place, and how many each has become."""
+        layers = [layer.io.get("pdf", {}) for layer in (self.settings.media_options, *inputs.media)]
+        pdf = {name: value for layer in layers for name, value in layer.items() if value is not None}
+        choice = pdf.get("pages"), pdf.get("password")
+        attachments, counts = [], []
+        for each in inputs.attachments:
+            if not isinstance(file := each.source, File):
+                attachments.append(each)
+                counts.append(1)
+                continue
+            with at(file.place):
+                if (key := (id(file.source), choice)) not in opened:
+                    opened[key] = images_in_file(file.source, self.settings.access, *choice)
+                attachments += [replace(each, source=page) for page in opened[key]]
+                counts.append(len(opened[key]))
+                self.reader.check_counts(attachments)  # before another file is opened
+        return attachments, counts
+
     def _item(self, attachment: Attachment, ordinal: int, wider: Sequence[Options], opened: Opened) -> Item:
         options, low_detail = layered(*wider, attachment.options), self.processor.low_detail
         low = layered(*wider, {**low_detail, **attachment.options}) if attachment.low_detail else None
@@ -111,7 +134,8 @@ class Planner:
         background = checked_colour(options.get(BACKGROUND, WHITE))
         if (key := (id(source), (opener, background))) not in opened:
             opened[key] = opener(source, settings.access, background=background)
-        return opened[key]
+        media: Image | Video = opened[key]
+        return media
 
     def _units(self, entry: PlannedItem, salt: bytes, adapter: Adapter | None) -> Sequence[Unit]:
         item, plan = entry.item, entry.plan

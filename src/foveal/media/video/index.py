@@ -93,7 +93,8 @@ def _frames_cut_off(blob: Blob, container: InputContainer, stream: av.VideoStrea
         return max(0, len(stream.index_entries) - walked)
     if not container.format.name.startswith("matroska"):
         return 0
-    _, found, rest = blob.read(HEAD_BYTES).partition(_MATROSKA_SEGMENT)
+    head = blob.read(HEAD_BYTES)
+    _, found, rest = head.partition(_MATROSKA_SEGMENT)
     if not found or not rest:
         return 0
     width = 9 - rest[0].bit_length()  # The first set bit marks how many bytes the number has.
@@ -101,5 +102,5 @@ def _frames_cut_off(blob: Blob, container: InputContainer, stream: av.VideoStrea
     stated = int.from_bytes(rest[:width]) & unknown
     if stated == unknown:  # Written by a recorder that could not seek back.
         return 0
-    missing = HEAD_BYTES - len(rest) + width + stated - blob.size
+    missing = len(head) - len(rest) + width + stated - blob.size
     return max(0, -(-walked * missing // blob.size))

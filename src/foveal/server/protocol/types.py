@@ -71,7 +71,15 @@ _MEDIA_PART = _object(
     },
     description=f"The source is in the field that the type names, or in url. {_WITH_OPTIONS}",
 )
-_PART = either(_TEXT, _object({"text": _TEXT}, {"type": _one_of(["text"])}, NULL), _MEDIA_PART)
+_FILE = {
+    "file_data": {**_TEXT, "description": "The file as a data: URL or as bare base64."},
+    "file_url": {**_TEXT, "description": "In place of file_data: an http:, https: or file: URL."},
+    "filename": {**_TEXT, "description": "It names the file in errors. The model does not see it."},
+    "detail": _one_of(DETAILS),
+}
+_AS_PAGES = f"A PDF, a TIFF or an image. Each page becomes an image. {_WITH_OPTIONS}"
+_FILE_PART = _object({"type": _one_of(["file"])}, {"file": _object({}, _FILE)}, True, _AS_PAGES)
+_PART = either(_TEXT, _object({"text": _TEXT}, {"type": _one_of(["text"])}, NULL), _MEDIA_PART, _FILE_PART)
 _CALL = _object({"function": _object({"name": _TEXT}, {"arguments": {}})}, {})
 _MESSAGE = _object(
     {"role": _one_of(ROLES)},
@@ -86,7 +94,10 @@ def _input_part(kind: str) -> Json:
 
 
 _INPUT_TEXT = _object({"type": _one_of(["input_text", "output_text"]), "text": _TEXT}, {})
-_INPUT_CONTENT = either(_TEXT, _list(either(_INPUT_TEXT, _input_part("image"), _input_part("video"))))
+_INPUT_FILE = _object({"type": _one_of(["input_file"])}, _FILE, True, _AS_PAGES)
+_INPUT_CONTENT = either(
+    _TEXT, _list(either(_INPUT_TEXT, _input_part("image"), _input_part("video"), _INPUT_FILE))
+)
 _INPUT_ITEM = either(
     _object({"role": _one_of(ROLES), "content": _INPUT_CONTENT}, {"type": _one_of(["message"])}),
     _object({"type": _one_of(["function_call"]), "name": _TEXT, "arguments": _TEXT}, {"call_id": {}}),
@@ -96,6 +107,7 @@ _INPUT_ITEM = either(
 _READING = {
     "image": _object({}, {BACKGROUND: {}}, False),
     "video": _object({}, {name: {} for name in (BACKGROUND, *sorted(FRAME_OPTIONS))}, False),
+    "pdf": _object({}, {"pages": {**_TEXT, "description": "As in 1-3,7,9-."}, "password": _TEXT}, False),
 }
 
 Messages = Annotated[Listed[Json], WithJsonSchema(_list(_MESSAGE, minItems=1))]

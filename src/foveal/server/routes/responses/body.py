@@ -30,7 +30,7 @@ _OF_EARLIER_OUTPUT = (
     "parsed",
     "parsed_arguments",
 )
-_MEDIA_PARTS = {"input_image": "image_url", "input_video": "video_url"}
+_MEDIA_PARTS = {"input_image": "image_url", "input_video": "video_url", "input_file": "file"}
 
 
 class FunctionTool(Function):
@@ -142,7 +142,9 @@ def _part(given: object) -> Json:
     if kind in ("input_text", "output_text"):
         return {"type": "text", "text": _own(part, "a text part", "text").get("text")}
     if kind not in _MEDIA_PARTS:
-        checks.refuse("a content part's type", "input_text, output_text, input_image or input_video", kind)
+        checks.refuse(
+            "a content part's type", f"one of input_text, output_text, {', '.join(_MEDIA_PARTS)}", kind
+        )
     return {**part, "type": _MEDIA_PARTS[kind]}  # the planner refuses what else it has, such as file_id
 
 

@@ -1,0 +1,183 @@
+"""PDFs as people save them. Each is written here by hand."""
+
+import os
+from unittest import mock
+
+import numpy as np
+import pypdfium2
+import pytest
+
+from foveal import MediaError
+from foveal.media import pdfium
+from foveal.media.cancellation import is_cancelled
+from foveal.media.formats import format_of
+from foveal.media.image import open_image
+from foveal.media.limits import MediaLimits
+from foveal.media.pages import Page, pages_of
+from foveal.media.sources import MediaAccess
+from tests.media.documents import HELVETICA, PASSWORD, locked_pdf, stream, text_pdf, written_pdf
+from tests.support.shared import shared_file
+
+ANY_FILE = MediaAccess(any_local_file=True)
+FIELD = "/Type/Annot/Subtype/Widget/FT/Tx/T(name)/V(Ada)/Rect[72 700 372 730]/F 4/DA(/Helv 14 Tf 0 g)"
+APPEARANCE = stream(
+    "BT /F1 14 Tf 2 8 Td (Ada) Tj ET", f"/Subtype/Form/BBox[0 0 300 30]/Resources<</Font<</F1 {HELVETICA}>>>>"
+)
+# A letter so rare that no usual machine has a font for it.
+UNKNOWN_FONT = "<</Type/Font/Subtype/Type1/BaseFont/Makasar-Book/Encoding<</Differences[65/uniA7C0]>>>>"
+
+
+@pytest.fixture
+def first_page(tmp_path):
+    def first_page(data, password=None, access=ANY_FILE):
+        (path := tmp_path / "a.pdf").write_bytes(data)
+        return open_image(pages_of(path, password)[0], access)
+
+    return first_page
+
+
+def ink(page):
+    return int((page.decode() < 128).sum())
+
+
+def sample(name):
+    return open_image(pages_of(shared_file(f"faults/{name}.pdf"))[0], ANY_FILE)
+
+
+@pytest.mark.parametrize("appearance", ["/AP<</N 6 0 R>>", ""])
+def test_fields_keep_their_values_when_split_from_their_form(first_page, appearance):
+    parts = {"page": "/Annots[5 0 R]", "objects": [f"<<{FIELD}{appearance}>>", APPEARANCE]}
+    whole = first_page(written_pdf("", catalog="/AcroForm<</Fields[5 0 R]>>", **parts)).decode()
+    split = first_page(written_pdf("", **parts))
+    assert ink(split) > 500
+    assert np.array_equal(split.decode(), whole)
+
+
+@pytest.mark.parametrize(
+    "annotation",
+    [
+        "/Highlight/C[1 1 0]/QuadPoints[72 730 372 730 72 700 372 700]/Contents(Why?)",
+        "/Text/Contents(A note)/Open true",
+        "/Link/Border[0 0 2]",
+        "/Stamp/AP<</N 6 0 R>>",
+    ],
+)
+def test_annotations_are_drawn_as_pdfium_draws_them_however_often(first_page, annotation):
+    objects = [f"<</Type/Annot/Rect[72 700 372 730]/F 4/Subtype{annotation}>>", APPEARANCE]
+    data = written_pdf(page="/Annots[5 0 R]", objects=objects)
+    page = first_page(data)
+    with pypdfium2.PdfDocument(data) as document:
+        expected = np.array(document[0].render(200 / 72).to_pil())[:2200, :1700]
+    assert np.array_equal(page.decode(), expected)
+    assert np.array_equal(page.decode(), expected)
+
+
+@pytest.mark.parametrize("unit", [72, 72 / 2.54, 10, 72 / 25.4])
+def test_a_page_in_a_larger_unit_is_drawn_at_the_usual_size(first_page, unit):
+    def letter(unit):
+        text = f"BT /F1 {10 / unit:f} Tf {72 / unit:f} {700 / unit:f} Td (Order 5521) Tj ET"
+        return written_pdf(text, size=(612 / unit, 792 / unit), page=f"/UserUnit {unit:f}")
+
+    expected, page = ink(first_page(letter(1))), first_page(letter(unit))
+    assert (page.width, page.height) == pytest.approx((1700, 2200), abs=1)
+    assert ink(page) == pytest.approx(expected, rel=0.1)
+
+
+def test_a_business_card_keeps_its_size(first_page):
+    page = first_page(written_pdf("BT /F1 7 Tf 20 70 Td (Ada Lovelace) Tj ET", size=(252, 144)))
+    assert (page.width, page.height) == (700, 400)
+
+
+@pytest.mark.parametrize("lead", [b"\xef\xbb\xbf", b"\r\n", b"<b>Warning</b>: headers sent\n", bytes(1024)])
+def test_bytes_before_the_header_are_passed_over(first_page, lead):
+    assert first_page(lead + written_pdf()).text_layer() == "Order 5521"
+
+
+@pytest.mark.parametrize("head", [b'{"text": "%PDF-1.7\\n"}\n', b"PK\3\4 a.pdf%PDF-1.7\n"])
+def test_a_file_that_only_holds_a_header_is_no_pdf(head):
+    assert format_of(head) is None
+
+
+def test_a_font_that_is_missing_is_named(first_page):
+    text = "BT /F1 24 Tf 72 700 Td {} (AAA) Tj ET"
+    [note] = first_page(written_pdf(text.format(""), font=UNKNOWN_FONT)).notes
+    assert "install Makasar-Book" in note
+    assert first_page(written_pdf(text.format("3 Tr"), font=UNKNOWN_FONT)).notes == ()  # as over a scan
+    accents = first_page(written_pdf(r"BT /F1 24 Tf 72 700 Td (\351\337\326) Tj ET"))
+    assert (accents.text_layer(), accents.notes) == ("éßÖ", ())
+
+
+def test_only_a_dynamic_xfa_form_is_refused(first_page, caplog):
+    form = {"catalog": "/AcroForm<</Fields[]/XFA 5 0 R>>", "objects": [stream("<xdp/>")]}
+    assert ink(first_page(written_pdf(**form)))
+    with pytest.raises(MediaError, match=r"dynamic XFA form.*print it to a new PDF"):
+        first_page(written_pdf(**form | {"catalog": form["catalog"] + "/NeedsRendering true"}))
+    assert not caplog.records
+
+
+def test_the_samples_are_shown_as_a_viewer_shows_them():
+    assert np.array_equal(sample("form-split-off").decode(), sample("form-whole").decode())
+    assert sample("letter-in-inches").decode().shape == (2200, 1700, 3)
+    assert sample("bom-first").text_layer() == "Order 5521"
+    chinese = sample("chinese-font-not-embedded")
+    assert bool(ink(chinese)) != ("install STSong-Light" in "".join(chinese.notes))
+    with pytest.raises(MediaError, match="dynamic XFA"):
+        sample("dynamic-xfa")
+
+
+def test_a_password_is_checked_even_if_the_document_is_open(first_page):
+    assert first_page(locked_pdf(), PASSWORD).decode().shape == (2200, 1700, 3)
+    with pytest.raises(MediaError, match=r"^the PDF needs a password$"):
+        first_page(locked_pdf())
+    with pytest.raises(MediaError, match=r"^the PDF's password is wrong$"):
+        first_page(locked_pdf(), "guess")
+
+
+@pytest.mark.parametrize("data", [written_pdf(), locked_pdf("")])
+def test_a_password_for_other_files_does_no_harm(first_page, data):
+    assert first_page(data, PASSWORD).width == 1700
+
+
+def test_a_document_is_parsed_once_and_few_are_kept(tmp_path):
+    paths = [tmp_path / f"{index}.pdf" for index in range(7)]
+    files = len(os.listdir("/dev/fd"))  # noqa: PTH208
+    with mock.patch.object(pdfium, "_parse", wraps=pdfium._parse) as parse:
+        for path in paths:
+            texts = [f"{path.stem} of 7, page {number}" for number in range(5)]
+            path.write_bytes(text_pdf(*texts))
+            assert [open_image(page, ANY_FILE).text_layer() for page in pages_of(path)] == texts
+    assert parse.call_count == 7
+    assert len(pdfium._parsed) == 4
+    assert len(os.listdir("/dev/fd")) <= files  # noqa: PTH208
+
+
+def test_a_document_that_has_grown_large_is_closed(first_page, monkeypatch):
+    monkeypatch.setattr(pdfium, "_MAX_BYTES_READ", 100)
+    before = set(pdfium._parsed)
+    assert first_page(text_pdf("Large")).text_layer() == "Large"
+    assert set(pdfium._parsed) == before
+
+
+@pytest.mark.parametrize("settled_seconds", [3, -1])
+def test_a_rewritten_file_is_parsed_again(tmp_path, monkeypatch, settled_seconds):
+    monkeypatch.setattr("foveal.media.blobs._SETTLED_SECONDS", settled_seconds)
+    path, digests = tmp_path / "a.pdf", set()
+    for text in ("One", "Three"):
+        path.write_bytes(text_pdf(text))
+        page = open_image(Page(path, 1), ANY_FILE)
+        assert page.text_layer() == text
+        digests.add(page.digest())
+    assert len(digests) == 2
+
+
+def test_drawing_stops_when_it_is_late_or_cancelled(first_page):
+    busy = written_pdf("0 0 9 9 re f " * 1000)
+    hurried = MediaAccess(any_local_file=True, limits=MediaLimits(decode_seconds=1e-9))
+    with pytest.raises(MediaError, match=r"drawing page 1 took more than .*decode_seconds"):
+        first_page(busy, access=hurried).decode()
+    page, answers = first_page(busy), iter([False] * 3)
+    token = is_cancelled.set(lambda: next(answers, True))
+    with pytest.raises(MediaError, match="cancelled"):
+        page.decode()
+    is_cancelled.reset(token)
+    assert ink(page) == 25 * 25 * 3
