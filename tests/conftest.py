@@ -26,3 +26,14 @@ def tiny_smolvlm(tmp_path_factory):
     from tests.support.checkpoints import save_idefics3
 
     return save_idefics3(tmp_path_factory.mktemp("smolvlm"), video=True)
+
+
+@pytest.fixture(scope="session")
+def tiny_docling(tmp_path_factory):
+    """A document model, by its vocabulary: a token that no small image needs becomes <doctag>."""
+    from tests.support.checkpoints import save_idefics3
+
+    folder = save_idefics3(tmp_path_factory.mktemp("docling"))
+    for file in folder.glob("tokenizer*.json"):
+        file.write_text(file.read_text().replace("<row_6_col_6>", "<doctag>"))
+    return folder

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from foveal.batch.job import run_batch
+    from foveal.documents.job import ConvertedDocument, convert
     from foveal.engine.async_llm import AsyncLLM
     from foveal.engine.llm import LLM
     from foveal.errors import (
@@ -42,6 +43,7 @@ __all__ = [
     "CheckpointError",
     "CompletionOutput",
     "ConfigError",
+    "ConvertedDocument",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
     "EngineError",
@@ -63,13 +65,14 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "convert",
     "run_batch",
 ]
 
 # Imported on first use: torch takes seconds that `foveal --help` should not, and the command cannot
 # handle Ctrl-C until this file has run.
 _LIGHT = ("errors", "heads", "outputs", "lora", "pooling_params", "sampling_params")
-_MODULES = (*_LIGHT, "engine.llm", "engine.async_llm", "batch.job")
+_MODULES = (*_LIGHT, "engine.llm", "engine.async_llm", "batch.job", "documents.job")
 
 
 def __getattr__(name: str) -> Any:

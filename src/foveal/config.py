@@ -53,6 +53,9 @@ class AnswerOptions(Options):
     quantization: Annotated[Literal["int8", "int4"] | None, "Round the decoder's weights for speed."] = None
     seed: Annotated[int | None, Field(ge=-(2**63)), "Seed the requests that bring no seed."] = None
     max_model_len: Annotated[_Context, "Limit the context to this many tokens; -1 takes what fits."] = None
+    override_generation_config: Annotated[
+        AnyDict | None, 'Set the defaults for sampling, as in {"skip_special_tokens": false}.'
+    ] = None
     mm_processor_kwargs: Annotated[
         AnyDict | None, 'Choose the resolution and the frames, as in {"do_image_splitting": false}.'
     ] = None

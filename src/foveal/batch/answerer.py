@@ -2,23 +2,20 @@
 
 import json
 from collections.abc import Mapping
-from concurrent.futures import Future
-from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
-from anyio.from_thread import start_blocking_portal
 from fastapi import Response
 
 from foveal.batch.question import Question
 from foveal.batch.rows import Row
+from foveal.batch.workers import Worker
 from foveal.engine.request import Job
-from foveal.errors import EngineError, RequestError
+from foveal.errors import RequestError
 from foveal.media.blobs import digest_of
+from foveal.media.pages import Page
 from foveal.server.exchange import Handler, answering
 from foveal.server.protocol.json_body import json_object
 from foveal.server.protocol.requests import Body, TemplateFields, validated
-from foveal.server.protocol.wire import Json
 from foveal.server.routes.chat import ChatBody, chat_completions
 from foveal.server.routes.pooling import EmbeddingBody, embeddings
 from foveal.server.service import Service
@@ -31,49 +28,19 @@ ROUTES: Mapping[str, tuple[type[Body], Handler[Any]]] = {
 }
 
 
-@dataclass(frozen=True)
-class Setup:
-    """All that a process needs to answer a job's rows."""
+class Answerer(Worker):
+    def __init__(
+        self, settings: ServerSettings, question: Question | None, model: str, options: Mapping[str, Any]
+    ) -> None:
+        self._question, self._seed = question, options.get("seed")
+        # The user named a folder's files, where a request's line may be anyone's.
+        self._service = Service(model, settings, trusted=bool(question), **options)
+        super().__init__(self._service.llm)
 
-    model: str
-    options: Mapping[str, Any]
-    settings: ServerSettings
-    question: Question | None
-
-
-class Answerer:
-    """Safe from any thread. Rows that wait are fetched and decoded while the model runs."""
-
-    def __init__(self, setup: Setup) -> None:
-        self._question, self._seed = setup.question, setup.options.get("seed")
-        with ExitStack() as stack:
-            # The user named a folder's files, where a request's line may be anyone's.
-            self._service = Service(
-                setup.model, setup.settings, trusted=bool(setup.question), **setup.options
-            )
-            stack.callback(self._service.close)
-            self._portal = stack.enter_context(start_blocking_portal())
-            stack.callback(self._portal.call, self._portal.stop, True)  # cancels the rows in progress
-            if setup.question:
-                self._portal.call(self._check, setup.question)
-            self.close = stack.pop_all().close
-
-    def submit(self, row: Row) -> Future[Json]:
-        """Gives the row's record. It fails only if the engine can answer no other row either."""
-        return self._portal.start_task_soon(self._record, row)
-
-    async def _check(self, question: Question) -> None:
-        """Refuses a question once, and not for each row."""
-        with self._service.llm.admission.admit() as ticket:
-            await self._service.llm.plan(ticket, Job({"prompt_token_ids": [0]}, question.params()))
-
-    async def _record(self, row: Row) -> Json:
-        try:
-            return row.answered(await self._reply(row))
-        except Exception as error:
-            if isinstance(error, EngineError) and (health_error := self._service.llm.health_error()):
-                raise EngineError(f"{health_error} {error}") from error
-            return row.failed(error)
+    async def _check(self) -> None:
+        if self._question:
+            with self._llm.admission.admit() as ticket:
+                await self._llm.plan(ticket, Job({"prompt_token_ids": [0]}, self._question.params()))
 
     async def _reply(self, row: Row) -> Any:
         service = self._service
@@ -93,6 +60,7 @@ class Answerer:
             url, given = line["url"], line["body"]
         else:
             assert self._question
+            assert not isinstance(row.content, Page)
             url, given = _CHAT, self._question.body(row.content)
             given["model"] = next(iter(self._service.settings.lora_modules), None)
         kind, handler = ROUTES[url]

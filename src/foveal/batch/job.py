@@ -1,37 +1,30 @@
 """Runs a job, or what is left of it."""
 
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from foveal import checks
-from foveal.batch.answerer import Answerer, Setup
+from foveal.batch.answerer import Answerer
+from foveal.batch.fingerprints import adapter_fingerprint
 from foveal.batch.journal import Journal
 from foveal.batch.media_files import MediaFiles
 from foveal.batch.question import Question
 from foveal.batch.request_file import RequestFile
-from foveal.batch.rows import Row, number_of
 from foveal.batch.state import State
-from foveal.cluster.placement import anchored, anchored_options, replica_resources
+from foveal.batch.workers import workers
+from foveal.cluster.placement import anchored
 from foveal.config import EngineConfig
-from foveal.distributed.ray_cluster import connected
-from foveal.engine.memory_budget import MAX_DECODED_AHEAD
 from foveal.errors import ConfigError
 from foveal.media.errors import excerpt
 from foveal.notices import logger
 from foveal.server.protocol.wire import Json
 from foveal.server.settings import ServerSettings
-
-_Records = Generator[Json, None, None]
-_MAX_BYTES = 256 * 2**20  # of the lines in progress, which may have their media inline
 
 
 def run_batch(
@@ -65,25 +58,21 @@ def run_batch(
     names = (served_model_name,) if isinstance(served_model_name, str) else tuple(served_model_name)
     adapters = _adapters(lora_modules, question)
     settings = ServerSettings(model_names=names or (config.model,), lora_modules=adapters)
-    setup = Setup(config.model, options, settings, question)
-    rows_per_engine = config.max_num_seqs + MAX_DECODED_AHEAD
 
     with ExitStack() as stack:
         kind = MediaFiles if question else RequestFile
         source = stack.enter_context(closing(kind(Path(input_file).expanduser())))
         journal = stack.enter_context(closing(Journal(Path(output_file).expanduser())))
         source.survey()
-        journal.begin(State.of(config, question, adapters, source), source.last_number, retry_failed)
+        own = {f"lora_modules.{name}": adapter_fingerprint(path) for name, path in adapters.items()}
+        own |= question.settings() if question else {}
+        journal.begin(State.of(config, own, source.count, source.digest), source.last_number, retry_failed)
         if journal.written < source.count:
             if journal.written:
                 logger.info("Resuming after %s of %s rows.", f"{journal.written:,}", f"{source.count:,}")
-            rows = source.rows(journal.is_done)
-            if replicas == 1 and ray_address is None:
-                answerer = stack.enter_context(closing(Answerer(setup)))
-                records = _answer_here(answerer, rows, rows_per_engine)
-            else:
-                records = _answer_on_ray(setup, rows, rows_per_engine, replicas, ray_address)
-            yield from _write(stack.enter_context(closing(records)), journal, source.count, use_tqdm)
+            start = partial(Answerer, settings, question)
+            answer = stack.enter_context(workers(start, config.model, options, replicas, ray_address))
+            yield from _write(answer(source.rows(journal.is_done)), journal, source.count, use_tqdm)
         if journal.failed:
             logger.warning(
                 "%s; see `error` in %s. --retry-failed runs them again.",
@@ -112,45 +101,7 @@ def _adapters(given: object, question: Question | None) -> dict[str, str]:
     return paths
 
 
-def _answer_here(answerer: Answerer, rows: Iterator[Row], window: int) -> _Records:
-    finished: SimpleQueue[Future[Json]] = SimpleQueue()
-    yield from _through_window(
-        rows,
-        window,
-        submit=lambda row: answerer.submit(row).add_done_callback(finished.put),
-        take=lambda: finished.get().result(),
-    )
-
-
-def _answer_on_ray(
-    setup: Setup, rows: Iterator[Row], rows_per_replica: int, replicas: int, address: str | None
-) -> _Records:
-    with connected(address):
-        from foveal.cluster.spread import Spread
-
-        resources = replica_resources(replicas, EngineConfig.from_options(setup.model, setup.options))
-        setup = replace(setup, model=anchored(setup.model), options=anchored_options(setup.options))
-        with closing(Spread(partial(Answerer, setup), replicas, rows_per_replica, resources)) as spread:
-            yield from _through_window(rows, replicas * rows_per_replica, spread.submit, spread.take)
-
-
-def _through_window(
-    rows: Iterator[Row], size: int, submit: Callable[[Row], object], take: Callable[[], Json]
-) -> Iterator[Json]:
-    """Bounds the rows in progress, whatever the input's length. `take` waits for any row's record."""
-    sizes: dict[int | None, int] = {}
-    while True:
-        while len(sizes) < size and sum(sizes.values()) < _MAX_BYTES and (row := next(rows, None)):
-            sizes[row.number] = row.size
-            submit(row)
-        if not sizes:
-            return
-        record = take()
-        del sizes[number_of(record)]
-        yield record
-
-
-def _write(records: _Records, journal: Journal, total: int, use_tqdm: bool) -> _Records:
+def _write(records: Iterator[Json], journal: Journal, total: int, use_tqdm: bool) -> Iterator[Json]:
     failed_before, cut_off = journal.failed, 0
     hidden = None if use_tqdm else True  # None: unless stderr is a terminal
     postfix = {"errors": journal.failed}

@@ -79,6 +79,9 @@ class Journal:
             ) from None
         self._mark(number, record)
 
+    def records(self) -> Iterator[Json]:
+        return (_parsed(line) for line in self._lines() if line.strip())
+
     def close(self) -> None:
         try:
             if self._is_new and not self._size():  # a job that never began leaves nothing behind

@@ -1,17 +1,14 @@
 """A folder, a glob pattern or one file, as a row for each image, clip and PDF page."""
 
-import glob
 import hashlib
 import os
-import re
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
-from fnmatch import fnmatchcase
-from itertools import takewhile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from PIL import TiffImagePlugin
 
+from foveal.batch.file_walk import FileWalk
 from foveal.batch.fingerprints import file_fingerprint
 from foveal.batch.rows import Row, Source
 from foveal.errors import ConfigError, MediaError
@@ -20,25 +17,18 @@ from foveal.media.formats import MEDIA_FORMATS, MEDIA_SUFFIXES, format_of_file
 from foveal.media.pdf import PdfPage, pages_of
 
 _SAMPLED_BLOCKS = 3
-_HIDDEN, _LINKED = "it is hidden", "links to folders are not followed"
 
 
 class MediaFiles(Source):
     def __init__(self, given: Path) -> None:
         super().__init__()
-        self._given = given
-        if given.is_dir():
-            self._root = given
-        elif given.exists():
-            self._root = given.parent
-        else:
-            self._root = Path(*takewhile(lambda part: glob.escape(part) == part, given.parent.parts))
+        self._given, self._files = given, FileWalk(given, self._skip)
 
     def survey(self) -> None:
         self._index.execute(
             "CREATE TABLE files (name BLOB PRIMARY KEY, fingerprint BLOB, pages INTEGER, problem BLOB)"
         )
-        for path in self._paths():
+        for path in self._files:
             self._add(path)
         self._sum_up("files are skipped or read in part")
         sha, self.count = hashlib.sha256(), 0
@@ -50,7 +40,7 @@ class MediaFiles(Source):
         self.last_number, self.digest = self.count, sha.hexdigest()
 
     def rows(self, is_done: Callable[[int], bool]) -> Iterator[Row]:
-        root, number = self._root.absolute(), 0
+        root, number = self._files.root.absolute(), 0
         for packed, pages, problem in self._sorted("name, pages, problem"):
             name = os.fsdecode(packed)
             for page in range(1, pages + 1) or [None]:
@@ -65,71 +55,7 @@ class MediaFiles(Source):
     def _sorted(self, columns: str) -> sqlite3.Cursor:
         return self._index.execute(f"SELECT {columns} FROM files ORDER BY name")
 
-    def _paths(self) -> Iterator[Path]:
-        if self._given.is_dir():
-            yield from self._walk(self._given)
-        elif self._given.exists():
-            yield self._given
-        else:
-            pattern = Path(_in_any_case(self._given))
-            yield from self._matches(self._root, pattern.parts[len(self._root.parts) :])
-
-    def _matches(self, folder: Path, pattern: Sequence[str]) -> Iterator[Path]:
-        """`glob` would follow links to folders, and pass over hidden files without a word."""
-        part, *rest = pattern
-        if not os.path.isdir(folder):  # noqa: PTH112 - Path raises where it may not look
-            return
-        if glob.escape(part) == part:  # what is named outright may be hidden, or a link
-            if rest:
-                yield from self._matches(folder / part, rest)
-            elif os.path.lexists(folder / part):
-                yield folder / part
-        elif part != "**":
-            yield from self._matches_among_entries(folder, part, rest)
-        elif rest:
-            yield from self._matches(folder, rest)
-            yield from self._matches_among_entries(folder, "*", pattern)
-        else:
-            yield from self._walk(folder)
-
-    def _matches_among_entries(self, folder: Path, part: str, rest: Sequence[str]) -> Iterator[Path]:
-        for entry in self._entries(folder):
-            if not fnmatchcase(entry.name, part):
-                continue
-            is_folder = os.path.isdir(entry)  # noqa: PTH112
-            if (not is_folder) if rest else (is_folder and "**" in self._given.parts):  # `**` sees to those
-                continue
-            if entry.name.startswith(".") and not part.startswith("."):
-                self._skip(Path(entry), _HIDDEN)
-            elif not rest:
-                yield Path(entry)
-            elif entry.is_symlink():
-                self._skip(Path(entry), _LINKED)
-            else:
-                yield from self._matches(Path(entry), rest)
-
-    def _walk(self, folder: Path) -> Iterator[Path]:
-        for entry in self._entries(folder):
-            if entry.name.startswith("."):
-                self._skip(Path(entry), _HIDDEN)
-            elif entry.is_dir(follow_symlinks=False):
-                yield from self._walk(Path(entry))
-            else:
-                yield Path(entry)
-
-    def _entries(self, folder: Path) -> Iterator[os.DirEntry[str]]:
-        try:
-            entries = os.scandir(folder)  # streams, where `walk` would list a million names first
-        except OSError as error:
-            self._skip(folder, error.strerror or "it cannot be listed")
-            return
-        with entries:
-            yield from entries
-
     def _add(self, path: Path) -> None:
-        if os.path.isdir(path):  # noqa: PTH112 - Path raises where it may not look
-            self._skip(path, _LINKED if path.is_symlink() else "it is a folder")
-            return
         # A file with such a name was meant to be read, so if it cannot be, it fails and is not skipped.
         is_media, fingerprint, pages, problem = path.name.lower().endswith(MEDIA_SUFFIXES), b"", 0, ""
         try:
@@ -147,7 +73,7 @@ class MediaFiles(Source):
         except MediaError as error:
             problem = str(error)
         if is_media:
-            entry = os.fsencode(path.relative_to(self._root)), fingerprint, pages, os.fsencode(problem)
+            entry = os.fsencode(path.relative_to(self._files.root)), fingerprint, pages, os.fsencode(problem)
             self._index.execute("INSERT OR IGNORE INTO files VALUES (?, ?, ?, ?)", entry)
         else:
             self._skip(path, problem)
@@ -162,12 +88,3 @@ def _has_more_pages(tiff: Path) -> bool:
             return bool(TiffImagePlugin.TiffImageFile(file).is_animated)
     except Exception:  # its row will say what is wrong, if the decoder agrees
         return False
-
-
-def _in_any_case(pattern: Path) -> str:
-    """Lets *.jpg find what a camera calls .JPG."""
-    return re.sub(
-        r"\.[A-Za-z0-9]+$",
-        lambda suffix: "".join(f"[{c.lower()}{c.upper()}]" if c.isalpha() else c for c in suffix[0]),
-        str(pattern),
-    )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from foveal.media.pages import Page
 from foveal.media.pdf import PdfPage
 from foveal.notices import logger
 from foveal.server.protocol.replies import new_id
@@ -21,7 +22,7 @@ class Row:
     number: int
     """The line of a file of requests, or the place among a folder's items. Both count from 1."""
     custom_id: str | None
-    content: bytes | Path | PdfPage | Exception
+    content: bytes | Path | Page | PdfPage | Exception
     """A request's line, an item to ask about, or what is already known to be wrong."""
 
     @property

@@ -6,9 +6,7 @@ from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from foveal.batch.fingerprints import adapter_fingerprint, model_fingerprint
-from foveal.batch.question import Question
-from foveal.batch.rows import Source
+from foveal.batch.fingerprints import model_fingerprint
 from foveal.config import AnswerOptions, EngineConfig
 from foveal.engine.startup import given_template
 from foveal.errors import ConfigError
@@ -26,20 +24,19 @@ class State:
     input_digest: str
 
     @classmethod
-    def of(
-        cls, config: EngineConfig, question: Question | None, adapters: Mapping[str, str], source: Source
-    ) -> Self:
+    def of(cls, config: EngineConfig, own: Mapping[str, Any], rows: int = 0, input_digest: str = "") -> Self:
+        """`own` has the job's settings beside the engine's."""
         options = {
             field.name: getattr(config, field.name)
             for field in fields(AnswerOptions)
             if getattr(config, field.name) != field.default
         }
         options["chat_template"] = given_template(config.chat_template)
-        options |= {f"lora_modules.{name}": adapter_fingerprint(path) for name, path in adapters.items()}
-        settings = {**options, **(question.settings() if question else {})}
+        options["media_io_kwargs"] = _without_password(config.media_io_kwargs)
+        settings = {**options, **own}
         stored = json.loads(json.dumps({k: v for k, v in settings.items() if v is not None}, default=_plain))
         fingerprint = model_fingerprint(config.model, config.revision)
-        return cls(config.model, fingerprint, stored, source.count, source.digest)
+        return cls(config.model, fingerprint, stored, rows, input_digest)
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -91,6 +88,13 @@ class State:
         elif now.input_digest != self.input_digest:
             found.append("the input has as many rows as before, but their content or names have changed")
         return found
+
+
+def _without_password(kwargs: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    if not kwargs or not isinstance(kwargs.get("pdf"), Mapping):
+        return kwargs
+    pdf = {name: value for name, value in kwargs["pdf"].items() if name != "password"}
+    return {kind: value for kind, value in {**kwargs, "pdf": pdf}.items() if value} or None
 
 
 def _shown(value: object) -> str:

@@ -9,6 +9,7 @@ import click
 from foveal.cli.ask import ask
 from foveal.cli.bench import bench
 from foveal.cli.chat import chat
+from foveal.cli.convert import convert
 from foveal.cli.run_batch import run_batch
 from foveal.cli.serve import serve
 from foveal.cli.verify import verify
@@ -26,7 +27,7 @@ class _Group(click.Group):
 
 @click.group(
     cls=_Group,
-    commands=[ask, bench, chat, run_batch, serve, verify],
+    commands=[ask, bench, chat, convert, run_batch, serve, verify],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="foveal")

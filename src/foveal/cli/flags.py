@@ -17,6 +17,7 @@ from foveal.options import Option, forms
 from foveal.sampling_params import SamplingParams
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+PARTLY_DONE = 3  # an exit status apart from 1, after which a script may well run the command again
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 
@@ -125,6 +126,12 @@ answer_flags = flags(
     flag(SamplingParams._options["max_tokens"], 512),
     flag(SamplingParams._options["temperature"], 0.0),
     click.option("--system", help="Begin with this system message."),
+)
+page_flags = flags(
+    click.option("--pages", help="Read only these pages of each PDF and TIFF, as in 1-3,7."),
+    click.option(
+        "--password", envvar="FOVEAL_PDF_PASSWORD", help="Open PDFs with this, or with FOVEAL_PDF_PASSWORD."
+    ),
 )
 replica_flags = flags(
     click.option("--data-parallel-size", "-dp", default=1, type=_COUNT, help="Run this many replicas."),

@@ -9,10 +9,8 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from foveal.cli.flags import EngineCommand, answer_flags, engine_flags, lora_flag, replica_flags
+from foveal.cli.flags import PARTLY_DONE, EngineCommand, answer_flags, engine_flags, lora_flag, replica_flags
 from foveal.notices import logger
-
-_SOME_ROWS_FAILED = 3  # apart from 1, after which a script may well run the command again
 
 
 def _schema(_context: click.Context, _flag: click.Parameter, given: str | None) -> Any:
@@ -65,7 +63,7 @@ def run_batch(context: click.Context, /, **arguments: Any) -> None:
             while True:
                 next(records)
         except StopIteration as end:
-            context.exit(_SOME_ROWS_FAILED if end.value else 0)
+            context.exit(PARTLY_DONE if end.value else 0)
         except KeyboardInterrupt as interrupt:
             interrupt.add_note("The same command resumes the job.")
             raise

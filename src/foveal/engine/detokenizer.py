@@ -3,6 +3,8 @@
 import codecs
 from collections.abc import Iterable, Sequence
 
+from foveal.engine.generation_config import DOCUMENT_TAG
+from foveal.notices import notice_once
 from foveal.outputs import CompletionOutput, FinishReason, Logprob
 from foveal.prompt.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
@@ -50,6 +52,11 @@ class Detokenizer:
         hidden = (stops and not params.include_stop_str_in_output) or (
             params.skip_special_tokens and tokenizer.is_control(token_id)
         )
+        if hidden and tokenizer.token_of(token_id) == DOCUMENT_TAG:
+            notice_once(
+                "skip_special_tokens strips this answer's tags, without which it is no document; "
+                "set it to false to keep them."
+            )
         data = b"" if hidden else tokenizer.bytes_of(token_id)
         if (stop := self._text.push(data, may_stop=len(self._token_ids) > params.min_tokens)) is not None:
             self.finish("stop", stop)

@@ -10,8 +10,9 @@ from foveal.checkpoint import Checkpoint, Json
 from foveal.config import EngineConfig
 from foveal.distributed.startup import start_ranks
 from foveal.engine.core import EngineCore
+from foveal.engine.generation_config import default_params
 from foveal.engine.pooler import Pooler, pooler_config_of, published_pooling
-from foveal.errors import CheckpointError, ConfigError, RequestError
+from foveal.errors import ConfigError, RequestError
 from foveal.lora.store import AdapterStore
 from foveal.media.limits import MediaLimits
 from foveal.media.sources import MediaAccess
@@ -34,7 +35,6 @@ from foveal.worker.in_process import start_in_process
 
 # Patches in a step, for each rank. One tile already fills a CPU, and more would only keep streams waiting.
 _CPU_ENCODE_BUDGET = 1024
-_GENERATION_FIELDS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
 
 
 @dataclass(frozen=True)
@@ -64,14 +64,20 @@ def build(
     tokenizer = Tokenizer(vocabulary, processor.control_tokens)
     try:
         media_options = MediaOptions.checked(processor, config.mm_processor_kwargs, config.media_io_kwargs)
-        access = _media_access(config, trusted)
+        access = media_access(config, trusted)
         pooler_config = pooler_config_of(config.pooler_config)
         if (template := given_template(config.chat_template)) is not None:
             ChatTemplate(template, tokenizer, processor)
     except RequestError as error:
         raise ConfigError(str(error)) from None
     generation = checkpoint.json("generation_config.json")
-    default_params, pooling = _default_params(generation, checkpoint.name), published_pooling(checkpoint)
+    defaults = default_params(generation, config.override_generation_config, tokenizer.id_of, checkpoint.name)
+    if not trusted and "max_new_tokens" in (config.override_generation_config or {}):
+        raise ConfigError(
+            "override_generation_config: max_new_tokens does not apply to requests; "
+            "send max_tokens in each, or set max_model_len."
+        )
+    pooling = published_pooling(checkpoint)
 
     executor, facts, capacity = (
         start_ranks(config, checkpoint)
@@ -97,7 +103,7 @@ def build(
         width=facts.width,
         modalities=[*processor.markers],
         tokenizer=tokenizer,
-        default_params=default_params,
+        default_params=defaults,
         eos_ids=_eos_ids(generation or checkpoint.config, tokenizer, processor, facts.vocab_size),
         missing_head=facts.missing_head,
     )
@@ -126,25 +132,12 @@ def given_template(template: str | None) -> str | None:
         raise ConfigError(f"chat_template: {template} cannot be read as UTF-8 text: {error}") from error
 
 
-def _media_access(config: EngineConfig, any_local_file: bool) -> MediaAccess:
+def media_access(config: EngineConfig, any_local_file: bool) -> MediaAccess:
     root = Path(config.allowed_local_media_path).expanduser() if config.allowed_local_media_path else None
     if root is not None and not root.is_dir():
         raise ConfigError(f"allowed_local_media_path={str(root)!r} is not a folder.")
     limits = checks.mapping("media_limits", config.media_limits, MediaLimits._options)
     return MediaAccess(root, any_local_file, tuple(config.allowed_media_domains or ()), MediaLimits(**limits))
-
-
-def _default_params(generation: Json, model: str) -> SamplingParams:
-    names = {**_GENERATION_FIELDS, "max_new_tokens": "max_tokens"}
-    values = {
-        ours: generation[theirs] for theirs, ours in names.items() if generation.get(theirs) is not None
-    }
-    if generation.get("do_sample") is False:
-        values["temperature"] = 0
-    try:
-        return SamplingParams(**values)
-    except RequestError as error:
-        raise CheckpointError(f"generation_config.json of {model}: {error}") from None
 
 
 def _eos_ids(settings: Json, tokenizer: Tokenizer, processor: Processor, vocab_size: int) -> frozenset[int]:

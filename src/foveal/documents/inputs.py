@@ -1,0 +1,98 @@
+"""Finds the documents among files and folders, and gives each a name of its own in the output."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from foveal.batch.file_walk import FileWalk
+from foveal.errors import ConfigError, MediaError
+from foveal.media.errors import excerpt
+from foveal.media.formats import MEDIA_FORMATS, MEDIA_SUFFIXES, VIDEO_SUFFIXES, format_of_file, sniff_modality
+from foveal.media.pages import DOCUMENT_FORMATS, Page, chosen_pages, pages_of
+from foveal.notices import logger
+
+_OWN = re.compile(r"(^|/)\.foveal$|_pictures/page-\d+-\d+\.png$")  # what an earlier run left in the output
+
+
+@dataclass
+class Document:
+    source: Path
+    name: Path
+    """Its place within the output folder, to which the format's suffix is added."""
+    count: int = 1
+    pages: dict[int, Page | Path] = field(default_factory=dict)
+    """Those that were chosen, by number."""
+    error: str | None = None
+
+
+def find_documents(
+    inputs: Sequence[Path], output: Path, selection: str | None, password: str | None
+) -> list[Document]:
+    by_file: dict[str, Document] = {}
+    for given in inputs:
+        for document in _documents_at(given, output):
+            by_file.setdefault(os.path.realpath(document.source), document)
+    if not (documents := list(by_file.values())):
+        raise ConfigError(f"No PDF or image was found at {', '.join(map(str, inputs))}.")
+    stems = Counter(_folded(document.name.with_suffix("")) for document in documents)
+    owners: dict[str, Document] = {}
+    for document in documents:
+        if stems[_folded(stem := document.name.with_suffix(""))] == 1:
+            document.name = stem
+        if (owner := owners.setdefault(_folded(document.name), document)) is not document:
+            document.error = f"its output would replace that of {owner.source}; convert it to another folder"
+            continue
+        try:
+            _choose_pages(document, selection, password)
+        except MediaError as error:
+            document.error = str(error)
+    return documents
+
+
+def _documents_at(given: Path, output: Path) -> Iterator[Document]:
+    def is_own(path: Path) -> bool:
+        return bool(_OWN.search(path.as_posix())) and path.resolve().is_relative_to(output.resolve())
+
+    def skip(path: Path, reason: str) -> None:
+        if not is_own(path):
+            logger.warning("Skipped %s: %s.", excerpt(path, 300), reason)
+
+    files = FileWalk(given, skip)
+    if not (paths := sorted(files)) and not given.is_dir():
+        paths = [given]  # which fails by its name
+    for path in paths:
+        if path == given or (_is_meant(path) and not is_own(path)):
+            yield Document(path, Path(path.name) if path == given else path.relative_to(files.root))
+        else:
+            skip(path, "it is no PDF or image")
+
+
+def _is_meant(path: Path) -> bool:
+    """A file with such a name was meant to be read, so if it cannot be, it fails and is not skipped."""
+    if (name := path.name.lower()).endswith(MEDIA_SUFFIXES):
+        return not name.endswith(VIDEO_SUFFIXES)
+    try:
+        kind = format_of_file(path)
+        return kind == "PDF" or (kind in MEDIA_FORMATS and sniff_modality(path) == "image")
+    except MediaError:
+        return False
+
+
+def _choose_pages(document: Document, selection: str | None, password: str | None) -> None:
+    if format_of_file(path := document.source.absolute()) not in DOCUMENT_FORMATS:
+        if sniff_modality(path) != "image":
+            raise MediaError("it is no PDF or image")
+        document.pages = {1: path}
+        return
+    pages = pages_of(path, password)
+    if not (numbers := chosen_pages(selection, len(pages))):
+        raise MediaError(f"none of its {len(pages)} pages is among those chosen")
+    document.count, document.pages = len(pages), {number: pages[number - 1] for number in numbers}
+
+
+def _folded(name: Path) -> str:
+    """Some file systems ignore case."""
+    return str(name).casefold()
