@@ -1,6 +1,6 @@
 """Converts a PDF with Docling's own client, against `foveal serve ibm-granite/granite-docling-258M`.
 
-pip install "docling-slim[convert-core,format-pdf-pypdfium2]"
+pip install "docling-slim[convert-core,format-pdf-pypdfium2]" packaging
 python examples/docling_client.py report.pdf http://127.0.0.1:8000
 """
 

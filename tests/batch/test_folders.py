@@ -8,10 +8,11 @@ import pytest
 
 from foveal import LLM, ConfigError, RequestError, SamplingParams
 from foveal.batch.media_files import MediaFiles
-from foveal.media.pdf import pages_of
+from foveal.media.pages import pages_of
 from tests.support.batch import answer, answers, records
 from tests.support.engines import noise, user
 from tests.support.media_fixtures import counter_clip, pdf_bytes
+from tests.support.shared import shared_file
 
 ASK = {"prompt": "What <image>?", "max_tokens": 5}
 
@@ -98,12 +99,33 @@ def test_a_pattern_skips_what_a_folder_does_unless_it_names_it(folder, caplog, m
     assert surveyed(folder / ".*.png") == [".hidden.png"]
 
 
-def test_a_tiff_whose_other_pages_are_not_read_is_named(tmp_path, caplog):
-    noise().save(tmp_path / "fax.tif", save_all=True, append_images=[noise(seed=1)])
-    noise().save(tmp_path / "one.tif")
-    assert surveyed(tmp_path) == ["fax.tif", "one.tif"]
-    assert f"Only the first page of {tmp_path / 'fax.tif'} is read" in caplog.text
-    assert "one.tif" not in caplog.text
+def test_a_tiff_gives_a_row_for_each_chosen_page(job, output, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    noise().save(folder / "fax.tif", save_all=True, append_images=[noise(seed=1), noise(seed=2)])
+    noise(seed=2).save(folder / "one.tif")
+    (folder / "short.pdf").write_bytes(pdf_bytes([noise()]))
+    assert surveyed(folder) == [*(f"fax.tif#page={n}" for n in (1, 2, 3)), "one.tif", "short.pdf#page=1"]
+    list(job(folder, pages="3-", **ASK))
+    third, one, short = records(output)
+    assert (third["custom_id"], answer(third)) == ("fax.tif#page=3", answer(one))
+    assert "none of the pages 3-" in short["error"]["message"]
+    with pytest.raises(ConfigError, match="Cannot resume"):
+        list(job(folder, pages="2", **ASK))
+
+
+def test_a_password_is_used_and_not_stored(job, output):
+    (row,) = job(shared_file("documents/password.pdf"), password="openpassword", **ASK)
+    assert (row["custom_id"], row["error"]) == ("password.pdf#page=1", None)
+    assert "openpassword" not in output.read_text() + Path(f"{output}.state").read_text()
+
+
+def test_sampling_params_apply_to_each_row_and_are_stored(job, folder):
+    (row,) = job(folder / "A b.PNG", sampling_params={"n": 2, "logprobs": 3, "prediction": "A"}, **ASK)
+    first, _ = row["response"]["body"]["choices"]
+    assert len(first["logprobs"]["content"][0]["top_logprobs"]) == 3
+    for given, message in [({"n": 3}, "n was 2"), ({"max_tokens": 1}, "both"), ({"topk": 1}, "topk")]:
+        with pytest.raises((ConfigError, RequestError), match=message):
+            list(job(folder / "A b.PNG", sampling_params=given, **ASK))
 
 
 def test_answers_follow_a_schema(job, folder):

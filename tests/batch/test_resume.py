@@ -7,6 +7,7 @@ import pytest
 
 from foveal import ConfigError
 from foveal.batch import answerer
+from foveal.engine.engine import Engine
 from tests.server.client import image, question
 from tests.support.batch import answers, lines_in, records, request, save_requests
 from tests.support.engines import noise
@@ -84,8 +85,8 @@ def test_no_file_is_overwritten(job, source, output):
     for content, place in [("my notes", 1), ('{"mine": 1}', 1), (lines[0] * 2, 2), ("{\n" + lines[0], 1)]:
         output.write_text(content)
         refused(job(source), output, f"line {place} is damaged, repeated or from another job")
-    state.write_text(json.dumps({**json.loads(state.read_text()), "version": 2}))
-    refused(job(source), output, "is of version 2, and this foveal reads up to version 1")
+    state.write_text(json.dumps({**json.loads(state.read_text()), "version": 3}))
+    refused(job(source), output, "is of version 3, and this foveal reads up to version 2")
     output.unlink()
     state.write_text("Texas")
     refused(job(source), output, "is not the state of a foveal job")
@@ -94,7 +95,7 @@ def test_no_file_is_overwritten(job, source, output):
 
 
 @pytest.mark.parametrize(
-    "damage", [bytes, lambda _: b"", lambda state: state[:9], lambda state: state.replace(b": 1,", b": 2,")]
+    "damage", [bytes, lambda _: b"", lambda state: state[:9], lambda state: state.replace(b": 2,", b": 3,")]
 )
 def test_removing_the_output_starts_afresh(job, source, output, damage):
     output.unlink()
@@ -141,3 +142,24 @@ def test_jobs_of_version_1_still_resume(job, tmp_path, tiny_smolvlm, monkeypatch
     assert len(list(job(folder / name, output, model=folder / "model", **options))) == 2
     assert [record["custom_id"] for record in records(output)] == expected
     assert output.read_bytes().startswith(whole_lines)
+
+
+def test_a_job_of_version_1_keeps_its_rows_and_defaults(job, tmp_path, tiny_docling, monkeypatch):
+    folder = shutil.copytree(Path(__file__).with_name("version_1"), tmp_path / "job")
+    load, add, asked = answerer.Service.__init__, Engine.add, set()
+
+    def watched(engine, request):
+        asked.add((request.params.max_tokens, request.params.skip_special_tokens))
+        request.params.max_tokens = 2
+        add(engine, request)
+
+    monkeypatch.setattr(answerer.Service, "__init__", lambda s, _, *a, **o: load(s, tiny_docling, *a, **o))
+    monkeypatch.setattr(Engine, "add", watched)
+    assert len(list(job(folder / "scans", folder / "scans.out", model=folder / "model", prompt="Read."))) == 3
+    assert [row["custom_id"] for row in records(folder / "scans.out")] == ["a.png", "b.tif", "c.pdf", "d.png"]
+    list(job(folder / "requests.jsonl", folder / "requests.jsonl.out", model=folder / "model", seed=7))
+    assert {skips for _, skips in asked} == {True}
+    assert (512, True) in asked
+    asked.clear()
+    assert len(list(job(folder / "scans", model=folder / "model", prompt="Read."))) == 5
+    assert asked == {(None, False)}

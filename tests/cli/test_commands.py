@@ -14,7 +14,7 @@ from foveal.cli.main import main
 from foveal.cli.run_batch import run_batch
 from foveal.cli.serve import serve
 from foveal.config import EngineConfig
-from foveal.media.pdf import pages_of
+from foveal.media.pages import pages_of
 from foveal.notices import logger
 from tests.support import batch
 from tests.support.checkpoints import save_llama
@@ -106,6 +106,31 @@ def test_ask_and_chat_read_each_page_of_a_pdf(foveal, tiny_smolvlm, tmp_path):
     flags = "-m", tiny_smolvlm, "--max-tokens", 6
     assert foveal("ask", "scan", "What?", *flags)[:2] == (0, expected)
     assert foveal("chat", *flags, typed="/attach scan\nWhat?\n")[:2] == (0, expected)
+
+
+def test_ask_and_chat_read_the_chosen_pages(foveal, tiny_smolvlm):
+    noise().save("fax.tif", save_all=True, append_images=[noise(seed=1), noise(seed=2)])
+    expected = answer(tiny_smolvlm, user(noise(seed=1), noise(seed=2), "What?")) + "\n"
+    flags = "-m", tiny_smolvlm, "--max-tokens", 6, "--pages"
+    assert foveal("ask", "fax.tif", "What?", *flags, "2-")[:2] == (0, expected)
+    assert foveal("chat", *flags, "3,2", typed="/attach fax.tif\nWhat?\n")[:2] == (0, expected)
+    assert "none of the pages 4" in foveal("ask", "fax.tif", "What?", *flags, "4")[2]
+    assert "rising ranges" in foveal("ask", "a photo.PNG", "What?", *flags, "3-1")[2]
+
+
+def test_a_document_model_keeps_its_tags_and_may_fill_its_context(foveal, tiny_docling):
+    only_tags = {"allowed_token_ids": [LLM(tiny_docling).get_tokenizer().convert_tokens_to_ids("<doctag>")]}
+    ask = "ask", "Hi", "-m", tiny_docling, "--max-model-len", 600, "--sampling-params", json.dumps(only_tags)
+    _, out, err = foveal(*ask)
+    assert (out.count("<doctag>") > 512, err) == (
+        True,
+        "foveal: the answer was cut off by the context's end.\n",
+    )
+    assert foveal(*ask, "--override-generation-config", '{"max_new_tokens": 2}')[1] == "<doctag><doctag>\n"
+    _, out, err = foveal(*ask, "--max-tokens", 2, "--override-generation-config.skip_special_tokens", "true")
+    assert (out, "strips this answer's tags" in err) == ("", True)
+    assert "'top' is not supported" in foveal(*ask, "--override-generation-config", '{"top": 2}')[2]
+    assert "Only one answer" in foveal(*ask[:-1], '{"n": 2}')[2]
 
 
 def test_run_batch_shows_progress_and_says_what_failed(foveal, tiny_smolvlm, tmp_path, monkeypatch):

@@ -167,6 +167,7 @@ def test_a_password_opens_a_pdf_and_is_not_kept(convert, script, out, caplog):
     assert "needs a password" in convert(source)[0].error
     assert "password is wrong" in convert(source, password="notthepassword")[0].error
     assert convert(source, password="openpassword")[0].output
+    assert convert(source, media_io_kwargs={"pdf": {"password": "openpassword"}})[0].output
     kept = caplog.text + "".join(path.read_text() for path in out.rglob("*.*") if path.is_file())
     assert "openpassword" not in kept
     assert "notthepassword" not in kept

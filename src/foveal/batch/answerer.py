@@ -9,10 +9,10 @@ from fastapi import Response
 from foveal.batch.question import Question
 from foveal.batch.rows import Row
 from foveal.batch.workers import Worker
+from foveal.engine.generation_config import command_defaults
 from foveal.engine.request import Job
 from foveal.errors import RequestError
 from foveal.media.blobs import digest_of
-from foveal.media.pages import Page
 from foveal.server.exchange import Handler, answering
 from foveal.server.protocol.json_body import json_object
 from foveal.server.protocol.requests import Body, TemplateFields, validated
@@ -35,12 +35,15 @@ class Answerer(Worker):
         self._question, self._seed = question, options.get("seed")
         # The user named a folder's files, where a request's line may be anyone's.
         self._service = Service(model, settings, trusted=bool(question), **options)
+        overrides = options.get("override_generation_config")
+        self._defaults = command_defaults(overrides, self._service.info.tokenizer.id_of)
         super().__init__(self._service.llm)
 
     async def _check(self) -> None:
         if self._question:
             with self._llm.admission.admit() as ticket:
-                await self._llm.plan(ticket, Job({"prompt_token_ids": [0]}, self._question.params()))
+                params = self._question.params(self._defaults)
+                await self._llm.plan(ticket, Job({"prompt_token_ids": [0]}, params))
 
     async def _reply(self, row: Row) -> Any:
         service = self._service
@@ -60,8 +63,7 @@ class Answerer(Worker):
             url, given = line["url"], line["body"]
         else:
             assert self._question
-            assert not isinstance(row.content, Page)
-            url, given = _CHAT, self._question.body(row.content)
+            url, given = _CHAT, self._question.body(row.content, self._defaults)
             given["model"] = next(iter(self._service.settings.lora_modules), None)
         kind, handler = ROUTES[url]
         body = validated(kind, given)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,15 @@ from foveal.batch.answerer import Answerer
 from foveal.batch.fingerprints import adapter_fingerprint
 from foveal.batch.journal import Journal
 from foveal.batch.media_files import MediaFiles
+from foveal.batch.pdf_options import pages_and_password, with_pdf_options
 from foveal.batch.question import Question
 from foveal.batch.request_file import RequestFile
+from foveal.batch.rows import Source
 from foveal.batch.state import State
 from foveal.batch.workers import workers
 from foveal.cluster.placement import anchored
 from foveal.config import EngineConfig
+from foveal.engine.generation_config import given_sampling
 from foveal.errors import ConfigError
 from foveal.media.errors import excerpt
 from foveal.notices import logger
@@ -37,6 +41,9 @@ def run_batch(
     json_schema: Mapping[str, Any] | None = None,
     max_tokens: int | None = None,
     temperature: float | None = None,
+    sampling_params: Mapping[str, Any] | None = None,
+    pages: str | None = None,
+    password: str | None = None,
     retry_failed: bool = False,
     served_model_name: str | Sequence[str] = (),
     lora_modules: Mapping[str, str | os.PathLike[str]] | None = None,
@@ -50,19 +57,24 @@ def run_batch(
     Yields each row that this run adds to `output_file`, once it is written. Closing it stops the job.
     Returns the number of rows in the file that have an error, those of earlier runs included.
     """
+    options = with_pdf_options(options, pages=pages, password=password)
     config = EngineConfig.from_options(model, options)
     replicas = checks.integer("data_parallel_size", data_parallel_size, 1)
-    question = _question(
-        prompt, system=system, json_schema=json_schema, max_tokens=max_tokens, temperature=temperature
-    )
+    sampling = given_sampling(sampling_params, max_tokens=max_tokens, temperature=temperature)
+    question = _question(prompt, system, json_schema, sampling)
     names = (served_model_name,) if isinstance(served_model_name, str) else tuple(served_model_name)
     adapters = _adapters(lora_modules, question)
     settings = ServerSettings(model_names=names or (config.model,), lora_modules=adapters)
 
     with ExitStack() as stack:
-        kind = MediaFiles if question else RequestFile
-        source = stack.enter_context(closing(kind(Path(input_file).expanduser())))
+        given = Path(input_file).expanduser()
+        source: Source | None = None if question else stack.enter_context(closing(RequestFile(given)))
         journal = stack.enter_context(closing(Journal(Path(output_file).expanduser())))
+        if source is None:
+            files = MediaFiles(given, *pages_and_password(options), journal.version)
+            source = stack.enter_context(closing(files))
+        if journal.version == 1:
+            question, options = _with_first_defaults(question, options)
         source.survey()
         own = {f"lora_modules.{name}": adapter_fingerprint(path) for name, path in adapters.items()}
         own |= question.settings() if question else {}
@@ -84,11 +96,21 @@ def run_batch(
     return journal.failed
 
 
-def _question(prompt: str | None, **details: Any) -> Question | None:
-    given = {name: value for name, value in details.items() if value is not None}
-    if prompt is None and given:
+def _question(
+    prompt: str | None, system: str | None, json_schema: Any, sampling: Mapping[str, Any]
+) -> Question | None:
+    details = {"system": system, "json_schema": json_schema, **sampling}
+    if prompt is None and (given := [name for name, value in details.items() if value is not None]):
         raise ConfigError(f"{', '.join(given)} needs a prompt; in a file of requests, each line has its own.")
-    return None if prompt is None else Question(prompt, **given)
+    return None if prompt is None else Question(prompt, system, json_schema, sampling)
+
+
+def _with_first_defaults(
+    question: Question | None, options: Mapping[str, Any]
+) -> tuple[Question | None, dict[str, Any]]:
+    """A job of version 1 goes on as it began, with 512 tokens and no special ones, whatever its model."""
+    question = question and replace(question, sampling={"max_tokens": 512, **question.sampling})
+    return question, {**options, "override_generation_config": {"skip_special_tokens": True}}
 
 
 def _adapters(given: object, question: Question | None) -> dict[str, str]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal.batch.rows import number_of
-from foveal.batch.state import State
+from foveal.batch.state import VERSION, State
 from foveal.errors import ConfigError
 from foveal.notices import logger
 from foveal.server.protocol.wire import Json
@@ -56,6 +56,11 @@ class Journal:
         self._recover()
         if retry_failed and self.failed:
             self._drop_failed()
+
+    @property
+    def version(self) -> int:
+        """Of the job to resume, or of a new one."""
+        return self._earlier.version if self._earlier else VERSION
 
     def is_done(self, number: int) -> bool:
         return self._marks[number] != _PENDING

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from foveal.media.pages import Page
-from foveal.media.pdf import PdfPage
 from foveal.notices import logger
 from foveal.server.protocol.replies import new_id
 from foveal.server.protocol.wire import Json, describe
@@ -22,7 +21,7 @@ class Row:
     number: int
     """The line of a file of requests, or the place among a folder's items. Both count from 1."""
     custom_id: str | None
-    content: bytes | Path | Page | PdfPage | Exception
+    content: bytes | Path | Page | Exception
     """A request's line, an item to ask about, or what is already known to be wrong."""
 
     @property

@@ -1,4 +1,8 @@
-"""What a job was started with. Every later release must still read version 1."""
+"""What a job was started with. Every later release must still read version 1.
+
+Version 2 has the same fields. It marks the jobs that read every page of a TIFF
+and give a document model its own defaults.
+"""
 
 import json
 from collections.abc import Mapping
@@ -12,7 +16,7 @@ from foveal.engine.startup import given_template
 from foveal.errors import ConfigError
 from foveal.server.protocol.wire import Json
 
-FORMAT, VERSION = "foveal-batch-state", 1
+FORMAT, VERSION = "foveal-batch-state", 2
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class State:
     settings: Json
     rows: int
     input_digest: str
+    version: int = VERSION
 
     @classmethod
     def of(cls, config: EngineConfig, own: Mapping[str, Any], rows: int = 0, input_digest: str = "") -> Self:
@@ -52,14 +57,14 @@ class State:
                 )
             case {
                 "format": str(name),
-                "version": 1,
+                "version": 1 | 2 as version,
                 "model": str(model),
                 "model_fingerprint": str(fingerprint),
                 "settings": dict(settings),
                 "rows": int(rows),
                 "input_digest": str(digest),
             } if name == FORMAT:
-                return cls(model, fingerprint, settings, rows, digest)
+                return cls(model, fingerprint, settings, rows, digest, version)
         raise ConfigError(f"{path} is damaged, or is not the state of a foveal job.")
 
     @staticmethod
@@ -71,7 +76,9 @@ class State:
         return opening.startswith(head[: len(opening)])
 
     def encoded(self) -> bytes:
-        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=2).encode() + b"\n"
+        return (
+            json.dumps({"format": FORMAT, "version": self.version, **asdict(self)}, indent=2).encode() + b"\n"
+        )
 
     def differences(self, now: "State") -> list[str]:
         found = []

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from foveal.cli.flags import EngineCommand, answer_flags, engine_flags
+from foveal.cli.flags import EngineCommand, answer_flags, engine_flags, page_flags
 from foveal.errors import FovealError, RequestError
 from foveal.notices import logger
 
@@ -19,13 +19,16 @@ _HELP = "/attach FILE... adds files to your next message, /clear starts over, an
 @click.command(cls=EngineCommand, epilog=_HELP)
 @click.argument("files", nargs=-1, metavar="[FILE]...")
 @answer_flags
+@page_flags
 @engine_flags
-def chat(files: tuple[str, ...], **options: Any) -> None:
+def chat(files: tuple[str, ...], pages: str | None, password: str | None, **options: Any) -> None:
     """Holds a conversation. Files named here go with the first message."""
 
+    from foveal.batch.pdf_options import pages_and_password, with_pdf_options
     from foveal.cli.dialogue import Dialogue, media_parts
 
-    attached = media_parts(files)
+    options = with_pdf_options(options, pages=pages, password=password)
+    attached = media_parts(files, *pages_and_password(options))
     dialogue = click.get_current_context().with_resource(closing(Dialogue(**options)))
     for line in _lines():
         command, _, rest = line.partition(" ")
@@ -33,7 +36,7 @@ def chat(files: tuple[str, ...], **options: Any) -> None:
             if command in ("/quit", "/exit"):
                 return
             if command == "/attach":
-                attached += media_parts(_file_names(rest.strip()))
+                attached += media_parts(_file_names(rest.strip()), *pages_and_password(options))
                 logger.info("%d attached.", len(attached))
             elif command == "/clear":
                 dialogue.clear()

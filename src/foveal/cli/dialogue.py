@@ -10,23 +10,31 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from foveal.batch.pdf_options import choose
+from foveal.engine.generation_config import command_defaults, given_sampling
 from foveal.engine.llm import LLM
-from foveal.errors import MediaError, naming
+from foveal.errors import MediaError, RequestError, naming
 from foveal.media.formats import VIDEO_SUFFIXES, format_of_file, sniff_modality
-from foveal.media.pdf import pages_of
+from foveal.media.pages import DOCUMENT_FORMATS, pages_of
 from foveal.notices import logger
 
 # A picture can make the model write anything, and a terminal would obey its escape codes.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_DOCUMENT_URL = re.compile(r"https?://[^/?#]+/[^?#]*\.(pdf|tiff?)([?#]|$)", re.IGNORECASE)
+_NOT_SHOWN = ("logprobs", "prompt_logprobs")
 
 
-def media_parts(names: Iterable[str]) -> list[dict[str, Any]]:
-    """A local PDF gives an image for each page."""
+def media_parts(names: Iterable[str], pages: str | None, password: str | None) -> list[dict[str, Any]]:
+    """A PDF or TIFF gives an image for each chosen page. For a URL, the engine's own options choose."""
     parts = []
     for name in names:
-        if os.path.isfile(path := Path(name).expanduser()) and format_of_file(path) == "PDF":  # noqa: PTH113
+        if os.path.isfile(path := Path(name).expanduser()) and format_of_file(path) in DOCUMENT_FORMATS:  # noqa: PTH113
             with naming(name):
-                parts += [{"type": "image", "image": page} for page in pages_of(path)]
+                parts += [
+                    {"type": "image", "image": page} for page in choose(pages_of(path, password), pages)
+                ]
+        elif _DOCUMENT_URL.match(name):
+            parts.append({"type": "file", "file": {"file_url": name}})
         else:
             parts.append(media_part(name))
     return parts
@@ -46,11 +54,21 @@ def media_part(name: str) -> dict[str, Any]:
 
 
 class Dialogue:
-    def __init__(self, temperature: float, max_tokens: int, system: str | None, **options: Any) -> None:
+    def __init__(
+        self,
+        temperature: float | None,
+        max_tokens: int | None,
+        sampling_params: Mapping[str, Any] | None,
+        system: str | None,
+        **options: Any,
+    ) -> None:
+        given = given_sampling(sampling_params, temperature=temperature, max_tokens=max_tokens)
+        if given.get("n", 1) != 1 or any(given.get(name) is not None for name in _NOT_SHOWN):
+            raise RequestError("Only one answer's text is shown; run-batch gives n answers and logprobs.")
         self._llm = llm = LLM(**options)
-        self._params = replace(
-            llm.get_default_sampling_params(), temperature=temperature, max_tokens=max_tokens
-        )
+        overrides = options.get("override_generation_config")
+        defaults = command_defaults(overrides, llm.get_tokenizer().convert_tokens_to_ids)
+        self._params = replace(llm.get_default_sampling_params(), **defaults | given)
         self._opening: list[Mapping[str, Any]] = [{"role": "system", "content": system}] if system else []
         self._turns: list[Mapping[str, Any]] = []
 

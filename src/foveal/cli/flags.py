@@ -56,7 +56,7 @@ class EngineCommand(click.Command):
         return super().invoke(ctx)
 
 
-def flag(option: Option, default: object = None) -> Callable[[_Command], _Command]:
+def flag(option: Option, default: object = None, shown: object = None) -> Callable[[_Command], _Command]:
     """Without a `default` of the command's own, the command gets None where the flag is not given."""
 
     def checked(_: click.Context, __: click.Parameter, value: object) -> object:
@@ -68,7 +68,7 @@ def flag(option: Option, default: object = None) -> Callable[[_Command], _Comman
     name, (form, *_) = _dashed(option.name), forms(option.schema, option.schema)
     each = form.get("items", form)
     kind, metavar = _TYPES.get(each["type"], (None, "|".join(map(str, each.get("enum", ()))) or None))
-    shown = option.default if default is None else default
+    shown = next((each for each in (shown, default, option.default) if each is not None), None)
     return click.option(
         f"--{name}/--no-{name}" if form["type"] == "boolean" else f"--{name}",
         *_SHORT.get(option.name, ()),
@@ -123,8 +123,11 @@ engine_flags = flags(
 )
 answer_flags = flags(
     click.option("-m", "--model", default=DEFAULT_MODEL, show_default=True, help="Load this model."),
-    flag(SamplingParams._options["max_tokens"], 512),
-    flag(SamplingParams._options["temperature"], 0.0),
+    flag(SamplingParams._options["max_tokens"], shown="512, or a page for a document model"),
+    flag(SamplingParams._options["temperature"], shown=0.0),
+    click.option(
+        "--sampling-params", type=parsed_json, metavar="JSON", help='Set other options, as in {"top_k": 20}.'
+    ),
     click.option("--system", help="Begin with this system message."),
 )
 page_flags = flags(

@@ -7,9 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
-from foveal.cli.flags import PARTLY_DONE, EngineCommand, answer_flags, engine_flags, lora_flag, replica_flags
+from foveal.cli.flags import (
+    PARTLY_DONE,
+    EngineCommand,
+    answer_flags,
+    engine_flags,
+    lora_flag,
+    page_flags,
+    replica_flags,
+)
 from foveal.notices import logger
 
 
@@ -34,9 +41,10 @@ def _schema(_context: click.Context, _flag: click.Parameter, given: str | None) 
     help="Read OpenAI batch requests as JSON Lines or, with --prompt, a folder, a quoted pattern or a file.",
 )
 @click.option("-o", "--output-file", required=True, help="Write JSON Lines here, or resume the job here.")
-@click.option("--prompt", help="Ask this about each image, clip and PDF page, with the LoRA adapter if any.")
+@click.option("--prompt", help="Ask this about each image, clip and page, with the LoRA adapter if any.")
 @click.option("--json-schema", callback=_schema, help="Hold answers to this schema, or to this file's.")
 @answer_flags
+@page_flags
 @click.option("--retry-failed", is_flag=True, help="Also run the rows again that have an error.")
 @click.option("--served-model-name", multiple=True, help="Let lines give these names as their model.")
 @lora_flag
@@ -50,9 +58,6 @@ def run_batch(context: click.Context, /, **arguments: Any) -> None:
     """
     if context.args:
         raise click.UsageError(f"{context.args[0]} is an extra argument. Put a glob pattern in quotes.")
-    for name in ("max_tokens", "temperature"):
-        if arguments["prompt"] is None and context.get_parameter_source(name) is ParameterSource.DEFAULT:
-            del arguments[name]
 
     from tqdm.contrib.logging import logging_redirect_tqdm
 

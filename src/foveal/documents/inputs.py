@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from foveal.batch.file_walk import FileWalk
+from foveal.batch.pdf_options import choose
 from foveal.errors import ConfigError, MediaError
 from foveal.media.errors import excerpt
 from foveal.media.formats import MEDIA_FORMATS, MEDIA_SUFFIXES, VIDEO_SUFFIXES, format_of_file, sniff_modality
-from foveal.media.pages import DOCUMENT_FORMATS, Page, chosen_pages, pages_of
+from foveal.media.pages import DOCUMENT_FORMATS, Page, pages_of
 from foveal.notices import logger
 
 _OWN = re.compile(r"(^|/)\.foveal$|_pictures/page-\d+-\d+\.png$")  # what an earlier run left in the output
@@ -88,9 +89,7 @@ def _choose_pages(document: Document, selection: str | None, password: str | Non
         document.pages = {1: path}
         return
     pages = pages_of(path, password)
-    if not (numbers := chosen_pages(selection, len(pages))):
-        raise MediaError(f"none of its {len(pages)} pages is among those chosen")
-    document.count, document.pages = len(pages), {number: pages[number - 1] for number in numbers}
+    document.count, document.pages = len(pages), {page.number: page for page in choose(pages, selection)}
 
 
 def _folded(name: Path) -> str:

@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from foveal import checks
 from foveal.batch.fingerprints import file_fingerprint
 from foveal.batch.journal import Journal
+from foveal.batch.pdf_options import pages_and_password, with_pdf_options
 from foveal.batch.rows import Row, number_of
 from foveal.batch.state import State
 from foveal.batch.workers import workers
@@ -31,7 +32,6 @@ from foveal.engine.startup import media_access
 from foveal.errors import FovealError
 from foveal.media.errors import excerpt
 from foveal.media.image import Image, open_image
-from foveal.media.pages import page_ranges
 from foveal.notices import logger
 from foveal.prompt.tokenizer import Tokenizer
 from foveal.server.protocol.wire import Json
@@ -66,11 +66,10 @@ def convert(
 ) -> list[ConvertedDocument]:
     """`foveal convert`, with the options of `LLM`. A document that fails raises no exception."""
     config = EngineConfig.from_options(model, options)
+    pages, password = pages_and_password(with_pdf_options(options, pages=pages, password=password))
     replicas = checks.integer("data_parallel_size", data_parallel_size, 1)
     if to not in FORMATS:
         checks.refuse("to", " or ".join(FORMATS), to)
-    if pages is not None:
-        page_ranges(checks.text("pages", pages))
     paths = [
         Path(each).expanduser() for each in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)
     ]

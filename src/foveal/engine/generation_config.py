@@ -48,5 +48,15 @@ def command_defaults(overrides: Mapping[str, Any] | None, id_of: _Lookup) -> dic
     return {"temperature": 0.0, "max_tokens": max_tokens} | _respelt(overrides or {})
 
 
+def given_sampling(sampling_params: object, **flags: Any) -> dict[str, Any]:
+    """A command's `sampling_params` together with its own flags for some of them, where they are set."""
+    given = dict(checks.mapping("sampling_params", sampling_params, SamplingParams._options))
+    flags = {name: value for name, value in flags.items() if value is not None}
+    if twice := given.keys() & flags.keys():
+        raise RequestError(f"{min(twice)} is given both by itself and in sampling_params.", min(twice))
+    SamplingParams(**{"max_tokens": None} | given | flags)
+    return given | flags
+
+
 def _respelt(config: Mapping[str, Any]) -> dict[str, Any]:
     return {name.replace("_new", ""): value for name, value in config.items() if value is not None}
