@@ -1,5 +1,7 @@
 """The pages of a TIFF file, each as a file of its own, and the shape of its pixels."""
 
+import io
+import mmap
 import struct
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
@@ -76,8 +78,20 @@ class _PatchedFile:
                 )
         return data
 
+    def getvalue(self) -> bytes | mmap.mmap:
+        """What libtiff decodes. It goes to the directory that Pillow names, but first counts all others."""
+        if isinstance(self._file, io.BytesIO):
+            return self._file.getvalue()  # a copy would cost more than the counting
+        view = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)
+        for position, patch in self._patches:
+            view[position : position + len(patch)] = patch
+        return view
+
+    def fileno(self) -> int:
+        raise io.UnsupportedOperation  # or Pillow would hand libtiff the file as it is
+
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._file, name)  # libtiff reads the real file, at the directory that Pillow names
+        return getattr(self._file, name)
 
 
 @lru_cache(maxsize=8)
