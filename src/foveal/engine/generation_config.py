@@ -54,8 +54,9 @@ def given_sampling(sampling_params: object, **flags: Any) -> dict[str, Any]:
     flags = {name: value for name, value in flags.items() if value is not None}
     if twice := given.keys() & flags.keys():
         raise RequestError(f"{min(twice)} is given both by itself and in sampling_params.", min(twice))
-    SamplingParams(**{"max_tokens": None} | given | flags)
-    return given | flags
+    given |= flags
+    replace(SamplingParams(max_tokens=None), **given)  # refuses a bad value before the model loads
+    return given
 
 
 def _respelt(config: Mapping[str, Any]) -> dict[str, Any]:
