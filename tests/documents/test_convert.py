@@ -65,6 +65,13 @@ def test_each_format_has_the_chosen_pages_with_their_tables_and_pictures(convert
         assert picture.width == document["pages"]["3"]["size"]["width"] // 2
 
 
+def test_no_text_is_lost_for_its_tags(convert, script, write_pdf, out):
+    answers = ["<doctag></doctag>", f"<text>{BOX}First of all</text><list_item>{BOX}{WORDS}</list_item>"]
+    script.answer = lambda page, _: answers[page.number - 1]
+    convert(write_pdf("a.pdf", "", ""))
+    assert (out / "a.md").read_text() == f"First of all\n\n{WORDS}\n"
+
+
 def test_a_bad_file_or_page_costs_only_itself(convert, script, write_pdf, tmp_path, out):
     def answer(page, _):
         if "torn" in str(page) and page.number == 2:
@@ -111,6 +118,8 @@ def test_the_model_goes_on_after_a_cut(convert, script, write_pdf, out):
     (result,) = convert(write_pdf("a.pdf", WORDS))
     assert (result.looped_pages, result.incomplete_pages, script.calls[1][1]) == ((1,), {}, start + "-\n")
     assert (out / "a.md").read_text() == f"```\nAlpha beta gamma. -\n{WORDS[18:]}\n```\n"
+    assert "no text layer" in convert(write_pdf("scan.pdf", ""))[0].incomplete_pages[1]
+    assert (out / "scan.md").read_text() == (out / "a.md").read_text()
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,15 @@ from docling_core.types.doc.base import ImageRefMode
 from docling_core.types.doc.common.content_layer import ContentLayer
 from docling_core.types.doc.doctags import DocTagsDocument
 from docling_core.types.doc.document import DoclingDocument
+from docling_core.types.doc.labels import DocItemLabel
 
 from foveal.documents.markup import DocTags
+from foveal.documents.text_layer import unread
 from foveal.media.errors import excerpt
 from foveal.media.image import Image
 
 _LAYERS = {ContentLayer.BODY, ContentLayer.FURNITURE}  # the model takes some text for a header or footer
+_STRAY_WORDS = 3  # that may differ only in how they are divided
 
 
 def export(
@@ -58,6 +61,10 @@ def _loaded(text: str, canvas: PIL.Image.Image | None) -> DoclingDocument:
     tags = DocTagsDocument.from_doctags_and_image_pairs([text], [canvas] if canvas else None)
     part = DoclingDocument.load_from_doctags(tags)
     part.pages[1].image = None  # a book's worth would not fit in memory
+    # docling-core passes over what it does not expect, such as a list item outside a list.
+    lost = unread(part.export_to_markdown(included_content_layers=_LAYERS), DocTags().plain(text))
+    if len(lost.split()) > _STRAY_WORDS:
+        part.add_text(DocItemLabel.TEXT, lost)
     return part
 
 

@@ -169,8 +169,9 @@ class _Job:
         try:
             if not document.error:
                 result = self._write(document, self._journals[document.source])
-        except (FovealError, OSError) as error:
-            result = replace(result, error=str(error))
+        except Exception as error:  # docling-core may fail in any way on what a model wrote
+            is_ours = isinstance(error, FovealError | OSError)
+            result = replace(result, error=str(error) if is_ours else repr(error))
         if journal := self._journals.pop(document.source, None):
             journal.close()
         self.results[document.source] = result

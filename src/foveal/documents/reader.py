@@ -60,6 +60,8 @@ class PageReader(Worker):
             problem = "the model left out part of the page"
         if problem:
             problem += "; the rest is from the text layer" if layer else "; the rest is missing"
+        elif cuts and not layer:  # after a cut, the model may end the page early
+            problem = "a loop was cut, and there is no text layer to show that nothing is missing"
         addition = unread(read, layer) if problem else ""
         return {"text": markup.finished(text, addition), "loops": cuts, "problem": problem}
 
