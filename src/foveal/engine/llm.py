@@ -78,6 +78,7 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        media_io_kwargs: Mapping[str, Mapping[str, Any]] | None = None,
         drop_oldest_media: bool = False,
     ) -> list[RequestOutput]:
         """Answers one conversation or many. Whatever the messages say stays text."""
@@ -86,7 +87,7 @@ class LLM:
         )
         is_many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         chats = [Chat(turns, chat) for turns in (messages if is_many else [messages])]
-        options = PromptOptions(mm_processor_kwargs, drop_oldest_media)
+        options = PromptOptions(mm_processor_kwargs, drop_oldest_media, media_io_kwargs)
         jobs = self._generation_jobs(chats, sampling_params, options, lora_request)
         return self._collect(jobs, use_tqdm, Delta.output)
 
@@ -103,6 +104,7 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        media_io_kwargs: Mapping[str, Mapping[str, Any]] | None = None,
         drop_oldest_media: bool = False,
     ) -> Generator[RequestOutput, None, None]:
         """Answers a conversation or a raw prompt. Each output has only the new text, tokens and logprobs.
@@ -112,7 +114,7 @@ class LLM:
         chat = ChatOptions(
             chat_template, add_generation_prompt, continue_final_message, tools, chat_template_kwargs
         )
-        options = PromptOptions(mm_processor_kwargs, drop_oldest_media)
+        options = PromptOptions(mm_processor_kwargs, drop_oldest_media, media_io_kwargs)
         jobs = self._generation_jobs([chat_or_raw(prompt, chat)], sampling_params, options, lora_request)
         requests = self._engine.read_and_plan(jobs)
         hidden = None if use_tqdm and requests[0].planned.layout.items else True  # None: but on a terminal

@@ -79,10 +79,10 @@ class ModelFacts:
     head_names: Sequence[str]
     missing_head: str | None  # the tensor without which the model cannot generate
     device_type: str
-    is_native: bool  # whether it runs on the CPU kernels, which give the same bits in any batch
     max_positions: int
     page_bytes: int  # of all the layers in this process
     row_bytes: int  # of an encoded unit, or 0 for a text model
+    is_native: bool = False  # whether it runs on the CPU kernels, which give the same bits in any batch
 
     @property
     def on_cpu(self) -> bool:
