@@ -33,7 +33,9 @@ def encoded(llm, pdf, folder):
 def decode(llm, rows, prediction=None):
     """The seconds after the first token, the steps, and the answer."""
     content = [{"type": "image_embeds", "image_embeds": rows}, {"type": "text", "text": QUESTION}]
-    params = SamplingParams(temperature=0, max_tokens=3000, logprobs=1, prediction=prediction)
+    params = SamplingParams(
+        temperature=0, max_tokens=3000, logprobs=1, skip_special_tokens=False, prediction=prediction
+    )
     (output,) = llm.chat([{"role": "user", "content": content}], params, use_tqdm=False)
     metrics, answer = output.metrics, output.outputs[0]
     steps = len(answer.token_ids) - metrics.num_accepted_draft_tokens

@@ -8,7 +8,7 @@ import pytest
 from foveal import MediaError
 from foveal.media.image import open_image
 from foveal.media.limits import MediaLimits
-from foveal.media.pdf import PdfPage, pages_of
+from foveal.media.pages import Page, pages_of
 from foveal.media.sources import MediaAccess
 from tests.support.media_fixtures import card, corners, pdf_bytes
 
@@ -37,7 +37,7 @@ def test_each_page_is_its_own_upright_picture(path):
 )
 def test_a_page_of_any_size_has_bounded_pixels(path, size, max_pixels):
     path.write_bytes(pdf_bytes([PIL.Image.new("RGB", size)], dpi=1))
-    page = open_image(PdfPage(path, 1), MediaAccess(None, True, (), MediaLimits(max_pixels=max_pixels)))
+    page = open_image(Page(path, 1), MediaAccess(None, True, (), MediaLimits(max_pixels=max_pixels)))
     assert page.decode().shape == (page.height, page.width, 3)
     assert page.width * page.height <= min(4_000_000, max_pixels)
     assert page.width <= 8192
@@ -55,9 +55,9 @@ def test_threads_get_the_same_pixels(path):
 def test_damage_and_forbidden_files_are_refused(path):
     path.write_bytes(pdf_bytes([card()]))
     with pytest.raises(MediaError, match="local files are not read"):
-        open_image(PdfPage(path, 1), MediaAccess())
+        open_image(Page(path, 1), MediaAccess())
     with pytest.raises(MediaError, match="cannot read page 2"):
-        open_image(PdfPage(path, 2), ANY_FILE)
+        open_image(Page(path, 2), ANY_FILE)
     path.write_bytes(b"%PDF-1.4 and no more")
     with pytest.raises(MediaError, match="cannot read the PDF"):
         pages_of(path)

@@ -2,12 +2,14 @@
 
 import json
 import random
+from unittest import mock
 
 import pytest
 
-from foveal import LLM
+from foveal import LLM, MediaError
 from foveal.checkpoint import Checkpoint
 from foveal.media.pages import pages_of
+from foveal.media.pdf import PageImage
 from foveal.media.sources import MediaAccess
 from foveal.prompt.tokenizer import Tokenizer
 from foveal.speculative.cost import StepCost
@@ -112,6 +114,8 @@ def test_a_pages_text_layer_is_attached_unless_there_is_a_prediction(tiny_smolvl
     llm, turns = LLM(tiny_smolvlm), user({"image": pages_of(tmp_path / "page.pdf")[0]})
     texts = [decoded(llm, turns, greedy(prediction=given)).reference._data for given in (None, "Mine")]
     assert texts == [b"The first line, and the second one.", b"Mine"]
+    with mock.patch.object(PageImage, "text_layer", side_effect=MediaError("damaged")):
+        assert decoded(llm, turns).reference is None
 
 
 @pytest.mark.parametrize("as_parts", [False, True])

@@ -47,7 +47,7 @@ class EngineCore:
         self._seeds = random.Random(seed)
         self._pacer = Pacer()
         self._speculator = Speculator(most_drafts)
-        self._propose = self._speculator.propose if most_drafts else None
+        self.drafts = most_drafts > 0
         self._left_unfinished = False  # the worker holds part of an encode, which takes a step to drop
         self._sequence_ids = count()
         self._owners: dict[int, tuple[Request, Detokenizer]] = {}  # of the sequences that have not ended
@@ -143,9 +143,10 @@ class EngineCore:
     def _launch(self, paced: bool) -> None:
         while len(self._flights) < self.scheduler.depth:
             in_flight = [flight.step for flight in self._flights]
+            propose = self._speculator.propose if self.drafts else None
             with critical_section():
                 step = self.scheduler.schedule(
-                    self._pacer.prompt_tokens if paced else None, in_flight, self._propose
+                    self._pacer.prompt_tokens if paced else None, in_flight, propose
                 )
             if in_flight and not (step.chunks or step.encode):
                 return

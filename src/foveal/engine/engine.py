@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from foveal.engine.interrupts import critical_section
 from foveal.engine.request import Job, Request
 from foveal.engine.startup import build
 from foveal.engine.tokenizer import PublicTokenizer
-from foveal.errors import CheckpointError, EngineError, RequestError, at
+from foveal.errors import CheckpointError, EngineError, MediaError, RequestError, at
 from foveal.media.downloads import Downloads
 from foveal.media.image import Image
 from foveal.models.family import Family
@@ -91,11 +92,7 @@ class Engine:
     def decode(self, request: Request) -> None:
         """Turns its media into units. Pixels are large, so this waits until the scheduler could use them."""
         request.prepared = self._planner.prepare(request.planned, request.adapter)
-        items = (entry.item.media for entry in request.planned.layout.items if not entry.dropped)
-        layers = (media.text_layer() for media in items if isinstance(media, Image))
-        if request.params.max_tokens != 0 and (
-            text := request.params.prediction or " ".join(filter(None, layers))
-        ):
+        if self._core.drafts and request.params.max_tokens != 0 and (text := _expected_text(request)):
             request.reference = Reference(text, self.info.tokenizer, self.info.vocab_size)
         del request.inputs, request.planned  # which hold the media's files
 
@@ -181,3 +178,15 @@ class Engine:
         if job.params is None or not job.answers:
             params.max_tokens = 0
         return params
+
+
+def _expected_text(request: Request) -> str:
+    """The caller's prediction, or else the text layers of the prompt's pages."""
+    if request.params.prediction:
+        return request.params.prediction
+    layers = []
+    for entry in request.planned.layout.items:
+        if isinstance(entry.item.media, Image) and not entry.dropped:
+            with suppress(MediaError):  # it would only have added speed
+                layers.append(entry.item.media.text_layer())
+    return " ".join(filter(None, layers))

@@ -4,21 +4,18 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from pathlib import Path
 from statistics import median
 
 import pypdfium2
 from pypdfium2 import raw
 
 from foveal.errors import MediaError
-from foveal.media.blobs import Blob, FileBlob, digest_of
+from foveal.media.blobs import Blob, digest_of
 from foveal.media.errors import blaming_input, excerpt
-from foveal.media.image import DeferredImage, Image
+from foveal.media.image import Image
 from foveal.media.limits import DecodeClock, MediaLimits
 from foveal.media.pdfium import open_document
 from foveal.media.pixels import Colour, Pixels, flatten
-from foveal.media.sources import MediaAccess, open_blob
 
 _DPI, _POINTS_PER_INCH = 200, 72
 _MAX_PIXELS, _MAX_SIDE = 4_000_000, 8192  # A4 and Letter just fit; a poster is drawn coarser
@@ -26,20 +23,6 @@ _USUAL_SIDE = 11 * _DPI
 _TINY_SIDE, _SMALL_SIDE, _TINY_LINE = 100, 400, 4.5  # in points
 _MAX_CHARACTERS_CHECKED, _MAX_FONTS_NAMED = 20_000, 3
 _DYNAMIC_FORM = "the PDF is a dynamic XFA form, which only Adobe Reader can show"
-
-
-@dataclass(frozen=True)
-class PdfPage(DeferredImage):
-    path: Path
-    number: int  # from 1
-
-    def open(self, access: MediaAccess, background: Colour) -> Image:
-        return PageImage(open_blob(self.path, access, "image"), self.number, None, access.limits, background)
-
-
-def pages_of(path: Path) -> list[PdfPage]:
-    with blaming_input("cannot read the PDF"):
-        return [PdfPage(path, number + 1) for number in range(count_pages(FileBlob(path.resolve()), None))]
 
 
 def count_pages(blob: Blob, password: str | None) -> int:

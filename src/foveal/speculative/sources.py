@@ -1,6 +1,7 @@
-"""Where guesses come from. A source is a function from its state and a token to its next state."""
+"""Where guesses come from. A source's state is a value, so that a draft can advance a copy of it."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from foveal.prompt.escapes import escape_marks
@@ -9,6 +10,7 @@ from foveal.prompt.tokenizer import Tokenizer
 _MATCH_TOKENS = (1, 2, 3, 4, 6, 10)
 TAIL_TOKENS = max(_MATCH_TOKENS)
 _WINDOW_BYTES = 200  # of a reference, tokenised at a time
+_MOST_CHARACTERS = 2**18  # of a reference, since each search holds up every request's step
 _SURE_BYTES = 12  # a match this long is no accident
 
 
@@ -68,9 +70,14 @@ class Reference:
     """
 
     def __init__(self, text: str, tokenizer: Tokenizer, vocab_size: int) -> None:
-        self._data, self._tokenizer, self._vocab_size = text.encode(), tokenizer, vocab_size
+        self._text, self._tokenizer, self._vocab_size = text, tokenizer, vocab_size
         self._token_at: dict[int, int | None] = {}
         self._bytes_of: dict[str, bytes] = {}
+
+    @cached_property
+    def _data(self) -> bytes:
+        """Made at the first draft, as a thousand waiting prompts may share one text."""
+        return self._text[:_MOST_CHARACTERS].encode(errors="ignore")
 
     def guesses(self, state: InReference) -> Iterator[Guess]:
         if state.length and (token_id := self._token(state.match)) is not None:
