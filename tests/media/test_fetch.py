@@ -206,6 +206,8 @@ def test_each_redirect_is_checked_before_dialling(server, target, allowed, cause
         ("http://photos.test\0/card", "malformed"),
         ("http://photos.test/redirect?http://%5Bsecret", "malformed"),
         ("http:///card", "no host"),
+        pytest.param("http://" + "".join(map(chr, range(0x4E00, 0x5000))), "host name", id="long host"),
+        pytest.param("http://photos.test/" + "a" * 70_000, "65,536 characters", id="long path"),
     ],
 )
 def test_failures_name_their_cause_and_keep_secrets(server, url, cause):

@@ -42,6 +42,11 @@ def test_a_selection_that_makes_no_sense_is_refused(selection):
         chosen_pages(selection, 7)
 
 
+def test_a_selection_has_a_limit_on_its_length():
+    with pytest.raises(RequestError, match="at most 4,096 characters"):
+        chosen_pages("1" + " " * 4096, 7)
+
+
 @pytest.mark.parametrize("compression", [None, "tiff_lzw"])
 def test_every_page_of_a_tiff_is_read(tmp_path, compression):
     pictures = [card(60, 40), card(30, 50).convert("L"), card(60, 40).rotate(180)]

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     import httpx
 
 MAX_REDIRECTS = 5
+# Characters. URLs are parsed on the event loop, and encoding a host name is quadratic in its length.
+_MAX_URL_LENGTH, _MAX_HOST_LENGTH = 65_536, 254
 _PORTS = {"http": 80, "https": 443}
 _URL_PUNCTUATION = "%/?:@!$&'()*+,;=[]"
 _HEADERS = {"User-Agent": "foveal", "Accept": "*/*", "Accept-Encoding": "identity", "Connection": "close"}
@@ -77,10 +79,16 @@ async def fetch(
 
 def _parse(url: str, base: str = "") -> _Target:
     """Not `httpx.URL`, which rewrites a path, and so breaks its signature."""
+    if len(url) > _MAX_URL_LENGTH:
+        raise MediaError(f"the URL has more than {_MAX_URL_LENGTH:,} characters; send the file itself")
     try:
         parts = urlsplit(urljoin(base, url))
+        if len(parts.hostname or "") > _MAX_HOST_LENGTH:
+            raise MediaError("the URL's host name is longer than any can be")
         host, port = (parts.hostname or "").encode("idna").decode(), parts.port
         path = quote((parts.path or "/") + (f"?{parts.query}" if parts.query else ""), _URL_PUNCTUATION)
+    except MediaError:  # which is a ValueError too
+        raise
     except ValueError:
         raise MediaError("the URL is malformed") from None
     if parts.scheme not in _PORTS:

@@ -14,6 +14,7 @@ from foveal.media.pixels import Colour
 from foveal.media.sources import MediaAccess, is_encoded_source, open_blob
 
 DOCUMENT_FORMATS = ("PDF", "TIFF")
+_MAX_SELECTION_LENGTH = 4096  # characters, as the search for dashes is quadratic in white space
 _RANGE = re.compile(r"([0-9]{1,9})?(-)?([0-9]{1,9})?")
 
 
@@ -36,6 +37,11 @@ def pages_of(path: Path, password: str | None = None) -> list[Page]:
 
 def page_ranges(selection: str) -> list[tuple[int, int | None]]:
     """The first and last page of each range in "1-3,7,9-". Raises RequestError for anything else."""
+    if len(selection) > _MAX_SELECTION_LENGTH:
+        raise RequestError(
+            f"pages may have at most {_MAX_SELECTION_LENGTH:,} characters: use ranges, as in 1-3,7,9-",
+            "pages",
+        )
     text = re.sub(r"\s*[-\u2010-\u2015\u2212]\s*", "-", selection)
     ranges = []
     for part in re.findall(r"[^\s,;]+", text) or [""]:
