@@ -185,3 +185,14 @@ def test_the_weights_and_the_thread_are_released(tiny_smolvlm, how):
         del llm
     wait_until(lambda: gc.collect() >= 0 and core() is None)
     assert not thread.is_alive()
+
+
+def test_an_answer_that_has_ended_can_be_read_after_closing(tiny_smolvlm):
+    async def run():
+        async with AsyncLLM(tiny_smolvlm) as llm:
+            stream = llm.chat(user("What?"), greedy(200))
+            first = await anext(stream)
+            await until(lambda: all(ticket.is_answered for ticket in llm._tickets.values()))
+        return [first, *await all_of(stream)][-1]
+
+    assert len(asyncio.run(run()).outputs[0].token_ids) == 200

@@ -47,7 +47,8 @@ class Admission:
         for pool in (self.planning, self.decoding):
             pool.shutdown(wait=False)
         for ticket in list(self.tickets):
-            ticket.fail(EngineError(CLOSED))
+            if not ticket.is_answered:
+                ticket.fail(EngineError(CLOSED))
 
 
 class Ticket:
@@ -59,6 +60,7 @@ class Ticket:
         self.is_small = True  # so that reading it would not hold up the event loop
         self.is_waiting = True  # until the engine has one of its prompts
         self.is_wanted = True  # once it is not, the engine aborts its prompts before the next step
+        self.is_answered = False  # all of its answers have ended, though they may be unread
         self.changed = asyncio.Event()  # for `until`
         self.claims: dict[int, Claim] = {}  # by the prompt's index
         self.budget = admission.budget
@@ -192,9 +194,10 @@ class Ticket:
             self.fail(error)
         with self.budget.lock:
             self._working -= {finished}
+            # A caller that has stopped reading may be slow to leave, and others wait for these claims.
+            while self._is_cancelled and not self._working and self.claims:
+                self.budget.release(self.claims.popitem()[1])
             if self.has_left and not self._working:
                 self.budget.release_input(self._input_bytes)
                 self._input_bytes = 0
-                while self.claims:
-                    self.budget.release(self.claims.popitem()[1])
                 self._admission.tickets.discard(self)

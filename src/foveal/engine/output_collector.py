@@ -56,6 +56,7 @@ class OutputCollector:
             ticket.fail(error)
         self._pending[index] = self._pending[index].add(delta) if index in self._pending else delta
         self._unfinished -= delta.finished
+        ticket.is_answered = not self._unfinished
         ticket.changed.set()
 
 
