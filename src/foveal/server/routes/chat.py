@@ -79,11 +79,11 @@ class ChatBody(Body, SamplingFields, MediaFields, TemplateFields, BookkeepingFie
         """It cannot change an answer, so a form that is not understood is only logged."""
         match self.prediction:
             case {"content": str(text)}:
-                return text
+                return _whole_characters(text)
             case {"content": list(parts)} if all(
                 isinstance(p, dict) and isinstance(p.get("text"), str) for p in parts
             ):
-                return "".join(part["text"] for part in parts)
+                return _whole_characters("".join(part["text"] for part in parts))
             case dict():
                 notice_once('prediction has no effect unless it is {"type": "content", "content": TEXT}.')
         return None
@@ -92,6 +92,11 @@ class ChatBody(Body, SamplingFields, MediaFields, TemplateFields, BookkeepingFie
         choice = self.tool_choice
         mode, name = (choice, None) if isinstance(choice, str) else ("required", choice.function.name)
         return ToolUse.of([tool.function for tool in self.tools], mode, name, self.parallel_tool_calls)
+
+
+def _whole_characters(text: str) -> str:
+    """Without lone surrogates, which a client sends when it cuts a file inside an emoji."""
+    return text.encode(errors="ignore").decode()
 
 
 @post(router, "/v1/chat/completions", ChatBody)

@@ -87,6 +87,7 @@ class _Completion:
             "model": service.name_for(body.model),
         }
         self._offsets: dict[int, int] = {}  # of each choice that has begun: the characters so far
+        self._echoes: dict[int, str] = {}  # by prompt, as its n choices share the text
         self._finished: list[RequestOutput] = []
 
     def whole(self, outputs: Sequence[Delta]) -> Json:
@@ -115,10 +116,7 @@ class _Completion:
         is_first = index not in self._offsets
         self._offsets.setdefault(index, 0)
         if is_first and self._body.echo:
-            given = self._prompts[prompt]
-            echo = given.get("prompt") or self._tokenizer.decode(
-                given.get("prompt_token_ids", ()), skip_control=False
-            )
+            echo = self._echo(prompt)
         choice: Json = {
             "index": index,
             "text": (echo or "") + answer.text,
@@ -132,6 +130,14 @@ class _Completion:
             choice["token_ids"] = answer.token_ids
             choice["prompt_token_ids"] = output.prompt_token_ids if is_first else None
         return choice
+
+    def _echo(self, prompt: int) -> str:
+        if prompt not in self._echoes:
+            given = self._prompts[prompt]
+            self._echoes[prompt] = given.get("prompt") or self._tokenizer.decode(
+                given.get("prompt_token_ids", ()), skip_control=False
+            )
+        return self._echoes[prompt]
 
     def _logprobs(
         self, index: int, output: RequestOutput, echo: str | None, scores: Sequence[Scores]
