@@ -15,7 +15,7 @@ from foveal.prompt.tokenizer import Tokenizer
 from foveal.speculative.cost import StepCost
 from foveal.speculative.drafter import Drafter
 from foveal.speculative.sources import Reference
-from tests.server.client import question, served
+from tests.server.client import CHAT, question, served
 from tests.support.engines import decoded, greedy, user
 from tests.support.shared import shared_file
 
@@ -70,6 +70,22 @@ def replay(answer, reference=None, prompt=(1, 2), fixed_rows=FIXED_ROWS):
 def test_a_passage_of_the_prompt_is_drafted():
     passage = random.Random(0).choices(range(1000), k=300)
     assert replay(passage[100:], prompt=[*passage, 1, 2]) > 5
+
+
+def test_in_a_large_batch_a_drafter_that_misses_pauses_and_comes_back():
+    ids, drafter = [*range(10, 110), *range(10, 110)], Drafter([10], None)
+    with mock.patch.object(drafter, "_after", wraps=drafter._after) as followed:
+        assert not any(drafter.propose(ids[:done], 4, 0.6) for done in range(1, 100))
+    assert followed.call_count < 40
+    drafts = [drafter.propose(ids[:done], 4, 0.6) for done in range(100, 150)]
+    assert drafts[-1][0].token_id == ids[149]
+
+
+def test_a_prediction_cut_inside_an_emoji_is_accepted(tiny_llama):
+    with served(tiny_llama) as server:
+        body = question(temperature=0, prediction={"type": "content", "content": "abc\ud83d"})
+        cut = server.post(CHAT, content=json.dumps(body), headers={"content-type": "application/json"}).json()
+        assert cut["choices"] == server.ask(question(temperature=0))["choices"]
 
 
 def test_a_reference_is_followed_through_markup_and_edits(tokenizer):

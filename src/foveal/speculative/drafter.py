@@ -15,6 +15,8 @@ _PRIORS = {
 _PRIOR_WEIGHT, _KIND_WEIGHT = 6.0, 2.0
 _KIND_MEMORY, _TOKEN_MEMORY = 0.97, 0.9
 _MOST_CAUGHT_UP = 65  # tokens, after steps in which it was not asked
+# In a large batch, guessing itself is some 5% of a step, so a drafter that keeps missing takes a pause.
+_MOST_MISSES, _PAUSE_TOKENS = 8, 24
 
 
 class Drafted(NamedTuple):
@@ -39,10 +41,17 @@ class Drafter:
         tail = self._history.text[-TAIL_TOKENS:]
         self._state = _State(tail, self._history.after(InHistory(), tail), InReference())
         self._scores: dict[tuple[str, int | str], tuple[float, float]] = {}  # right guesses, and all
+        self._misses = self._paused_until = 0
 
     def propose(self, token_ids: Sequence[int], most: int, fixed_rows: float) -> list[Drafted]:
         """`token_ids` is the sequence so far. Beside its own rows, it pays for `fixed_rows` of each step."""
+        if len(token_ids) < self._paused_until:
+            self._history.text += "".join(map(chr, token_ids[len(self._history.text) :]))
+            return []
         self._catch_up(token_ids[len(self._history.text) :])
+        if self._misses >= _MOST_MISSES and fixed_rows < 1:
+            self._misses, self._paused_until = 0, len(token_ids) + _PAUSE_TOKENS
+            return []
         draft: list[Drafted] = []
         state, chance, expected = self._state, 1.0, 1.0
         while len(draft) < most and (guesses := self._guesses(state)):
@@ -61,7 +70,9 @@ class Drafter:
     def _catch_up(self, new: Sequence[int]) -> None:
         self._history.text += "".join(map(chr, new[:-_MOST_CAUGHT_UP]))
         for token_id in new[-_MOST_CAUGHT_UP:]:
-            for guess in self._guesses(self._state):
+            guesses = self._guesses(self._state)
+            self._misses = 0 if any(each.token_id == token_id for each in guesses) else self._misses + 1
+            for guess in guesses:
                 for key, memory in zip(_keys(guess, self._state), (_KIND_MEMORY, _TOKEN_MEMORY), strict=True):
                     right, made = self._scores.get(key, (0.0, 0.0))
                     self._scores[key] = right * memory + (guess.token_id == token_id), made * memory + 1
