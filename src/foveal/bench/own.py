@@ -59,7 +59,10 @@ class Foveal:
         return await asyncio.gather(*map(self._answer, questions))
 
     async def _answer(self, question: Question) -> RequestOutput:
-        params = SamplingParams(temperature=0, max_tokens=question.tokens, ignore_eos=not question.pdf)
+        is_text = not question.pdf
+        params = SamplingParams(
+            temperature=0, max_tokens=question.tokens, ignore_eos=is_text, skip_special_tokens=is_text
+        )
         salt = uuid.uuid4().hex if question.pdf else None  # the page is the same in each repeat
         outputs = self._llm.chat(_messages(question), params, cache_salt=salt)
         [last] = [output async for output in outputs if output.finished]
