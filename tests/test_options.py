@@ -44,6 +44,10 @@ NEW_FIELDS = {
 }
 PROBE = """
 import json, sys
+from importlib.machinery import PathFinder
+
+sys.meta_path.insert(0, PathFinder)  # or an editable install's finder would come before PYTHONPATH
+
 from types import SimpleNamespace
 from unittest import mock
 
