@@ -50,7 +50,9 @@ NB_MODULE(_native, module) {
                     std::vector<std::vector<int32_t>>>());
 
   nb::class_<Adapter>(module, "Adapter")
-      .def(nb::init<const std::vector<std::tuple<int64_t, Matrix, Matrix>>&>());
+      .def(nb::init<const std::vector<std::tuple<int64_t, Matrix, Matrix>>&,
+                    const std::vector<std::tuple<int64_t, Vector>>&>(),
+           nb::arg("updates"), nb::arg("scales") = nb::tuple());
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<const InstructionSet&>())

@@ -93,9 +93,10 @@ struct LinearOp {
   int64_t site, up_site;  // where adapters keep their updates to the two matrices; -1 for nowhere
 };
 
-// An adapter adds `expand` times `shrink` to a matrix.
+// An adapter adds `expand` times `shrink` to a matrix, and may then scale each of its rows.
 struct LowRank {
   Packed shrink, expand;
+  const float* scale = nullptr;  // [outputs]
 };
 
 // Neighbouring rows that use one adapter.

@@ -47,7 +47,8 @@ Sequences::Sequences(const std::vector<int64_t>& starts, const std::vector<int64
   }
 }
 
-Adapter::Adapter(const std::vector<std::tuple<int64_t, Matrix, Matrix>>& updates) {
+Adapter::Adapter(const std::vector<std::tuple<int64_t, Matrix, Matrix>>& updates,
+                 const std::vector<std::tuple<int64_t, Vector>>& scales) {
   for (const auto& [site, shrink, expand] : updates) {
     require(site >= 0 && site < 1 << 20, "no such site");
     require(shrink.packed().outputs == expand.packed().inputs && expand.packed().inputs <= kMaxRank,
@@ -58,6 +59,14 @@ Adapter::Adapter(const std::vector<std::tuple<int64_t, Matrix, Matrix>>& updates
     matrices_.push_back(expand);
     by_site_.resize(std::max<size_t>(by_site_.size(), site + 1));
     by_site_[site] = {shrink.packed(), expand.packed()};
+  }
+  scales_.resize(by_site_.size());
+  for (const auto& [site, scale] : scales) {
+    require(site >= 0 && site < std::ssize(by_site_) && length(scale) == by_site_[site].expand.outputs,
+            "a scale needs an update, and a value for each of its outputs");
+    require_aligned(scale, "a scale");
+    scales_[site].assign(scale.data(), scale.data() + length(scale));
+    by_site_[site].scale = scales_[site].data();
   }
 }
 

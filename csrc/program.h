@@ -33,16 +33,19 @@ class Sequences {
   int64_t rows_ = 0, highest_page_ = -1;
 };
 
-// A LoRA adapter's updates, as (site, shrink, expand).
+// A LoRA adapter's updates, as (site, shrink, expand), and the scales of some, as (site, scale).
 class Adapter {
  public:
-  explicit Adapter(const std::vector<std::tuple<int64_t, Matrix, Matrix>>& updates);
+  Adapter(const std::vector<std::tuple<int64_t, Matrix, Matrix>>& updates,
+          const std::vector<std::tuple<int64_t, Vector>>& scales);
+  Adapter(const Adapter&) = delete;  // `by_site_` points into `scales_`
 
   std::span<const LowRank> updates() const { return by_site_; }
   bool is_packed_for(const InstructionSet& kernels) const;
 
  private:
   std::vector<Matrix> matrices_;
+  std::vector<std::vector<float>> scales_;
   std::vector<LowRank> by_site_;
 };
 

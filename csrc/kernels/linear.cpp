@@ -231,6 +231,10 @@ void linear(const LinearOp& op, int64_t rows, std::span<const AdapterRun> adapte
       add_panel(weight, panel, scratch.inputs, 0, block.rows, {sums, kColumns});
       for_updates(adapters, site, block, [&](const LowRank& update, int begin, int end) {
         add_panel(update.expand, panel, shrunk, begin, end, {sums, kColumns});
+        if (!update.scale) return;
+        for (int row = begin; row < end; ++row) {
+          for (int i = 0; i < columns; ++i) sums[row * kColumns + i] *= update.scale[panel * kColumns + i];
+        }
       });
     };
     multiply(op.weight, op.site, scratch.shrunk, scratch.sums);

@@ -101,7 +101,8 @@ void test_narrow(const InstructionSet& kernels, int bits, Kind kind, int rows, i
   expect(same_bits(run(kernels, plain(weight), x, 3, 1), y), name + " row by row on three threads");
 }
 
-// Norm, biases, activation, gate and residual, with an adapter of `rank` on the middle rows.
+// Norm, biases, activation, gate and residual, with an adapter of `rank` on the middle rows. It scales
+// the gate's outputs, and not the up projection's.
 class Fused {
  public:
   Fused(const InstructionSet& kernels, int rows, int inputs, int rank, Activation activation, bool centered)
@@ -115,6 +116,8 @@ class Fused {
       expands_.emplace_back(kernels, draw(kNormal, kOutputs, rank, 1 / std::sqrt(rank)));
       updates_.push_back({shrinks_[site].packed, expands_[site].packed});
     }
+    scale_ = draw(kNormal, 1, kOutputs);
+    updates_[0].scale = scale_[0];
     adapted_ = {1, rows - 3, updates_};
     op_ = {.residual = residual_.in(),
            .norm = {norm_[0][0], centered ? norm_[1][0] : nullptr, 1e-5f, centered},
@@ -153,7 +156,8 @@ class Fused {
   std::vector<Bounded> project(int64_t row, int site) const {
     const Doubles x = normalized(x_[row], x_.width, op_.norm);
     Doubles shrunk, errors;
-    if (row >= adapted_.first && row < adapted_.first + adapted_.count) {
+    const bool is_adapted = row >= adapted_.first && row < adapted_.first + adapted_.count;
+    if (is_adapted) {
       for (int64_t i = 0; i < shrinks_[site].floats.rows; ++i) {
         const Bounded element = product(x, shrinks_[site], i);
         shrunk.push_back(element.value);
@@ -164,14 +168,15 @@ class Fused {
     for (int i = 0; i < kOutputs; ++i) {
       const Bounded base = product(x, weights_[site], i), update = product(shrunk, expands_[site], i);
       const double carried = product(errors, expands_[site], i, 1).error;  // by Cauchy-Schwarz
-      outputs.push_back(
-          {base.value + update.value + biases_[site][0][i], base.error + update.error + carried});
+      const double scale = is_adapted && site == 0 ? scale_[0][i] : 1;
+      outputs.push_back({scale * (base.value + update.value) + biases_[site][0][i],
+                         std::abs(scale) * (base.error + update.error + carried)});
     }
     return outputs;
   }
 
   const InstructionSet& kernels_;
-  Table x_, residual_, norm_[2], biases_[2];
+  Table x_, residual_, norm_[2], biases_[2], scale_;
   std::deque<Weight> weights_, shrinks_, expands_;  // by site: the gate's, then the up projection's
   std::vector<LowRank> updates_;
   AdapterRun adapted_;

@@ -143,6 +143,16 @@ def test_linear_with_adapters_on_some_rows(ops, rank):
         assert torch.equal(actual[70:73], run(ops, x[70:73], [(0, 3, 0)]))
 
 
+def test_an_adapters_scale_covers_the_weight_and_its_update_but_not_the_bias(ops):
+    x, weight, bias = normal(20, 300), normal(45, 300) / 17, normal(45)
+    update = LowRank(normal(4, 300) / 17, normal(45, 4) / 2, 1 + normal(45) / 3)
+    adapted = (weight + update.expand @ update.shrink) * update.scale[:, None]
+    expected = torch.cat([x[:3] @ weight.T, x[3:16] @ adapted.T, x[16:] @ weight.T]) + bias
+    for each in (ops, reference):
+        with each.adapting([AdapterRows(3, 13, each.pack_adapter({0: update}))]):
+            assert_close_overall(ops, each.linear(x, Linear(each.pack(weight), bias, 0)), expected)
+
+
 @pytest.mark.parametrize("scale", [1e-25, 1e25])
 def test_linear_at_the_ends_of_the_float_range(backend, scale):
     x, weight = normal(3, 70), normal(9, 70)

@@ -190,6 +190,12 @@ def test_numbers_that_would_overflow_or_leave_an_array_are_refused(kernels):
             for rows in [(-1, 1), (0, 0), (1, 2), (top, 1), (1, top), (1, -top)]
         ],
         "no such site": [lambda n=n: _native.Adapter([(n, weight, weight)]) for n in (-1, top)],
+        "a scale needs an update": [
+            lambda site=site, n=n: _native.Adapter(
+                [(1, matrix(kernels, 2, 4), matrix(kernels, 4, 2))], [(site, np.ones(n, np.float32))]
+            )
+            for site, n in [(-1, 4), (0, 4), (top, 4), (1, 3), (1, 5)]
+        ],
         "at most 1536": [lambda: _native.Adapter([(0, matrix(kernels, 1537, 4), matrix(kernels, 4, 1537))])],
         "overruns its pages": [
             lambda span=span: _native.Sequences(*span, [[0]])

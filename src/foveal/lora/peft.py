@@ -112,7 +112,7 @@ def _update(module: str, pair: Mapping[str, Tensor], site: Site, settings: Json,
     if rank > max_rank:
         raise CheckpointError(f"{module} has rank {rank}, but max_lora_rank is {max_rank}")
     update = LowRank(shrink, expand * scale)
-    if not all(factor.isfinite().all() for factor in update):
+    if not all(factor.isfinite().all() for factor in update[:2]):
         raise CheckpointError(f"{module} is not finite")
     return update
 
@@ -132,15 +132,16 @@ def _fused(parts: list[tuple[Site, LowRank]]) -> LowRank:
     """Layers that the model fused share one update, in which each has its own block of `expand`."""
     blocks = [
         torch.nn.functional.pad(expand, (0, 0, site.first, site.fused_outputs - site.first - site.outputs))
-        for site, (_, expand) in parts
+        for site, (_, expand, _) in parts
     ]
-    return LowRank(torch.cat([shrink for _, (shrink, _) in parts]), torch.cat(blocks, dim=1))
+    return LowRank(torch.cat([shrink for _, (shrink, _, _) in parts]), torch.cat(blocks, dim=1))
 
 
 def _digest(updates: Mapping[int, LowRank]) -> bytes:
     digest = hashlib.sha256()
-    for index, (shrink, expand) in updates.items():
-        digest.update(repr((index, len(shrink))).encode())
-        digest.update(shrink.numpy().data)
-        digest.update(expand.numpy().data)
+    for index, update in updates.items():
+        digest.update(repr((index, len(update.shrink), update.scale is None)).encode())
+        for tensor in update:
+            if tensor is not None:
+                digest.update(tensor.numpy().data)
     return digest.digest()

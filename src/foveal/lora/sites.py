@@ -61,12 +61,13 @@ class Sites:
         for site in self.by_name.values():
             sizes[site.index].append(site.outputs)
         share = {}
-        for index, (shrink, expand) in updates.items():
+        for index, (shrink, expand, scale) in updates.items():
             if index not in self.cuts:
-                share[index] = LowRank(shrink, expand)
+                share[index] = updates[index]
             elif cut := self.cuts[index]:
-                blocks = zip(torch.split(expand, sizes[index]), cut.outputs, strict=True)
+                blocks = zip(torch.split(torch.arange(len(expand)), sizes[index]), cut.outputs, strict=True)
+                rows = torch.cat([block[own] for block, own in blocks])
                 share[index] = LowRank(
-                    shrink[:, cut.inputs].contiguous(), torch.cat([block[rows] for block, rows in blocks])
+                    shrink[:, cut.inputs].contiguous(), expand[rows], None if scale is None else scale[rows]
                 )
         return share

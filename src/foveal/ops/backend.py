@@ -32,10 +32,11 @@ class Linear:
 
 
 class LowRank(NamedTuple):
-    """Adds `expand @ shrink` to a layer's weight."""
+    """Adds `expand @ shrink` to a layer's weight, and multiplies each row of the sum by its `scale`."""
 
     shrink: Tensor  # [rank, inputs]
     expand: Tensor  # [outputs, rank]
+    scale: Tensor | None = None  # [outputs], float32
 
 
 class AdapterRows(NamedTuple):

@@ -151,12 +151,12 @@ class CpuBackend(Backend):
 
     def pack_adapter(self, updates: Mapping[int, LowRank]) -> _native.Adapter:
         slabs = _native.Slabs()  # its own, which go when it does
-        return _native.Adapter(
-            [
-                (site, self._pack(slabs, shrink).native, self._pack(slabs, expand).native)
-                for site, (shrink, expand) in updates.items()
-            ]
-        )
+        factors = [
+            (site, self._pack(slabs, shrink).native, self._pack(slabs, expand).native)
+            for site, (shrink, expand, _) in updates.items()
+        ]
+        scales = [(site, scale.numpy()) for site, (_, _, scale) in updates.items() if scale is not None]
+        return _native.Adapter(factors, scales)
 
     def _pack(self, slabs: _native.Slabs, *parts: Tensor, bits: int = 16) -> _Matrix:
         outputs, inputs = sum(map(len, parts)), parts[0].shape[1]

@@ -30,7 +30,12 @@ class TorchBackend(Backend):
         return torch.cat([part.to(self.device, self.dtype) for part in parts])
 
     def pack_adapter(self, updates: Mapping[int, LowRank]) -> dict[int, LowRank]:
-        return {site: LowRank(*map(self.pack, update)) for site, update in updates.items()}
+        return {
+            site: LowRank(
+                self.pack(shrink), self.pack(expand), None if scale is None else scale.to(self.device)
+            )
+            for site, (shrink, expand, scale) in updates.items()
+        }
 
     def new_cache(self, pages: int, heads: Heads) -> Tensor:
         shape = (pages * PAGE_TOKENS, 2, heads.key_value, heads.dim)  # a key and a value in each slot
@@ -73,7 +78,10 @@ class TorchBackend(Backend):
         y = self._matmul(x, layer)
         for first, length, adapter in self._adapted:
             if (update := adapter.get(layer.site)) is not None:
-                y[first : first + length] += x[first : first + length] @ update.shrink.T @ update.expand.T
+                rows = y[first : first + length]
+                rows += x[first : first + length] @ update.shrink.T @ update.expand.T
+                if update.scale is not None:  # it leaves the bias as it is
+                    rows += (rows if layer.bias is None else rows - layer.bias) * (update.scale - 1)
         return y
 
     def _matmul(self, x: Tensor, layer: Linear) -> Tensor:
