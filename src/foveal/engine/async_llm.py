@@ -55,10 +55,11 @@ class AsyncLLM:
         request_id: str | None = None,
         *,
         lora_request: LoRARequest | None = None,
+        priority: int = 0,
         drop_oldest_media: bool = False,
     ) -> AsyncGenerator[RequestOutput, None]:
         options = PromptOptions(drop_oldest_media=drop_oldest_media)
-        return self._generate(prompt, sampling_params, options, lora_request, request_id)
+        return self._generate(prompt, sampling_params, options, lora_request, priority, request_id)
 
     def chat(
         self,
@@ -67,6 +68,7 @@ class AsyncLLM:
         request_id: str | None = None,
         *,
         lora_request: LoRARequest | None = None,
+        priority: int = 0,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -81,7 +83,9 @@ class AsyncLLM:
             chat_template, add_generation_prompt, continue_final_message, tools, chat_template_kwargs
         )
         options = PromptOptions(mm_processor_kwargs, drop_oldest_media, media_io_kwargs, cache_salt)
-        return self._generate(Chat(messages, chat), sampling_params, options, lora_request, request_id)
+        return self._generate(
+            Chat(messages, chat), sampling_params, options, lora_request, priority, request_id
+        )
 
     async def encode(
         self,
@@ -90,13 +94,15 @@ class AsyncLLM:
         request_id: str | None = None,
         *,
         lora_request: LoRARequest | None = None,
+        priority: int = 0,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = False,
     ) -> AsyncGenerator[PoolingRequestOutput, None]:
         """Yields one output, as in vLLM, or none if the request is aborted."""
         given = chat_or_raw(prompt, ChatOptions(add_generation_prompt=add_generation_prompt), pooling=True)
         pooling = PoolingParams() if pooling_params is None else pooling_params
-        job = Job(given, None, PromptOptions(mm_processor_kwargs), lora_request, pooling=pooling)
+        options = PromptOptions(mm_processor_kwargs)
+        job = Job(given, None, options, lora_request, pooling=pooling, priority=priority)
         async with aclosing(self._stream(job, request_id)) as outputs:
             async for so_far in outputs:
                 if so_far.tensors:
@@ -222,9 +228,11 @@ class AsyncLLM:
         params: SamplingParams | None,
         options: PromptOptions,
         lora: LoRARequest | None,
+        priority: int,
         request_id: str | None,
     ) -> AsyncGenerator[RequestOutput, None]:
-        job = Job(prompt, self.info.default_params if params is None else params, options, lora)
+        params = self.info.default_params if params is None else params
+        job = Job(prompt, params, options, lora, priority=priority)
         async with aclosing(self._stream(job, request_id)) as outputs:
             async for so_far in outputs:
                 yield so_far.output()

@@ -57,6 +57,7 @@ class Engine:
         downloads = Downloads(self._planner.settings.access)
         for index, job in enumerate(jobs):
             with at(job.place):
+                checks.integer("priority", job.priority, -(2**63), 2**63 - 1)
                 is_shared = index and job.params is jobs[index - 1].params  # and so checked and held once
                 params = requests[-1].params if is_shared else self._checked(job)
                 readout = None if job.pooling is None else self._pooler.readout(job.pooling, job.task)

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from itertools import count
 from typing import Any, Self, TypeAlias, TypeVar
 
@@ -57,12 +58,16 @@ class LLM:
         *,
         use_tqdm: bool | Callable[..., Any] = True,
         lora_request: _Adapters = None,
+        priority: Sequence[int] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         drop_oldest_media: bool = False,
     ) -> list[RequestOutput]:
         """Continues raw prompts, in which control tokens and media markers are meant as written."""
         options = PromptOptions(mm_processor_kwargs, drop_oldest_media)
         jobs = self._generation_jobs(_listed(prompts), sampling_params, options, lora_request)
+        if priority is not None:
+            each = _one_each("priority", priority, len(jobs))
+            jobs = [replace(job, priority=own) for job, own in zip(jobs, each, strict=True)]
         return self._collect(jobs, use_tqdm, Delta.output)
 
     def chat(
@@ -327,12 +332,13 @@ def _for_each(
     prompts: Sequence[object], params_name: str, params: object, adapters: object
 ) -> Iterator[tuple[Any, ...]]:
     """Each prompt with its params, its adapter and its place."""
+    size = len(prompts)
+    own = _one_each(params_name, params, size), _one_each("lora_request", adapters, size)
+    return zip(prompts, *own, places_in("prompts", size), strict=True)
 
-    def listed(name: str, value: object) -> Sequence[object]:
-        each = value if isinstance(value, list | tuple) else [value] * len(prompts)
-        if len(each) != len(prompts):
-            raise RequestError(f"{name} has {len(each)} entries for {len(prompts)} prompts.", name)
-        return each
 
-    places = places_in("prompts", len(prompts))
-    return zip(prompts, listed(params_name, params), listed("lora_request", adapters), places, strict=True)
+def _one_each(name: str, value: object, prompts: int) -> Sequence[Any]:
+    each = value if isinstance(value, list | tuple) else [value] * prompts
+    if len(each) != prompts:
+        raise RequestError(f"{name} has {len(each)} entries for {prompts} prompts.", name)
+    return each

@@ -43,6 +43,7 @@ class Job:
     task: str | None = None
     answers: bool = True  # if not, `params` ask only for the prompt's logprobs
     check_length: Callable[[int], object] | None = None  # may refuse it, given its tokens' number
+    priority: int = 0  # lower is sooner
 
 
 @dataclass
