@@ -55,7 +55,7 @@ class Front:
                     raise ConfigError(f"Replica {link.index} did not start: {link.health_error}")
                 if link.adapters != self._links[0].adapters:
                     raise ConfigError("The files of --lora-modules differ between the replicas' machines.")
-            app = guarded_app(self._settings.api_keys, openapi_url=None)
+            app = guarded_app(self._settings, openapi_url=None)
             app.api_route("/health", methods=["GET", "HEAD"])(self._health)
             app.get("/metrics")(self._metrics)
             app.router.routes.append(Route("/{path:path}", self))

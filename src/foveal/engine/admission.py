@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from contextvars import Context
 from typing import Any, Self, TypeVar
 from weakref import WeakKeyDictionary
@@ -35,13 +35,18 @@ class Admission:
 
     def admit(self, max_requests: int | None = None) -> "Ticket":
         """Without `max_requests` the caller is this program, whose input is its own to bound."""
-        if max_requests is not None and len(self.tickets) >= max_requests:
-            raise OverloadedError(
-                f"{max_requests} requests are in progress (max-num-queued-reqs). Try again shortly."
-            )
+        self._check_room(max_requests)
         ticket = Ticket(self, pays_for_input=max_requests is not None)
         self.tickets.add(ticket)
         return ticket
+
+    @contextmanager
+    def uploading(self, ticket: "Ticket", max_requests: int) -> Iterator[None]:
+        """Meanwhile it pays for its bytes but has no place in the queue, which stalled clients would fill."""
+        self.tickets.remove(ticket)
+        yield
+        self._check_room(max_requests)
+        self.tickets.add(ticket)
 
     def close(self) -> None:
         for pool in (self.planning, self.decoding):
@@ -49,6 +54,12 @@ class Admission:
         for ticket in list(self.tickets):
             if not ticket.is_answered:
                 ticket.fail(EngineError(CLOSED))
+
+    def _check_room(self, max_requests: int | None) -> None:
+        if max_requests is not None and len(self.tickets) >= max_requests:
+            raise OverloadedError(
+                f"{max_requests} requests are in progress (max-num-queued-reqs). Try again shortly."
+            )
 
 
 class Ticket:

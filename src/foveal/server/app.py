@@ -3,7 +3,6 @@
 import gc
 import signal
 import socket
-from collections.abc import Sequence
 from contextlib import closing
 
 import uvicorn
@@ -29,23 +28,25 @@ from foveal.server.routes import (
 )
 from foveal.server.routes.sglang import encode, generate
 from foveal.server.service import Service
+from foveal.server.settings import ServerSettings
 
 _ROUTE_GROUPS = (chat, completions, responses, pooling, generate, encode, tokens, adapters, status, page)
 
 
-def guarded_app(keys: Sequence[str], openapi_url: str | None = "/openapi.json") -> FastAPI:
+def guarded_app(settings: ServerSettings, openapi_url: str | None = "/openapi.json") -> FastAPI:
     # FastAPI's docs pages would load scripts from a CDN.
     app = FastAPI(title="foveal", version=__version__, openapi_url=openapi_url, docs_url=None, redoc_url=None)
     for kind in (HTTPException, Refusal):
         app.add_exception_handler(kind, _refuse)
-    if keys:
-        app.add_middleware(KeyGuard, keys=keys)
+    if settings.api_keys:
+        app.add_middleware(KeyGuard, keys=settings.api_keys)
+    app.state.settings = settings
     return app
 
 
 def create_app(service: Service, *, front_has_keys: bool = False) -> FastAPI:
     """A replica asks for no key, but its document must tell of the one that its front asks for."""
-    app = guarded_app(service.settings.api_keys)
+    app = guarded_app(service.settings)
     app.state.service = service
     for group in _ROUTE_GROUPS:
         app.include_router(group.router)
@@ -53,22 +54,19 @@ def create_app(service: Service, *, front_has_keys: bool = False) -> FastAPI:
     return app
 
 
-def server_of(app: FastAPI) -> uvicorn.Server:
-    config = uvicorn.Config(
-        app, lifespan="off", ws="none", log_level="warning", access_log=False, server_header=False
-    )
-    return DrainingServer(config)
+def server_of(app: FastAPI, *, owns_process: bool = False) -> DrainingServer:
+    return DrainingServer(app, app.state.settings, owns_process=owns_process)
 
 
 def run(service: Service, listener: socket.socket) -> None:
     with closing(service):
-        server = server_of(create_app(service))
+        server = server_of(create_app(service), owns_process=True)
         announce(server, service.name, listener)
         server.run([listener])
 
 
 def announce(server: uvicorn.Server, name: str, listener: socket.socket) -> None:
-    """From now on, SIGTERM or Ctrl-C closes the port, and ends `server` once each request has its answer."""
+    """From now on, SIGTERM or Ctrl-C closes the port, and ends `server` once its requests have ended."""
     for stop in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop, server.handle_exit)
     gc.freeze()  # or each full collection would walk all of PyTorch while every stream waits

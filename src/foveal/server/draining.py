@@ -1,44 +1,95 @@
-"""How a server stops."""
+"""How a server takes connections, and how it stops."""
 
 import asyncio
+import os
 import signal
 import socket
+import threading
+import time
+from functools import partial
 from types import FrameType
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from foveal.notices import logger
+from foveal.server.connections import Connection, Connections
+from foveal.server.listening import BACKLOG, connection_limit
+from foveal.server.settings import ServerSettings
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS, _SWEEP_SECONDS = 0.05, 0.5
+_ACCEPTS_AT_ONCE = 8  # each holds a descriptor for a few turns of the loop before it is counted
+_CLEAN_UP_SECONDS = 10.0
 
 
 class DrainingServer(uvicorn.Server):
-    """The first signal closes the port and lets requests finish. The second drops them."""
+    """The first signal closes the port and lets requests finish. The second drops them, as the deadline does.
 
-    _signals = 0
+    One that `owns_process` ends it, if a stuck step or decoder keeps it alive after that.
+    """
+
+    def __init__(self, app: ASGIApp, settings: ServerSettings, *, owns_process: bool = False) -> None:
+        self.connections = Connections(app, connection_limit(settings.max_num_queued_reqs))
+        self._timeout, self._owns_process, self._signals = settings.shutdown_timeout, owns_process, 0
+        config = uvicorn.Config(
+            self.connections,
+            http=partial(Connection, self.connections),  # type: ignore[arg-type]
+            backlog=_ACCEPTS_AT_ONCE,
+            lifespan="off",
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+        )
+        super().__init__(config)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._signals += 1
         self.should_exit = True
-        if self._signals > 2:  # a step or a decoder is stuck
+        if self._signals > 2:
             signal.signal(sig, signal.SIG_DFL)
             signal.raise_signal(sig)
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(BACKLOG)  # asyncio has one number for this and for the accepts at once
+        self._sweep()
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if count := self._in_progress()[0]:
+        if count := self._in_progress():
             logger.info("Stopping after the requests in progress (%d). A second signal drops them.", count)
         else:
             logger.info("Stopping.")
-        draining = asyncio.create_task(super().shutdown(sockets))
-        while not draining.done():
+        # uvicorn's own deadline cancels the requests, which logs a traceback for each.
+        draining, began = asyncio.create_task(super().shutdown(sockets)), time.monotonic()
+        while not (draining.done() or self._signals > 1):
+            if time.monotonic() - began >= self._timeout:
+                if count := self._in_progress():
+                    logger.warning(
+                        "Dropping the requests in progress (%d) after %g s (shutdown-timeout).",
+                        count,
+                        self._timeout,
+                    )
+                break
             await asyncio.wait([draining], timeout=_POLL_SECONDS)
-            if self._signals > 1:
-                # Each request then ends as if its client had left. A cancelled one would log a traceback.
-                for transport in self._in_progress()[1]:
-                    transport.abort()
+        if self._owns_process:
+            last_resort = threading.Timer(_CLEAN_UP_SECONDS, _end_process)
+            last_resort.daemon = True
+            last_resort.start()
+        while not draining.done():
+            self.connections.drop_all()
+            await asyncio.wait([draining], timeout=_POLL_SECONDS)
         draining.result()
 
-    def _in_progress(self) -> tuple[int, list[asyncio.Transport]]:
-        """Requests and connections. The one use of uvicorn's internals, as ASGI cannot drop a connection."""
-        state = self.server_state
-        return len(state.tasks), [connection.transport for connection in state.connections]
+    def _sweep(self) -> None:
+        asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
+        self.connections.drop_late()
+
+    def _in_progress(self) -> int:
+        return sum(connection.requests for connection in self.connections.open)
+
+
+def _end_process() -> None:
+    logger.error("A step or a decoder has not ended after %g s more. Exiting without it.", _CLEAN_UP_SECONDS)
+    os._exit(1)

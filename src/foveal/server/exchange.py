@@ -1,7 +1,6 @@
 """The life of a POST: admit it, read it, answer it, and let go of all it holds when the client leaves."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from functools import partial
@@ -10,7 +9,7 @@ from typing import TypeAlias, TypeVar
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from foveal.engine.admission import Admission, Ticket
 from foveal.errors import RequestError
@@ -20,7 +19,8 @@ from foveal.server.protocol.wire import Events, Refusal, describe, error_respons
 from foveal.server.service import Service
 from foveal.server.settings import ServerSettings
 
-PATIENCE_SECONDS = 120.0  # for an upload, and for a client that has stopped reading
+PATIENCE_SECONDS = 120.0  # for a request to arrive, and for a client that has stopped reading
+SILENCE_SECONDS = 20.0  # for a request's next byte
 _BODY_COPIES = 2  # the parsed text, and the media decoded from its base64
 _SMALL_BYTES, _SMALL_VALUES = 2**24, 2**12  # of a body that is read on the event loop
 _STREAM_HEADERS = [
@@ -70,19 +70,15 @@ class Exchange(Response):
     ) -> None:
         super().__init__()
         self._request, self._settings, self._admission, self._answer = request, settings, admission, answer
-        self._sending_since: float | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def watched_send(message: Message) -> None:
-            self._sending_since = time.monotonic()
-            await send(message)
-            self._sending_since = None
-
+        admission, max_requests = self._admission, self._settings.max_num_queued_reqs
         try:
             self._check_headers()
-            with self._admission.admit(self._settings.max_num_queued_reqs) as ticket:
-                data = await self._upload(ticket)
-                await self._while_connected(self._answer(ticket, data, watched_send), receive)
+            with admission.admit(max_requests) as ticket:
+                with admission.uploading(ticket, max_requests):
+                    data = await self._upload(ticket)
+                await self._while_connected(self._answer(ticket, data, send), receive)
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -104,13 +100,15 @@ class Exchange(Response):
     async def _upload(self, ticket: Ticket) -> bytearray:
         data = bytearray()
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
+            async with asyncio.timeout(PATIENCE_SECONDS), asyncio.timeout(SILENCE_SECONDS) as silence:
                 async for piece in self._request.stream():
+                    silence.reschedule(ticket.loop.time() + SILENCE_SECONDS)
                     self._check_size(len(data) + len(piece))
                     ticket.charge(_BODY_COPIES * len(piece))
                     data += piece
         except TimeoutError:
-            raise Refusal(408, f"The body took more than {PATIENCE_SECONDS:g} s to arrive.") from None
+            limits = f"{PATIENCE_SECONDS:g} s to arrive, or paused for {SILENCE_SECONDS:g} s"
+            raise Refusal(408, f"The body took more than {limits}.") from None
         except RequestError as error:
             raise Refusal(413, str(error)) from None
         return data
@@ -119,19 +117,13 @@ class Exchange(Response):
         # Once the body is in, the only message left to receive is that of the client's leaving.
         working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(receive())
         try:
-            while not (working.done() or leaving.done() or self._is_unread()):
-                await asyncio.wait(
-                    [working, leaving], timeout=PATIENCE_SECONDS / 4, return_when=asyncio.FIRST_COMPLETED
-                )
+            await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
         finally:
             leaving.cancel()
             working.cancel()
             await asyncio.wait([working])
         if not working.cancelled():
             working.result()
-
-    def _is_unread(self) -> bool:
-        return self._sending_since is not None and time.monotonic() - self._sending_since > PATIENCE_SECONDS
 
 
 async def _answer(

@@ -1,24 +1,42 @@
-"""Takes the port before the model loads, so that a taken one is reported at once."""
+"""The port, and the descriptors that its connections may take."""
 
 import os
+import resource
 import socket
+from contextlib import suppress
 
 from foveal.errors import ConfigError
 
+BACKLOG = 2048
+_DESCRIPTORS = resource.RLIMIT_NOFILE
+_SPARE_CONNECTIONS = 4096  # beside those of admitted requests: idle ones, uploads and probes
+
 
 def listen(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a taken port is reported at once."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     except (OSError, UnicodeError):
         raise ConfigError(f"--host {host!r} is not a known name or address.") from None
     try:
-        listener = socket.create_server(address, family=family, backlog=2048)
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
         raise ConfigError(f"Cannot listen on {host}, port {port}: {cause}.") from None
     # Connections inherit this. Without it, each small chunk would wait for the last one's receipt.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def connection_limit(max_requests: int) -> int:
+    """Raises the limit on descriptors as far as is needed and allowed. A quarter is left for media."""
+    wanted = (max_requests + _SPARE_CONNECTIONS) * 4 // 3
+    soft, hard = (wanted if n == resource.RLIM_INFINITY else n for n in resource.getrlimit(_DESCRIPTORS))
+    if soft < wanted:
+        with suppress(ValueError, OSError):  # macOS has a ceiling below its hard limit
+            resource.setrlimit(_DESCRIPTORS, (min(wanted, hard), resource.getrlimit(_DESCRIPTORS)[1]))
+            soft = min(wanted, hard)
+    return min(soft, wanted) * 3 // 4
 
 
 def url_of(listener: socket.socket) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated
 
+from pydantic import Field
+
 from foveal.config import REQUEST_MEMORY_BYTES
 from foveal.options import Options, Positive
 
@@ -19,6 +21,9 @@ class ServerSettings(Options):
     request_memory_bytes: Annotated[
         Positive, "All requests together may hold this much: half as bodies and downloads, half as pixels."
     ] = REQUEST_MEMORY_BYTES
+    shutdown_timeout: Annotated[
+        float, Field(ge=0), "After SIGTERM or Ctrl-C, drop the requests that take longer than these seconds."
+    ] = 60.0
     trust_request_chat_template: Annotated[bool, "Let requests bring a chat template."] = False
     lora_modules: Mapping[str, str] = field(default_factory=dict)  # a path for each name
     allow_runtime_lora_updating: Annotated[bool, "Let requests load and unload LoRA adapters."] = False

@@ -17,6 +17,12 @@ Json: TypeAlias = dict[str, Any]
 Events: TypeAlias = AsyncGenerator[bytes, None]
 DONE = b"data: [DONE]\n\n"
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_ERROR_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
 
 
 def _plain(value: object) -> object:
@@ -73,5 +79,4 @@ def describe(error: Exception) -> Json:
 
 def error_response(error: Exception) -> Response:
     described = describe(error)
-    headers = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(described["code"])
-    return json_response({"error": described}, described["code"], headers)
+    return json_response({"error": described}, described["code"], _ERROR_HEADERS.get(described["code"]))
