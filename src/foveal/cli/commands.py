@@ -15,6 +15,7 @@ from foveal.cli.serve import serve
 from foveal.cli.verify import verify
 from foveal.errors import FovealError
 from foveal.notices import logger
+from foveal.shortages import shortage_behind
 
 
 class _Group(click.Group):
@@ -65,8 +66,7 @@ def _interrupt_behind(error: BaseException | None) -> KeyboardInterrupt | None:
 
 
 def _cause(error: Exception) -> str:
-    is_torch_refusal = type(error) is RuntimeError and "allocate memory" in str(error)
-    if isinstance(error, MemoryError) or is_torch_refusal:
+    if not isinstance(error, FovealError) and shortage_behind(error) == "memory":
         return "There is not enough memory."
     if isinstance(error, FovealError | OSError):
         return str(error)

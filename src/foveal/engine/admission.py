@@ -15,6 +15,7 @@ from foveal.errors import EngineError, MediaError, RequestError
 from foveal.media.cancellation import is_cancelled
 from foveal.media.limits import MediaLimits
 from foveal.platform import usable_cores
+from foveal.shortages import shortage_behind
 
 _PLANNING_THREADS = 4
 _DOWNLOADING_REQUESTS = 32
@@ -158,8 +159,8 @@ class Ticket:
                     started = (admission.decoding if decodes else admission.planning).submit(
                         Context().run, timed
                     )
-                except RuntimeError:  # the pool has been shut down
-                    self.fail(EngineError(CLOSED))
+                except RuntimeError as error:  # the pool has been shut down, or cannot start a thread
+                    self.fail(EngineError(str(error) if shortage_behind(error) else CLOSED))
                 else:
                     self._working.add(started)
                     started.add_done_callback(self._settle)

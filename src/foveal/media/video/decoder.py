@@ -71,6 +71,8 @@ def decode_packet(stream: av.VideoStream, packet: "Packet | None") -> list[av.Vi
         return []
     try:
         return [frame for frame in stream.codec_context.decode(packet) if not frame.is_corrupt]
+    except MemoryError:  # which says nothing about the packet
+        raise
     except av.FFmpegError:
         return []
 

@@ -10,8 +10,10 @@ from fastapi import Response
 
 from foveal.engine.memory_budget import OverloadedError
 from foveal.errors import FovealError, RequestError
+from foveal.media.errors import excerpt
 from foveal.notices import logger
 from foveal.outputs import Logprob
+from foveal.shortages import shortage_behind
 
 Json: TypeAlias = dict[str, Any]
 Events: TypeAlias = AsyncGenerator[bytes, None]
@@ -66,6 +68,9 @@ def describe(error: Exception) -> Json:
     message, param = str(error), getattr(error, "param", None)
     if isinstance(error, Refusal):
         status = error.status
+    elif lacking := shortage_behind(error):
+        logger.warning("A request failed for lack of %s: %s", lacking, excerpt(message or repr(error), 300))
+        status, message, param = 503, f"The server has run out of {lacking}. Try again shortly.", None
     elif isinstance(error, FovealError):
         status = (
             400 if isinstance(error, RequestError) else 429 if isinstance(error, OverloadedError) else 500
