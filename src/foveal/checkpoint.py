@@ -2,15 +2,17 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
-from foveal.errors import CheckpointError
+from foveal.errors import CheckpointError, FovealError
 from foveal.notices import notice_once
 
 if TYPE_CHECKING:
+    from foveal.config import EngineConfig
     from foveal.hub import HubModel
 
 Json: TypeAlias = Mapping[str, Any]
@@ -26,24 +28,63 @@ _TEXT_FIELDS = (
     "use_sliding_window",
 )
 _WEIGHTS, _WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
+_PROCESSOR, _IMAGE_PROCESSOR = "processor_config.json", "preprocessor_config.json"
+
+
+@contextmanager
+def reading(files: str) -> Iterator[None]:
+    """Blames `files` for what a field of the wrong kind leads to. No plug-in's code may run within it."""
+    try:
+        yield
+    except FovealError:
+        raise
+    except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise CheckpointError(f"{files} lacks or misstates a field: {error!r}") from error
 
 
 class Checkpoint:
-    def __init__(self, name: str, revision: str | None = None, overrides: Json | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        overrides: Json | None = None,
+        tokenizer: str | None = None,
+    ) -> None:
         """Fetches the settings only, so that an unusable model is refused before its weights download."""
         self.name = name
-        self._overrides = overrides or {}
+        self._overrides, self._tokenizer = overrides or {}, tokenizer
         local = Path(os.path.expanduser(name))  # noqa: PTH111 - Path fails on an unknown user
         if local.is_dir() and revision is not None:
             raise CheckpointError(f"revision={revision!r} applies to a hub model, but {name} is a folder.")
         self._hub = None if local.is_dir() else _on_hub(name, revision)
         self.folder = self._hub.folder if self._hub else local
 
+    @classmethod
+    def of(cls, config: "EngineConfig", commit: str | None = None) -> Self:
+        return cls(config.model, commit or config.revision, config.hf_overrides, config.tokenizer)
+
+    @cached_property
+    def vocabulary(self) -> "Checkpoint":
+        """Where the tokenizer's files are."""
+        return self if self._tokenizer in (None, self.name) else Checkpoint(str(self._tokenizer))
+
     @cached_property
     def config(self) -> Json:
-        if not (self.folder / "config.json").is_file():
-            raise CheckpointError(f"{self.name} has no config.json.")
-        return _overridden(self.json("config.json"), self._overrides)
+        has_adapter = self.has("adapter_config.json")
+        if not self.has("config.json"):
+            hint = (
+                " It is a LoRA adapter: load its base model, and pass it as lora_request or --lora-modules."
+            )
+            raise CheckpointError(f"{self.name} has no config.json.{hint if has_adapter else ''}")
+        if has_adapter:  # which transformers would apply
+            notice_once(
+                f"{self.name} also holds a LoRA adapter, which applies only where a request names it."
+            )
+        with reading("config.json"):
+            return _overridden(self.json("config.json"), self._overrides)
+
+    def has(self, file: str) -> bool:
+        return (self.folder / file).is_file() or (self._hub is not None and file in self._hub.files)
 
     def json(self, file: str) -> Json:
         """Empty if there is no such file."""
@@ -69,14 +110,32 @@ class Checkpoint:
         except (OSError, UnicodeError) as error:
             raise CheckpointError(f"{file} of {self.name} cannot be read: {error}") from error
 
-    def processor_settings(self, part: str = "image_processor") -> Json:
+    @property
+    def processor_source(self) -> "Checkpoint | None":
+        """A trainer may save no processor. Its settings then come with the tokenizer, if they are there."""
+        if self.has(_IMAGE_PROCESSOR) or self.json(_PROCESSOR).get("image_processor"):
+            return self
+        return None if self.vocabulary is self else self.vocabulary.processor_source
+
+    def processor_settings(self, part: str = "image_processor", *, required: bool = False) -> Json:
         """Older checkpoints have a file for each part, and newer ones nest them in processor_config.json."""
-        file = "video_preprocessor_config.json" if part == "video_processor" else "preprocessor_config.json"
-        return self.json("processor_config.json").get(part) or self.json(file)
+        if (source := self.processor_source) is None and required:
+            raise CheckpointError(
+                f"{self.name} has no {_IMAGE_PROCESSOR}, and no such settings in {_PROCESSOR}. Copy the "
+                "processor's files from its base model, or name that model in tokenizer= (--tokenizer)."
+            )
+        file = "video_preprocessor_config.json" if part == "video_processor" else _IMAGE_PROCESSOR
+        return (source or self).json(_PROCESSOR).get(part) or (source or self).json(file)
 
     def weight_files(self) -> list[Path]:
-        names = sorted(set(self.json(_WEIGHT_INDEX).get("weight_map", {}).values())) or [_WEIGHTS]
-        return [self.file(name) for name in names]
+        """A single file wins, as in transformers: saving one over shards leaves their index behind."""
+        with reading(_WEIGHT_INDEX):
+            shards = sorted(set(self.json(_WEIGHT_INDEX).get("weight_map", {}).values()) - {_WEIGHTS})
+            if shards and not self.has(_WEIGHTS):
+                return [self.file(name) for name in shards]
+            if shards and all(map(self.has, shards)):
+                notice_once(f"{self.name} has both {_WEIGHTS} and shards. The shards are not read.")
+        return [self.file(_WEIGHTS)]
 
     def file(self, name: str) -> Path:
         """One that must exist. A hub model's is fetched now."""

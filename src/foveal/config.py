@@ -46,7 +46,9 @@ _Pooler = SkipValidation[PoolerConfig | AnyDict]  # kept in the form that batch 
 class AnswerOptions(Options):
     """Those that can change an answer. A batch job stores them, and resumes only under the same."""
 
-    tokenizer: Annotated[Text | None, "Take the tokenizer from another folder or hub model."] = None
+    tokenizer: Annotated[
+        Text | None, "Take the tokenizer, and any missing processor settings, from another model."
+    ] = None
     hf_overrides: Annotated[AnyDict | None, "Replace these values of config.json."] = None
     chat_template: Annotated[Text | None, "Use this Jinja template, or the one in this file."] = None
     dtype: Annotated[_Dtype, "Compute in this type. auto uses 16 bits; float32 is full precision."] = "auto"

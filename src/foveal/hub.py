@@ -22,7 +22,9 @@ class HubModel:
     def __init__(self, name: str, revision: str | None) -> None:
         self._name = name
         self._outage: str | None = None
-        with _refusing(f"{name!r} is no folder, and the hub did not give it"):
+        self.files: frozenset[str] = frozenset()  # that the hub lists, if it could be asked
+        wanted = "it" if revision is None else f"its revision {revision!r}"
+        with _refusing(f"{name!r} is no folder, and the hub did not give {wanted}"):
             self.folder = self._settings(revision)
 
     def provide(self, file: str) -> None:
@@ -58,8 +60,9 @@ class HubModel:
                 raise
             self._outage = _cause(error)
             return cached
-        if cached and cached.name == latest.sha and latest.siblings:
-            names = (file.rfilename for file in latest.siblings if "/" not in file.rfilename)
+        self.files = frozenset(file.rfilename for file in latest.siblings or ())
+        if cached and cached.name == latest.sha and self.files:
+            names = (name for name in self.files if "/" not in name)
             if all((cached / name).is_file() for name in names if name.endswith(_SETTINGS)):
                 return cached
         # On a thread that can be left behind: the client holds up Ctrl-C until its own threads have ended.
@@ -70,7 +73,7 @@ class HubModel:
             if cached is None or cached.name == latest.sha:  # then the copy is known to lack settings
                 raise
             _point_back(revision, cached)
-            self._outage = _cause(error)
+            self._outage, self.files = _cause(error), frozenset()
             return cached
         finally:
             pool.shutdown(wait=False)

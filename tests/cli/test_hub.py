@@ -92,7 +92,10 @@ def test_a_new_commit_that_cannot_be_fetched_leaves_the_cached_one_in_reach(tmp_
             fetch_settings()
         return old.with_name(branch.read_text())
 
-    fetch_settings, latest = mock.Mock(side_effect=[OSError("cut"), None]), SimpleNamespace(sha=new.name)
+    fetch_settings, latest = (
+        mock.Mock(side_effect=[OSError("cut"), None]),
+        SimpleNamespace(sha=new.name, siblings=[]),
+    )
     monkeypatch.setattr(hub, "snapshot_download", download)
     monkeypatch.setattr(hub, "hf_hub_download", mock.Mock(side_effect=OSError("cut")))
     monkeypatch.setattr(hub, "HfApi", lambda: mock.Mock(model_info=mock.Mock(return_value=latest)))
@@ -104,10 +107,16 @@ def test_a_new_commit_that_cannot_be_fetched_leaves_the_cached_one_in_reach(tmp_
         hub.HubModel(MODEL, None).provide("model.safetensors")
 
 
+def test_one_file_wins_over_an_index_that_was_left_on_the_hub(hub, cached, tmp_path):
+    hub.files["model.safetensors.index.json"] = b'{"weight_map": {"all": "model-1-of-1.safetensors"}}'
+    assert ask(hub.url, tmp_path / "empty") == (0, cached[1], [])
+
+
 def test_without_a_cached_copy_the_line_says_why(hub, dead_url, tmp_path):
     for url, flags, cause in [
         (dead_url, (), f"the connection to {dead_url} failed"),
         (hub.url, ("-m", "owls/tinny"), "has no such model"),
+        (hub.url, ("--revision", "v9"), "its revision 'v9': it has no such revision"),
     ]:
         status, out, [line] = ask(url, tmp_path, *flags)
         assert (status, out, "is no folder" in line, cause in line) == (1, "", True, True), line

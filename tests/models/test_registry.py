@@ -20,6 +20,9 @@ def load(checkpoint, weights):
 
 
 HERON = Family(Processor, load, renames={"model.": "trunk."})
+FAULTY_MODEL = Family(Processor, lambda checkpoint, weights: weights.no_such_method())
+FAULTY_CALL = Family(Processor, lambda checkpoint: None)
+FAULTY_PROCESSOR = Family(lambda checkpoint: checkpoint.no_such_method(), load)
 """
 
 
@@ -67,6 +70,16 @@ def test_a_package_is_imported_only_for_its_own_architecture(tiny_llama, install
 def test_an_entry_point_that_is_no_family_is_refused(tiny_llama, install):
     install("HeronForCausalLM = heron_family:load")
     with pytest.raises(CheckpointError, match="heron_family:load is not a Family"):
+        load_as(tiny_llama, "HeronForCausalLM")
+
+
+@pytest.mark.parametrize(
+    ("family", "error"),
+    [("FAULTY_MODEL", AttributeError), ("FAULTY_PROCESSOR", AttributeError), ("FAULTY_CALL", TypeError)],
+)
+def test_a_fault_in_a_packages_code_is_not_blamed_on_the_checkpoint(tiny_llama, install, family, error):
+    install(f"HeronForCausalLM = heron_family:{family}")
+    with pytest.raises(error, match=r"no_such_method|positional argument"):
         load_as(tiny_llama, "HeronForCausalLM")
 
 

@@ -21,9 +21,9 @@ _CONTROLS = ["<unk>", "<|endoftext|>", "<|im_start|>", "<|im_end|>"] + [
 
 
 class _Resampler(nn.Module):
-    def __init__(self, input_width, width):
+    def __init__(self, queries, input_width, width):
         super().__init__()
-        self.query = nn.Parameter(torch.empty(QUERIES, width))
+        self.query = nn.Parameter(torch.empty(queries, width))
         self.proj = nn.Parameter(torch.empty(width, width))
         self.kv_proj = nn.Identity() if input_width == width else nn.Linear(input_width, width, bias=False)
         self.ln_q, self.ln_kv, self.ln_post = (nn.LayerNorm(width, eps=1e-6) for _ in range(3))
@@ -41,20 +41,21 @@ class _Resampler(nn.Module):
 class Oracle(nn.Module):
     """Its tensors have the published names."""
 
-    def __init__(self, text, vision):
+    def __init__(self, text, vision, queries=QUERIES, mean=_MEAN, std=_STD):
         super().__init__()
+        self._patch, self._mean, self._std = vision["patch_size"], torch.tensor(mean), torch.tensor(std)
         self.llm = transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**text))
         self.vpm = Idefics2VisionTransformer(transformers.Idefics2VisionConfig(**vision))
-        self.resampler = _Resampler(vision["hidden_size"], text["hidden_size"])
+        self.resampler = _Resampler(queries, vision["hidden_size"], text["hidden_size"])
 
     @torch.no_grad()
     def logits(self, token_ids, spans):
         """Each span's slice goes through the tower alone, so nothing is padded."""
         x = self.llm.get_input_embeddings()(torch.tensor(token_ids))
         for span in spans:
-            pixels = (torch.tensor(span.unit.pixels) / 255 - torch.tensor(_MEAN)) / torch.tensor(_STD)
+            pixels = (torch.tensor(span.unit.pixels) / 255 - self._mean) / self._std
             patches = self.vpm(pixels.permute(0, 3, 1, 2)).last_hidden_state[0]
-            x[span.start : span.end] = self.resampler(patches, *(n // PATCH for n in pixels.shape[1:3]))
+            x[span.start : span.end] = self.resampler(patches, *(n // self._patch for n in pixels.shape[1:3]))
         return self.llm(inputs_embeds=x[None]).logits[0]
 
 

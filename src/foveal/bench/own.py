@@ -40,7 +40,9 @@ class Foveal:
         encoded = [
             unit for unit, flag in zip(asyncio.run(self._units(question)), cached, strict=True) if not flag
         ]
-        checkpoint = Checkpoint(self._model, self._options.get("revision"), self._options.get("hf_overrides"))
+        checkpoint = Checkpoint(
+            self._model, *map(self._options.get, ("revision", "hf_overrides", "tokenizer"))
+        )
         return WorkCounter(checkpoint, self._options.get("quantization")).work(outputs, encoded)
 
     async def _units(self, question: Question) -> list[Unit]:

@@ -123,10 +123,10 @@ class Rank:
 
 def _on_this_machine(checkpoint: Checkpoint, config: EngineConfig) -> Checkpoint:
     """A hub model is taken at the engine's commit, which names its folder: a branch may have moved."""
-    if checkpoint.folder.is_dir():
+    if checkpoint.folder.is_dir() and checkpoint.vocabulary.folder.is_dir():
         return checkpoint
     is_from_hub = checkpoint.folder.parent.name == "snapshots" and not Path(config.model).is_dir()
-    return Checkpoint(config.model, checkpoint.folder.name if is_from_hub else None, config.hf_overrides)
+    return Checkpoint.of(config, checkpoint.folder.name if is_from_hub else None)
 
 
 class RankRunner(ModelRunner):

@@ -98,7 +98,7 @@ def convert(
 
 
 def _reading(config: EngineConfig, prompt: str | None, max_tokens: int | None) -> Reading:
-    source = Checkpoint(config.tokenizer) if config.tokenizer else Checkpoint(config.model, config.revision)
+    source = Checkpoint.of(config).vocabulary
     markup = DocTags() if is_document_model(Tokenizer(source).id_of) else Markdown()
     if prompt is not None and not checks.text("prompt", prompt).strip():
         checks.refuse("prompt", "some text", prompt)

@@ -15,7 +15,7 @@ from foveal.engine.interrupts import critical_section
 from foveal.engine.request import Job, Request
 from foveal.engine.startup import build
 from foveal.engine.tokenizer import PublicTokenizer
-from foveal.errors import CheckpointError, EngineError, MediaError, RequestError, at
+from foveal.errors import EngineError, MediaError, RequestError, at
 from foveal.media.downloads import Downloads
 from foveal.media.image import Image
 from foveal.models.family import Family
@@ -40,12 +40,7 @@ class Engine:
 
     def __init__(self, config: EngineConfig, *, trusted: bool = True, family: Family | None = None) -> None:
         """A `trusted` caller is a program on this machine, and not a server's client."""
-        try:
-            self.info, self._planner, self._pooler, self.adapters, core = build(config, trusted, family)
-        except (AttributeError, KeyError, TypeError) as error:  # what a field of the wrong kind leads to
-            raise CheckpointError(
-                f"A settings file of {config.model} lacks or misstates a field: {error!r}"
-            ) from error
+        self.info, self._planner, self._pooler, self.adapters, core = build(config, trusted, family)
         self._open_core: EngineCore | None = core
         self._grammars = Grammars(self.info.tokenizer, self.info.vocab_size, self.info.eos_ids)
 

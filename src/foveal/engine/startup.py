@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from foveal import checks
-from foveal.checkpoint import Checkpoint, Json
+from foveal.checkpoint import Checkpoint, reading
 from foveal.config import EngineConfig
 from foveal.distributed.startup import start_ranks
 from foveal.engine.core import EngineCore
 from foveal.engine.generation_config import default_params
 from foveal.engine.pooler import Pooler, pooler_config_of, published_pooling
-from foveal.errors import ConfigError, RequestError
+from foveal.errors import CheckpointError, ConfigError, RequestError
 from foveal.lora.store import AdapterStore
 from foveal.media.limits import MediaLimits
 from foveal.media.sources import MediaAccess
@@ -56,12 +56,11 @@ def build(
             "A model is inspected in one process, so tensor_parallel_size, pipeline_parallel_size and "
             "distributed_executor_backend cannot be used here."
         )
-    checkpoint = Checkpoint(config.model, config.revision, config.hf_overrides)
+    checkpoint = Checkpoint.of(config)
     heads = HeadSet(config.heads or {}, checkpoint)
     family = family or family_of(checkpoint, heads.architectures)
     processor = family.processor(checkpoint)
-    vocabulary = checkpoint if config.tokenizer in (None, config.model) else Checkpoint(str(config.tokenizer))
-    tokenizer = Tokenizer(vocabulary, processor.control_tokens)
+    tokenizer = Tokenizer(checkpoint.vocabulary, processor.control_tokens)
     try:
         media_options = MediaOptions.checked(processor, config.mm_processor_kwargs, config.media_io_kwargs)
         access = media_access(config, trusted)
@@ -77,7 +76,10 @@ def build(
             "override_generation_config: max_new_tokens does not apply to requests; "
             "send max_tokens in each, or set max_model_len."
         )
-    pooling = published_pooling(checkpoint)
+    with reading("modules.json or the pooling's config.json"):
+        pooling = published_pooling(checkpoint)
+    template = template or _published_template(checkpoint)
+    eos_ids = _eos_ids(checkpoint, tokenizer, processor)
 
     executor, facts, capacity = (
         start_ranks(config, checkpoint)
@@ -90,7 +92,7 @@ def build(
     info = ModelInfo(
         max_length=capacity.max_length,
         vocab_size=facts.vocab_size,
-        chat_template=template or published_template(vocabulary) or published_template(checkpoint),
+        chat_template=template,
         item_limits=config.limit_mm_per_prompt or {},
         media_options=media_options,
         caps_media_options=not trusted,
@@ -104,7 +106,7 @@ def build(
         modalities=[*processor.markers],
         tokenizer=tokenizer,
         default_params=defaults,
-        eos_ids=_eos_ids(generation or checkpoint.config, tokenizer, processor, facts.vocab_size),
+        eos_ids=frozenset(token_id for token_id in eos_ids if token_id < facts.vocab_size),
         missing_head=facts.missing_head,
     )
     encode_budget = config.ranks * (_CPU_ENCODE_BUDGET if facts.on_cpu else MOST_PATCHES)
@@ -140,8 +142,27 @@ def media_access(config: EngineConfig, any_local_file: bool) -> MediaAccess:
     return MediaAccess(root, any_local_file, tuple(config.allowed_media_domains or ()), MediaLimits(**limits))
 
 
-def _eos_ids(settings: Json, tokenizer: Tokenizer, processor: Processor, vocab_size: int) -> frozenset[int]:
-    listed = settings.get("eos_token_id")
+@reading("The file that holds the chat template")
+def _published_template(checkpoint: Checkpoint) -> str | None:
+    source = checkpoint.vocabulary
+    template = published_template(source) or published_template(checkpoint)
+    names_tokens = source.has("tokenizer_config.json") or source.has("special_tokens_map.json")
+    if not names_tokens and any(name in (template or "") for name in ("bos_token", "eos_token")):
+        raise CheckpointError(
+            f"{source.name} has no tokenizer_config.json, which names its chat template's tokens. "
+            "Copy it from the base model, or name that model in tokenizer= (--tokenizer)."
+        )
+    return template
+
+
+def _eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, processor: Processor) -> list[int]:
     tokens = [tokenizer.named_tokens.get("eos_token"), *processor.stop_tokens]
-    ids = [*(listed if isinstance(listed, list) else [listed]), *(tokenizer.id_of(t) for t in tokens if t)]
-    return frozenset(token_id for token_id in ids if token_id is not None and 0 <= token_id < vocab_size)
+    with reading("generation_config.json or config.json"):
+        settings = checkpoint.json("generation_config.json") or checkpoint.config
+        if (listed := settings.get("eos_token_id")) is None:
+            listed = (settings.get("text_config") or {}).get("eos_token_id")
+        ids = [
+            *(listed if isinstance(listed, list) else [listed]),
+            *map(tokenizer.id_of, filter(None, tokens)),
+        ]
+        return [token_id for token_id in ids if token_id is not None and token_id >= 0]

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from foveal.checkpoint import Json
+from foveal.checkpoint import Json, reading
 from foveal.errors import CheckpointError
 from foveal.layers.activations import activation_named
 from foveal.layers.layer import Layer, llama_layer
@@ -34,6 +34,7 @@ class DecoderConfig:
     qk_norm: bool = False
 
     @classmethod
+    @reading("config.json")
     def parse(cls, config: Json) -> Self:
         """From Llama's field names, with Llama's defaults for those left out."""
         if config.get("use_sliding_window"):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from importlib.metadata import entry_points
 
 from foveal import models
-from foveal.checkpoint import Checkpoint
+from foveal.checkpoint import Checkpoint, reading
 from foveal.errors import CheckpointError
 from foveal.models.family import Family
 
@@ -18,12 +18,19 @@ def _built_in() -> dict[str, Family]:
     """Each folder's FAMILIES maps architecture names to families."""
     folders = [module.name for module in pkgutil.iter_modules(models.__path__) if module.ispkg]
     modules = [importlib.import_module(f"{models.__name__}.{folder}") for folder in folders]
-    return {name: family for module in modules for name, family in module.FAMILIES.items()}
+    return {name: _blaming(family) for module in modules for name, family in module.FAMILIES.items()}
+
+
+def _blaming(family: Family) -> Family:
+    """These families are tested, so the settings are the suspect. A plug-in's errors stay what they are."""
+    blame = reading("config.json or the processor's settings file")
+    return replace(family, processor=blame(family.processor), model=blame(family.model))
 
 
 def family_of(checkpoint: Checkpoint, aliases: Mapping[str, str] | None = None) -> Family:
     """`aliases` maps the architecture names of fine-tuned checkpoints to known ones."""
-    architectures = checkpoint.config.get("architectures") or []
+    with reading("config.json"):
+        architectures = [str(name) for name in checkpoint.config.get("architectures") or []]
     built_in, plug_ins = _built_in(), entry_points(group=_GROUP)
     for name in ((aliases or {}).get(name, name) for name in architectures):
         if name in plug_ins.names:

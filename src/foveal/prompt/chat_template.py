@@ -30,11 +30,11 @@ class ChatOptions:
 
 
 def published_template(checkpoint: Checkpoint) -> str | None:
-    """A processor's template, which knows media, comes before the tokenizer's."""
+    """In transformers' order: a processor's template, which knows media, comes before the tokenizer's."""
     template: str | list[dict[str, str]] | None = (
-        _template_file(checkpoint)
+        checkpoint.json("processor_config.json").get("chat_template")
         or checkpoint.json("chat_template.json").get("chat_template")
-        or checkpoint.json("processor_config.json").get("chat_template")
+        or _template_file(checkpoint)
         or checkpoint.json("tokenizer_config.json").get("chat_template")
     )
     if isinstance(template, list):

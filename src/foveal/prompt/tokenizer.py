@@ -1,7 +1,7 @@
 """Text to ids and ids to bytes, from a checkpoint's tokenizer.json."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import tokenizers
@@ -9,6 +9,7 @@ from tokenizers import AddedToken, normalizers
 
 from foveal.checkpoint import Checkpoint
 from foveal.errors import CheckpointError
+from foveal.prompt.added_tokens import add_listed_tokens
 from foveal.prompt.escapes import SLOT, UNESCAPES
 
 SLOT_ID = -1  # what `encode` gives for SLOT
@@ -26,10 +27,13 @@ _BYTE_OF = _byte_level_alphabet()
 
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint, control_tokens: Iterable[str] = ()) -> None:
+    def __init__(self, checkpoint: Checkpoint, control_tokens: Sequence[str] = ()) -> None:
         source = checkpoint.text("tokenizer.json")
         if source is None:
-            raise CheckpointError(f"{checkpoint.name} has no tokenizer.json.")
+            raise CheckpointError(
+                f"{checkpoint.name} has no tokenizer.json, and other forms of a vocabulary are not read. "
+                "Name a model that has one, such as its base model, in tokenizer= (--tokenizer)."
+            )
         try:
             self._core = core = tokenizers.Tokenizer.from_str(source)
         except Exception as error:  # the library raises no narrower type
@@ -37,12 +41,12 @@ class Tokenizer:
         core.no_truncation()
         core.no_padding()
 
-        settings = {**checkpoint.json("special_tokens_map.json"), **checkpoint.json("tokenizer_config.json")}
-        self.named_tokens: dict[str, str] = {
-            name: value if isinstance(value, str) else value["content"]
-            for name, value in settings.items()
-            if name.endswith("_token") and isinstance(value, str | dict)
-        }
+        self.named_tokens = add_listed_tokens(core, checkpoint)
+        if absent := [token for token in control_tokens if core.token_to_id(token) is None]:
+            raise CheckpointError(
+                f"The tokenizer of {checkpoint.name} lacks {', '.join(absent)}, which its prompts need. "
+                "Copy tokenizer_config.json from the base model, or name it in tokenizer= (--tokenizer)."
+            )
         added = {token.content: token for token in core.get_added_tokens_decoder().values()}
         self._added = frozenset(added)
         reserved = {*control_tokens, *self.named_tokens.values()}

@@ -25,7 +25,7 @@ _HEADINGS = ("case", "stage", "measure", "measured", "bound", "verdict")
 
 def compare(config: EngineConfig, given: Sequence[Case]) -> list[tuple[Case, Finding]]:
     """A text case comes first: if it passes, a later fault lies with the media."""
-    checkpoint = Checkpoint(config.model, config.revision, config.hf_overrides)
+    checkpoint = Checkpoint.of(config)
     family = family_of(checkpoint)
     processor = family.processor(checkpoint)
     reference = Reference(config, checkpoint, processor)

@@ -37,15 +37,15 @@ class Reference:
         self._folder, self._ours = checkpoint.folder, ours
         self._auto = _hf.AutoModelForImageTextToText if ours.markers else _hf.AutoModelForCausalLM
         self._config = _config_of(checkpoint, self._auto)
-        own_vocabulary = config.tokenizer in (None, config.model)
-        vocabulary = checkpoint if own_vocabulary else Checkpoint(str(config.tokenizer))
+        vocabulary = checkpoint.vocabulary
         self._processor = self._tokenizer = _hf.AutoTokenizer.from_pretrained(
             vocabulary.folder, trust_remote_code=False
         )
         if ours.markers:
-            self._processor = _hf.AutoProcessor.from_pretrained(self._folder, trust_remote_code=False)
+            source = checkpoint.processor_source or checkpoint
+            self._processor = _hf.AutoProcessor.from_pretrained(source.folder, trust_remote_code=False)
         self._template = given_template(config.chat_template)
-        if ours.markers and not own_vocabulary:
+        if ours.markers and vocabulary is not checkpoint:
             self._processor.tokenizer = self._tokenizer
             self._template = self._template or self._tokenizer.chat_template
         # The other options choose frames, which has been done by the time that transformers sees them.

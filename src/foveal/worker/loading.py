@@ -57,13 +57,7 @@ def load_model(
         raise ConfigError(
             f"{checkpoint.name} needs {needed / 1e9:.2f} GB, but only {free / 1e9:.2f} GB are free."
         )
-    try:
-        model = family.model(checkpoint, weights)
-    except (KeyError, TypeError, ZeroDivisionError) as error:
-        raise CheckpointError(
-            f"config.json of {checkpoint.name} lacks or misstates a field: {error}"
-        ) from error
-    return model, weights
+    return family.model(checkpoint, weights), weights
 
 
 def load(

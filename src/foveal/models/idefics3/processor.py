@@ -28,7 +28,7 @@ class Idefics3Processor(Processor):
     low_detail: ClassVar[Options] = {"do_image_splitting": False}
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        settings = checkpoint.processor_settings()
+        settings = checkpoint.processor_settings(required=True)
         tower = SiglipConfig.parse(checkpoint.config.get("vision_config") or {})
         self._tile: int = settings.get("max_image_size", {}).get("longest_edge", 364)
         block = checkpoint.config.get("scale_factor", 2)

@@ -40,7 +40,7 @@ class MiniCpmVProcessor(Processor):
     stop_tokens = ("<|im_end|>", "<|endoftext|>")
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        config, settings = VisionConfig.parse(checkpoint), checkpoint.processor_settings()
+        config, settings = VisionConfig.parse(checkpoint), checkpoint.processor_settings(required=True)
         for name, token in _TOKENS.items():
             if settings.get(name, token) != token:
                 raise CheckpointError(f"The processor setting {name}={settings[name]!r} is not supported.")

@@ -45,7 +45,7 @@ class Qwen2VlProcessor(Processor):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._tower = tower = TowerConfig.parse(self.generation, checkpoint.config)
-        image, video = checkpoint.processor_settings(), video_settings(checkpoint)
+        image, video = checkpoint.processor_settings(required=True), video_settings(checkpoint)
         expected = {"patch_size": tower.patch_size, "merge_size": tower.merge, "temporal_patch_size": PAIR}
         for name, value in expected.items():
             if stated := {settings.get(name) or value for settings in (image, video)} - {value}:
