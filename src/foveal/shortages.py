@@ -11,7 +11,7 @@ _BY_NUMBER = {
 }
 # PyTorch, the codecs and the loader have no type for these, and a worker sends only its error's text.
 _BY_TEXT = {
-    "memory": r"out of memory|(can't|cannot|unable to) allocate|memory allocation error|bad_alloc|MemoryError",
+    "memory": r"out of memory|(can't|cannot|unable to) allocate|allocation error|bad_alloc|MemoryError",
     "threads": r"can't start new thread",
     "file descriptors": r"too many open files",
 }
@@ -30,5 +30,7 @@ def shortage_behind(error: BaseException | None) -> str | None:
         found = next((what for what, sign in _BY_TEXT.items() if re.search(sign, text, re.IGNORECASE)), None)
     else:
         found = None
-    earlier = error.exceptions if isinstance(error, ExceptionGroup) else [error.__cause__ or error.__context__]
+    earlier = (
+        error.exceptions if isinstance(error, ExceptionGroup) else [error.__cause__ or error.__context__]
+    )
     return found or next(filter(None, map(shortage_behind, earlier)), None)
