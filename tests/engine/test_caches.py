@@ -36,7 +36,7 @@ def test_one_clip_at_two_frame_counts(tiny_smolvlm, uncached):
 
 def test_more_images_than_the_cache_holds_through_preemption(tiny_smolvlm, uncached):
     conversations = [user(noise(seed=seed)) for seed in (1, 2, 3, 1)]
-    expected = uncached.chat(conversations, greedy(60))
+    expected = uncached.chat(conversations, greedy(95))
     pages = 4 * (len(expected[0].prompt_token_ids) // 16 + 1)  # all start, but cannot all finish
     llm = LLM(
         tiny_smolvlm,
@@ -46,7 +46,7 @@ def test_more_images_than_the_cache_holds_through_preemption(tiny_smolvlm, uncac
     )
     encoder = runner_of(llm).encoder
     with mock.patch.object(encoder, "_compute", wraps=encoder._compute) as compute:
-        outputs = llm.chat(conversations, greedy(60))
+        outputs = llm.chat(conversations, greedy(95))
     assert any(output.metrics.num_preemptions for output in outputs)
     assert sum(len(call.args[0]) for call in compute.call_args_list) > 3  # one was missed, and encoded again
     assert (list(map(bits, outputs)), ledger(llm)) == (list(map(bits, expected)), (0, 0, 0))

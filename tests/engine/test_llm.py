@@ -381,7 +381,9 @@ def test_a_long_list_holds_few_prompts_pixels_at_once(tiny_smolvlm, monkeypatch)
 
     def watch(encoder, units):
         alive.update(
-            span.unit for sequence in llm._engine._core.scheduler.waiting for span in sequence.prompt.spans
+            span.unit
+            for sequence in llm._engine._core.scheduler.waiting.values()
+            for span in sequence.prompt.spans
         )
         alive.update(units)
         peak.append(len(alive))

@@ -91,7 +91,7 @@ def test_errors_are_raised_from_the_stream(llm):
         next(llm.stream("Hello", tools=[{"type": "function"}]))
 
 
-@pytest.mark.parametrize("method", ["_grow", "_commit_chunk", "_unpin", "add"])
+@pytest.mark.parametrize("method", ["_admit", "_commit_chunk", "_unpin", "add"])
 def test_ctrl_c_within_the_scheduler_leaves_the_engine_whole(llm, method):
     [expected], original = llm.chat(TURNS, greedy()), getattr(Scheduler, method)
 

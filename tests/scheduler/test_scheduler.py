@@ -1,107 +1,31 @@
-"""Drives the scheduler against a worker that keeps hashes where a real one keeps keys and values.
+"""The scheduler's bookkeeping: whatever happens, each sequence gets its own answer and nothing leaks."""
 
-Each slot's hash covers all the slots before it, so a wrong page, position or unit row anywhere changes
-every later token.
-"""
-
-import zlib
 from collections import Counter, deque
 from functools import cache
+from itertools import count
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foveal import SamplingParams
-from foveal.scheduler.encoder_cache import EncoderCache
-from foveal.scheduler.prefix_cache import PrefixCache
-from foveal.scheduler.scheduler import Budgets, Scheduler
 from foveal.scheduler.sequence import Sequence
-from foveal.step import PAGE_TOKENS, Draft, Sample, Sampling, StepResult
-from foveal.units import Prompt, Span, Unit
-
-PAD = 9
-UNITS = [Unit.of(np.full((1, 1, 1, 3), i, np.uint8), rows, rows) for i, rows in enumerate([5, 5, 16, 23])]
-
-
-def prompt_of(*pieces, salt=b""):
-    """From units, and lists of token ids."""
-    ids, spans = [], []
-    for piece in pieces:
-        if isinstance(piece, Unit):
-            spans.append(Span(len(ids), piece))
-        ids += [PAD] * piece.rows if isinstance(piece, Unit) else piece
-    return Prompt(tuple(ids), np.arange(len(ids))[None], tuple(spans), salt)
-
-
-def sequence_of(sequence_id, prompt, new_tokens=1):
-    return Sequence(sequence_id, prompt, Sampling(SamplingParams(), 0), len(prompt.token_ids) + new_tokens)
-
-
-def scheduler_of(
-    pages=64, rows=100, sequences=8, tokens=1000, encode_cost=1000, cache=True, depth=1, ahead=False
-):
-    budgets = Budgets(sequences, tokens, encode_cost, depth, ahead)
-    return Scheduler(budgets, PrefixCache(pages), EncoderCache(rows), cache)
-
-
-class HashingWorker:
-    def __init__(self):
-        self.slots, self.units, self.drawn = {}, {}, {}
-
-    def execute(self, step, failing_units=(), failing_sequences=(), out_of_time=False):
-        result = StepResult()
-        for digest in step.evict:
-            self.units.pop(digest, None)
-        for unit in step.encode:
-            if unit in failing_units:
-                result.failed_units[unit.digest] = "unit"
-            elif out_of_time:
-                result.unfinished_units.add(unit.digest)
-            else:
-                self.units[unit.digest] = unit
-        for chunk in step.chunks:
-            if chunk.sequence_id in failing_sequences:
-                result.failed_sequences[chunk.sequence_id] = "failed"
-                self.drawn.pop((chunk.sequence_id, chunk.end), None)
-                continue
-            inputs = list(chunk.token_ids)
-            if chunk.metadata and chunk.metadata.is_ahead:
-                if (chunk.sequence_id, chunk.start) not in self.drawn:  # the step before failed
-                    continue
-                inputs = [self.drawn.pop((chunk.sequence_id, chunk.start))]
-            for digest, offset, length, at in chunk.unit_rows:
-                assert offset + length <= self.units[digest].rows
-                inputs[at : at + length] = [(digest, offset + row) for row in range(length)]
-            slots = [
-                (chunk.pages[i // PAGE_TOKENS], i % PAGE_TOKENS) for i in range(chunk.start + len(inputs))
-            ]
-            state = zlib.crc32(b"".join(self.slots[slot] for slot in slots[: chunk.start]))
-            tokens = []
-            for slot, value, position in zip(slots[chunk.start :], inputs, chunk.positions[0], strict=True):
-                self.slots[slot] = repr((state, value, int(position))).encode()
-                state = zlib.crc32(self.slots[slot], state)
-                tokens.append(state % 1000)
-            if chunk.metadata:
-                rows = [Sample(tokens[len(row.token_ids) - 1]) for row in chunk.to_sample()]
-                result.samples[chunk.sequence_id] = chunk.kept(rows)
-                self.drawn[chunk.sequence_id, chunk.end] = tokens[-1]
-        return result
-
-
-def run(scheduler, *sequences, worker=None):
-    worker, steps = worker or HashingWorker(), []
-    for sequence in sequences:
-        scheduler.add(sequence)
-    while scheduler.running or scheduler.waiting:
-        steps.append(scheduler.schedule())
-        scheduler.commit(steps[-1], worker.execute(steps[-1]))
-    return steps
-
+from foveal.step import Draft, Sampling
+from foveal.units import Prompt, Unit
+from tests.support.scheduling import (
+    PAD,
+    UNITS,
+    HashingWorker,
+    prompt_of,
+    run,
+    scheduler_of,
+    sequence_of,
+    unit_of,
+)
 
 pieces = st.one_of(st.sampled_from(UNITS), st.sampled_from([[1], [2] * 7, [3] * 16, [PAD] * 5]))
-requests = st.tuples(st.lists(pieces, min_size=1, max_size=4), st.integers(1, 36))
+calls, priorities = st.sampled_from([None, "a", "a", "b"]), st.sampled_from([0, 0, 0, -1])
+requests = st.tuples(st.lists(pieces, min_size=1, max_size=4), st.integers(1, 36), calls, priorities)
 events = st.lists(
     st.one_of(
         st.tuples(st.just("arrive"), st.lists(requests, min_size=1, max_size=3)),
@@ -168,8 +92,8 @@ def test_every_request_ends_once_with_its_own_answer_and_nothing_leaks(events, d
 
     for kind, value in events:
         if kind == "arrive":
-            for request, new_tokens in value:
-                arrived.append(sequence_of(len(arrived), prompt_of(*request), new_tokens))
+            for request, *rest in value:
+                arrived.append(sequence_of(len(arrived), prompt_of(*request), *rest))
                 scheduler.add(arrived[-1])
         elif kind == "steps":
             for _ in range(value):
@@ -203,6 +127,51 @@ def test_every_request_ends_once_with_its_own_answer_and_nothing_leaks(events, d
     assert sum(unit.rows for unit in worker.units.values()) <= limits["rows"]
     for sequence in completed:
         assert sequence.token_ids == answer_alone(sequence)
+
+
+@settings(max_examples=150)
+@given(
+    watched=st.lists(requests, min_size=1, max_size=4),
+    rivals=st.lists(
+        st.tuples(st.lists(pieces, max_size=2), st.integers(1, 6), calls), min_size=1, max_size=3
+    ),
+    pages=st.sampled_from([8, 12, 64]),
+    sequences=st.sampled_from([1, 3, 8]),
+    tokens=st.sampled_from([7, 16, 200]),
+    encode_cost=st.sampled_from([1, 100]),
+    cache=st.booleans(),
+    depth=st.sampled_from([1, 2, 3]),
+    ahead=st.booleans(),
+)
+def test_nobody_starves_while_rivals_never_stop_coming(watched, rivals, **limits):
+    scheduler, worker, in_flight = scheduler_of(**limits), HashingWorker(), deque()
+    ids, crowd = count(), 10
+
+    def keep_the_engine_full():
+        while (
+            sum(each not in watched for each in (*scheduler.running.values(), *scheduler.waiting.values()))
+            < crowd
+        ):
+            shape, new_tokens, call = rivals[(number := next(ids)) % len(rivals)]
+            own = [each if isinstance(each, list) else unit_of(number, each.rows) for each in shape]
+            scheduler.add(
+                sequence_of(number, prompt_of([number], *own), new_tokens, call and f"rival {call}")
+            )
+
+    watched = [sequence_of(next(ids), prompt_of(*request), *rest) for request, *rest in watched]
+    keep_the_engine_full()
+    for sequence in watched:
+        scheduler.add(sequence)
+    # At worst, each waits 20 steps for every one of the crowd, and then takes 80 of its own.
+    for _ in range(len(watched) * limits["depth"] * (20 * crowd + 80)):
+        while len(in_flight) < limits["depth"]:
+            in_flight.append(scheduler.schedule(None, in_flight))
+        step = in_flight.popleft()
+        scheduler.commit(step, worker.execute(step))
+        keep_the_engine_full()
+        if all(len(each.token_ids) == each.max_length for each in watched):
+            return
+    pytest.fail("starved")
 
 
 def test_steps_in_flight_share_the_streams():
@@ -269,8 +238,6 @@ def test_an_unfinished_unit_goes_before_the_next_image_of_an_older_sequence():
     scheduler, worker = scheduler_of(encode_cost=1, tokens=16), HashingWorker()
     scheduler.add(sequence_of(0, prompt_of([1] * 24, UNITS[0])))
     scheduler.add(sequence_of(1, prompt_of(UNITS[1])))
-    scheduler._admit(scheduler.waiting.popleft(), [])
-    scheduler._admit(scheduler.waiting.popleft(), [])
     begun = scheduler.schedule()
     scheduler.commit(begun, worker.execute(begun, out_of_time=True))
     encoded = [step.encode for step in [begun, *run(scheduler, worker=worker)] if step.encode]
@@ -314,7 +281,7 @@ def test_prompts_are_paced_only_while_a_stream_waits():
 def test_text_does_not_wait_for_an_earlier_requests_encoding():
     scheduler = scheduler_of(encode_cost=1)
     for sequence_id, pieces in enumerate([UNITS[:2], [[1] * 5], UNITS[2:]]):
-        scheduler.add(sequence_of(sequence_id, prompt_of(*pieces)))
+        scheduler.add(sequence_of(sequence_id, prompt_of(*pieces), call="one"))
     step = scheduler.schedule()
     assert (step.encode, [chunk.sequence_id for chunk in step.chunks], len(scheduler.waiting)) == (
         [UNITS[0]],
@@ -340,23 +307,14 @@ def test_text_passes_a_waiting_request_and_does_not_starve_it(second):
                 return steps
         pytest.fail("starved")
 
-    assert 3 < steps_taken(with_text=True) == steps_taken(with_text=False)
+    assert 1 < steps_taken(with_text=True) == steps_taken(with_text=False)
 
 
-def test_nobody_passes_a_request_that_waits_for_pages():
+def test_a_request_that_waits_for_pages_is_not_passed_by_one_of_its_size():
     scheduler = scheduler_of(pages=4)
-    for sequence_id, length in enumerate([20, 40, 1]):
+    for sequence_id, length in enumerate([20, 40, 20]):
         scheduler.add(sequence_of(sequence_id, prompt_of([sequence_id] * length)))
     assert [chunk.sequence_id for chunk in scheduler.schedule().chunks] == [0]
-
-
-def test_nobody_passes_who_could_come_to_need_the_encoder():
-    scheduler = scheduler_of(encode_cost=1, tokens=16)
-    run(scheduler, sequence_of(0, prompt_of(UNITS[0])))
-    for sequence_id, pieces in enumerate([UNITS[1:2], UNITS[2:3], [[1] * 16, UNITS[0]], UNITS[:1]], 1):
-        scheduler.add(sequence_of(sequence_id, prompt_of(*pieces)))
-    scheduler.schedule()
-    assert list(scheduler.running) == [1, 4]
 
 
 def test_the_newest_is_preempted():

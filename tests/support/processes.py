@@ -100,8 +100,8 @@ def press_ctrl_c_in_a_finaliser():
 
 
 def press_ctrl_c_in_the_scheduler():
-    """While a sequence is both waiting and running."""
-    before_call("foveal.scheduler.scheduler.Scheduler._grow", 1, press_ctrl_c)
+    """While a sequence holds pages, and is not yet running."""
+    before_call("foveal.scheduler.fair_queue.FairQueue.start", 1, press_ctrl_c)
 
 
 def _wait_for_a_postponed_signal():

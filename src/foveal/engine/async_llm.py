@@ -172,6 +172,7 @@ class AsyncLLM:
         requests = await self._read(ticket, jobs)
         for request in requests:
             request.id, request.metrics.arrival_time = request_id, ticket.arrival_time
+            request.is_streamed = streams
         # Logprobs are charged as they come.
         streams = streams or any(request.params.logprobs is not None for request in requests)
         collector = OutputCollector(ticket, len(jobs), streams=streams)

@@ -3,6 +3,7 @@
 import random
 import time
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future
 from itertools import count
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from foveal.engine.interrupts import critical_section
 from foveal.engine.request import Request
 from foveal.errors import EngineError, FovealError
 from foveal.prompt.tokenizer import Tokenizer
-from foveal.scheduler.pacing import STEP_SECONDS, Pacer
+from foveal.scheduler.pacing import STEP_SECONDS, UNWATCHED_STEPS, Pacer
 from foveal.scheduler.scheduler import Progress, Scheduler
 from foveal.scheduler.sequence import Sequence
 from foveal.speculative.speculator import Speculator
@@ -75,6 +76,8 @@ class EngineCore:
                 sampling,
                 min(length, self._max_length),
                 _readouts(request) if index == 0 else (),
+                request.call,
+                request.job.priority,
             )
             matcher = request.grammar.copy() if request.grammar else None
             detokenizer = Detokenizer(index, params, self._tokenizer, eos_ids, matcher)
@@ -104,7 +107,7 @@ class EngineCore:
     def step(self, *, paced: bool = False) -> list[Request]:
         """Returns the requests that moved. One that failed has its `error`, and has ended.
 
-        A `paced` step is kept short, for callers who stream, abort or add requests meanwhile.
+        A `paced` step is kept short while a stream runs, and can always end part way through an encode.
         """
         try:
             self._launch(paced)
@@ -122,9 +125,8 @@ class EngineCore:
             self._left_unfinished = bool(result.unfinished_units)
         self.encode_seconds = result.encode_seconds
         seconds = time.time() - started - result.encode_seconds
-        self._pacer.observe(
-            sum(len(chunk.token_ids) - 1 - len(chunk.drafts) for chunk in step.chunks), seconds
-        )
+        if any(len(chunk.token_ids) > 1 + len(chunk.drafts) for chunk in step.chunks):
+            self._pacer.observe(sum(len(chunk.token_ids) for chunk in step.chunks), seconds)
         self._speculator.observe(step, seconds)
         for progress in self.scheduler.commit(step, result):
             if progress.sequence.id in self._owners:  # unless a sibling failed
@@ -144,17 +146,23 @@ class EngineCore:
         while len(self._flights) < self.scheduler.depth:
             in_flight = [flight.step for flight in self._flights]
             propose = self._speculator.propose if self.drafts else None
+            is_paced = paced and any(sequence.is_decoding for sequence in self._streams())
             with critical_section():
                 step = self.scheduler.schedule(
-                    self._pacer.prompt_tokens if paced else None, in_flight, propose
+                    self._pacer.prompt_tokens if is_paced else None, in_flight, propose
                 )
             if in_flight and not (step.chunks or step.encode):
                 return
-            step.encode_seconds, started = STEP_SECONDS if paced else None, time.time()
+            if paced:
+                step.encode_seconds = STEP_SECONDS * (1 if any(self._streams()) else UNWATCHED_STEPS)
+            started = time.time()
             for chunk in step.chunks:
                 if chunk.metadata and (matcher := self._owners[chunk.sequence_id][1].matcher):
                     chunk.metadata = chunk.metadata._replace(allowed=matcher.allowed())
             self._flights.append(_Flight(step, started, self._execute(step)))
+
+    def _streams(self) -> Iterator[Sequence]:
+        return (each for key, each in self.scheduler.running.items() if self._owners[key][0].is_streamed)
 
     def _advance(self, request: Request, detokenizer: Detokenizer, progress: Progress) -> None:
         sequence, samples, error, ended, readouts, drafted = progress

@@ -49,7 +49,7 @@ class Engine:
         if self._open_core is None:
             raise EngineError(CLOSED)
         requests: list[Request] = []
-        downloads = Downloads(self._planner.settings.access)
+        call, downloads = object(), Downloads(self._planner.settings.access)
         for index, job in enumerate(jobs):
             with at(job.place):
                 checks.integer("priority", job.priority, -(2**63), 2**63 - 1)
@@ -57,7 +57,7 @@ class Engine:
                 params = requests[-1].params if is_shared else self._checked(job)
                 readout = None if job.pooling is None else self._pooler.readout(job.pooling, job.task)
                 inputs = self._planner.reader.read(job.prompt, job.options).fetching(downloads, job.place)
-            requests.append(Request(job, index, inputs, params, readout))
+            requests.append(Request(job, call, index, inputs, params, readout))
         return requests, downloads
 
     def plan(self, requests: Sequence[Request]) -> None:
@@ -77,13 +77,13 @@ class Engine:
                     job.check_length(len(request.planned.layout.token_ids))
 
     def read_and_plan(self, jobs: Sequence[Job]) -> deque[Request]:
-        """Both, with the downloads between them, for a caller that may block."""
+        """Both, with the downloads between them, for a caller that may block. The most urgent come first."""
         requests, downloads = self.read(jobs)
         if downloads:
             with start_blocking_portal() as portal:  # an event loop of its own, as this thread may have one
                 portal.call(downloads.fetch)
         self.plan(requests)
-        return deque(requests)
+        return deque(sorted(requests, key=lambda request: request.job.priority))
 
     def decode(self, request: Request) -> None:
         """Turns its media into units. Pixels are large, so this waits until the scheduler could use them."""

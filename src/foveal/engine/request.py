@@ -91,10 +91,18 @@ class Request:
     prepared: Prepared
 
     def __init__(
-        self, job: Job, index: int, inputs: Inputs, params: SamplingParams, readout: Pool | HeadCall | None
+        self,
+        job: Job,
+        call: object,
+        index: int,
+        inputs: Inputs,
+        params: SamplingParams,
+        readout: Pool | HeadCall | None,
     ) -> None:
         self.id = ""
         self.job, self.index = job, index  # among the jobs of its call
+        self.call = call  # whose prompts together get one fair share of the engine
+        self.is_streamed = False  # someone sees its tokens as they come
         self.inputs, self.params, self.readout = inputs, params, readout
         self.metrics = RequestMetrics(time.time())
         self.adapter: Adapter | None = None

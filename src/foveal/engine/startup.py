@@ -28,7 +28,8 @@ from foveal.prompt.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
 from foveal.scheduler.encoder_cache import EncoderCache
 from foveal.scheduler.prefix_cache import PrefixCache
-from foveal.scheduler.scheduler import Budgets, Scheduler
+from foveal.scheduler.scheduler import Scheduler
+from foveal.scheduler.step_plan import Budgets
 from foveal.speculative.config import SpeculativeConfig
 from foveal.worker.heads import HeadSet
 from foveal.worker.in_process import start_in_process

@@ -1,6 +1,8 @@
 """Keeps steps short while someone is watching a stream."""
 
 STEP_SECONDS = 0.1  # for a step's encoding, and again for its prompt tokens
+# Without a stream, encoding goes on this many times as long, and pauses only to let in aborts and requests.
+UNWATCHED_STEPS = 10
 _FEWEST_TOKENS = 16
 
 
@@ -10,9 +12,9 @@ class Pacer:
     def __init__(self) -> None:
         self.prompt_tokens = 2 * _FEWEST_TOKENS
 
-    def observe(self, prompt_tokens: int, seconds: float) -> None:
-        """Of a step, without its encoding."""
-        fitting = int(prompt_tokens * STEP_SECONDS / max(seconds, 1e-6))
+    def observe(self, tokens: int, seconds: float) -> None:
+        """Of a step with a prompt in it, without its encoding. Decoded tokens take time, so they count."""
+        fitting = int(tokens * STEP_SECONDS / max(seconds, 1e-6))
         # A small, quick step is mostly overhead, and says little of a large one.
-        if prompt_tokens >= _FEWEST_TOKENS and (seconds > STEP_SECONDS or fitting > self.prompt_tokens):
-            self.prompt_tokens = max(_FEWEST_TOKENS, min(fitting, 4 * prompt_tokens, 2**20))
+        if tokens >= _FEWEST_TOKENS and (seconds > STEP_SECONDS or fitting > self.prompt_tokens):
+            self.prompt_tokens = max(_FEWEST_TOKENS, min(fitting, 4 * tokens, 2**20))

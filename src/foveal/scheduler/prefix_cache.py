@@ -40,6 +40,9 @@ class PrefixCache:
     def count_idle(self, pages: Iterable[int]) -> int:
         return sum(page in self._idle for page in pages)
 
+    def holders(self, page: int) -> int:
+        return self._holders[page]
+
     def hold(self, page: int) -> None:
         self._idle.pop(page, None)
         self._holders[page] = self._holders.get(page, 0) + 1
@@ -54,6 +57,14 @@ class PrefixCache:
             del self._by_digest[self._digest_of.pop(page)]
         self.hold(page)
         return page
+
+    def extend(self, pages: list[int], length: int) -> bool:
+        """Allocates all that `pages` lacks of that length, or nothing."""
+        missing = length - len(pages)
+        if missing > self.available:
+            return False
+        pages.extend(self.allocate() for _ in range(missing))
+        return True
 
     def publish(self, page: int, digest: bytes) -> int:
         """Caches a page that has just filled. If the tree has its twin, trades it for that one."""

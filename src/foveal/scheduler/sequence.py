@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 
@@ -21,8 +21,14 @@ class Sequence:
         sampling: Sampling,
         max_length: int,
         readouts: tuple[Readout, ...] = (),
+        call: Hashable = None,
+        priority: int = 0,
     ) -> None:
+        """Sequences with one `call` count as one request. Without one, it is a request of its own."""
         self.id = sequence_id
+        self.priority = priority  # lower is sooner
+        self.group = sequence_id if call is None else (call, priority)
+        self.place = 0  # that it had in the queue when it last started
         self.prompt = prompt
         self.sampling = sampling
         self.max_length = max_length  # of prompt and answer together
@@ -48,6 +54,9 @@ class Sequence:
     @property
     def room_for_drafts(self) -> int:
         return self.max_length - len(self.token_ids) - 1 if self.may_draft else 0
+
+    def pages_needed(self, drafts: int = 0) -> int:
+        return -(-(len(self.token_ids) + drafts) // PAGE_TOKENS)
 
     def sampling_metadata(self, *, is_ahead: bool = False) -> SamplingMetadata:
         params, prompt_length = self.sampling.params, len(self.prompt.token_ids)
