@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -137,6 +137,17 @@ class Checkpoint:
                 notice_once(f"{self.name} has both {_WEIGHTS} and shards. The shards are not read.")
         return [self.file(_WEIGHTS)]
 
+    def watch_weights(self) -> Callable[[], None]:
+        """Gives a check for those who read the weights again later, and must find the same ones."""
+        # Without the last field, which a new link or mode changes too.
+        stamps = {path: stamp_of(path)[:-1] for path in self.weight_files()}
+
+        def check_unchanged() -> None:
+            if any(not path.exists() or stamp_of(path)[:-1] != stamp for path, stamp in stamps.items()):
+                raise CheckpointError(f"The weights of {self.name} have changed on disk. Restart the engine.")
+
+        return check_unchanged
+
     def file(self, name: str) -> Path:
         """One that must exist. A hub model's is fetched now."""
         if Path(name).is_absolute() or ".." in Path(name).parts:
@@ -147,6 +158,11 @@ class Checkpoint:
             hint = " Only safetensors weights are read." if name.endswith(".safetensors") else ""
             raise CheckpointError(f"{self.name} has no {name}.{hint}")
         return self.folder / name
+
+
+def stamp_of(file: Path) -> tuple[int, ...]:
+    status = file.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _on_hub(name: str, revision: str | None) -> "HubModel":

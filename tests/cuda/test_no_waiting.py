@@ -65,7 +65,9 @@ def test_captured_functions_touch_nothing_on_the_host(folder_of, family, launche
     monkeypatch.setattr(graphs.Graphs, "_record", lambda _, work: works.append(work))
     model = model_on(ops, folder_of(family))
     model.encode(units_of(folder_of(family), 3))
-    cuda_runner.CudaRunner(model, ops, 4, {}).launch(step_of_every_kind(model.decoder.config.vocab_size))
+    cuda_runner.CudaRunner(model, ops, 4, {}, None).launch(
+        step_of_every_kind(model.decoder.config.vocab_size)
+    )
     assert len(works) == 2
     for work in works:
         launches.clear()
@@ -81,7 +83,7 @@ def test_a_step_has_one_copy_each_way(folder_of, quantization, monkeypatch):
     ops = cuda_backend("meta", quantization)
     model = model_on(ops, folder_of("qwen3-vl"))
     runner, step = (
-        cuda_runner.CudaRunner(model, ops, 4, {}),
+        cuda_runner.CudaRunner(model, ops, 4, {}, None),
         step_of_every_kind(model.decoder.config.vocab_size),
     )
     runner.launch(step)  # which moves the rotary table

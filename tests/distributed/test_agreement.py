@@ -28,6 +28,10 @@ FAMILIES = {
     "qwen3-vl": (partial(save_qwen_vl, generation="3"), "ImageTextToText"),  # DeepStack spans its stages
     "minicpmv": (save_minicpmv, None),
 }
+_ADAPTERS = {
+    "llama": {"use_dora": True},
+    "qwen2.5-vl": {"modules_to_save": ["merger", "embed_tokens", "lm_head"]},
+}
 OPTIONS = {"max_num_batched_tokens": 40}  # so that chunks end inside units
 
 
@@ -41,7 +45,7 @@ def prepare(tmp_path_factory):
         if kind:
             model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(folder)
             targets = [name for name in linear_names(model) if name != "lm_head" or family != "qwen2"]
-            save_adapter(model, folder / "adapter", targets)
+            save_adapter(model, folder / "adapter", targets, **_ADAPTERS.get(family, {}))
             adapter = LoRARequest("everywhere", 1, folder / "adapter")
         conversations = TEXTS if kind == "CausalLM" else PICTURES
         measure = partial(logprobs, conversations=conversations, lora_request=[None, adapter, adapter])

@@ -189,8 +189,8 @@ def test_a_unit_runs_whatever_the_budgets(tiny_smolvlm, llm):
 @pytest.mark.parametrize("fault", ["a row too few", "NaN", "an exception"])
 def test_a_failing_encoder_costs_only_its_own_request(fresh, llm, fault):
     conversations = [user(PIL.Image.new("RGB", (64, 64), (level,) * 3), "Hi") for level in (10, 20, 30)]
-    encoder = runner_of(fresh).encoder
-    model = encoder._model
+    models = runner_of(fresh)._models
+    model = models._base
 
     def encode(units):
         rows = model.encode(units)
@@ -200,7 +200,7 @@ def test_a_failing_encoder_costs_only_its_own_request(fresh, llm, fault):
             raise MemoryError
         return rows[1:] if fault == "a row too few" else rows.index_fill(0, torch.tensor([0]), torch.nan)
 
-    encoder._model = replace(model, encode=encode)
+    models._base = replace(model, encode=encode)
     with pytest.raises(
         EngineError, match=r"prompts\[1\]: Encoding media failed.*2 others finished"
     ) as caught:
@@ -210,7 +210,7 @@ def test_a_failing_encoder_costs_only_its_own_request(fresh, llm, fault):
     assert (bits(first), failed, bits(third)) == (expected[0], caught.value, expected[2])
     assert ledger(fresh) == (0, 0, 0)
 
-    encoder._model = model  # nothing of the failure was cached
+    models._base = model  # nothing of the failure was cached
     assert bits(fresh.chat(conversations[1], greedy())[0]) == expected[1]
 
 

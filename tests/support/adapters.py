@@ -10,8 +10,11 @@ def save_adapter(model, folder, targets, *, seed=0, **settings):
     adapted, generator = peft.get_peft_model(model, config), torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, weight in adapted.named_parameters():
-            if "lora_" in name and weight.ndim > 1:
+            if ".lora_A." in name or ".lora_B." in name:
                 weight.copy_(torch.randn(weight.shape, generator=generator) * 0.5 / weight[0].numel() ** 0.5)
+        for name, weight in adapted.named_parameters():
+            if "lora_magnitude_vector" in name or ".modules_to_save." in name:
+                weight.mul_(1 + torch.randn(weight.shape, generator=generator) / 5)
     adapted.save_pretrained(folder)
     return adapted.eval().requires_grad_(False)
 

@@ -124,7 +124,7 @@ class _Sender:
 
 
 def _hollow(adapter: Adapter | None) -> Adapter | None:
-    return adapter and replace(adapter, updates={})
+    return adapter and Adapter(adapter.digest, adapter.tower_digest, {})
 
 
 def _plain(draw: SamplingMetadata) -> SamplingMetadata:

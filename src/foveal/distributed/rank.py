@@ -139,7 +139,7 @@ class RankRunner(ModelRunner):
     def __init__(self, loaded: Loaded, pages: int, collectives: Collectives) -> None:
         model, self._collectives = loaded.model, collectives
         self._shard = model.decoder.shard
-        super().__init__(model, loaded.backend, pages, loaded.heads)
+        super().__init__(model, loaded.backend, pages, loaded.heads, loaded.rebuild)
         first_layer = self._shard.layers(model.decoder.config.depth).start
         self._deepstack_planes = max(0, model.planes - 1 - first_layer)  # for this stage and those after it
         self._final: dict[int, Tensor] = {}  # the step's hidden states, by sequence

@@ -1,5 +1,6 @@
 """The text decoder that all families share: embeddings, a list of layers, a norm and the head."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -89,8 +90,9 @@ class Decoder:
         self.config, self._ops = config, body.backend
         self.shard = shard = body.shard
         own = shard.layers(config.depth)
-        earlier = set(body.sites.by_name.values())
-        self._embedding, output = _embeddings(config, body["embed_tokens"], head)
+        sites, embedding = body.sites, body["embed_tokens"]
+        earlier, earlier_tensors = set(sites.by_name.values()), set(sites.tensors)
+        self._embedding, output = body.shared(["embed_tokens"], lambda: _embeddings(config, embedding, head))
         has_head = config.tied or "weight" in head  # embedding models have none
         site = head.new_site({"": config.vocab_size}, config.width) if has_head else -1
         if not shard.samples:
@@ -102,7 +104,17 @@ class Decoder:
         self.cache_specs = [layer.cache_spec for layer in self._layers]
         self.rotary_tables = [*dict.fromkeys([config.rotary, *(s.rotary for s in self.cache_specs if s)])]
         self._norm = body.rms_norm("norm", config.width, config.eps)
-        body.sites.of_decoder.update(site.index for site in set(body.sites.by_name.values()) - earlier)
+        sites.of_decoder.update(site.index for site in set(sites.by_name.values()) - earlier)
+        sites.fixed_tensors |= sites.tensors.keys() - earlier_tensors - sites.embeddings.keys()
+
+    def with_embeddings(self, inputs: Tensor | None = None, outputs: Tensor | None = None) -> Self:
+        """The same layers, between other embeddings. Replacing one of a tied pair unties them, as in PEFT."""
+        other = copy.copy(self)
+        if inputs is not None and self.shard.embeds:
+            other._embedding = self._ops.pack(inputs)
+        if outputs is not None and self._head is not None:
+            other._head = replace(self._head, weight=self._ops.pack_quantized(outputs))
+        return other
 
     @property
     def own_heads(self) -> Heads:
@@ -147,10 +159,14 @@ def _embeddings(
 ) -> tuple[Packed | None, Packed | None]:
     """The input embedding goes to the first rank, and the output embedding to the last."""
     ops, shard, shape = inputs.backend, inputs.shard, (config.vocab_size, config.width)
+    sites, names = inputs.sites, (inputs.name_of("weight"), outputs.name_of("weight"))
+    sites.embeddings |= zip(names, ("inputs", "outputs"), strict=True)
     if config.tied:
         # A tied matrix may be saved under either name, or both. Two that differ are two matrices.
         saved = [scope.stored("weight", *shape) for scope in (inputs, outputs) if "weight" in scope]
         first, last = (saved[0], saved[-1]) if saved else (inputs.stored("weight", *shape),) * 2
+        for name, twin in (names, reversed(names)):
+            sites.tensors[name] = sites.tensors.get(name) or sites.tensors[twin]
         if shard.embeds and (first is last or torch.equal(first, last)):
             both = ops.pack_quantized(last)
             return both, both if shard.samples else None

@@ -2,10 +2,10 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,17 +13,12 @@ from torch import Tensor
 
 from foveal.errors import CheckpointError
 from foveal.layers.shard import WHOLE, Shard
-from foveal.lora.sites import Cut, Sites
+from foveal.lora.sites import Cut, Sites, Source
 from foveal.ops.backend import Backend, Linear, Norm
 
 # Buffers that some exporters save, and that are computed from the config.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_pos_emb.inv_freq", "embeddings.position_ids")
-
-
-class _Source(NamedTuple):
-    path: Path
-    name: str  # within the file
-    shape: Sequence[int]
+_Made = TypeVar("_Made")
 
 
 class Weights:
@@ -46,7 +41,7 @@ class Weights:
         self.shard = shard
         self.sites = Sites(renames or {})
         self._prefix, self._pack, self._held = "", backend.pack, True
-        self._sources: dict[str, _Source] = {}
+        self._sources: dict[str, Source] = {}
         for path in files:
             # PyTorch's mapping is writable, so the system refuses it for a file larger than the memory.
             with _opened(path, "numpy") as file:
@@ -54,8 +49,10 @@ class Weights:
                     name = self.sites.canonical(f"model.{stored.removeprefix('model.')}" if bare else stored)
                     if name in self._sources:
                         raise CheckpointError(f"The checkpoint holds the tensor {name} twice.")
-                    self._sources[name] = _Source(path, stored, file.get_slice(stored).get_shape())
+                    self._sources[name] = Source(path, stored, file.get_slice(stored).get_shape())
         self._unread = {name for name in self._sources if not name.endswith(_DERIVED)}
+        self._replaced: Mapping[str, Tensor] = {}
+        self._made: dict[object, Any] = {}
 
     def __getitem__(self, name: str) -> Self:
         scope = copy.copy(self)
@@ -88,6 +85,22 @@ class Weights:
         scope._held = held
         return scope
 
+    def replacing(self, tensors: Mapping[str, Tensor]) -> Self:
+        """For making the model again, with `tensors` in place of the checkpoint's."""
+        scope = copy.copy(self)
+        scope._replaced, scope.sites = tensors, Sites(self.sites.renames)
+        return scope
+
+    def shared(self, modules: Sequence[str], make: Callable[[], _Made]) -> _Made:
+        """What `make` packs from these modules' tensors. A model that is made again takes the first one's."""
+        key = tuple(self.name_of(f"{module}.") for module in modules)
+        if any(name.startswith(key) for name in self._replaced):
+            return make()
+        if not self._replaced:
+            self._made[key] = make()
+        made: _Made = self._made[key]
+        return made
+
     def parameter_count(self) -> int:
         return sum(math.prod(source.shape) for source in self._sources.values())
 
@@ -99,6 +112,8 @@ class Weights:
         name = self._prefix + name
         if name not in self._sources:
             raise CheckpointError(f"The checkpoint lacks the tensor {name}.")
+        if name in self._replaced:
+            return self._replaced[name]
         # Opened for each tensor: mapped pages count as resident memory until their mapping goes.
         with _opened(self._sources[name].path) as file:
             tensor: Tensor = file.get_tensor(self._sources[name].name)
@@ -109,6 +124,7 @@ class Weights:
         if floats and not tensor.is_floating_point():
             raise CheckpointError(f"The tensor {name} is {tensor.dtype}. Quantised checkpoints are not read.")
         self._unread.discard(name)
+        self.sites.tensors[name] = self._sources[name]
         return tensor
 
     def tensor(self, name: str, *shape: int) -> Tensor:
@@ -150,9 +166,14 @@ class Weights:
         self, outputs: Mapping[str, int], inputs: int | Sequence[int], cut: Cut, *, bias: bool
     ) -> Linear:
         shape = [inputs] if isinstance(inputs, int) else inputs
+        site = self.new_site(outputs, math.prod(shape))
+        return self.shared([*outputs], lambda: self._packed(outputs, shape, cut, site, bias=bias))
+
+    def _packed(
+        self, outputs: Mapping[str, int], shape: Sequence[int], cut: Cut, site: int, *, bias: bool
+    ) -> Linear:
         parts = [self.stored(f"{name}.weight", size, *shape).flatten(1) for name, size in outputs.items()]
         biases = [self.tensor(f"{name}.bias", size) for name, size in outputs.items() if bias]
-        site = self.new_site(outputs, math.prod(shape))
         if not self._held:
             self.sites.cuts[site] = None
             return Linear(None, site=site)

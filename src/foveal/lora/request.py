@@ -27,6 +27,9 @@ class LoRARequest(Options):
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    digest: bytes  # of all its updates
-    tower_digest: bytes  # of those to the tower and the connector; empty if there are none
+    digest: bytes  # of all that it changes
+    tower_digest: bytes  # of its changes to the tower and the connector; empty if there are none
     updates: Mapping[int, Any] = field(repr=False)  # a `LowRank` for each site
+    # Tensors that take the place of the checkpoint's.
+    tower_tensors: Mapping[str, Any] = field(default_factory=dict, repr=False)  # by name
+    embeddings: Mapping[str, Any] = field(default_factory=dict, repr=False)  # "inputs" and "outputs"

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -28,14 +29,23 @@ class Cut(NamedTuple):
     inputs: slice = slice(None)
 
 
+class Source(NamedTuple):
+    path: Path
+    name: str  # within the file
+    shape: Sequence[int]
+
+
 @dataclass
 class Sites:
-    """The layers that adapters can update."""
+    """The layers that adapters can update, and the tensors that they can replace."""
 
     renames: Mapping[str, str]
     by_name: dict[str, Site] = field(default_factory=dict)
     of_decoder: set[int] = field(default_factory=set)
     cuts: dict[int, Cut | None] = field(default_factory=dict)  # None where this rank holds nothing
+    tensors: dict[str, Source] = field(default_factory=dict)  # the model's; a tied one has both its names
+    fixed_tensors: set[str] = field(default_factory=set)  # such as the decoder's, which a batch shares
+    embeddings: dict[str, str] = field(default_factory=dict)  # from their names to "inputs" and "outputs"
 
     def add(self, outputs: Mapping[str, int], inputs: int) -> int:
         """Registers the named layers, which are one in the model, and gives its index."""
@@ -45,10 +55,11 @@ class Sites:
             first += size
         return index
 
-    def find(self, module: str) -> Site | None:
+    def find(self, saved: str) -> str | None:
+        """The model's name for a layer or a tensor that an adapter names."""
         # An adapter that was trained beneath the language head lacks the prefix.
-        names = (self.canonical(f"{prefix}{module}.")[:-1] for prefix in ("", "model."))
-        return next((self.by_name[name] for name in names if name in self.by_name), None)
+        names = (self.canonical(f"{prefix}{saved}.")[:-1] for prefix in ("", "model."))
+        return next((name for name in names if name in self.by_name or name in self.tensors), None)
 
     def canonical(self, name: str) -> str:
         """With the prefix that the model asks for."""

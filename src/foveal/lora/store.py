@@ -3,13 +3,13 @@
 import os
 import threading
 from collections import OrderedDict
-from pathlib import Path
 from weakref import WeakValueDictionary
 
 from foveal import checks
-from foveal.checkpoint import Checkpoint
+from foveal.checkpoint import Checkpoint, stamp_of
 from foveal.config import EngineConfig
 from foveal.errors import CheckpointError, RequestError
+from foveal.lora.base_tensors import BaseTensors
 from foveal.lora.peft import MAX_RANK, read_adapter
 from foveal.lora.request import ADAPTER_SETTINGS, ADAPTER_TENSORS, Adapter, LoRARequest
 from foveal.lora.sites import Sites
@@ -19,7 +19,7 @@ class AdapterStore:
     """Keeps the latest `max_loras` in memory. Safe to call from several threads."""
 
     def __init__(self, config: EngineConfig, sites: Sites, base: Checkpoint) -> None:
-        self._config, self._sites, self._base = config, sites, base
+        self._config, self._sites, self._base = config, sites, BaseTensors(base, sites)
         self._kept: OrderedDict[str, tuple[Checkpoint, object, Adapter]] = OrderedDict()
         self._path_locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
         self._lock = threading.Lock()  # for the two tables only, so that a slow adapter delays no other
@@ -55,7 +55,7 @@ class AdapterStore:
             kept = self._kept.get(path)
         source, stamp, adapter = kept or (Checkpoint(path), None, None)
         files = [source.file(name) for name in (ADAPTER_SETTINGS, ADAPTER_TENSORS)]
-        now = list(map(_stamp, files))
+        now = list(map(stamp_of, files))
         if adapter is None or stamp != now:
             rank = min(MAX_RANK, self._config.max_lora_rank or MAX_RANK)
             adapter = read_adapter(source.json(ADAPTER_SETTINGS), files[1], self._sites, rank, self._base)
@@ -69,8 +69,3 @@ class AdapterStore:
             if len(self._kept) > self._config.max_loras:
                 self._kept.popitem(last=False)
         return adapter
-
-
-def _stamp(file: Path) -> tuple[int, ...]:
-    status = file.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -14,6 +14,7 @@ from foveal.ops.backend import Backend, Batch
 from foveal.ops.cuda.layout import Layout, lay_out
 from foveal.ops.cuda.transfers import Arrays, Download, upload
 from foveal.step import PAGE_TOKENS, Chunk, Step, StepResult, slots_of
+from foveal.worker.adapted_models import Rebuild
 from foveal.worker.cuda_sampler import SamplingBatch
 from foveal.worker.model_runner import ModelRunner, positions_of, rows_to_sample, sequences_of, unit_indices
 
@@ -26,8 +27,10 @@ class CudaRunner(ModelRunner):
 
     extra_page_bytes = 2 * PAGE_TOKENS * torch.int64.itemsize
 
-    def __init__(self, model: Model, backend: Backend, pages: int, heads: Mapping[str, HeadFunction]) -> None:
-        super().__init__(model, backend, pages, heads)
+    def __init__(
+        self, model: Model, backend: Backend, pages: int, heads: Mapping[str, HeadFunction], rebuild: Rebuild
+    ) -> None:
+        super().__init__(model, backend, pages, heads, rebuild)
         self._tokens, self._next_tokens = torch.zeros(
             2, pages * PAGE_TOKENS, dtype=torch.int64, device=backend.device
         )
@@ -91,7 +94,7 @@ class CudaRunner(ModelRunner):
         return lay_out(*sequences_of(chunks), *self._attention_heads) | {"positions": positions_of(chunks)}
 
     def _hidden_states_from(self, chunks: Sequence[Chunk], given: Mapping[str, Tensor]) -> Tensor:
-        x = self._decoder.embed(given["token_ids"])
+        x = self._token_rows(chunks, given["token_ids"])
         deepstack = self._place_units(chunks, x, given["unit_rows"]) if "unit_rows" in given else None
         return self._through_layers(chunks, x, deepstack, self._batch_from(given))
 

@@ -10,19 +10,19 @@ from torch import Tensor
 
 from foveal.errors import EngineError
 from foveal.lora.packed import PackedAdapters
-from foveal.models.family import Model
 from foveal.ops.backend import Backend
 from foveal.step import Step, StepResult
 from foveal.units import Unit
+from foveal.worker.adapted_models import AdaptedModels
 from foveal.worker.isolation import require_finite, together_or_singly
 
 _FAILED = "Encoding media failed"
 
 
 class Encoder:
-    def __init__(self, model: Model, backend: Backend, adapters: PackedAdapters) -> None:
+    def __init__(self, models: AdaptedModels, backend: Backend, adapters: PackedAdapters) -> None:
         self.rows: dict[bytes, Tensor] = {}  # [rows, planes, width], by digest
-        self._model, self._ops, self._adapters = model, backend, adapters
+        self._models, self._ops, self._adapters = models, backend, adapters
         self._paused: tuple[Sequence[Unit], greenlet] | None = None
 
     def run(self, step: Step, result: StepResult) -> None:
@@ -93,7 +93,7 @@ class Encoder:
         self.rows.update(zip((unit.digest for unit in units), self._compute(units), strict=True))
 
     def _compute(self, units: Sequence[Unit]) -> list[Tensor]:
-        model, ops, counts = self._model, self._ops, [unit.rows for unit in units]
+        model, ops, counts = self._models.of(units[0].adapter), self._ops, [unit.rows for unit in units]
         assert model.encode is not None
         if units[0].embedding is None:
             rows = model.encode(units)

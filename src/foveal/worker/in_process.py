@@ -95,4 +95,5 @@ def start_in_process(
     loaded = load(config, checkpoint, family, heads)
     capacity = plan_capacity(config, loaded.facts, loaded.free_bytes(config))
     kind = CudaRunner if loaded.backend.is_asynchronous else ModelRunner
-    return InProcess(kind(loaded.model, loaded.backend, capacity.pages, loaded.heads)), loaded.facts, capacity
+    runner = kind(loaded.model, loaded.backend, capacity.pages, loaded.heads, loaded.rebuild)
+    return InProcess(runner), loaded.facts, capacity

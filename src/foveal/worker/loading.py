@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from torch import Tensor
+
 from foveal.checkpoint import Checkpoint
 from foveal.config import EngineConfig
 from foveal.errors import CheckpointError, ConfigError
@@ -18,6 +20,7 @@ from foveal.ops.selection import select_backend
 from foveal.platform import fit_threads_to_cores
 from foveal.prompt.processor import Processor
 from foveal.step import PAGE_TOKENS
+from foveal.worker.adapted_models import Rebuild
 from foveal.worker.cuda_runner import CudaRunner
 from foveal.worker.heads import HeadSet
 from foveal.worker.memory import ModelFacts, available_bytes, packed_bytes
@@ -33,6 +36,7 @@ class Loaded:
     heads: Mapping[str, HeadFunction]
     facts: ModelFacts
     processor: Callable[[], Processor]
+    rebuild: Rebuild
 
     def free_bytes(self, config: EngineConfig) -> int:
         """On a GPU, what is left for the caches once steps have all that they need."""
@@ -72,7 +76,10 @@ def load(
     backend = select_backend(config.device, config.dtype, config.quantization)
     backend.captures = not config.enforce_eager
     model, weights = load_model(checkpoint, family, backend, shard, memory_share)
+    sites = weights.sites
+    of_model = set(sites.tensors)
     heads = head_set.load(weights)
+    sites.fixed_tensors |= sites.tensors.keys() - of_model
     weights.check_all_read()
     if (missing := model.decoder.missing_head) and config.runner == "generate":
         raise CheckpointError(f"The checkpoint lacks the tensor {missing}.")
@@ -93,7 +100,7 @@ def load(
         vocab_size=decoder.vocab_size,
         width=decoder.width,
         unit_width=model.planes * decoder.width,
-        sites=weights.sites,
+        sites=sites,
         head_names=list(heads),
         missing_head=missing,
         device_type=device_type,
@@ -102,6 +109,11 @@ def load(
         page_bytes=cache_bytes + (PAGE_TOKENS * state_bytes if shard.samples else 0),
         row_bytes=model.planes * state_bytes if model.encode else 0,
     )
-    return Loaded(
-        model, backend, heads if shard.samples else {}, facts, partial(family.processor, checkpoint)
-    )
+    check_unchanged = checkpoint.watch_weights()
+
+    def rebuild(tensors: Mapping[str, Tensor]) -> Model:
+        check_unchanged()
+        return family.model(checkpoint, weights.replacing(tensors))
+
+    processor = partial(family.processor, checkpoint)
+    return Loaded(model, backend, heads if shard.samples else {}, facts, processor, rebuild)

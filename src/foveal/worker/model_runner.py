@@ -16,6 +16,7 @@ from foveal.notices import notice_once
 from foveal.ops.backend import Backend, Batch, CaptureError, Forward
 from foveal.step import Chunk, Sample, Step, StepResult
 from foveal.units import Positions
+from foveal.worker.adapted_models import AdaptedModels, Rebuild
 from foveal.worker.encoder import Encoder
 from foveal.worker.isolation import require_finite, together_or_singly
 from foveal.worker.pooling import HiddenStates
@@ -23,13 +24,17 @@ from foveal.worker.sampler import sample
 
 
 class ModelRunner:
-    def __init__(self, model: Model, backend: Backend, pages: int, heads: Mapping[str, HeadFunction]) -> None:
+    def __init__(
+        self, model: Model, backend: Backend, pages: int, heads: Mapping[str, HeadFunction], rebuild: Rebuild
+    ) -> None:
         self._decoder = decoder = model.decoder
         self._ops = self.backend = backend
         self._caches = [spec and spec.new_cache(backend, pages) for spec in decoder.cache_specs]
-        self._states = HiddenStates(decoder, backend, pages if decoder.shard.samples else 0, heads)
-        self._adapters = PackedAdapters(backend)
-        self.encoder = Encoder(model, backend, self._adapters)
+        self._states = HiddenStates(
+            decoder.config.width, backend, pages if decoder.shard.samples else 0, heads
+        )
+        self._adapters, self._models = PackedAdapters(backend), AdaptedModels(model, rebuild)
+        self.encoder = Encoder(self._models, backend, self._adapters)
         self._forward: Forward = partial(decoder.forward, caches=self._caches)
         if backend.captures and decoder.shard.tensor_size == 1:  # a recording cannot stop for other ranks
             try:
@@ -41,9 +46,7 @@ class ModelRunner:
     def execute(self, step: Step) -> StepResult:
         result = StepResult()
         self.encoder.run(step, result)
-        # An adapter's rows lie together, so that its matrices are read once.
-        chunks = sorted(step.chunks, key=lambda chunk: chunk.adapter.digest if chunk.adapter else b"")
-        self._run_chunks(result, chunks)
+        self._run_chunks(result, sorted(step.chunks, key=_place_in_batch))
         return result
 
     def _run_chunks(self, result: StepResult, chunks: Sequence[Chunk]) -> None:
@@ -79,14 +82,27 @@ class ModelRunner:
             first += 1 + len(chunk.drafts)
 
     def _logits(self, chunks: Sequence[Chunk], rows: Tensor) -> Tensor:
-        with self._ops.adapting(self._adapters.for_rows((c.adapter, 1 + len(c.drafts)) for c in chunks)):
-            return self._decoder.logits(rows)
+        parts, end = [], 0
+        for decoder, run in self._models.by_decoder(chunks):
+            counts = [(chunk.adapter, 1 + len(chunk.drafts)) for chunk in run]
+            first, end = end, end + sum(length for _, length in counts)
+            with self._ops.adapting(self._adapters.for_rows(counts)):
+                parts.append(decoder.logits(rows[first:end]))
+        return _joined(parts)
+
+    def _token_rows(self, chunks: Sequence[Chunk], token_ids: Tensor) -> Tensor:
+        parts, end = [], 0
+        for decoder, run in self._models.by_decoder(chunks):
+            first, end = end, end + sum(len(chunk.token_ids) for chunk in run)
+            parts.append(decoder.embed(token_ids[first:end]))
+        return _joined(parts)
 
     def _hidden_states(self, chunks: Sequence[Chunk]) -> Tensor:
         return self._through_layers(chunks, *self._embed(chunks), self._batch(chunks))
 
     def _embed(self, chunks: Sequence[Chunk]) -> tuple[Tensor, Deepstack | None]:
-        x = self._decoder.embed(torch.tensor([token_id for chunk in chunks for token_id in chunk.token_ids]))
+        token_ids = torch.tensor([token_id for chunk in chunks for token_id in chunk.token_ids])
+        x = self._token_rows(chunks, token_ids)
         has_units = any(chunk.unit_rows for chunk in chunks)
         return x, self._place_units(chunks, x, unit_indices(chunks)) if has_units else None
 
@@ -113,10 +129,20 @@ class ModelRunner:
 
     def _read_out(self, result: StepResult, chunks: Sequence[Chunk]) -> None:
         for chunk in chunks:
+            decoder = self._models.of(chunk.adapter).decoder
             with self._ops.adapting(self._adapters.for_all_rows(chunk.adapter)):
                 result.readouts[chunk.sequence_id] = [
-                    self._states.read_out(chunk, each) for each in chunk.readouts
+                    self._states.read_out(decoder, chunk, each) for each in chunk.readouts
                 ]
+
+
+def _place_in_batch(chunk: Chunk) -> tuple[bool, bytes]:
+    """The rows of an adapter, and of all that share the base's head, lie together: each is read once."""
+    return (bool(chunk.adapter.embeddings), chunk.adapter.digest) if chunk.adapter else (False, b"")
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts) if len(parts) > 1 else parts[0]  # which saves a copy
 
 
 def sequences_of(chunks: Sequence[Chunk]) -> tuple[list[int], list[int], list[Sequence[int]]]:

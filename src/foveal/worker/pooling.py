@@ -18,11 +18,9 @@ _LOGIT_ROWS = 96  # at a time: a row is as long as the vocabulary
 class HiddenStates:
     """One more plane of each page, so that a prefix hit loses no row."""
 
-    def __init__(
-        self, decoder: Decoder, backend: Backend, pages: int, heads: Mapping[str, HeadFunction]
-    ) -> None:
-        self._decoder, self._ops, self._heads = decoder, backend, heads
-        shape = (pages * PAGE_TOKENS, decoder.config.width)
+    def __init__(self, width: int, backend: Backend, pages: int, heads: Mapping[str, HeadFunction]) -> None:
+        self._ops, self._heads = backend, heads
+        shape = (pages * PAGE_TOKENS, width)
         self._rows = torch.empty(shape, device=backend.device, dtype=backend.dtype)
 
     def write(self, chunks: Sequence[Chunk], hidden: Tensor) -> None:
@@ -35,7 +33,7 @@ class HiddenStates:
     def write_at(self, slots: Tensor, hidden: Tensor) -> None:
         self._rows.index_copy_(0, slots, hidden)
 
-    def read_out(self, chunk: Chunk, readout: Readout) -> object:
+    def read_out(self, decoder: Decoder, chunk: Chunk, readout: Readout) -> object:
         """`chunk` is the one that ends the prompt."""
         first, end = 0, chunk.end
         if isinstance(readout, Pool) and readout.kind in ("LAST", "CLS"):
@@ -44,22 +42,20 @@ class HiddenStates:
         if isinstance(readout, Pool):
             return _pooled(states, readout)
         if isinstance(readout, PromptLogprobs):
-            return self._logprobs(states, readout)
-        return self._call_head(states, readout)
+            return self._logprobs(decoder, states, readout)
+        return self._call_head(decoder, states, readout)
 
-    def _logprobs(self, states: Tensor, readout: PromptLogprobs) -> list[list[RankedToken]]:
+    def _logprobs(self, decoder: Decoder, states: Tensor, readout: PromptLogprobs) -> list[list[RankedToken]]:
         rows: list[list[RankedToken]] = []
         for first in range(0, len(states) - 1, _LOGIT_ROWS):
             next_ids = readout.token_ids[first + 1 : first + 1 + _LOGIT_ROWS]
-            logits = self._decoder.logits(states[first : first + len(next_ids)])
+            logits = decoder.logits(states[first : first + len(next_ids)])
             rows += ranked(logits.float(), next_ids, readout.likeliest)
         return rows
 
-    def _call_head(self, states: Tensor, call: HeadCall) -> Tensor:
+    def _call_head(self, decoder: Decoder, states: Tensor, call: HeadCall) -> Tensor:
         def output_embeddings(token_ids: Sequence[int]) -> Tensor:
-            return self._decoder.output_embeddings(
-                torch.as_tensor(token_ids, dtype=torch.int64).cpu()
-            ).float()
+            return decoder.output_embeddings(torch.as_tensor(token_ids, dtype=torch.int64).cpu()).float()
 
         token_ids = torch.tensor(call.token_ids, device=states.device)
         try:
