@@ -78,7 +78,9 @@ def test_sixteen_bits_with_int8_weights(cuda_llm, tmp_path):
 def test_an_adapter_is_not_lost_to_a_graph(cuda_llm, folder_of, tmp_path):
     folder, messages = folder_of("idefics3"), user({"image": noise(), "do_image_splitting": False})
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
-    save_adapter(model, tmp_path, linear_names(model), use_dora=True, modules_to_save=["connector", "lm_head"])
+    save_adapter(
+        model, tmp_path, linear_names(model), use_dora=True, modules_to_save=["connector", "lm_head"]
+    )
     llm, reference = cuda_llm(folder), exact(folder)
     for adapter in (LoRARequest("a", 1, tmp_path), None):  # nor left in one
         [output] = llm.chat(messages, greedy(2), lora_request=adapter)

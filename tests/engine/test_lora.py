@@ -220,8 +220,6 @@ def test_a_saved_connector_shares_all_other_matrices_and_goes_with_its_adapter(t
         runner._models.of(llm._engine.adapters.get(request_for(adapters / "connector"))).encode
     )
     llm.chat(user("Hello"), greedy(), lora_request=request_for(adapters / "decoder"))
-    llm.reset_prefix_cache()
-    llm.chat(MESSAGES, greedy())
     gc.collect()
     assert made() is None
 

@@ -152,10 +152,11 @@ class Planner:
                 frames = tuple(entry.clip.indices) if entry.clip else None
                 key = (item.media.digest(), frames, repr(plan.recipe), salt, adapter and adapter.tower_digest)
                 if (known := self.processor_cache.get(key)) is not None:
-                    return known
+                    return [replace(unit, adapter=adapter) for unit in known]
             cuts = zip(plan.cut(), plan.slots, strict=True)
             units = [Unit.of(pixels, slot.rows, slot.cost, salt, adapter) for pixels, slot in cuts]
-        self.processor_cache.put(key, units)
+        # Without the adapter, whose tensors the cache would keep alive and not count.
+        self.processor_cache.put(key, [replace(unit, adapter=None) for unit in units])
         return units
 
     def _notes(self, entry: PlannedItem) -> tuple[str, ...]:
