@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from foveal import LLM, AsyncLLM, EngineError, MediaError, RequestError
-from foveal.engine import engine_loop, memory_budget
+from foveal.engine import engine_loop, memory_budget, watchdog
 from tests.support.engines import bits, greedy, noise, user
 from tests.support.server import holdings, latched, media_host, wait_until
 
@@ -196,3 +196,35 @@ def test_an_answer_that_has_ended_can_be_read_after_closing(tiny_smolvlm):
         return [first, *await all_of(stream)][-1]
 
     assert len(asyncio.run(run()).outputs[0].token_ids) == 200
+
+
+def test_closing_does_not_wait_for_a_step_that_never_returns(tiny_llama, monkeypatch):
+    monkeypatch.setattr(watchdog, "TICK_SECONDS", 0.01)
+    llm = AsyncLLM(tiny_llama)
+
+    async def run():
+        reading = asyncio.create_task(all_of(llm.generate("Hello")))
+        await until(lambda: held)
+        monkeypatch.setattr(watchdog, "STALL_SECONDS", 0)
+        with pytest.raises(EngineError, match="in one step"):
+            await reading
+
+    with latched(llm._engine._core, "_execute") as held:
+        asyncio.run(run())
+        llm.close()
+        assert llm._loop._thread.is_alive()
+    wait_until(lambda: not (llm._loop._thread.is_alive() or llm._loop._watchdog.thread.is_alive()))
+
+
+def test_an_urgent_request_is_answered_before_one_that_had_the_only_slot(tiny_llama):
+    async def run():
+        async with AsyncLLM(tiny_llama, max_num_seqs=1) as llm:
+            with latched(llm._engine._core, "_execute") as held:
+                first = asyncio.create_task(all_of(llm.generate("Hello", greedy(20))))
+                await until(lambda: held)
+                urgent = asyncio.create_task(all_of(llm.chat(user("Hi"), greedy(), priority=-1)))
+                await until(lambda: llm._loop._calls)
+            return (await first)[-1].metrics, (await urgent)[-1].metrics
+
+    first, urgent = asyncio.run(run())
+    assert (urgent.finished_time < first.finished_time, first.num_preemptions) == (True, 1)

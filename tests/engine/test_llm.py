@@ -397,3 +397,16 @@ def test_a_long_list_holds_few_prompts_pixels_at_once(tiny_smolvlm, monkeypatch)
         assert not alive
     finally:
         gc.enable()
+
+
+def test_prompts_run_in_the_order_of_priority_and_return_in_their_own(tiny_llama):
+    llm, prompts = LLM(tiny_llama, max_num_seqs=1), ["a", "b", "c", "d"]
+    outputs = llm.generate(prompts, greedy(), priority=[2, 0, -1, 0])
+    assert [output.prompt for output in outputs] == prompts
+    assert [o.prompt for o in sorted(outputs, key=lambda o: o.metrics.finished_time)] == ["c", "b", "d", "a"]
+    for priority, cause in [
+        ([0], "1 entries for 4 prompts"),
+        ([0, 0, 0.5, 0], r"prompts\[2\]: priority must"),
+    ]:
+        with pytest.raises(RequestError, match=cause):
+            llm.generate(prompts, priority=priority)

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import transformers
@@ -67,3 +68,17 @@ def test_the_pacer_follows_the_measured_rate():
             pacer.observe(pacer.prompt_tokens, pacer.prompt_tokens / rate)
             pacer.observe(0, 0.005)
         assert pacer.prompt_tokens == pytest.approx(max(16, rate * STEP_SECONDS), abs=1)
+
+
+def test_prefill_recovers_from_one_slow_step(llm, monkeypatch):
+    monkeypatch.undo()
+    core, sizes = llm._engine._core, []
+    monkeypatch.setattr("foveal.engine.core.time", mock.Mock(time=lambda: 0.0))  # every step is instant
+    add(llm, user("Hi"), greedy(20)).is_streamed = True
+    core.step(paced=True)
+    core._pacer.observe(1000, 60.0)
+    (prompt,) = add(llm, {"prompt_token_ids": [7] * 900}, greedy()).sequences
+    for _ in range(3):
+        core.step(paced=True)
+        sizes.append(prompt.computed - sum(sizes))
+    assert 4 * 4 * 16 == 4 * 4 * sizes[0] <= 4 * sizes[1] <= sizes[2]

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from foveal.engine import engine_loop, memory_budget
+from foveal.engine import memory_budget, watchdog
 from foveal.media import image as image_module
 from foveal.media.limits import DecodeClock
 from foveal.server import exchange
@@ -225,14 +225,29 @@ def test_pixels_die_with_their_request_without_the_collector(tiny_smolvlm):
             gc.enable()
 
 
-def test_health_follows_the_engines_progress(server, monkeypatch):
-    with latched(server.core, "_execute") as held, server.connection(question()):
+def test_a_step_that_never_returns_fails_those_who_wait_and_those_who_come(server, monkeypatch):
+    loop = server.service.llm._loop
+    with ThreadPoolExecutor(3) as pool, latched(server.core, "_execute") as held:
+        replies = [pool.submit(server.post, CHAT, json=question())]
         wait_until(lambda: held)
+        replies += [
+            pool.submit(server.post, CHAT, json=question(image(), stream=each)) for each in (True, False)
+        ]
+        wait_until(lambda: server.holdings()[0] == 3)
+        queued = loop.call(list)
         assert server.get("/health").status_code == server.head("/health").status_code == 200
-        monkeypatch.setattr(engine_loop, "STALL_SECONDS", 0)
-        assert "one step" in refusal(server.get("/health"), 503)["message"]
+        monkeypatch.setattr(watchdog, "STALL_SECONDS", 0)
+        for reply in [*(each.result() for each in replies), server.post(CHAT, json=question())]:
+            assert "in one step" in refusal(reply, 500)["message"]
+        assert all("in one step" in str(call.exception()) for call in (queued, loop.call(list)))
+        assert "in one step" in refusal(server.get("/health"), 503)["message"]
+        monkeypatch.undo()
+    server.wait_until_idle()
     wait_until(lambda: server.get("/health").status_code == 200)
+    server.ask(question())
 
+
+def test_health_follows_the_engines_failures(server):
     with mock.patch.object(server.core, "_execute", side_effect=MemoryError):
         for _ in range(3):
             refusal(server.post(CHAT, json=question()), 500)

@@ -23,15 +23,16 @@ _Result = TypeVar("_Result")
 
 
 class Admission:
-    """Planning and decoding have a pool each, so that a jam in one does not stop the other."""
+    """Planning and decoding each have a pool for large requests and one for the rest, so no jam spreads."""
 
     def __init__(self, memory_bytes: int, limits: MediaLimits) -> None:
         self.budget = MemoryBudget(memory_bytes)
         self.limits = limits
         self.tickets: set[Ticket] = set()
         decoders = min(8, max(2, usable_cores() // 2))  # the model needs the cores too
-        self.planning = ThreadPoolExecutor(_PLANNING_THREADS, "foveal-plan")
-        self.decoding = ThreadPoolExecutor(decoders, "foveal-decode")
+        # By whether the work is large.
+        self.planning = {each: ThreadPoolExecutor(_PLANNING_THREADS, "foveal-plan") for each in (False, True)}
+        self.decoding = {each: ThreadPoolExecutor(decoders, "foveal-decode") for each in (False, True)}
         self.downloading = WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore]()
 
     def admit(self, max_requests: int | None = None) -> "Ticket":
@@ -50,11 +51,14 @@ class Admission:
         self.tickets.add(ticket)
 
     def close(self) -> None:
-        for pool in (self.planning, self.decoding):
+        for pool in (*self.planning.values(), *self.decoding.values()):
             pool.shutdown(wait=False)
+        self.fail_unanswered(CLOSED)
+
+    def fail_unanswered(self, message: str) -> None:
         for ticket in list(self.tickets):
             if not ticket.is_answered:
-                ticket.fail(EngineError(CLOSED))
+                ticket.fail(EngineError(message))
 
     def _check_room(self, max_requests: int | None) -> None:
         if max_requests is not None and len(self.tickets) >= max_requests:
@@ -70,6 +74,7 @@ class Ticket:
         self.arrival_time = time.time()
         self.loop = asyncio.get_running_loop()
         self.is_small = True  # so that reading it would not hold up the event loop
+        self.is_large = False  # its media or its many prompts may keep a thread for long
         self.is_waiting = True  # until the engine has one of its prompts
         self.is_wanted = True  # once it is not, the engine aborts its prompts before the next step
         self.is_answered = False  # all of its answers have ended, though they may be unread
@@ -127,9 +132,9 @@ class Ticket:
         """For work that grows with the number of the request's values."""
         return work() if self.is_small else await self.run(work)
 
-    async def run(self, work: Callable[[], _Result]) -> _Result:
-        """For work that may be long, in the planning pool."""
-        return await self._wait(asyncio.wrap_future(self.start(work)))
+    async def run(self, work: Callable[[], _Result], *, is_large: bool = False) -> _Result:
+        """For work that may be long, in a planning pool."""
+        return await self._wait(asyncio.wrap_future(self.start(work, is_large=is_large)))
 
     async def fetch(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
         """For work that waits for the network."""
@@ -142,7 +147,7 @@ class Ticket:
 
         return await self._wait(task := asyncio.create_task(in_turn()))
 
-    def start(self, work: Callable[[], _Result], *, decodes: bool = False) -> Future[_Result]:
+    def start(self, work: Callable[[], _Result], *, is_large: bool, decodes: bool = False) -> Future[_Result]:
         """From any thread, without waiting. If the work fails or is late, the ticket fails."""
         admission, started = self._admission, Future[_Result]()
         seconds = admission.limits.decode_seconds if decodes else self._seconds
@@ -156,7 +161,7 @@ class Ticket:
         with self.budget.lock:
             if not self._is_cancelled:
                 try:
-                    started = (admission.decoding if decodes else admission.planning).submit(
+                    started = (admission.decoding if decodes else admission.planning)[is_large].submit(
                         Context().run, timed
                     )
                 except RuntimeError as error:  # the pool has been shut down, or cannot start a thread
@@ -166,12 +171,12 @@ class Ticket:
                     started.add_done_callback(self._settle)
         return started
 
-    def claim(self, index: int, size: int, decode: Callable[[], object]) -> None:
+    def claim(self, index: int, size: int, decode: Callable[[], object], priority: int = 0) -> None:
         """Starts `decode` once the prompt's pixels have room, and the model will soon want them."""
         with self.budget.lock:
             if not self._is_cancelled:
-                self.claims[index] = Claim(size)
-                self.budget.request(self.claims[index], lambda: self.start(decode, decodes=True))
+                self.claims[index] = claim = Claim(size, self, priority)
+                self.budget.request(claim, lambda: self.start(decode, is_large=self.is_large, decodes=True))
 
     async def _wait(self, future: asyncio.Future[_Result]) -> _Result:
         future.add_done_callback(lambda _: self.changed.set())
@@ -196,7 +201,7 @@ class Ticket:
     def _cancel(self) -> None:
         with self.budget.lock:
             self._is_cancelled, self.is_wanted = True, False
-            self.budget.withdraw(self.claims.values())
+            self.budget.withdraw(self)
             for future in list(self._working):
                 future.cancel()
 

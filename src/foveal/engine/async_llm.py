@@ -24,8 +24,11 @@ from foveal.lora.request import Adapter, LoRARequest
 from foveal.outputs import CompletionOutput, PoolingRequestOutput, RequestMetrics, RequestOutput
 from foveal.pooling_params import PoolingParams
 from foveal.prompt.chat_template import ChatOptions
+from foveal.prompt.files import File
 from foveal.prompt.inputs import Chat, PromptOptions
 from foveal.sampling_params import SamplingParams
+
+_FEW_PROMPTS_AND_IMAGES = 32
 
 
 class _AbortedEarly(Exception):
@@ -153,7 +156,7 @@ class AsyncLLM:
     async def plan(self, ticket: Ticket, job: Job) -> Request:
         """Checks a job and lays out its tokens, but does not run it."""
         requests = await self._read(ticket, [job])
-        await ticket.run(partial(self._engine.plan, requests))
+        await ticket.run(partial(self._engine.plan, requests), is_large=ticket.is_large)
         return requests[0]
 
     async def submit(
@@ -169,6 +172,7 @@ class AsyncLLM:
 
         They go from the planning pool to the decoding pool to the engine without a return to this loop.
         """
+        self._loop.check_not_stalled()
         requests = await self._read(ticket, jobs)
         for request in requests:
             request.id, request.metrics.arrival_time = request_id, ticket.arrival_time
@@ -176,18 +180,19 @@ class AsyncLLM:
         # Logprobs are charged as they come.
         streams = streams or any(request.params.logprobs is not None for request in requests)
         collector = OutputCollector(ticket, len(jobs), streams=streams)
-        ticket.start(partial(self._plan, requests, collector, bytes_per_value))
+        ticket.start(partial(self._plan, requests, collector, bytes_per_value), is_large=ticket.is_large)
         return collector
 
     def _start(self, engine: Engine, name: str, memory_bytes: int) -> None:
         self.info, self.admission = engine.info, Admission(memory_bytes, engine.info.access.limits)
         self.metrics = Metrics(name, engine, self.admission)
-        self._engine, self._loop = engine, EngineLoop(engine, self.metrics)
+        self._engine, self._loop = engine, EngineLoop(engine, self.metrics, self.admission.fail_unanswered)
         self._tickets: dict[str, Ticket] = {}
         self._shut_down = weakref.finalize(self, _shut_down, self.admission, self._loop)
 
     async def _read(self, ticket: Ticket, jobs: Sequence[Job]) -> list[Request]:
         requests, downloads = await ticket.read(partial(self._engine.read, jobs))
+        ticket.is_large = _are_large(requests)
         for job in jobs:
             if self._engine.adapters.needs_download(job.lora):  # which must not hold a planning thread
                 await ticket.fetch(partial(asyncio.to_thread, self._engine.adapters.get, job.lora))
@@ -204,7 +209,9 @@ class AsyncLLM:
         while requests:
             decode = partial(self._decode, request := requests.pop(0), collector)
             if request.planned.layout.items:
-                ticket.claim(request.index, peak_pixel_bytes(request.planned.layout), decode)
+                ticket.claim(
+                    request.index, peak_pixel_bytes(request.planned.layout), decode, request.job.priority
+                )
             else:
                 decode()
 
@@ -256,6 +263,13 @@ class AsyncLLM:
             finally:
                 del self._tickets[name]
         yield so_far
+
+
+def _are_large(requests: Sequence[Request]) -> bool:
+    """Only a scan tells how long a video or a document is, so each counts as large."""
+    items = [each for request in requests for each in request.inputs.attachments]
+    has_file = any(each.modality == "video" or isinstance(each.source, File) for each in items)
+    return has_file or len(requests) + len(items) > _FEW_PROMPTS_AND_IMAGES
 
 
 def _shut_down(admission: Admission, loop: EngineLoop) -> None:

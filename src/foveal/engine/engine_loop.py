@@ -4,17 +4,18 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
-from typing import TypeVar
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from foveal.engine.engine import CLOSED, Engine
 from foveal.engine.metrics import Metrics
 from foveal.engine.output_collector import OutputCollector, deliver
 from foveal.engine.request import Request
+from foveal.engine.watchdog import TICK_SECONDS, Watchdog
 from foveal.errors import EngineError
 from foveal.notices import logger
 
-STALL_SECONDS = 300.0  # a large model's step on a small CPU can take minutes
 _FAILURES_UNTIL_UNHEALTHY = 3
 # An update takes time from the model. So a fast stream, or one of many, hears of a few tokens at once.
 _SECONDS_PER_UPDATE, _LONGEST_PAUSE = 0.03, 0.08
@@ -24,13 +25,15 @@ _Result = TypeVar("_Result")
 class EngineLoop:
     """Other threads reach the engine only through the inbox, which is emptied between steps."""
 
-    def __init__(self, engine: Engine, metrics: Metrics) -> None:
-        self._engine, self._metrics = engine, metrics
+    def __init__(self, engine: Engine, metrics: Metrics, fail_callers: Callable[[str], None]) -> None:
+        """`fail_callers` is told, from another thread, if a step does not return."""
+        self._engine, self._metrics, self._fail_callers = engine, metrics, fail_callers
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._collectors: dict[Request, OutputCollector] = {}
         self._held_back: set[Request] = set()
         self._pause_ends = 0.0
-        self._step_began: float | None = None
+        self._calls: set[Future[Any]] = set()  # that have yet to be answered
+        self._watchdog = Watchdog(self._give_up)
         self._failures = 0  # steps in a row
         self._lock = threading.RLock()  # so that nothing is posted behind the stop
         self._stopped = False
@@ -41,13 +44,15 @@ class EngineLoop:
         """Why the engine is not making progress, if it is not."""
         if self._stopped or not self._thread.is_alive():
             return "The engine has stopped."
-        if error := self._engine.health_error():
+        if error := self._engine.health_error() or self._watchdog.error:
             return error
-        if (began := self._step_began) is not None and time.monotonic() - began > STALL_SECONDS:
-            return f"The engine has been in one step for more than {STALL_SECONDS:g} s."
         if self._failures >= _FAILURES_UNTIL_UNHEALTHY:
             return f"The engine's last {self._failures} steps failed."
         return None
+
+    def check_not_stalled(self) -> None:
+        if error := self._watchdog.error:
+            raise EngineError(error)
 
     def call(self, function: Callable[[], _Result]) -> Future[_Result]:
         future: Future[_Result] = Future()
@@ -55,14 +60,19 @@ class EngineLoop:
 
         def run() -> None:
             try:
-                future.set_result(function())
+                result = function()
             except Exception as error:
-                future.set_exception(error)
+                _fail(future, error)
+            else:
+                with suppress(InvalidStateError):  # see `_fail`
+                    future.set_result(result)
 
         with self._lock:
-            if self._stopped:
-                future.set_exception(EngineError(CLOSED))
+            if refusal := CLOSED if self._stopped else self._watchdog.error:
+                future.set_exception(EngineError(refusal))
             else:
+                self._calls.add(future)
+                future.add_done_callback(self._calls.discard)
                 self._inbox.put(run)
         return future
 
@@ -84,25 +94,35 @@ class EngineLoop:
         self._abort([request for request, to in self._collectors.items() if not to.ticket.is_wanted])
 
     def stop(self) -> None:
-        """Waits for the step in progress. Requests that have not finished get an error."""
+        """Waits for the step in progress, unless it stalls. Requests that have not finished get an error."""
         with self._lock:
             if not self._stopped:
                 self._inbox.put(None)
             self._stopped = True
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        if threading.current_thread() not in (self._thread, self._watchdog.thread):  # the collector may call
+            while self._thread.is_alive() and not self._watchdog.error:
+                self._thread.join(TICK_SECONDS)
+
+    def _give_up(self, message: str) -> None:
+        """On the watchdog's thread. Should the step return after all, the engine serves new requests."""
+        logger.error(message)
+        self._fail_callers(message)
+        with self._lock:
+            calls = list(self._calls)
+        for future in calls:
+            _fail(future, EngineError(message))
 
     def _loop(self) -> None:
         while self._empty_inbox():
-            self._step_began = time.monotonic()
             try:
-                self._step()
+                with self._watchdog.watching():
+                    self._step()
                 self._failures = 0
             except BaseException as error:  # were this thread to end, every request would wait for ever
                 logger.exception("The engine's step failed.")
                 self._failures += 1
                 self._fail_all(f"The engine's step failed: {error}")
-            self._step_began = None
+        self._watchdog.stop()
         self._fail_all(CLOSED)
         self._engine.close()
 
@@ -153,3 +173,8 @@ class EngineLoop:
         for request in self._collectors:
             request.error = EngineError(message)
         self._abort(list(self._collectors))
+
+
+def _fail(future: Future[Any], error: Exception) -> None:
+    with suppress(InvalidStateError):  # the engine's thread and the watchdog may both answer a call
+        future.set_exception(error)

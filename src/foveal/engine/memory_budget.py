@@ -1,7 +1,8 @@
 """One count of the bytes that requests hold: as they arrived, and as pixels."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections import Counter, deque
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from foveal.engine.request import Request
@@ -11,6 +12,7 @@ from foveal.step import Pool
 
 # Enough to fill the encoder's next step. More would only turn waiting requests into pixels.
 MAX_DECODED_AHEAD = 16
+_RESERVED_SHARE = 1 / 8  # of the pixels' half, for the first prompts of requests that find the rest full
 BYTES_PER_LOGPROB = 400  # as an object, and as text
 _BYTES_PER_TOKEN, _LISTS_PER_PROMPT = 8, 8  # each answer keeps one more list of its prompt's ids
 _BYTES_PER_ANSWER = 2048  # its sequence, its detokenizer and its part of the reply
@@ -26,19 +28,25 @@ class Claim:
     """Room for one prompt's pixels."""
 
     size: int
+    owner: Hashable  # the request, which may have many prompts
+    priority: int
 
 
 class MemoryBudget:
     """Input and pixels each have half, so that neither can shut the other out. Safe from any thread.
 
-    Input that does not fit is refused. Pixels wait their turn, and a claim that could never fit runs alone.
+    Input that does not fit is refused. Pixels wait their turn, and a claim that could never fit runs alone,
+    but for the small ones in the reserve. Those can pass a claim that waits, and cannot delay it.
     """
 
     def __init__(self, capacity: int) -> None:
-        self.input_capacity = self._pixel_capacity = capacity // 2
+        self.input_capacity = capacity // 2
+        self._reserve_capacity = int(self.input_capacity * _RESERVED_SHARE)
+        self._main_capacity = self.input_capacity - self._reserve_capacity
         self.input_bytes = self.pixel_bytes = 0
-        self._waiting: dict[Claim, Callable[[], object]] = {}  # in order
+        self._waiting: dict[Hashable, deque[tuple[Claim, Callable[[], object]]]] = {}  # by owner, in turn
         self._held: set[Claim] = set()
+        self._reserved: set[Claim] = set()  # held in the reserve
         self._ahead: set[Claim] = set()  # held for prompts that the model has yet to read
         self.lock = threading.RLock()  # tickets share it, as one's release starts another's decoding
 
@@ -54,14 +62,13 @@ class MemoryBudget:
 
     def request(self, claim: Claim, on_grant: Callable[[], object]) -> None:
         with self.lock:
-            self._waiting[claim] = on_grant
+            self._waiting.setdefault(claim.owner, deque()).append((claim, on_grant))
             self._grant()
 
-    def withdraw(self, claims: Iterable[Claim]) -> None:
-        """Those that are still waiting."""
+    def withdraw(self, owner: Hashable) -> None:
+        """Those of its claims that are still waiting."""
         with self.lock:
-            for claim in claims:
-                self._waiting.pop(claim, None)
+            self._waiting.pop(owner, None)
             self._grant()
 
     def resize(self, claim: Claim, size: int) -> None:
@@ -80,20 +87,41 @@ class MemoryBudget:
         """It may be repeated."""
         with self.lock:
             self._ahead.discard(claim)
+            self._reserved.discard(claim)
             if claim in self._held:
                 self._held.remove(claim)
                 self.pixel_bytes -= claim.size
             self._grant()
 
     def _grant(self) -> None:
-        while self._waiting and len(self._ahead) < MAX_DECODED_AHEAD:
-            claim = next(iter(self._waiting))
-            if self._held and self.pixel_bytes + claim.size > self._pixel_capacity:
-                return
+        while self._waiting and (claim := self._choose()):
+            queue = self._waiting.pop(claim.owner)
+            _, on_grant = queue.popleft()
+            if queue:
+                self._waiting[claim.owner] = queue
             self._held.add(claim)
             self._ahead.add(claim)
             self.pixel_bytes += claim.size
-            self._waiting.pop(claim)()
+            on_grant()
+
+    def _choose(self) -> Claim | None:
+        """Every request gets one prompt decoded before any gets two, even if one has filled `_ahead`."""
+        owners_ahead = {claim.owner for claim in self._ahead}
+        if len(owners_ahead) >= MAX_DECODED_AHEAD:
+            return None
+        barred = owners_ahead if len(self._ahead) >= MAX_DECODED_AHEAD else ()
+        held = Counter(claim.owner for claim in self._held)
+        heads = [queue[0][0] for owner, queue in self._waiting.items() if owner not in barred]
+        heads.sort(key=lambda claim: (claim.owner in held, claim.priority, held[claim.owner]))
+        reserved = sum(claim.size for claim in self._reserved)
+        main = self.pixel_bytes - reserved
+        if heads and (not main or main + heads[0].size <= self._main_capacity):
+            return heads[0]
+        for claim in heads:
+            if claim.owner not in held and reserved + claim.size <= self._reserve_capacity:
+                self._reserved.add(claim)
+                return claim
+        return None
 
 
 def peak_pixel_bytes(layout: Layout) -> int:
