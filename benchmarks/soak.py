@@ -1,4 +1,5 @@
 """Many requests with distinct media, a tenth invalid and a tenth abandoned, on caches that are far too small.
+Among them are very large requests, and clients that never read their reply.
 
     python benchmarks/soak.py [--requests 10000] [--clients 24] [--seed 0]
 
@@ -10,13 +11,14 @@ import argparse
 import http.client
 import json
 import random
+import socket
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,9 +28,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.server.client import CHAT, data_url, image, question, said, video
+from tests.server.client import CHAT, GREEDY, data_url, image, question, said, video
 from tests.support.media_fixtures import clip_bytes, image_bytes, noise
-from tests.support.server import server_process
+from tests.support.server import server_process, wait_until
 
 # The KV cache holds one full context, or about five of these requests. Far more are sent at once.
 SMALL_POOLS = {"kv_cache_memory_bytes": 500_000, "mm_processor_cache_gb": 0.001}
@@ -40,7 +42,13 @@ LEDGER = (
     "request_memory_bytes",
 )
 HITS = ("prefix_cache_hits_total", "mm_cache_hits_total")
+COMPLETIONS = "/v1/completions"
 PATIENCE_SECONDS = 60
+UNREAD_SECONDS = 180  # the server drops a stalled reader after 120
+RARE_FATES, RARE_CYCLE = {5: "large", 15: "stalled"}, 200
+STALLED_AT_ONCE = 2
+LONGEST_ANSWER = 80  # tokens, of a small request
+FEW_STEPS = 4
 MEMORY_TOLERANCE = 0.05
 ONE_COMPARED_IN = 7  # shares no factor with the cycle of fates
 SCHEMA = {"type": "object", "properties": {"side": {"enum": ["left", "right"]}}, "required": ["side"]}
@@ -71,7 +79,7 @@ def chat(chance: random.Random) -> Json:
     options = chance.choice(
         [{}, {}, {"temperature": 1}, {"temperature": 1, "n": 2}, {"structured_outputs": {"json": SCHEMA}}]
     )
-    length, seed = chance.randrange(1, 80), chance.getrandbits(32)
+    length, seed = chance.randrange(1, LONGEST_ANSWER), chance.getrandbits(32)
     return question(*media, f"What is {seed}?", max_tokens=length, seed=seed, logprobs=True, **options)
 
 
@@ -85,6 +93,13 @@ def valid_request(chance: random.Random) -> tuple[str, Json]:
         part = {"type": "input_image", "image_url": picture(chance)}
         return "/v1/responses", {"input": said(part), "max_output_tokens": 24, "temperature": 0}
     return CHAT, {**chat(chance), "stream": chance.random() < 0.5}
+
+
+def large_request(has_many_prompts: bool, max_tokens: int) -> tuple[str, Json]:
+    if has_many_prompts:
+        prompts = [f"Prompt {number}" for number in range(512)]
+        return COMPLETIONS, {"prompt": prompts, "max_tokens": max_tokens, **GREEDY}
+    return CHAT, question(n=64, max_tokens=8 * max_tokens, temperature=1, seed=0)
 
 
 def invalid_body(chance: random.Random) -> bytes:
@@ -115,6 +130,8 @@ def answer_in(path: str, text: str) -> object:
         choices = [choice for chunk in chunks for choice in json.loads(chunk)["choices"]]
     elif path == CHAT:
         choices = json.loads(text)["choices"]
+    elif path == COMPLETIONS:
+        return [choice["text"] for choice in json.loads(text)["choices"]]
     elif path == "/generate":
         return [result["output_ids"] for result in json.loads(text)]
     elif path == "/v1/responses":
@@ -163,12 +180,27 @@ class Server:
                 if response.status != 200:
                     raise ValueError(f"status {response.status}: {response.read().decode()}")
 
+    def send(self, path: str, body: Json) -> http.client.HTTPConnection:
+        """Leaves the reply unread. Little of it fits in this side's buffer."""
+        connection = self.connection().__enter__()
+        connection.sock = socket.socket()
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
+        connection.sock.settimeout(PATIENCE_SECONDS)
+        connection.sock.connect((connection.host, connection.port))
+        connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+        return connection
+
+    def stall(self, chance: random.Random) -> http.client.HTTPConnection:
+        """Asks for about 7 MB, which is more than the sockets hold."""
+        fields = {"n": 24, "max_tokens": 1, "prompt_logprobs": 20, "stream": chance.random() < 0.5}
+        return self.send(COMPLETIONS, {"prompt": [chance.randrange(10, 200) for _ in range(200)], **fields})
+
     def metrics(self) -> Counter[str]:
-        """By name, and by name and finish reason."""
+        """By name, and by name and finish reason or bucket."""
         found: Counter[str] = Counter()
         for family in text_string_to_metric_families(self.exchange("/metrics")[1]):
             for sample in family.samples:
-                reason = sample.labels.get("finished_reason")
+                reason = sample.labels.get("finished_reason") or sample.labels.get("le")
                 found[sample.name.removeprefix("foveal:") + (f" {reason}" if reason else "")] += sample.value
         return found
 
@@ -178,8 +210,28 @@ class Server:
         after = self.metrics()
         return [int(after[name] - before[name]) for name in HITS]
 
+    def answers_in_progress(self) -> float:
+        metrics = self.metrics()
+        return metrics["num_requests_running"] + metrics["num_requests_waiting"]
+
+    def longest_wait(self, before: Counter[str]) -> float:
+        """The steps within which every request since those metrics had its first token: a power of 2."""
+        name, new = "time_to_first_token_steps", self.metrics() - before
+        full = [key for key in new if key.startswith(f"{name}_bucket") and new[key] == new[f"{name}_count"]]
+        return min(float(key.split()[1]) for key in full)
+
+    def wait_beside(self, path: str, large: Json) -> float:
+        """Of one-token chats, in steps, while a large request would fill the engine."""
+        wait_until(lambda: not self.answers_in_progress())
+        with closing(self.send(path, large)):
+            wait_until(lambda: self.answers_in_progress() >= 64)
+            before = self.metrics()
+            for number in range(10):
+                self.answer(CHAT, question(f"What is {number}?", max_tokens=1))
+            return self.longest_wait(before) if self.answers_in_progress() else float("inf")
+
     def settled_ledger(self) -> dict[str, float]:
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + UNREAD_SECONDS
         while True:
             metrics = dict(self.metrics())  # a gauge that is gone must not read as 0
             ledger = {name: metrics[name] for name in LEDGER}
@@ -197,6 +249,7 @@ class Soak:
     faults: list[str] = field(default_factory=list)
     hangs: list[int] = field(default_factory=list)
     answers: dict[int, object] = field(default_factory=dict)
+    stalled: deque[http.client.HTTPConnection] = field(default_factory=deque)
 
     def run(self, requests: int, clients: int) -> Iterator[Check]:
         probe = question(image(picture(self._chance(-1))))
@@ -208,6 +261,13 @@ class Soak:
         figures = f"{fates} in {time.monotonic() - started:.0f} s; {len(self.hangs)} timed out"
         yield Check("no hang", not self.hangs, figures)
 
+        # At worst, a request waits for one answer of each other client.
+        mixed, bound = self.server.longest_wait(Counter()), 2 ** (clients * LONGEST_ANSWER).bit_length()
+        yield Check(f"first token within {bound:,} steps", mixed <= bound, f"within {mixed:,.0f} for all")
+        waits = [self.server.wait_beside(*large_request(each, 100)) for each in (False, True)]
+        figures = "within {:g} beside 64 answers, and {:g} beside 512 prompts".format(*waits)
+        yield Check(f"a small request within {FEW_STEPS} steps", max(waits) <= FEW_STEPS, figures)
+
         ledger, metrics, (health, _) = (
             self.server.settled_ledger(),
             self.server.metrics(),
@@ -218,6 +278,9 @@ class Soak:
         is_sound = not self.faults and not failed and health == 200
         yield Check("no unexpected status", is_sound, "; ".join([figures, *self.faults[:5]]))
         yield Check("empty ledger", not any(ledger.values()), str(ledger))
+        dropped = [was_dropped(connection) for connection in self.stalled]
+        figures = f"the server dropped {sum(dropped)} of the {len(dropped)} that stayed"
+        yield Check("stalled readers", bool(dropped) and all(dropped), figures)
         yield Check("aborts", aborted > 0, f"{aborted:,} answers were stopped inside the engine")
         preemptions = int(metrics["num_preemptions_total"])
         yield Check("pre-emption", preemptions > 0, f"{preemptions:,} times")
@@ -230,7 +293,7 @@ class Soak:
         unequal = [
             number
             for number, answer in sorted(self.answers.items())
-            if answer != idle.answer(*valid_request(self._chance(number)))
+            if answer != idle.answer(*self._request(number))
         ]
         figures = f"{len(unequal)} of {len(self.answers):,} differ {unequal[:10] or ''}"
         return Check("answers as on an idle engine", bool(self.answers) and not unequal, figures)
@@ -238,20 +301,29 @@ class Soak:
     def _chance(self, number: int) -> random.Random:
         return random.Random(f"{self.seed} {number}")
 
+    def _request(self, number: int) -> tuple[str, Json]:
+        if fate_of(number) == "large":
+            return large_request(number // RARE_CYCLE % 2 == 0, 4)
+        return valid_request(self._chance(number))
+
     def _send(self, number: int) -> None:
         if self.hangs:  # each further request could take as long
             return
-        chance, fate = self._chance(number), {3: "invalid", 8: "abandoned"}.get(number % 10, "valid")
+        chance, fate = self._chance(number), fate_of(number)
         try:
             if fate == "abandoned":
                 self.server.abandon(chance)
+            elif fate == "stalled":
+                self.stalled.append(self.server.stall(chance))
+                if len(self.stalled) > STALLED_AT_ONCE:
+                    self.stalled.popleft().close()
             elif fate == "invalid":
                 status, text = self.server.exchange(CHAT, invalid_body(chance))
                 if status != 400:
                     raise ValueError(f"status {status}: {text}")
             else:
-                answer = self.server.answer(*valid_request(chance))
-                if number % ONE_COMPARED_IN == 0:
+                answer = self.server.answer(*self._request(number))
+                if number % ONE_COMPARED_IN == 0 or fate == "large":
                     self.answers[number] = answer
         except TimeoutError:
             self.hangs.append(number)
@@ -261,6 +333,18 @@ class Soak:
         self.on_progress(number)
 
 
+def fate_of(number: int) -> str:
+    return RARE_FATES.get(number % RARE_CYCLE) or {3: "invalid", 8: "abandoned"}.get(number % 10, "valid")
+
+
+def was_dropped(connection: http.client.HTTPConnection) -> bool:
+    """Whether its reply turns out to be cut short."""
+    with closing(connection), suppress(ConnectionResetError, http.client.IncompleteRead):
+        connection.getresponse().read()
+        return False
+    return True
+
+
 def own_mib(process: psutil.Process) -> float:
     """Without mapped libraries, which would be half of the total and hide a leak."""
     memory = process.memory_info()
@@ -268,11 +352,12 @@ def own_mib(process: psutil.Process) -> float:
 
 
 def steady_memory(sizes: dict[int, float], requests: int) -> Check:
-    """The caches are full after a few dozen requests, and so long before the first tenth has been sent."""
-    full = [size for number, size in sorted(sizes.items()) if number >= requests // 10] or [float("nan")]
-    growth = max(full) / full[0] - 1
+    """The caches are full after a few dozen requests, and every kind has been sent within the first tenth."""
+    early = max((size for number, size in sizes.items() if number <= requests // 10), default=float("nan"))
+    peak, last = max(sizes.values()), sizes[max(sizes)]
+    growth = peak / early - 1
     figures = (
-        f"{full[0]:.1f} MiB after a tenth, {max(full):.1f} at most ({growth:+.1%}), {full[-1]:.1f} at last"
+        f"{early:.1f} MiB at most in the first tenth, {peak:.1f} in all ({growth:+.1%}), {last:.1f} at last"
     )
     return Check(f"memory within {MEMORY_TOLERANCE:.0%}", growth <= MEMORY_TOLERANCE, figures)
 

@@ -81,7 +81,7 @@ class EngineLoop:
 
         def add() -> None:
             self._engine.add(request)
-            self._collectors[request] = collector
+            self._collectors[request], request.added_at_step = collector, self._metrics.steps
 
         def report_failure(added: Future[None]) -> None:
             if error := added.exception():
@@ -139,6 +139,7 @@ class EngineLoop:
 
     def _step(self) -> None:
         due = []
+        self._metrics.steps += 1
         for request in self._engine.step(paced=True):
             self._metrics.note(request)
             if request.finished or (request.has_news and not request.has_reported):

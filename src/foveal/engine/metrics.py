@@ -1,6 +1,6 @@
 """What an async engine has done, as Prometheus metrics under vLLM's names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
@@ -9,6 +9,7 @@ from foveal.engine.engine import Engine
 from foveal.engine.request import Request
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+_STEPS = [2.0**power for power in range(16)]
 
 
 class Metrics:
@@ -19,6 +20,10 @@ class Metrics:
         self.media_decode = self._histogram("media_decode_seconds", "Decoding and resizing a prompt's media.")
         self.media_encode = self._histogram("media_encode_seconds", "The vision tower's part of a step.")
         self._first_token = self._histogram("time_to_first_token_seconds", "From arrival to the first token.")
+        self._first_token_steps = self._histogram(
+            "time_to_first_token_steps", "A request's steps in the engine until its first token.", _STEPS
+        )
+        self.steps = 0  # that the engine has taken
         self._between_tokens = self._histogram("inter_token_latency_seconds", "Between a request's tokens.")
         self._whole = self._histogram("e2e_request_latency_seconds", "From arrival to the last token.")
         self._queued = self._histogram("request_queue_time_seconds", "From arrival to the first step.")
@@ -72,6 +77,8 @@ class Metrics:
     def _note_prompt(self, request: Request, now: float) -> None:
         metrics, prompt, first = request.metrics, request.prepared.prompt, request.sequences[0]
         self._first_token.observe(now - metrics.arrival_time)
+        if request.index == 0:  # a call's later prompts wait for its own
+            self._first_token_steps.observe(self.steps - request.added_at_step)
         self._queued.observe((metrics.first_scheduled_time or now) - metrics.arrival_time)
         self._prompt_tokens.inc(len(prompt.token_ids))
         self._prefix_queries.inc(len(prompt.token_ids))
@@ -100,6 +107,6 @@ class Metrics:
             self._model_name
         )
 
-    def _histogram(self, name: str, text: str) -> Histogram:
-        family = Histogram(f"foveal:{name}", text, ["model_name"], registry=self.registry, buckets=_SECONDS)
+    def _histogram(self, name: str, text: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
+        family = Histogram(f"foveal:{name}", text, ["model_name"], registry=self.registry, buckets=buckets)
         return family.labels(self._model_name)

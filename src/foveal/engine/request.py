@@ -102,6 +102,7 @@ class Request:
         self.id = ""
         self.job, self.index = job, index  # among the jobs of its call
         self.call = call  # whose prompts together get one fair share of the engine
+        self.added_at_step = 0
         self.is_streamed = False  # someone sees its tokens as they come
         self.inputs, self.params, self.readout = inputs, params, readout
         self.metrics = RequestMetrics(time.time())
