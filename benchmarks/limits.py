@@ -3,7 +3,8 @@
     python benchmarks/limits.py [WORD]
 
 Starts its own servers on loopback, with default limits and a tiny random model, and runs the cases whose
-names have WORD. Linux only; needs the dev extra. Exits with 1 if a case exceeds its cap.
+names have WORD; those of answer_length.py begin with "length". Linux only; needs the dev extra. Exits with 1
+if a case exceeds its cap.
 """
 
 import http.client
@@ -24,6 +25,7 @@ import PIL.Image
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from benchmarks.answer_length import report_answer_lengths
 from foveal.media.limits import MediaLimits
 from foveal.server.settings import ServerSettings
 from foveal.structured_outputs.params import MAX_GRAMMAR_CHARACTERS
@@ -195,12 +197,13 @@ class Meter:
         return Cost(time.perf_counter() - started, self._peak_mib() - before, response.status, reply)
 
     def cost_when_full(self) -> Cost:
-        """Uploads that never end fill the queue."""
+        """Answers that go on for long fill the queue."""
+        body = spelt(question(max_tokens=CONTEXT // 2))
         with ExitStack() as stack:
             for _ in range(QUEUE):
-                headers = {"Content-Type": "application/json", "Content-Length": "2"}
-                stack.enter_context(self.connection()).request("POST", CHAT, b"{", headers)
-            time.sleep(1)
+                headers = {"Content-Type": "application/json"}
+                stack.enter_context(self.connection()).request("POST", CHAT, body, headers)
+            time.sleep(5)
             return self.cost(CHAT, spelt(question()))
 
     def _peak_mib(self) -> float:
@@ -276,6 +279,8 @@ def main(word: str = "") -> None:
                 with warm_server(model) as meter:  # a heap that other cases grew would hide the usual size
                     usual, large = (least_cost(meter, sized, count) for count in (size, 10 * size))
                 results.append(report_growth(name, size, usual, large))
+        if word in "length" or word.startswith("length"):
+            results += report_answer_lengths(Path(folder, "text"), word)
     sys.exit(not all(results) if results else f"No case has {word!r} in its name.")
 
 

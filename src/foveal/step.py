@@ -5,6 +5,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 from foveal.lora.request import Adapter
 from foveal.outputs import MediaReport
 from foveal.sampling_params import SamplingParams
@@ -37,11 +40,32 @@ class Sampling:
     keeps_states: bool = False  # each sample brings the hidden state that it was drawn from
 
 
+class TokenCounts(NamedTuple):
+    """What penalties need of a sequence. The vocabulary bounds its size, and it never changes."""
+
+    ids: NDArray[np.int64]  # each token of the prompt and the answer, once
+    in_answer: NDArray[np.int64]
+
+    @classmethod
+    def of_prompt(cls, token_ids: Sequence[int]) -> "TokenCounts":
+        ids = np.unique(np.array(token_ids, np.int64))
+        return cls(ids, np.zeros_like(ids))
+
+    def after(self, token_ids: Iterable[int]) -> "TokenCounts":
+        ids, in_answer = self
+        for token_id in token_ids:
+            if (is_it := ids == token_id).any():
+                in_answer = in_answer + is_it
+            else:
+                ids, in_answer = np.append(ids, token_id), np.append(in_answer, 1)
+        return TokenCounts(ids, in_answer)
+
+
 class SamplingMetadata(NamedTuple):
     """Asks for a sequence's next token."""
 
     sampling: Sampling
-    token_ids: Sequence[int]  # the prompt and the answer so far; empty unless a penalty counts them
+    counts: TokenCounts | None  # None without a penalty
     prompt_length: int
     generated: int  # the tokens of the answer before this one
     allowed: bytes | None = None  # from a grammar: a bit for each token, the lowest first
@@ -103,8 +127,8 @@ class Chunk:
         first = len(self.token_ids) - len(self.drafts)
         yield replace(self, token_ids=self.token_ids[:first], drafts=()) if self.drafts else self
         for length, (token_id, allowed) in enumerate(self.drafts, first + 1):
-            history = metadata.token_ids and (*metadata.token_ids, token_id)
-            metadata = metadata._replace(token_ids=history, generated=metadata.generated + 1, allowed=allowed)
+            counts = metadata.counts and metadata.counts.after([token_id])
+            metadata = metadata._replace(counts=counts, generated=metadata.generated + 1, allowed=allowed)
             yield replace(self, token_ids=self.token_ids[:length], metadata=metadata, drafts=())
 
     def kept(self, samples: Iterable["Sample"]) -> list["Sample"]:

@@ -53,7 +53,7 @@ def step_of_every_kind(vocab_size):
     for index, each in enumerate(options):
         sampling = Sampling(SamplingParams(**each), 0, frozenset([5]), keeps_states=True)
         draw = SamplingMetadata(
-            sampling, [1, 2, 3], 2, 1 + (index == 1), b"\xff" * vocab_size, is_ahead=index == 1
+            sampling, None, 2, 1 + (index == 1), b"\xff" * vocab_size, is_ahead=index == 1
         )
         chunks.append(Chunk(index, 2 + draw.is_ahead, [3], np.full((3, 1), 2), [index], (), draw))
     return Step(chunks=chunks)

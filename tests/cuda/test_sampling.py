@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from foveal import SamplingParams
 from foveal.ops.cuda.transfers import Download, upload
-from foveal.step import PAGE_TOKENS, Chunk, Sampling, SamplingMetadata
+from foveal.step import PAGE_TOKENS, Chunk, Sampling, SamplingMetadata, TokenCounts
 from foveal.worker.cuda_sampler import SamplingBatch
 from foveal.worker.sampler import sample
 
@@ -31,12 +31,15 @@ options = st.fixed_dictionaries(
     },
 )
 draws = st.builds(
-    lambda options, seed, prompt, answer, allowed: SamplingMetadata(
-        Sampling(SamplingParams(**options), seed, frozenset([0, 1])),
+    lambda options, seed, prompt, answer, allowed: (
+        SamplingMetadata(
+            Sampling(SamplingParams(**options), seed, frozenset([0, 1])),
+            TokenCounts.of_prompt(prompt).after(answer),
+            len(prompt),
+            len(answer),
+            allowed,
+        ),
         prompt + answer,
-        len(prompt),
-        len(answer),
-        allowed,
     ),
     options,
     st.integers(0, 99),
@@ -46,10 +49,10 @@ draws = st.builds(
 )
 
 
-def on_device(device, logits, draws):
+def on_device(device, logits, draws, histories):
     chunks, page_tokens = [], torch.full((3 * len(draws), PAGE_TOKENS), 2)
     for row, draw in enumerate(draws):
-        pages, history = [3 * row + 2, 3 * row, 3 * row + 1], draw.token_ids
+        pages, history = [3 * row + 2, 3 * row, 3 * row + 1], histories[row]
         for index, token_id in enumerate(history):
             page_tokens[pages[index // PAGE_TOKENS], index % PAGE_TOKENS] = token_id
         chunks.append(Chunk(row, len(history) - 1, history[-1:], None, pages, (), draw))
@@ -62,9 +65,10 @@ def on_device(device, logits, draws):
 
 @settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(draws, min_size=1, max_size=4), st.integers(0, 99))
-def test_any_options_in_any_batch(device, draws, seed):
+def test_any_options_in_any_batch(device, drawn, seed):
+    draws, histories = zip(*drawn, strict=True)
     logits = torch.from_numpy(np.random.default_rng(seed).normal(0, 2, (len(draws), VOCAB))).float()
-    for row, draw, chosen in zip(logits, draws, on_device(device, logits, draws), strict=True):
+    for row, draw, chosen in zip(logits, draws, on_device(device, logits, draws, histories), strict=True):
         if isinstance(chosen, str):
             with pytest.raises(ValueError, match=chosen):
                 sample(row, draw)
@@ -79,7 +83,10 @@ def test_any_options_in_any_batch(device, draws, seed):
 def test_a_row_that_is_not_finite_fails_alone(device, poison, options):
     logits, draw = (
         torch.arange(2.0 * VOCAB).view(2, -1),
-        SamplingMetadata(Sampling(SamplingParams(**options), 0), [1], 1, 0),
+        SamplingMetadata(Sampling(SamplingParams(**options), 0), None, 1, 0),
     )
     logits[0, 5] = poison
-    assert on_device(device, logits, [draw] * 2) == ["a row of logits is not finite", sample(logits[1], draw)]
+    assert on_device(device, logits, [draw] * 2, [[1]] * 2) == [
+        "a row of logits is not finite",
+        sample(logits[1], draw),
+    ]

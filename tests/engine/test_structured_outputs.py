@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 
 from foveal import LLM, RepetitionDetectionParams, RequestError, SamplingParams, StructuredOutputsParams
-from foveal.engine.detokenizer import ends_in_a_loop
+from foveal.engine.repetition import RepetitionDetector
 from foveal.structured_outputs import compiler, matcher
 from tests.support.engines import bits, greedy, ledger, noise, page_bytes, user
 from tests.support.schemas import chained_schema
@@ -145,7 +145,7 @@ def test_a_loop_is_stopped_and_named(llm, min_tokens, length):
 )
 def test_only_whole_repeats_of_the_given_sizes_count(text, loops):
     detection = RepetitionDetectionParams(min_pattern_size=2, max_pattern_size=3, min_count=3)
-    assert ends_in_a_loop(list(text.encode()), detection) is loops
+    assert list(map(RepetitionDetector(detection).push, text.encode()))[-1] is loops
 
 
 def test_a_request_keeps_its_grammar_however_many_come_after_it(llm, monkeypatch):

@@ -1,4 +1,4 @@
-from itertools import pairwise, product
+from itertools import accumulate, pairwise, product
 
 import pytest
 from hypothesis import given
@@ -12,11 +12,11 @@ def stream(pieces, stops=(), include_stop=False):
     text, seen = TextStream(stops, include_stop), []
     for piece in pieces:
         stop = text.push(piece)
-        seen.append(text.text)
+        seen.append(text.take())
         if stop:
             break
     text.finish()
-    return [*seen, text.text]
+    return list(accumulate([*seen, text.take()]))
 
 
 def test_a_character_is_held_back_only_until_its_last_byte():

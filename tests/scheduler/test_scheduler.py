@@ -231,7 +231,11 @@ def test_a_step_is_not_changed_by_what_the_scheduler_does_later():
     scheduler.commit(first, worker.execute(first))
     run(scheduler, worker=worker)
     (chunk,) = first.chunks
-    assert (len(chunk.pages), len(chunk.metadata.token_ids), chunk.metadata.generated) == (1, 16, 0)
+    assert (len(chunk.pages), chunk.metadata.counts.in_answer.tolist(), chunk.metadata.generated) == (
+        1,
+        [0],
+        0,
+    )
 
 
 def test_an_unfinished_unit_goes_before_the_next_image_of_an_older_sequence():

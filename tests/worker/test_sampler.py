@@ -6,17 +6,18 @@ import pytest
 import torch
 
 from foveal import RequestError, SamplingParams
-from foveal.step import Sampling, SamplingMetadata
+from foveal.step import Sampling, SamplingMetadata, TokenCounts
 from foveal.worker.sampler import ranked, sample
 
 SHARES = [0.05, 0.5, 0.15, 0.3]
 
 
 def draw(logits, history=(0,), prompt_length=1, seed=0, **options):
+    counts = TokenCounts.of_prompt(history[:prompt_length]).after(history[prompt_length:])
     return sample(
         torch.as_tensor(logits),
         SamplingMetadata(
-            Sampling(SamplingParams(**options), seed), history, prompt_length, len(history) - prompt_length
+            Sampling(SamplingParams(**options), seed), counts, prompt_length, len(history) - prompt_length
         ),
     )
 
@@ -74,7 +75,7 @@ def test_logprobs_are_the_models_own_and_include_the_chosen_token():
 def test_logits_leave_their_device_before_any_arithmetic():
     logits, asked = (
         torch.tensor(SHARES).log(),
-        SamplingMetadata(Sampling(SamplingParams(logprobs=1), 0), [0], 1, 0),
+        SamplingMetadata(Sampling(SamplingParams(logprobs=1), 0), None, 1, 0),
     )
     elsewhere = mock.Mock(["to"], is_cpu=False, to=logits.to)
     assert sample(elsewhere, asked) == sample(logits, asked)

@@ -4,13 +4,13 @@ import codecs
 from collections.abc import Iterable, Sequence
 
 from foveal.engine.generation_config import DOCUMENT_TAG
+from foveal.engine.repetition import RepetitionDetector
 from foveal.notices import notice_once
 from foveal.outputs import CompletionOutput, FinishReason, Logprob
 from foveal.prompt.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
 from foveal.step import RankedToken, Sample
 from foveal.structured_outputs.matcher import Matcher
-from foveal.structured_outputs.params import RepetitionDetectionParams
 
 
 def named_logprobs(tokens: Iterable[RankedToken], tokenizer: Tokenizer) -> dict[int, Logprob]:
@@ -38,6 +38,7 @@ class Detokenizer:
         self._taken: tuple[int, FinishReason | None] = 0, None
         self._cumulative_logprob = 0.0
         self._stop_reason: int | str | None = None
+        self._repetition: RepetitionDetector | None = None  # only while it runs, as many answers may wait
 
     def accept(self, sample: Sample, *, is_last: bool) -> None:
         """Raises RequestError if the grammar fails on this token."""
@@ -64,11 +65,7 @@ class Detokenizer:
             self.finish("stop", None if is_eos else token_id)
         elif self.matcher and self.matcher.advance(token_id):
             self.finish("stop")
-        elif (
-            params.repetition_detection
-            and len(self._token_ids) >= params.min_tokens
-            and ends_in_a_loop(self._token_ids, params.repetition_detection)
-        ):
+        elif self._ends_in_a_loop(token_id) and len(self._token_ids) >= params.min_tokens:
             self.finish("repetition", "repetition_detected")
         elif is_last:
             self.finish("length")
@@ -76,7 +73,7 @@ class Detokenizer:
     def finish(self, reason: FinishReason, stop_reason: int | str | None = None) -> None:
         if self.finish_reason is None:
             self._text.finish()
-            self.finish_reason, self._stop_reason = reason, stop_reason
+            self.finish_reason, self._stop_reason, self._repetition = reason, stop_reason, None
 
     @property
     def num_tokens(self) -> int:
@@ -91,22 +88,28 @@ class Detokenizer:
         has_logprobs = self._params.logprobs is not None
         delta = CompletionOutput(
             index=self._index,
-            text=self._text.text,
+            text=self._text.take(),
             token_ids=self._token_ids[self._taken[0] :],
             cumulative_logprob=self._cumulative_logprob if has_logprobs else None,
             logprobs=self._logprobs if has_logprobs else None,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
         )
-        self._text.text, self._logprobs, self._taken = "", [], (len(self._token_ids), self.finish_reason)
+        self._logprobs, self._taken = [], (len(self._token_ids), self.finish_reason)
         return delta
+
+    def _ends_in_a_loop(self, token_id: int) -> bool:
+        if not (detection := self._params.repetition_detection):
+            return False
+        self._repetition = self._repetition or RepetitionDetector(detection)
+        return self._repetition.push(token_id)
 
 
 class TextStream:
-    """Adds to `text` all but an unfinished character and a possible start of a stop string."""
+    """Releases all but an unfinished character and a possible start of a stop string."""
 
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
-        self.text = ""
+        self._released: list[str] = []
         self._stops = stops
         self._include_stop = include_stop
         self._held = ""
@@ -120,27 +123,23 @@ class TextStream:
         # The one that ends first, so that the result does not depend on how the text fell into tokens.
         if matches := [(start + len(stop), start, stop) for start, stop in found if start >= 0]:
             end, start, stop = min(matches)
-            self.text += held[: end if self._include_stop else start]
+            self._released.append(held[: end if self._include_stop else start])
             self._held = ""
             self._decoder.reset()
             return stop
         safe = next((i for i in range(len(held)) if self._could_start_a_stop(held[i:])), len(held))
-        self.text += held[:safe]
+        self._released.append(held[:safe])
         self._held = held[safe:]
         return None
 
     def finish(self) -> None:
-        self.text += self._held + self._decoder.decode(b"", final=True)
+        self._released.append(self._held + self._decoder.decode(b"", final=True))
         self._held = ""
+
+    def take(self) -> str:
+        """What has been released since the last call."""
+        text, self._released = "".join(self._released), []
+        return text
 
     def _could_start_a_stop(self, tail: str) -> bool:
         return any(len(stop) > len(tail) and stop.startswith(tail) for stop in self._stops)
-
-
-def ends_in_a_loop(token_ids: Sequence[int], params: RepetitionDetectionParams) -> bool:
-    longest = min(params.max_pattern_size, len(token_ids) // max(1, params.min_count))
-    return any(
-        token_ids[-1] == token_ids[-1 - size]  # settles nearly every size without a copy
-        and token_ids[-size * (params.min_count - 1) :] == token_ids[-size * params.min_count : -size]
-        for size in range(max(1, params.min_pattern_size), longest + 1)
-    )

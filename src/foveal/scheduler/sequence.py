@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
-from foveal.step import PAGE_TOKENS, Readout, Sampling, SamplingMetadata
+from foveal.step import PAGE_TOKENS, Readout, Sampling, SamplingMetadata, TokenCounts
 from foveal.units import Positions, Prompt, Span
 
 
@@ -41,6 +41,8 @@ class Sequence:
         self.cached_tokens: int | None = None  # set when it first runs
         self.preemptions = 0
         self.may_draft = True
+        self._counts: TokenCounts | None = None
+        self._counted = len(self.token_ids)
         # Rotary positions need not count tokens: a video can take more of them, an image fewer.
         self._position_shift = int(prompt.positions.max()) + 1 - len(prompt.token_ids)
         root = repr((prompt.salt, prompt.adapter and prompt.adapter.digest)).encode()
@@ -60,10 +62,11 @@ class Sequence:
 
     def sampling_metadata(self, *, is_ahead: bool = False) -> SamplingMetadata:
         params, prompt_length = self.sampling.params, len(self.prompt.token_ids)
-        has_penalty = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
-        history = tuple(self.token_ids) if has_penalty else ()
+        if params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty:
+            counts = self._counts or TokenCounts.of_prompt(self.prompt.token_ids)
+            self._counts, self._counted = counts.after(self.token_ids[self._counted :]), len(self.token_ids)
         generated = len(self.token_ids) + is_ahead - prompt_length
-        return SamplingMetadata(self.sampling, history, prompt_length, generated, is_ahead=is_ahead)
+        return SamplingMetadata(self.sampling, self._counts, prompt_length, generated, is_ahead=is_ahead)
 
     def positions(self, start: int, end: int) -> Positions:
         known = self.prompt.positions

@@ -31,6 +31,7 @@ class Matcher:
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
+        self._ahead: LLMatcher | None = None  # for drafts; it is kept, as a copy costs the answer's length
 
     def copy(self) -> "Matcher":
         return Matcher(self._matcher.deep_copy())
@@ -44,18 +45,27 @@ class Matcher:
 
         On a copy, since a failure in tokens that are never chosen must not count.
         """
-        ahead = self._matcher.deep_copy()
+        ahead, self._ahead = self._ahead or self._matcher.deep_copy(), None
+        masks: list[bytes] = []
         for token_id in draft:
-            if not ahead.try_consume_tokens([token_id]) or ahead.is_stopped():
-                return
+            if not ahead.try_consume_tokens([token_id]):
+                break
+            if ahead.is_stopped():
+                return iter(masks)
             mask = ahead.compute_bitmask()
             if ahead.is_error():
-                return
-            yield mask
+                return iter(masks)
+            masks.append(mask)
+        if ahead.rollback(len(masks)):  # which some grammars do not allow
+            ahead.compute_bitmask()  # or llguidance could give the draft's last mask again, for other tokens
+            self._ahead = None if ahead.is_stopped() else ahead
+        return iter(masks)
 
     def advance(self, token_id: int) -> bool:
         """Whether the answer is now complete. Raises if the grammar fails, which stops the matcher too."""
         self._matcher.consume_token(token_id)
+        if self._ahead and not self._ahead.consume_token(token_id):
+            self._ahead = None
         if failure := self.error():
             raise failure
         return self._matcher.is_stopped()

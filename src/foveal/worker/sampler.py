@@ -61,12 +61,12 @@ def _adjusted(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
     scores = logits.clone()
     if params.logit_bias:
         scores[ids(list(params.logit_bias))] += scores.new_tensor(list(params.logit_bias.values()))
-    if repels:
-        seen = ids(list(set(metadata.token_ids)))
+    if repels and metadata.counts:
+        seen = torch.tensor(metadata.counts.ids)
         old = scores[seen]
         scores[seen] = torch.where(old > 0, old / params.repetition_penalty, old * params.repetition_penalty)
-    if counts_output:
-        seen, counts = torch.unique(ids(metadata.token_ids[metadata.prompt_length :]), return_counts=True)
+    if counts_output and metadata.counts:
+        seen, counts = (torch.from_numpy(each[metadata.counts.in_answer > 0]) for each in metadata.counts)
         scores[seen] -= counts * params.frequency_penalty + params.presence_penalty
     if bans_stops:
         scores[ids(list(metadata.sampling.stop_token_ids))] = -torch.inf

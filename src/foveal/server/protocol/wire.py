@@ -1,7 +1,7 @@
 """How replies, events and errors are spelt."""
 
 import json
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from http import HTTPStatus
 from typing import Any, TypeAlias
 
@@ -47,6 +47,18 @@ def _plain(value: object) -> object:
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=_plain).encode
 
 
+class GrowingList:
+    """For a list that each event of a stream repeats, so that an entry is spelt only once."""
+
+    def __init__(self, entries: Sequence[object] = ()) -> None:
+        self.pieces: list[str] = []
+        self.extend(entries)
+
+    def extend(self, entries: Sequence[object]) -> None:
+        if entries:
+            self.pieces.append("," * bool(self.pieces) + _encode(entries)[1:-1])
+
+
 class Refusal(FovealError):
     """A request is turned away with a status other than 400."""
 
@@ -58,6 +70,22 @@ class Refusal(FovealError):
 def event(payload: Json, name: str | None = None) -> bytes:
     heading = f"event: {name}\n" if name else ""
     return f"{heading}data: {_encode(payload)}\n\n".encode()
+
+
+def event_with_lists(payload: Json) -> bytes:
+    """Its dicts may have a `GrowingList` as a value."""
+    return "".join(["data: ", *_pieces(payload), "\n\n"]).encode()
+
+
+def _pieces(value: object) -> list[str]:
+    if isinstance(value, GrowingList):
+        return ["[", *value.pieces, "]"]
+    if not (isinstance(value, dict) and value):
+        return [_encode(value)]
+    pieces: list[str] = []
+    for name, entry in value.items():
+        pieces += ["," if pieces else "{", _encode(name), ":", *_pieces(entry)]
+    return [*pieces, "}"]
 
 
 def json_response(payload: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

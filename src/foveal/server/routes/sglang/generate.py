@@ -1,6 +1,7 @@
 """SGLang's `/generate`"""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
@@ -20,7 +21,7 @@ from foveal.server.protocol import types
 from foveal.server.protocol.replies import Scored, answer_scores, array_of, media_field, prompt_scores
 from foveal.server.protocol.requests import SamplingFields, name_in
 from foveal.server.protocol.types import Batch
-from foveal.server.protocol.wire import DONE, Json, event
+from foveal.server.protocol.wire import DONE, GrowingList, Json, event_with_lists
 from foveal.server.routes.sglang.prompts import PromptsBody
 from foveal.server.service import Service
 
@@ -138,23 +139,36 @@ class _Generation:
         self._indices = {answer: index for index, answer in enumerate(answers)}
         self._is_list = body.is_batch or len(answers) > 1
         self._unfinished = len(jobs)
+        # Each chunk repeats these. They are by their names, for each answer and for each prompt.
+        self._outputs = defaultdict[int, defaultdict[str, GrowingList]](lambda: defaultdict(GrowingList))
+        self._inputs: dict[int, dict[str, GrowingList]] = {}
 
     def whole(self, outputs: Sequence[Delta]) -> Json | list[Json]:
         results = [
-            self._result(i, output, answer) for i, output in enumerate(outputs) for answer in output.outputs
+            self._result(i, output, answer, self._output_lists(answer) | inputs)
+            for i, (output, inputs) in enumerate(zip(outputs, map(self._input_lists, outputs), strict=True))
+            for answer in output.outputs
         ]
         return results if self._is_list else results[0]
 
     def chunks(self, prompt: int, new: Delta, so_far: Delta) -> bytes:
-        moved = [so_far.outputs[each.index] for each in new.outputs if each.token_ids or each.finished()]
-        chunks = [
-            {**self._result(prompt, so_far, each), "index": self._indices[prompt, each.index]}
-            for each in moved
-        ]
+        if not self._inputs.get(prompt):
+            self._inputs[prompt] = {name: GrowingList(each) for name, each in self._input_lists(new).items()}
+        chunks = []
+        for answer in new.outputs:
+            if answer.token_ids or answer.finished():
+                lists = self._outputs[index := self._indices[prompt, answer.index]]
+                for name, entries in self._output_lists(answer).items():
+                    lists[name].extend(entries)
+                whole = so_far.outputs[answer.index]
+                result = self._result(prompt, so_far, whole, {**lists, **self._inputs[prompt]})
+                chunks.append(event_with_lists({**result, "index": index}))
         self._unfinished -= new.finished
-        return b"".join(map(event, chunks)) + (b"" if self._unfinished else DONE)
+        return b"".join(chunks if self._unfinished else [*chunks, DONE])
 
-    def _result(self, prompt: int, output: Delta, answer: CompletionOutput) -> Json:
+    def _result(
+        self, prompt: int, output: Delta, answer: CompletionOutput, lists: Mapping[str, object]
+    ) -> Json:
         about: Json = {
             "id": self._ids[prompt],
             "finish_reason": _finish_reason(answer),
@@ -164,24 +178,29 @@ class _Generation:
         }
         if output.metrics.finished_time is not None:
             about["e2e_latency"] = output.metrics.finished_time - output.metrics.arrival_time
-        if self._body.return_logprob and (answer.token_ids or answer.finished()):
-            scores = answer_scores(answer, self._body.top_logprobs_num)
-            about["output_token_logprobs"] = [self._triple(chosen) for chosen, _ in scores]
-            if self._body.top_logprobs_num:
-                about["output_top_logprobs"] = [list(map(self._triple, top)) for _, top in scores]
-        if output.prompt_logprobs:
-            about |= self._input_logprobs(output)
+        about |= lists
         if output.tensors:  # the prompt's rows, and then a row for each token that the model read back
             about["hidden_states"] = list(map(array_of, output.tensors))
         return {
             "text": answer.text,
-            "output_ids": answer.token_ids,
+            "output_ids": about.pop("output_ids"),
             "meta_info": about,
             **media_field(output),
         }
 
-    def _input_logprobs(self, output: RequestOutput) -> Json:
-        """As in SGLang, the token at the start has none, wherever that is."""
+    def _output_lists(self, answer: CompletionOutput) -> Json:
+        lists: Json = {"output_ids": answer.token_ids}
+        if self._body.return_logprob:
+            scores = answer_scores(answer, self._body.top_logprobs_num)
+            lists["output_token_logprobs"] = [self._triple(chosen) for chosen, _ in scores]
+            if self._body.top_logprobs_num:
+                lists["output_top_logprobs"] = [list(map(self._triple, top)) for _, top in scores]
+        return lists
+
+    def _input_lists(self, output: RequestOutput) -> Json:
+        """The prompt's logprobs. As in SGLang, the token at the start has none, wherever that is."""
+        if not output.prompt_logprobs:
+            return {}
         start, likeliest = self._body.logprob_start_len, self._body.top_logprobs_num
         scores = prompt_scores(output, likeliest, start)
         first = [(None, i, self._text(i)) for i in output.prompt_token_ids[start : start + 1]]
