@@ -11,7 +11,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 if(FOVEAL_KERNEL_TESTS)
   set(product test_kernels)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/native/*.cpp)
-  add_executable(test_kernels ${test_sources} csrc/dispatch.cpp)
+  add_executable(test_kernels ${test_sources} csrc/dispatch.cpp csrc/self_check.cpp)
   target_include_directories(test_kernels PRIVATE csrc)
   # The tests' own code takes longer to optimise than to run.
   target_compile_options(test_kernels PRIVATE $<$<CONFIG:Release>:-Og> -Wall -Wextra -Wno-missing-field-initializers)
@@ -19,7 +19,8 @@ else()
   set(product _native)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/dispatch.cpp csrc/matrix.cpp csrc/program.cpp)
+  nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/dispatch.cpp csrc/matrix.cpp csrc/program.cpp
+                      csrc/self_check.cpp)
   install(TARGETS _native LIBRARY DESTINATION foveal/ops)
 
   # On macOS PyTorch brings its own OpenMP runtime, which refuses to run beside a second one.
@@ -34,13 +35,13 @@ endif()
 find_package(Threads REQUIRED)
 target_link_libraries(${product} PRIVATE Threads::Threads)
 
-# The kernels are one source, compiled once for each instruction set against that set's simd.h.
+# The kernels are one source, compiled once for each instruction set against that set's simd.h and quads.h.
 # Add the sets oldest first: the linker keeps the first copy of an inline function that they share.
-function(add_instruction_set name)
-  add_library(${name} OBJECT csrc/kernels/attention.cpp csrc/kernels/linear.cpp csrc/kernels/peak.cpp
-                             csrc/kernels/pack.cpp csrc/kernels/paged_attention.cpp csrc/kernels/table.cpp)
-  target_include_directories(${name} PRIVATE csrc csrc/${name})
-  target_compile_definitions(${name} PRIVATE FOVEAL_ISA=${name})
+function(add_kernels name base sources headers)
+  list(TRANSFORM sources PREPEND csrc/kernels/)
+  add_library(${name} OBJECT ${sources})
+  target_include_directories(${name} PRIVATE ${headers} csrc/${base} csrc/portable csrc)
+  target_compile_definitions(${name} PRIVATE FOVEAL_ISA=${base} FOVEAL_TILE=${name})
   # Left to fuse multiplies and adds, the compiler could round a row differently in tiles of two heights.
   target_compile_options(${name} PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra ${ARGN})
   # Except on x86, GCC would start a whole chunk's loads before its multiplies, and spill the sums.
@@ -50,17 +51,40 @@ function(add_instruction_set name)
   target_compile_definitions(${product} PRIVATE FOVEAL_HAS_${upper})
 endfunction()
 
+function(add_instruction_set name)
+  add_kernels(${name} ${name} "attention.cpp;bytes.cpp;linear.cpp;peak.cpp;pack.cpp;paged_attention.cpp;table.cpp"
+              "" ${ARGN})
+endfunction()
+
+# An x86 extension that brings only an 8-bit tile. Old assemblers lack its `instruction`. The tests also get
+# the tile on a model of its instructions.
+include(CheckSourceCompiles)
+function(add_x86_extension name base instruction)
+  check_source_compiles(CXX "int main() { asm(\"${instruction}\"); }" assembles_${name})
+  if(assembles_${name})
+    add_kernels(${name} ${base} bytes.cpp csrc/${name} ${ARGN})
+  endif()
+  if(FOVEAL_KERNEL_TESTS)
+    add_kernels(${name}_model ${base} bytes.cpp "tests/native/${name};csrc/${name}" ${ARGN})
+  endif()
+endfunction()
+
 # Elsewhere the module has no kernels, and the torch back end stands in.
 if(CMAKE_SIZEOF_VOID_P EQUAL 8 AND CMAKE_CXX_BYTE_ORDER STREQUAL "LITTLE_ENDIAN")
   # Without assembly to pin them, GCC regroups and postpones the tile's sums until they spill.
   add_instruction_set(portable $<$<CXX_COMPILER_ID:GNU>:-fno-tree-reassoc>
                       $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-    add_instruction_set(avx2 -mavx2 -mfma)
-    add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma
-                        # GCC 12 warns about its own AVX-512 headers.
-                        $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+    set(avx2 -mavx2 -mfma)
+    set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma
+               # GCC 12 warns about its own AVX-512 headers.
+               $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+    add_instruction_set(avx2 ${avx2})
+    add_x86_extension(avxvnni avx2 "{vex} vpdpbusd %ymm0, %ymm0, %ymm0" ${avx2})
+    add_instruction_set(avx512 ${avx512})
+    add_x86_extension(amx avx512 tilerelease -DFOVEAL_AMX ${avx512})
   elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
     add_instruction_set(neon)
+    add_kernels(neondot neon bytes.cpp csrc/neondot -march=armv8.2-a+dotprod)
   endif()
 endif()

@@ -29,6 +29,7 @@ test-arm:
 		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 	cmake --build build/arm
 	qemu-aarch64 -cpu cortex-a53 build/arm/test_kernels neon portable
+	qemu-aarch64 -cpu neoverse-n1 build/arm/test_kernels neondot
 
 # Unoptimised, which keeps the build short and every access checked.
 test-sanitized:

@@ -7,6 +7,7 @@
 #include "dispatch.h"
 #include "peak.h"
 #include "program.h"
+#include "self_check.h"
 
 using namespace foveal;
 using namespace nb::literals;
@@ -25,6 +26,7 @@ NB_MODULE(_native, module) {
 
   nb::class_<InstructionSet>(module, "InstructionSet")
       .def_prop_ro("name", [](const InstructionSet& kernels) { return kernels.name; })
+      .def("multiplies_bytes_rightly", multiplies_bytes_rightly)
       .def("head_page_bytes", [](const InstructionSet& kernels, int dim) {
         require(dim >= 1 && dim <= kMaxHeadDim, "a head has at least 1 and at most 256 dimensions");
         return kernels.head_page_bytes(dim);
@@ -40,8 +42,10 @@ NB_MODULE(_native, module) {
   nb::class_<Slabs>(module, "Slabs").def(nb::init<>());
 
   nb::class_<Matrix>(module, "Matrix")
-      .def(nb::init<const InstructionSet&, Slabs&, int64_t, int64_t, int>())
-      .def_static("bytes", &Matrix::bytes)
+      .def(nb::init<const InstructionSet&, Slabs&, int64_t, int64_t, int, bool>(), "kernels"_a, "slabs"_a,
+           "outputs"_a, "inputs"_a, "bits"_a, "rotated"_a = false)
+      .def_static("bytes", &Matrix::bytes, "kernels"_a, "outputs"_a, "inputs"_a, "bits"_a,
+                  "rotated"_a = false)
       .def("write_rows", &Matrix::write_rows)
       .def("read_rows", &Matrix::read_rows, "indices"_a, output);
 

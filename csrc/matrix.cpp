@@ -9,15 +9,20 @@
 namespace foveal {
 namespace {
 
-Packed unplaced(const InstructionSet& kernels, int64_t outputs, int64_t inputs, int bits) {
+Packed unplaced(const InstructionSet& kernels, int64_t outputs, int64_t inputs, int bits, bool rotated) {
   require(std::min(outputs, inputs) >= 1 && std::max(outputs, inputs) <= 1 << 24,
           "a matrix has between 1 and 2^24 rows and columns");
   require(bits == 16 || bits == 8 || bits == 4, "a weight has 16, 8 or 4 bits");
-  return {.outputs = outputs, .inputs = inputs, .columns = kernels.columns, .bits = bits};
+  require(!rotated || bits == 8, "a rotated weight has 8 bits");
+  return {.outputs = outputs,
+          .inputs = inputs,
+          .columns = kernels.columns,
+          .bits = bits,
+          .rotated = rotated ? kernels.bytes : nullptr};
 }
 
 size_t lay_out(Packed& packed, Carver carver) {
-  packed.scales = carver.take<float>(packed.panels() * packed.groups() * packed.columns);
+  packed.scales = carver.take<float>(packed.panels() * packed.scales_a_column() * packed.columns);
   if (packed.bits == 4)
     packed.gains = carver.take<int16_t>(ceil_div(packed.outputs, kBand) * packed.padded_inputs());
   packed.values = carver.take<int16_t>(packed.panels() * packed.panel_words());
@@ -57,14 +62,15 @@ std::shared_ptr<std::byte> Slabs::take(size_t bytes) {
   return {slab_, slab_.get() + used_ - bytes};
 }
 
-Matrix::Matrix(const InstructionSet& kernels, Slabs& slabs, int64_t outputs, int64_t inputs, int bits)
-    : kernels_(kernels), packed_(unplaced(kernels, outputs, inputs, bits)) {
+Matrix::Matrix(const InstructionSet& kernels, Slabs& slabs, int64_t outputs, int64_t inputs, int bits,
+               bool rotated)
+    : kernels_(kernels), packed_(unplaced(kernels, outputs, inputs, bits, rotated)) {
   memory_ = slabs.take(lay_out(packed_, Carver()));
   lay_out(packed_, Carver(memory_.get()));
 }
 
-size_t Matrix::bytes(const InstructionSet& kernels, int64_t outputs, int64_t inputs, int bits) {
-  Packed packed = unplaced(kernels, outputs, inputs, bits);
+size_t Matrix::bytes(const InstructionSet& kernels, int64_t outputs, int64_t inputs, int bits, bool rotated) {
+  Packed packed = unplaced(kernels, outputs, inputs, bits, rotated);
   return lay_out(packed, Carver());
 }
 
@@ -81,6 +87,7 @@ void Matrix::write_rows(int64_t first, const Array2<const float>& rows, int thre
 void Matrix::read_rows(const Array1<const int64_t>& indices, const Array2<float>& output) const {
   const Rows<float> out = rows_of(output, length(indices), packed_.inputs, "output");
   require_aligned(indices, "indices");
+  require(!packed_.rotated, "a rotated matrix can only be multiplied");
   const int64_t columns = packed_.columns;
   for (int64_t row = 0; row < length(indices); ++row) {
     const int64_t index = indices(row);

@@ -20,9 +20,10 @@ class Slabs {
 
 class Matrix {
  public:
-  Matrix(const InstructionSet& kernels, Slabs& slabs, int64_t outputs, int64_t inputs, int bits);
+  Matrix(const InstructionSet& kernels, Slabs& slabs, int64_t outputs, int64_t inputs, int bits,
+         bool rotated);
 
-  static size_t bytes(const InstructionSet& kernels, int64_t outputs, int64_t inputs, int bits);
+  static size_t bytes(const InstructionSet& kernels, int64_t outputs, int64_t inputs, int bits, bool rotated);
 
   // Rows arrive in pieces, so that a large matrix is never held in float32. Narrow ones come in whole bands.
   void write_rows(int64_t first, const Array2<const float>& rows, int threads);

@@ -38,31 +38,60 @@ constexpr int kBand = 128;  // outputs whose 4-bit weights share a gain for each
 
 constexpr int span_lines(int bits) { return 1 + kSpan * bits / 16; }
 
+struct Packed;
+
+// Rows that were rotated and rounded to 8 bits, as the left operand of a matmul.
+struct ByteRows {
+  int8_t* values;   // [spans, rows, kSpan], and room to read on to a multiple of kByteRowsRead rows
+  float* scales;    // [groups, rows]
+  int32_t* starts;  // [groups, rows]: what each sum starts at
+  int rows;
+
+  ByteRows from(int row) const { return {values + row * kSpan, scales + row, starts + row, rows}; }
+};
+constexpr int kByteRowsRead = 16;
+
+// An instruction set's matmul of 8 by 8 bits.
+struct ByteKernels {
+  int group;          // inputs that share a scale
+  int weight_offset;  // added to each weight, modulo 256
+  void (*pack_row)(const Packed&, const float* weights, int64_t output);
+  void (*round_row)(const Packed&, const float* inputs, const ByteRows&, int row);
+  void (*add_panel)(const Packed&, int64_t panel, const ByteRows&, float* sums);  // to [rows, columns]
+};
+
 // A weight matrix [outputs, inputs] of integers under float scales, cut into panels of `columns` outputs.
 //
 // The integers are int16, or narrow: a code of 8 or 4 bits, times an 8-bit multiplier, times (at 4 bits) a
 // gain of 1 to 16. A narrow panel is [spans, span_lines, columns / 2, 2] words, so that shifts alone widen
 // it. A word serves one column in each half of the panel, for the even or for the odd inputs. The first
 // line holds the multipliers; the rest hold the codes, as fields [pairs, halves] from the lowest bits up.
+//
+// A rotated matrix has 8 bits, and meets inputs of 8 bits. Its panel is [padded inputs / 4, columns, 4]
+// bytes.
 struct Packed {
   int16_t* values = nullptr;  // at 16 bits, [panels, padded inputs / 2, columns, 2]
   float* scales = nullptr;    // [panels, groups, columns]
   int16_t* gains = nullptr;   // [bands, padded inputs]
   int64_t outputs = 0, inputs = 0, columns = 0;
   int bits = 16;
+  const ByteKernels* rotated = nullptr;
 
   int64_t panels() const { return ceil_div(outputs, columns); }
   int64_t groups() const { return ceil_div(inputs, kGroup); }
   int group_size(int64_t group) const { return std::min<int64_t>(kGroup, inputs - group * kGroup); }
   int64_t padded_inputs() const { return round_up(inputs, bits == 16 ? kChunk : kSpan); }
+  int64_t scales_a_column() const { return rotated ? ceil_div(inputs, rotated->group) : groups(); }
   int64_t panel_words() const {
+    if (rotated) return padded_inputs() * columns / 2;
     return (bits == 16 ? padded_inputs() : ceil_div(inputs, kSpan) * span_lines(bits)) * columns;
   }
   int16_t* panel_values(int64_t panel) const { return values + panel * panel_words(); }
+  int8_t* panel_bytes(int64_t panel) const { return reinterpret_cast<int8_t*>(panel_values(panel)); }
   int16_t* span_values(int64_t panel, int64_t input) const {
     return panel_values(panel) + input / kSpan * span_lines(bits) * columns;
   }
-  float* panel_scales(int64_t panel) const { return scales + panel * groups() * columns; }
+  float* panel_scales(int64_t panel) const { return scales + panel * scales_a_column() * columns; }
   int16_t* band_gains(int64_t output) const { return gains + output / kBand * padded_inputs(); }
 };
 
@@ -161,6 +190,7 @@ struct InstructionSet {
   ScratchSize (*paged_attention_scratch)(const PagedAttentionOp&);
   int64_t (*head_page_bytes)(int head_dim);
   int64_t (*multiply_in_cache)(int64_t rounds);  // gives the operations that it did
+  const ByteKernels* bytes = nullptr;
 };
 
 }  // namespace foveal

@@ -55,6 +55,7 @@ Adapter::Adapter(const std::vector<std::tuple<int64_t, Matrix, Matrix>>& updates
             "an update's matrices must agree on a rank of at most 1536");
     require(&shrink.kernels() == &expand.kernels() && is_packed_for(shrink.kernels()),
             "an adapter's matrices must be packed alike");
+    require(!shrink.packed().rotated && !expand.packed().rotated, "an adapter's matrices cannot be rotated");
     matrices_.push_back(shrink);
     matrices_.push_back(expand);
     by_site_.resize(std::max<size_t>(by_site_.size(), site + 1));
@@ -122,6 +123,8 @@ void Program::linear(const Input& input, const Output& output, const Matrix& wei
   const int64_t rows = length(input), inputs = weight.packed().inputs, outputs = weight.packed().outputs;
   require(!up || (up->packed().inputs == inputs && up->packed().outputs == outputs),
           "a gate and its up projection differ in shape");
+  require(!up || up->packed().rotated == weight.packed().rotated,
+          "a gate and its up projection must both be rotated, or neither");
   const LinearOp op{
       .input = hold(input, rows, inputs, "input"),
       .residual = residual ? hold(*residual, rows, outputs, "residual") : Rows<const float>{},

@@ -5,13 +5,25 @@
 #include <cstddef>
 #include <cstdint>
 #include <thread>
-#include <vector>
 
 namespace foveal {
 
 struct alignas(64) Counter {
   std::atomic<int64_t> value{0};
 };
+
+template <class Done>
+void spin_until(Done done) {
+  for (int spins = 0; !done(); ++spins) {
+    // A long wait means that another thread has lost its core, so offer it this one.
+    if (spins > 2000) std::this_thread::yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+}
 
 struct Team {
   Counter arrived;
@@ -56,35 +68,13 @@ class Member {
       team_.round.value.store(loops_, std::memory_order_release);
       return;
     }
-    for (int spins = 0; team_.round.value.load(std::memory_order_acquire) != loops_; ++spins) {
-      // A long wait means that a member has lost its core, so offer it this one.
-      if (spins > 2000) std::this_thread::yield();
-#if defined(__x86_64__)
-      __builtin_ia32_pause();
-#elif defined(__aarch64__)
-      asm volatile("yield");
-#endif
-    }
+    spin_until([&] { return team_.round.value.load(std::memory_order_acquire) == loops_; });
   }
 
   Team& team_;
   const int index_, size_;
   int64_t loops_ = 0;
 };
-
-// Calls work(member) on the calling thread and on `size` - 1 new ones. Those that have started would wait
-// for ever for one that cannot, so failing to start a thread ends the process, as it does in OpenMP.
-template <class Work>
-void run_on_new_threads(Team& team, int size, Work&& work) noexcept {
-  const auto take_part = [&](int index) {
-    Member member(team, index, size);
-    work(member);
-  };
-  std::vector<std::thread> others;
-  for (int index = 1; index < size; ++index) others.emplace_back(take_part, index);
-  take_part(0);
-  for (std::thread& other : others) other.join();
-}
 
 // Cuts cache-aligned arrays from scratch memory. Given no memory it only counts, so that one
 // function both sizes a kernel's scratch and lays it out.

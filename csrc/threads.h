@@ -1,9 +1,11 @@
 // Starts a team on OpenMP's threads, which PyTorch also uses: two pools would fight for the cores.
-// A build without OpenMP starts threads for each call, and so leaves none spinning between calls.
+// A build without OpenMP has a pool of its own.
 #pragma once
 
 #ifdef _OPENMP
 #include <omp.h>
+#else
+#include "pool.h"
 #endif
 
 #include <memory>
@@ -47,7 +49,8 @@ void run_team(int threads, ScratchSize scratch, Work&& work) {
     work(member);
   }
 #else
-  run_on_new_threads(team, threads, work);
+  thread_local Pool pool;
+  pool.run(team, threads, work);
 #endif
 }
 

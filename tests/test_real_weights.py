@@ -111,7 +111,7 @@ def test_hidden_states_equal_transformers_and_warm_equals_cold(load, oracle, sam
 
 
 def test_mean_kl_of_quantized_weights(load, sample):
-    """From the default format, which lies a hundred times closer to float32 than either bound."""
+    """From the default format, which lies a hundred times closer to float32 than any bound."""
     fractal = PIL.Image.effect_mandelbrot((640, 480), (-2, -1, 1, 1), 40).convert("RGB")
     chats = [user(image, "Describe this image in detail.") for image in (sample, fractal)]
     chats += [user("Why is the sky blue?"), user("Write a short story about a lighthouse.")]
@@ -127,7 +127,7 @@ def test_mean_kl_of_quantized_weights(load, sample):
 
     expected = logits(load(SMOLVLM), [None] * len(chats))
     answers = [rows.argmax(1).tolist() for rows in expected]
-    for quantization, bound in [("int8", 0.003), ("int4", 0.2)]:
+    for quantization, bound in [("int8", 0.003), ("int4", 0.2), ("w8a8", 0.003)]:
         actual = logits(LLM(SMOLVLM, quantization=quantization), answers)
         assert 0 < mean_kl(torch.cat(expected), torch.cat(actual)) < bound
 

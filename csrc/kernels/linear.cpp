@@ -32,8 +32,25 @@ struct Rounded {
   }
 };
 
+static_assert(kBlockRows % kByteRowsRead == 0);
+
+// A block's rows, in each form that its matrices take.
+struct Inputs {
+  Rounded shorts;
+  ByteRows bytes{};
+
+  Inputs(Carver& memory, const Packed& weight) : shorts(memory, weight.inputs) {
+    if (!weight.rotated) return;
+    bytes.values = memory.take<int8_t>(kBlockRows * weight.padded_inputs());
+    bytes.scales = memory.take<float>(kBlockRows * weight.scales_a_column());
+    bytes.starts = memory.take<int32_t>(kBlockRows * weight.scales_a_column());
+  }
+
+  ByteRows bytes_of(int rows) const { return {bytes.values, bytes.scales, bytes.starts, rows}; }
+};
+
 struct Scratch {
-  Rounded inputs;
+  Inputs inputs;
   Rounded shrunk, up_shrunk;  // the inputs after an adapter's first matrix
   float* normalized;          // [inputs]
   float *sums, *up_sums;      // [kBlockRows, kColumns]
@@ -41,7 +58,7 @@ struct Scratch {
   size_t bytes;
 
   Scratch(Carver&& memory, const Packed& weight)
-      : inputs(memory, weight.inputs),
+      : inputs(memory, weight),
         shrunk(memory, kMaxRank),
         up_shrunk(memory, kMaxRank),
         normalized(memory.take<float>(weight.inputs)),
@@ -56,15 +73,18 @@ struct Block {
   int rows;
 };
 
-void quantize_row(const LinearOp& op, Block block, int row, float* normalized, const Rounded& rounded) {
+void quantize_row(const LinearOp& op, bool adapted, Block block, int row, float* normalized,
+                  const Inputs& inputs) {
   const Packed& weight = op.weight;
   const float* x = op.input[block.first + row];
   if (op.norm.weight) {
     normalize(op.norm, x, weight.inputs, normalized);
     x = normalized;
   }
+  if (weight.rotated) weight.rotated->round_row(weight, x, inputs.bytes_of(block.rows), row);
+  if (weight.rotated && !adapted) return;  // an adapter keeps 16 bits
   for (int64_t group = 0; group < weight.groups(); ++group) {
-    rounded.set_group(row, group, x + group * kGroup, weight.group_size(group));
+    inputs.shorts.set_group(row, group, x + group * kGroup, weight.group_size(group));
   }
 }
 
@@ -75,19 +95,6 @@ struct StreamedPanel {
     const Strips strips = panel(chunk);
     prefetch_ahead<kChunk * kColumns * 2>(strips.low);
     return strips;
-  }
-};
-
-// Adds a tile's scaled products to its rows' sums.
-struct AddScaled {
-  const float *row_scales, *column_scales;
-  Rows<float> sums;
-
-  void operator()(int row, Floats low, Floats high) const {
-    float* out = sums[row];
-    const Floats scale = splat(row_scales[row]);
-    store(out, fma(low * load(column_scales), scale, load(out)));
-    store(out + kLanes, fma(high * load(column_scales + kLanes), scale, load(out + kLanes)));
   }
 };
 
@@ -150,7 +157,7 @@ void shrink_block(std::span<const AdapterRun> runs, int64_t site, Block block, c
       for (int row = begin; row < end; ++row) std::fill_n(sums[row], round_up(count, kColumns), 0.f);
       for (int column = 0; column < count; column += kColumns) {
         const int64_t panel = (group * kGroup + column) / kColumns;
-        add_panel(update.shrink, panel, scratch.inputs, begin, end, {sums.data + column, kGroup});
+        add_panel(update.shrink, panel, scratch.inputs.shorts, begin, end, {sums.data + column, kGroup});
       }
       for (int row = begin; row < end; ++row) shrunk.set_group(row, group, sums[row], count);
     }
@@ -203,7 +210,7 @@ void linear(const LinearOp& op, int64_t rows, std::span<const AdapterRun> adapte
     member.share(blocks * tallest, [&](int64_t task) {
       const int64_t index = task / tallest, row = task % tallest;
       if (row < block_at(index).rows)
-        quantize_row(op, block_at(index), row, scratch.normalized, shared_inputs(index));
+        quantize_row(op, !adapters.empty(), block_at(index), row, scratch.normalized, shared_inputs(index));
     });
   }
   int64_t held = -1;
@@ -216,7 +223,7 @@ void linear(const LinearOp& op, int64_t rows, std::span<const AdapterRun> adapte
         scratch.inputs = shared_inputs(index);
       } else {
         for (int row = 0; row < block.rows; ++row)
-          quantize_row(op, block, row, scratch.normalized, scratch.inputs);
+          quantize_row(op, !adapters.empty(), block, row, scratch.normalized, scratch.inputs);
       }
       shrink_block(adapters, op.site, block, scratch, scratch.shrunk);
       shrink_block(adapters, op.up_site, block, scratch, scratch.up_shrunk);
@@ -228,7 +235,11 @@ void linear(const LinearOp& op, int64_t rows, std::span<const AdapterRun> adapte
     }
     const auto multiply = [&](const Packed& weight, int64_t site, const Rounded& shrunk, float* sums) {
       std::fill_n(sums, block.rows * kColumns, 0.f);
-      add_panel(weight, panel, scratch.inputs, 0, block.rows, {sums, kColumns});
+      if (weight.rotated) {
+        weight.rotated->add_panel(weight, panel, scratch.inputs.bytes_of(block.rows), sums);
+      } else {
+        add_panel(weight, panel, scratch.inputs.shorts, 0, block.rows, {sums, kColumns});
+      }
       for_updates(adapters, site, block, [&](const LowRank& update, int begin, int end) {
         add_panel(update.expand, panel, shrunk, begin, end, {sums, kColumns});
         if (!update.scale) return;

@@ -142,6 +142,13 @@ void pack_narrow(const Packed& weight, Rows<const float> source, int64_t first, 
 }  // namespace
 
 void pack(const Packed& weight, Rows<const float> source, int64_t first, int64_t count, Member& member) {
+  if (weight.rotated) {
+    return member.share(ceil_div(count, kColumns), [&](int64_t task) {
+      for (int64_t row = task * kColumns; row < std::min(count, (task + 1) * kColumns); ++row) {
+        weight.rotated->pack_row(weight, source[row], first + row);
+      }
+    });
+  }
   if (weight.bits == 8) return pack_narrow<8>(weight, source, first, count, member);
   if (weight.bits == 4) return pack_narrow<4>(weight, source, first, count, member);
   member.share(ceil_div(count, kColumns), [&](int64_t task) {

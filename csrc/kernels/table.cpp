@@ -20,6 +20,7 @@ constinit const InstructionSet kInstructionSet = {
     .paged_attention_scratch = paged_attention_scratch,
     .head_page_bytes = head_page_bytes,
     .multiply_in_cache = multiply_in_cache,
+    .bytes = &kByteKernels,
 };
 
 }  // namespace foveal::FOVEAL_ISA

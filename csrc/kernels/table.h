@@ -16,6 +16,7 @@ ScratchSize paged_attention_scratch(const PagedAttentionOp&);
 int64_t head_page_bytes(int head_dim);
 int64_t multiply_in_cache(int64_t rounds);
 
+extern const ByteKernels kByteKernels;
 extern const InstructionSet kInstructionSet;
 
 }  // namespace foveal::FOVEAL_ISA

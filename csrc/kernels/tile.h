@@ -43,6 +43,19 @@ inline void prefetch_ahead(const void* reading) {
   }
 }
 
+// Adds a tile's scaled products to its rows' sums.
+struct AddScaled {
+  const float *row_scales, *column_scales;
+  Rows<float> sums;
+
+  void operator()(int row, Floats low, Floats high) const {
+    float* out = sums[row];
+    const Floats scale = splat(row_scales[row]);
+    store(out, fma(low * load(column_scales), scale, load(out)));
+    store(out + kLanes, fma(high * load(column_scales + kLanes), scale, load(out + kLanes)));
+  }
+};
+
 template <int Height, class Right, class Finish>
 [[gnu::noinline]] void multiply_rows(const int16_t* left, int chunks, Right right, Finish finish) {
   Ints low[Height] = {}, high[Height] = {};

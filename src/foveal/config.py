@@ -52,7 +52,10 @@ class AnswerOptions(Options):
     hf_overrides: Annotated[AnyDict | None, "Replace these values of config.json."] = None
     chat_template: Annotated[Text | None, "Use this Jinja template, or the one in this file."] = None
     dtype: Annotated[_Dtype, "Compute in this type. auto uses 16 bits; float32 is full precision."] = "auto"
-    quantization: Annotated[Literal["int8", "int4"] | None, "Round the decoder's weights for speed."] = None
+    quantization: Annotated[
+        Literal["int8", "int4", "w8a8"] | None,
+        "Round the decoder's weights for speed; w8a8 also speeds up images.",
+    ] = None
     seed: Annotated[int | None, Field(ge=-(2**63)), "Seed the requests that bring no seed."] = None
     max_model_len: Annotated[_Context, "Limit the context to this many tokens; -1 takes what fits."] = None
     override_generation_config: Annotated[

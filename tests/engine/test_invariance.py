@@ -95,7 +95,7 @@ def test_on_any_number_of_threads(tiny_smolvlm, alone, count):
         assert bits(llm.chat(MESSAGES, PARAMS)[0]) == alone
 
 
-@pytest.mark.parametrize("quantization", ["int8", "int4"])
+@pytest.mark.parametrize("quantization", ["int8", "int4", "w8a8"])
 def test_with_quantized_weights(tiny_smolvlm, alone, quantization):
     load = partial(LLM, tiny_smolvlm, quantization=quantization)
     expected = bits(load(enforce_eager=True, **NO_CACHES).chat(MESSAGES, PARAMS)[0])

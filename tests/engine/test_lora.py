@@ -132,7 +132,7 @@ def test_adapters_and_the_base_model_share_a_batch(tiny_smolvlm, adapters, dtype
         assert dtype == "float32" or bits(ours) == bits(expected)
 
 
-@pytest.mark.parametrize("quantization", ["int8", "int4"])
+@pytest.mark.parametrize("quantization", ["int8", "int4", "w8a8"])
 def test_adapters_update_quantized_weights(tiny_smolvlm, adapters, quantization):
     requests = [name and request_for(adapters / name) for name in ("all", None, "head", "dora")]
     mixed = LLM(tiny_smolvlm, quantization=quantization).chat([MESSAGES] * 4, greedy(), lora_request=requests)

@@ -9,10 +9,12 @@
 #include <vector>
 
 #include "ops.h"
+#include "pool.h"
 
 namespace foveal::testing {
 
 void test_linear(const InstructionSet&);
+void test_rotated(const InstructionSet&);
 void test_attention(const InstructionSet&);
 void test_paged_attention(const InstructionSet&);
 
@@ -43,7 +45,8 @@ class Threads {
     for (const auto& memory : own_) own.push_back(memory.get());
     std::vector<Counter> taken(2 * own.size());
     Team team{.taken = taken.data(), .scratch = own.data(), .shared_scratch = shared_.get()};
-    run_on_new_threads(team, own.size(), work);
+    thread_local Pool pool;
+    pool.run(team, own.size(), work);
   }
 
  private:

@@ -42,8 +42,9 @@ enum Kind {
 constexpr Kind kKinds[] = {kNormal, kHeavyTailed, kAllEqual, kTwoSpikes};
 constexpr float kNotFinite[] = {NAN, INFINITY, -INFINITY};
 
+inline std::minstd_rand generator;
+
 inline Table draw(Kind kind, int64_t rows, int64_t width, float scale = 1) {
-  static std::minstd_rand generator;
   std::normal_distribution<float> normal;
   Table table(rows, width);
   for (int64_t row = 0; row < rows; ++row) {

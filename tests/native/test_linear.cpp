@@ -1,8 +1,10 @@
 #include <deque>
 
+#include "dispatch.h"
 #include "harness.h"
 #include "inputs.h"
 #include "reference.h"
+#include "self_check.h"
 
 namespace foveal::testing {
 namespace {
@@ -14,12 +16,16 @@ struct Weight {
   std::vector<int16_t> values, gains;
   std::vector<float> scales;
 
-  Weight(const InstructionSet& kernels, Table table, int bits = 16)
+  Weight(const InstructionSet& kernels, Table table, int bits = 16, bool rotated = false)
       : floats(std::move(table)),
-        packed{.outputs = floats.rows, .inputs = floats.width, .columns = kernels.columns, .bits = bits},
+        packed{.outputs = floats.rows,
+               .inputs = floats.width,
+               .columns = kernels.columns,
+               .bits = bits,
+               .rotated = rotated ? kernels.bytes : nullptr},
         values(packed.panels() * packed.panel_words()),
         gains(bits == 4 ? ceil_div(packed.outputs, kBand) * packed.padded_inputs() : 0),
-        scales(packed.panels() * packed.columns * packed.groups()) {
+        scales(packed.panels() * packed.columns * packed.scales_a_column()) {
     packed.values = values.data();
     packed.scales = scales.data();
     packed.gains = bits == 4 ? gains.data() : nullptr;
@@ -32,7 +38,21 @@ struct Bounded {
   double value, error;
 };
 
-Bounded product(const Doubles& x, const Weight& weight, int64_t output, double rounding = kRounding) {
+// The RMS error of a rotated product, as a share of |x||w| / sqrt(inputs). Rounding errs by 0.29 steps.
+// Rotated values are about normal, and the largest of 256 lies 3 deviations out: 42 steps to a deviation.
+// Short sums allow norms of 213 and 148 for 32 values, which leaves 35 and 23 steps.
+double byte_noise(const Packed& packed) {
+  return packed.rotated->group == kSpan ? std::hypot(0.29 / 35, 0.29 / 23) : std::hypot(0.29 / 42, 0.29 / 42);
+}
+
+// The most that a product errs, as a share of |x||w|. Equal elements can all round one way, by half a step.
+// Others stay within five deviations, even where one of them puts all of a row's norm in its last span.
+double rounding_of(const Weight& weight, Kind kind = kNormal) {
+  if (!weight.packed.rotated) return kind == kAllEqual ? kAlignedRounding : kRounding;
+  return byte_noise(weight.packed) * (kind == kAllEqual ? std::sqrt(2) * 0.5 / 0.29 : 5 / std::sqrt(kSpan));
+}
+
+Bounded product(const Doubles& x, const Weight& weight, int64_t output, double rounding) {
   const float* row = weight.floats[output];
   return {dot(x.data(), row, x.size()), rounding * length(x.data(), x.size()) * length(row, x.size())};
 }
@@ -61,8 +81,7 @@ bool is_product(const Table& y, const Table& x, const Weight& weight, Kind kind)
   for (int row = 0; row < y.rows; ++row) {
     const Doubles input(x[row], x[row + 1]);
     for (int output = 0; output < y.width; ++output) {
-      const Bounded expected =
-          product(input, weight, output, kind == kAllEqual ? kAlignedRounding : kRounding);
+      const Bounded expected = product(input, weight, output, rounding_of(weight, kind));
       close &= std::abs(y[row][output] - expected.value) <= expected.error;
     }
   }
@@ -105,13 +124,15 @@ void test_narrow(const InstructionSet& kernels, int bits, Kind kind, int rows, i
 // the gate's outputs, and not the up projection's.
 class Fused {
  public:
-  Fused(const InstructionSet& kernels, int rows, int inputs, int rank, Activation activation, bool centered)
+  Fused(const InstructionSet& kernels, int rows, int inputs, int rank, Activation activation, bool centered,
+        bool rotated = false)
       : kernels_(kernels), x_(draw(kNormal, rows, inputs)), residual_(draw(kNormal, rows, kOutputs)) {
     for (float& value : x_.values) value += 2;
     for (int site = 0; site < 2; ++site) {
       norm_[site] = draw(kNormal, 1, inputs);
       biases_[site] = draw(kNormal, 1, kOutputs);
-      weights_.emplace_back(kernels, draw(kNormal, kOutputs, inputs, 1 / std::sqrt(inputs)));
+      weights_.emplace_back(kernels, draw(kNormal, kOutputs, inputs, 1 / std::sqrt(inputs)), rotated ? 8 : 16,
+                            rotated);
       shrinks_.emplace_back(kernels, draw(kNormal, rank, inputs, 1 / std::sqrt(inputs)));
       expands_.emplace_back(kernels, draw(kNormal, kOutputs, rank, 1 / std::sqrt(rank)));
       updates_.push_back({shrinks_[site].packed, expands_[site].packed});
@@ -159,14 +180,15 @@ class Fused {
     const bool is_adapted = row >= adapted_.first && row < adapted_.first + adapted_.count;
     if (is_adapted) {
       for (int64_t i = 0; i < shrinks_[site].floats.rows; ++i) {
-        const Bounded element = product(x, shrinks_[site], i);
+        const Bounded element = product(x, shrinks_[site], i, kRounding);
         shrunk.push_back(element.value);
         errors.push_back(element.error);
       }
     }
     std::vector<Bounded> outputs;
     for (int i = 0; i < kOutputs; ++i) {
-      const Bounded base = product(x, weights_[site], i), update = product(shrunk, expands_[site], i);
+      const Bounded base = product(x, weights_[site], i, rounding_of(weights_[site]));
+      const Bounded update = product(shrunk, expands_[site], i, kRounding);
       const double carried = product(errors, expands_[site], i, 1).error;  // by Cauchy-Schwarz
       const double scale = is_adapted && site == 0 ? scale_[0][i] : 1;
       outputs.push_back({scale * (base.value + update.value) + biases_[site][0][i],
@@ -201,8 +223,8 @@ void test_activation(const InstructionSet& kernels, Activation activation) {
   expect(close, label("activation", {static_cast<int>(activation)}));
 }
 
-void test_not_finite(const InstructionSet& kernels, float poison) {
-  const Weight weight(kernels, draw(kNormal, 9, 299));
+void test_not_finite(const InstructionSet& kernels, float poison, bool rotated = false) {
+  const Weight weight(kernels, draw(kNormal, 9, 299), rotated ? 8 : 16, rotated);
   Table x = draw(kNormal, 4, 299);
   const Table clean = run(kernels, plain(weight), x);
   std::fill(x[1], x[3], 0.f);
@@ -214,7 +236,65 @@ void test_not_finite(const InstructionSet& kernels, float poison) {
          "a row that is not finite gives NaN");
 }
 
+void test_schedules(const InstructionSet& kernels, bool rotated) {
+  const Fused fused(kernels, 111, 261, 3, Activation::kGelu, true, rotated);
+  const Table whole = fused.result();
+  constexpr int kSchedules[][2] = {
+      {1, 1}, {2, 7}, {3, 111}, {4, 50}, {9, 111}};  // the last two round together
+  for (auto [threads, chunk] : kSchedules) {
+    expect(same_bits(fused.result(threads, chunk), whole),
+           label("linear on threads, in chunks", {threads, chunk}));
+  }
+}
+
+void test_rotated_product(const InstructionSet& kernels, Kind kind, int rows, int outputs, int inputs,
+                          float scale = 1) {
+  const Weight weight(kernels, draw(kind, outputs, inputs), 8, true);
+  Table x = draw(kind, rows, inputs, scale);
+  std::transform(weight.floats[0], weight.floats[1], x[0],
+                 [&](float w) { return w * scale; });  // nearest to overflow
+  expect(is_product(run(kernels, plain(weight), x), x, weight, kind),
+         label("rotated linear of kind and shape", {kind, rows, outputs, inputs}));
+}
+
+// Without the rotation an outlier would coarsen its group, and without its signs a common mean would.
+void test_rotated_noise(const InstructionSet& kernels, float outlier, float mean) {
+  const Weight weight(kernels, draw(kNormal, 40, kGroup), 8, true);
+  Table x = draw(kNormal, 40, kGroup);
+  for (float& value : x.values) value += mean;
+  for (int row = 0; row < x.rows; ++row) x[row][row] += outlier;
+  const Table y = run(kernels, plain(weight), x);
+  double errors = 0, squares = 0;
+  for (int row = 0; row < y.rows; ++row) {
+    for (int output = 0; output < y.width; ++output) {
+      const double exact = dot(x[row], weight.floats[output], kGroup);
+      errors += std::pow(y[row][output] - exact, 2), squares += exact * exact;
+    }
+  }
+  expect(std::sqrt(errors / squares) < 1.15 * byte_noise(weight.packed),
+         label("rotated noise with outlier and mean", {int(outlier), int(mean)}));
+}
+
 }  // namespace
+
+void test_rotated(const InstructionSet& kernels) {
+  expect(multiplies_bytes_rightly(kernels), "the tile passes its own check");
+  ByteKernels faulty = *kernels.bytes;
+  faulty.weight_offset += 1;
+  expect(!multiplies_bytes_rightly(extended(kernels, "faulty", faulty)), "a faulty tile fails its own check");
+
+  constexpr int kShapes[][3] = {{1, 1, 1}, {9, 33, 65}, {5, 7, 191}, {33, 5, 256}, {97, 3, 449}};
+  for (Kind kind : kKinds) {
+    for (auto [rows, outputs, inputs] : kShapes) test_rotated_product(kernels, kind, rows, outputs, inputs);
+  }
+  for (float scale : {1e-25f, 1e25f}) test_rotated_product(kernels, kNormal, 3, 9, 70, scale);
+  for (auto [outlier, mean] : {std::pair(0, 0), {100, 0}, {0, 10}})
+    test_rotated_noise(kernels, outlier, mean);
+  for (float poison : kNotFinite) test_not_finite(kernels, poison, true);
+  expect(Fused(kernels, 15, 75, 5, Activation::kSilu, true, true).matches_reference(),
+         "fused rotated linear");
+  test_schedules(kernels, true);
+}
 
 void test_linear(const InstructionSet& kernels) {
   constexpr int kShapes[][3] = {{1, 1, 1},     {1, 33, 17},  {5, 7, 255},
@@ -242,14 +322,7 @@ void test_linear(const InstructionSet& kernels) {
     expect(Fused(kernels, 5, 19, rank, kSilu, false).matches_reference(), label("adapter of rank", {rank}));
   }
 
-  const Fused fused(kernels, 111, 261, 3, kGelu, true);
-  const Table whole = fused.result();
-  constexpr int kSchedules[][2] = {
-      {1, 1}, {2, 7}, {3, 111}, {4, 50}, {9, 111}};  // the last two round together
-  for (auto [threads, chunk] : kSchedules) {
-    expect(same_bits(fused.result(threads, chunk), whole),
-           label("linear on threads, in chunks", {threads, chunk}));
-  }
+  test_schedules(kernels, false);
 }
 
 }  // namespace foveal::testing

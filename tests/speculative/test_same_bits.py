@@ -51,6 +51,14 @@ def test_under_every_option(plain, drafting, name, right):
     assert accepted(outputs) > 0 or not right
 
 
+def test_with_8_bit_activations(tiny_smolvlm):
+    params = greedy(40, **SAMPLED)
+    expected = LLM(tiny_smolvlm, speculative_config=OFF, quantization="w8a8").chat(TURNS, params)
+    with drafts_from(expected, 5):
+        outputs = LLM(tiny_smolvlm, quantization="w8a8").chat(TURNS, params)
+    assert (whole(outputs), accepted(outputs) > 0) == (whole(expected), True)
+
+
 def test_under_pre_emption(plain, tiny_smolvlm):
     turns, params = [user("Hi" * count) for count in range(1, 5)], greedy(60, **OPTIONS["penalties"])
     tight = LLM(

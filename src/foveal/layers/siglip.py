@@ -46,7 +46,9 @@ class Siglip:
         embeddings, kernel = weights["embeddings"], (3, config.patch_size, config.patch_size)
         self._patch = embeddings.linear("patch_embedding", config.width, kernel, bias=True)
         self._positions = embeddings.tensor("position_embedding.weight", config.side**2, config.width)
-        self._blocks = [_block(config, weights[f"encoder.layers.{index}"]) for index in range(config.depth)]
+        self._blocks = [
+            _block(config, weights[f"encoder.layers.{index}"].of_block()) for index in range(config.depth)
+        ]
         self._norm = weights.layer_norm("post_layernorm", config.width, config.eps)
 
     def __call__(self, patches: Tensor, position_ids: Tensor, lengths: Lengths) -> Tensor:

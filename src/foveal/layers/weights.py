@@ -14,7 +14,7 @@ from torch import Tensor
 from foveal.errors import CheckpointError
 from foveal.layers.shard import WHOLE, Shard
 from foveal.lora.sites import Cut, Sites, Source
-from foveal.ops.backend import Backend, Linear, Norm
+from foveal.ops.backend import Backend, Linear, Norm, Packed
 
 # Buffers that some exporters save, and that are computed from the config.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_pos_emb.inv_freq", "embeddings.position_ids")
@@ -75,13 +75,15 @@ class Weights:
 
     def quantized(self) -> Self:
         """The same tensors, whose linear layers take the back end's narrow format if it has one."""
-        scope = copy.copy(self)
-        scope._pack = self.backend.pack_quantized
-        return scope
+        return self._packed_by(self.backend.pack_quantized)
+
+    def of_block(self) -> Self:
+        """The same tensors as those of a tower's block, whose linear layers `w8a8` rounds."""
+        return self._packed_by(self.backend.pack_for_tower)
 
     def of_layer(self, *, held: bool) -> Self:
         """As `quantized`. The matrices of a layer that another stage holds are checked but not loaded."""
-        scope = self.quantized()
+        scope = self._packed_by(self.backend.pack_for_decoder)
         scope._held = held
         return scope
 
@@ -161,6 +163,11 @@ class Weights:
             names = sorted(self._sources[name].name for name in self._unread)
             more = f" and {len(names) - 5} more" if len(names) > 5 else ""
             raise CheckpointError(f"The model has no place for the tensors {', '.join(names[:5])}{more}.")
+
+    def _packed_by(self, pack: Callable[..., Packed]) -> Self:
+        scope = copy.copy(self)
+        scope._pack = pack
+        return scope
 
     def _linear(
         self, outputs: Mapping[str, int], inputs: int | Sequence[int], cut: Cut, *, bias: bool

@@ -112,6 +112,14 @@ class Backend(ABC):
         """As `pack`, but in the narrow format that the back end was made with, if any."""
         return self.pack(*parts)
 
+    def pack_for_decoder(self, *parts: Tensor) -> Packed:
+        """As `pack_quantized`, for a decoder's layer. Only `linear` can read it, and may round its inputs."""
+        return self.pack_quantized(*parts)
+
+    def pack_for_tower(self, *parts: Tensor) -> Packed:
+        """As `pack`, for a tower's block. Only `linear` can read it, and may round it and its inputs."""
+        return self.pack(*parts)
+
     def quantized_bytes(self, outputs: int, inputs: int) -> int:
         """The size of what `pack_quantized` makes."""
         return outputs * inputs * self.weight_bytes

@@ -36,7 +36,7 @@ Array: TypeAlias = NDArray[Any]
 _CAPTURED_ROWS = 256
 _PIECE_PRODUCTS = 1 << 32  # multiplications between two chances to pause: some tens of milliseconds
 _PACKED_AT_ONCE = 1 << 20  # weights converted to float32 at a time
-_BITS = {None: 16, "int8": 8, "int4": 4}
+_BITS = {None: 16, "int8": 8, "int4": 4, "w8a8": 8}
 _NOT_AN_OP = "A recorded function may only pass whole results from op to op, but this one {}."
 
 
@@ -136,6 +136,7 @@ class CpuBackend(Backend):
     def __init__(self, instruction_set: str, quantization: str | None = None) -> None:
         self.name = instruction_set
         self._quantized_bits = _BITS[quantization]
+        self._rotates = quantization == "w8a8"
         self._kernels = instruction_sets()[instruction_set]
         self._slabs = _native.Slabs()
         self._mode = _Eager(self._kernels)
@@ -145,6 +146,15 @@ class CpuBackend(Backend):
 
     def pack_quantized(self, *parts: Tensor) -> _Matrix:
         return self._pack(self._slabs, *parts, bits=self._quantized_bits)
+
+    def pack_for_decoder(self, *parts: Tensor) -> _Matrix:
+        # AVX2's 16-bit sums triple the rounding noise, which a tower bears and a decoder does not.
+        if self._rotates and self.name != "avx2":
+            return self.pack_for_tower(*parts)
+        return self.pack_quantized(*parts)
+
+    def pack_for_tower(self, *parts: Tensor) -> _Matrix:
+        return self._pack(self._slabs, *parts, bits=8, rotated=True) if self._rotates else self.pack(*parts)
 
     def quantized_bytes(self, outputs: int, inputs: int) -> int:
         return _native.Matrix.bytes(self._kernels, outputs, inputs, self._quantized_bits)
@@ -158,9 +168,9 @@ class CpuBackend(Backend):
         scales = [(site, scale.numpy()) for site, (_, _, scale) in updates.items() if scale is not None]
         return _native.Adapter(factors, scales)
 
-    def _pack(self, slabs: _native.Slabs, *parts: Tensor, bits: int = 16) -> _Matrix:
+    def _pack(self, slabs: _native.Slabs, *parts: Tensor, bits: int = 16, rotated: bool = False) -> _Matrix:
         outputs, inputs = sum(map(len, parts)), parts[0].shape[1]
-        matrix = _native.Matrix(self._kernels, slabs, outputs, inputs, bits)
+        matrix = _native.Matrix(self._kernels, slabs, outputs, inputs, bits, rotated)
         step = max(1, _PACKED_AT_ONCE // inputs // _native.BAND_ROWS) * _native.BAND_ROWS
         for first in range(0, outputs, step):
             staged = self._mode.new_rows(min(step, outputs - first), inputs)

@@ -3,6 +3,7 @@
 import os
 import shutil
 from importlib.util import find_spec
+from itertools import dropwhile
 
 import torch
 
@@ -21,7 +22,7 @@ def resolved_device(device: str) -> str:
 
 
 def select_backend(device: str, dtype: str, quantization: str | None = None) -> Backend:
-    """`dtype` is "auto", "float32", "bfloat16" or "float16"; `quantization` is "int8" or "int4"."""
+    """`dtype` is "auto", "float32", "bfloat16" or "float16"; `quantization` is the engine's option."""
     try:
         target = torch.device(resolved_device(device))
         torch.empty(0, device=target)
@@ -56,7 +57,21 @@ def _for_cpu(device: torch.device, dtype: str, quantization: str | None) -> Back
         notice_once("This processor has neither AVX2 nor NEON, so the slower portable kernels stand in.")
     if dtype != "auto":
         notice_once(f"On a CPU, dtype={dtype!r} selects the 16-bit integer kernels, which are more exact.")
-    return CpuBackend(wanted or available[0], quantization)
+    name = wanted or available[0]
+    return CpuBackend(_with_sound_bytes(name) if quantization == "w8a8" else name, quantization)
+
+
+def _with_sound_bytes(best: str) -> str:
+    """The first instruction set, from `best` on, whose 8-bit tile passes its check on this processor."""
+    sets = instruction_sets()
+    for name in dropwhile(best.__ne__, sets):
+        if not sets[name].multiplies_bytes_rightly():
+            notice_once(f"The 8-bit kernels for {name} give wrong sums here, so slower ones stand in.")
+            continue
+        if name in ("neon", "portable"):
+            notice_once(f"The {name} kernels have no 8-bit product, so quantization='int8' would be faster.")
+        return name
+    raise ConfigError("quantization='w8a8' gives wrong sums in this build. Use quantization='int8'.")
 
 
 def _for_accelerator(device: torch.device, dtype: str, quantization: str | None) -> Backend:

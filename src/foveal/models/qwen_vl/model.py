@@ -46,7 +46,9 @@ class _Encoder:
         self._table = weights.tensor("pos_embed.weight", config.table_side**2, width) if is_third else None
         frequencies = rotary_frequencies(width // config.heads // 2, config.theta)
         self._rotary = RotaryTable(frequencies.repeat(2), torch.arange(2).repeat_interleave(len(frequencies)))
-        self._blocks = [_block(config, weights[f"blocks.{index}"]) for index in range(config.depth)]
+        self._blocks = [
+            _block(config, weights[f"blocks.{index}"].of_block()) for index in range(config.depth)
+        ]
         self._norm = _norm(config, weights["merger"], "norm" if is_third else "ln_q")
         self._merger = _merger(config, weights["merger"], norm=None)
         self._deepstack: dict[int, Mlp] = {}  # by the block whose output it merges

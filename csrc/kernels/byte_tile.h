@@ -1,0 +1,81 @@
+// The register tile of 8-bit matmuls. Each 32-bit lane holds a quad: the bytes of four inputs.
+//
+// It is compiled against an instruction set's quads.h, which provides:
+//   add_quad_products(sum, inputs, weights)   for signed inputs and the weights as they are stored
+//   kWeightOffset                             added to weights where the instruction needs them unsigned
+//   kShortSums                                whether a lane holds two 16-bit sums, and not one of 32 bits
+#pragma once
+
+#include "kernels/tile.h"
+#include "quads.h"
+
+namespace foveal::FOVEAL_ISA {
+namespace {  // instruction sets that share a simd.h differ in these
+
+// The inputs that share a scale, and so one integer sum.
+constexpr int kByteGroup = kShortSums ? kSpan : kGroup;
+constexpr int kSpanBytes = kSpan * kColumns;  // of a panel
+
+// One group of some rows, times the same group of a panel.
+struct ByteProduct {
+  ByteRows left;  // from the first row of that group on
+  const int8_t* right;
+  int spans;
+  const float* column_scales;
+  float* sums;  // [rows, kColumns]
+
+  ByteProduct from(int row) const {
+    return {left.from(row), right, spans, column_scales, sums + row * kColumns};
+  }
+
+  void add(int row, Ints low, Ints high) const {
+    const AddScaled add_scaled{left.scales, column_scales, {sums, kColumns}};
+    add_scaled(row, to_floats(whole_sums(low)), to_floats(whole_sums(high)));
+  }
+};
+
+template <int Height>
+[[gnu::noinline]] void multiply_quads(const ByteProduct& given, bool streamed) {
+  const ByteProduct product = given;  // a copy, which the stores cannot alias
+  Ints low[Height], high[Height];
+#pragma GCC unroll 16
+  for (int row = 0; row < Height; ++row) low[row] = high[row] = Ints{} + product.left.starts[row];
+  const int8_t *left = product.left.values, *right = product.right;
+  for (int span = 0; span < product.spans; ++span, left += (product.left.rows - 1) * kSpan) {
+    for (int part = 0; part < 2; ++part, left += kSpan / 2, right += kSpanBytes / 2) {
+      if (streamed) prefetch_ahead<kSpanBytes / 2>(right);
+#pragma GCC unroll 8
+      for (int quad = 0; quad < kSpan / 8; ++quad) {
+        const Ints right_low = load<Ints>(right + quad * 4 * kColumns);
+        const Ints right_high = load<Ints>(right + quad * 4 * kColumns + 4 * kLanes);
+#pragma GCC unroll 16
+        for (int row = 0; row < Height; ++row) {
+          const Ints inputs = splat_pair(reinterpret_cast<const int16_t*>(left + row * kSpan + 4 * quad));
+          add_quad_products(low[row], inputs, right_low);
+          add_quad_products(high[row], inputs, right_high);
+        }
+      }
+    }
+  }
+#pragma GCC unroll 16
+  for (int row = 0; row < Height; ++row) product.add(row, low[row], high[row]);
+}
+
+template <int Height = kTileRows>
+void multiply_quad_tile(int rows, const ByteProduct& product, bool streamed) {
+  if constexpr (Height > 1) {
+    if (rows < Height) return multiply_quad_tile<Height - 1>(rows, product, streamed);
+  }
+  multiply_quads<Height>(product, streamed);
+}
+
+// Only the first tile waits for memory: the rest find this group's weights in L1.
+void multiply_in_vectors(const ByteProduct& product) {
+  const int rows = product.left.rows, tiles = ceil_div(rows, kTileRows), height = ceil_div(rows, tiles);
+  for (int first = 0; first < rows; first += height) {
+    multiply_quad_tile(std::min(height, rows - first), product.from(first), first == 0);
+  }
+}
+
+}  // namespace
+}  // namespace foveal::FOVEAL_ISA

@@ -1,0 +1,81 @@
+// The Hadamard rotation that comes before rounding to 8 bits.
+//
+// It spreads an outlier over its whole group, so that all elements use the 8 bits about equally. Weights and
+// activations get the same rotation, which leaves their product as it was.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <utility>
+
+#include "kernels/elementwise.h"
+
+namespace foveal::FOVEAL_ISA {
+
+// Each lane takes the value of the lane whose number differs in the bit `Step`.
+template <int Step, class Vector, int... Lane>
+inline Vector swapped(Vector x, std::integer_sequence<int, Lane...>) {
+  return Vector{x[Lane ^ Step]...};
+}
+
+template <int Step = 1>
+inline Floats butterflies_in_lanes(Floats x) {
+  if constexpr (Step == kLanes) {
+    return x;
+  } else {
+    constexpr auto lanes = std::make_integer_sequence<int, kLanes>();
+    const Floats signs = []<int... Lane>(std::integer_sequence<int, Lane...>) {
+      return Floats{(Lane & Step ? -1.f : 1.f)...};
+    }(lanes);
+    return butterflies_in_lanes<2 * Step>(fma(x, signs, swapped<Step>(x, lanes)));
+  }
+}
+
+template <int Count>
+inline void butterflies(Floats* x, int stride) {
+#pragma GCC unroll 4
+  for (int step = 1; step < Count; step *= 2) {
+#pragma GCC unroll 16
+    for (int i = 0; i < Count; ++i) {
+      if (i & step) continue;
+      const Floats a = x[i * stride], b = x[(i + step) * stride];
+      x[i * stride] = a + b, x[(i + step) * stride] = a - b;
+    }
+  }
+}
+
+constexpr int kSpanVectors = kSpan / kLanes;
+
+// How many of a group's `count` elements are rotated together: the largest power of two that tiles them.
+constexpr int rotated_block(int count) { return round_up(count, kSpan) & -round_up(count, kSpan); }
+
+// Without these, what a group's elements have in common would gather in one of them. They are a bent
+// function, whose transform has equal magnitudes.
+constexpr std::array<float, kGroup> kSigns = [] {
+  std::array<float, kGroup> signs;
+  for (unsigned i = 0; i < kGroup; ++i) signs[i] = std::popcount(i & i >> 1 & 0x55) % 2 ? -1.f : 1.f;
+  return signs;
+}();
+
+// Rotates x[0..count), count <= kGroup, padded with zeros to whole spans. The result is longer by the square
+// root of `rotated_block`.
+inline void rotate(const float* x, int count, Floats* out) {
+  for (int first = 0; first < count; first += kSpan) {
+    Floats span[kSpanVectors];
+#pragma GCC unroll 16
+    for (int i = 0; i < kSpanVectors; ++i) {
+      const int at = first + i * kLanes;
+      span[i] = at < count ? load_some(x + at, count - at) * load(&kSigns[at]) : Floats{};
+      span[i] = butterflies_in_lanes(span[i]);
+    }
+    butterflies<kSpanVectors>(span, 1);
+    std::copy_n(span, kSpanVectors, out + first / kLanes);
+  }
+  const int spans = rotated_block(count) / kSpan;
+  for (int i = 0; i < kSpanVectors; ++i) {
+    if (spans == 4) butterflies<4>(out + i, kSpanVectors);
+    if (spans == 2) butterflies<2>(out + i, kSpanVectors);
+  }
+}
+
+}  // namespace foveal::FOVEAL_ISA
