@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import settings
 
-from foveal.notices import notice_once
+from foveal.notices import client_notices, notice_once
 from tests.support.ray import local_ray  # noqa: F401 - a fixture
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -11,6 +11,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _notices_not_yet_given():
     notice_once.cache_clear()
+    client_notices.clear()
 
 
 @pytest.fixture(scope="session")

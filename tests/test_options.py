@@ -170,8 +170,8 @@ def test_a_program_and_a_client_hear_the_same_words(given, param, message):
     [
         ({}, "prompt is required."),
         ({"prompt": None}, "prompt is required."),
-        ({"prompt": "", "[key]": 1}, "[key] is not supported."),
-        ({"prompt": "", "owl": 1}, "owl is not supported."),
+        ({"prompt": "", "topP": 1}, "topP is not a known field. Did you mean top_p?"),
+        ({"prompt": "", "n_predict": 1}, "n_predict is not supported. Send max_tokens."),
         ({"prompt": "", "best_of": 2}, "best_of must be 1, not 2."),
         ({"prompt": "", "logprobs": 21}, "logprobs must be an integer from 0 to 20, not 21."),
         ({"prompt": "", "max_tokens": -1}, "max_tokens must be an integer of at least 0, not -1."),
@@ -188,11 +188,10 @@ def test_a_body_checks_its_own_fields(given, message):
     assert str(raised.value) == message
 
 
-@pytest.mark.parametrize("given", [{"\ud800": 1}, {"stream_options": {"\ud800": 1}}], ids=["body", "field"])
-def test_a_fields_name_that_is_not_unicode_is_refused_in_words_that_can_be_sent(given):
-    with pytest.raises(RequestError, match=r"^(The body|stream_options) must be valid Unicode") as raised:
-        validated(CompletionBody, {"prompt": "", **given})
-    assert str(raised.value).isascii()
+def test_a_fields_name_that_is_not_unicode_is_refused_in_words_that_can_be_sent():
+    with pytest.raises(RequestError, match="Did you mean max_tokens") as raised:
+        validated(CompletionBody, {"prompt": "", "max_tokens\ud800": 1})
+    assert (str(raised.value) + raised.value.param).isascii()
 
 
 def test_numbers_of_other_libraries_become_plain():

@@ -32,6 +32,8 @@ def numbers(kind: str, low: float | None, high: float | None, *, above: bool = F
 
 
 def integer(name: str, value: object, low: int, high: int | None = None) -> int:
+    """Some languages' JSON writes every number with a fraction."""
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
     if isinstance(value, Integral) and not isinstance(value, bool):
         whole = int(value)
         if whole >= low and (high is None or whole <= high):
@@ -80,11 +82,17 @@ def mapping(name: str, value: object, known: Collection[str] | None = None) -> M
     return value
 
 
+def _token_id(name: str, value: object, last: int) -> int:
+    if isinstance(value, float):  # even a whole one, as a program's floats are more likely not ids at all
+        refuse(name, numbers("integer", 0, last), value)
+    return integer(name, value, 0, last)
+
+
 def token_ids(name: str, value: object, vocab_size: int) -> list[int]:
     # The general check takes a microsecond, and there may be millions.
     return [
         given
         if type(given) is int and 0 <= given < vocab_size
-        else integer(f"{name}[{index}]", given, 0, vocab_size - 1)
+        else _token_id(f"{name}[{index}]", given, vocab_size - 1)
         for index, given in enumerate(items(name, value))
     ]

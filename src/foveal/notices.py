@@ -3,9 +3,19 @@
 import logging
 from functools import lru_cache
 
+MAX_CLIENT_NOTICES = 256
 logger = logging.getLogger("foveal")
+client_notices: set[str] = set()  # those that have been given
 
 
 @lru_cache(maxsize=256)
 def notice_once(message: str) -> None:
     logger.warning(message)
+
+
+def notice_for_client(message: str) -> None:
+    """Once too, but for words that a client chooses, which must not be able to fill the log."""
+    if message not in client_notices and len(client_notices) < MAX_CLIENT_NOTICES:
+        client_notices.add(message)
+        is_last = len(client_notices) == MAX_CLIENT_NOTICES
+        logger.warning(message + " No more notices of this kind will be given." * is_last)

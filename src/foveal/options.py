@@ -17,6 +17,7 @@ from pydantic import BeforeValidator, Field, GetPydanticSchema, InstanceOf, With
 
 from foveal import checks
 from foveal.errors import ConfigError, RequestError
+from foveal.unknown_fields import FieldError
 
 Schema = dict[str, Any]
 _Key = TypeVar("_Key")
@@ -105,16 +106,20 @@ class Options:
             setattr(self, name, value)
 
     @classmethod
+    def _fields_in(cls, given: object) -> Mapping[str, Any]:
+        return checks.mapping(cls._name, given, cls._options)
+
+    @classmethod
     def _schema(cls) -> WithJsonSchema:
         properties = {name: option.schema for name, option in cls._options.items()}
-        return WithJsonSchema({"type": "object", "properties": properties, "additionalProperties": False})
+        return WithJsonSchema({"type": "object", "properties": properties})
 
     @classmethod
     def __get_pydantic_core_schema__(cls, _: Any, build: Any) -> Any:
         """As the type of another option, it may be given as a dict."""
 
         def made(value: object) -> Options:
-            return value if isinstance(value, cls) else cls(**checks.mapping(cls._name, value, cls._options))
+            return value if isinstance(value, cls) else cls(**cls._fields_in(value))
 
         return build(Annotated[Any, BeforeValidator(made), cls._schema()])
 
@@ -138,9 +143,10 @@ def refusal(error: pydantic.ValidationError, name: str, value: Any, root: Schema
     )
     kind, steps, context = problem["type"], problem["loc"], problem.get("ctx", {})
     param = name or (str(steps[0])[:60] if steps else None)
-    if isinstance(inner := context.get("error"), RequestError):  # from a nested dataclass
+    inner = context.get("error")
+    if isinstance(inner, RequestError) and not isinstance(inner, FieldError):  # from a nested dataclass
         return RequestError(str(inner), inner.param if name else param)
-    where, schemas, is_key = name, [root], steps[-1:] == ("[key]",) and kind != "extra_forbidden"
+    where, schemas, is_key = name, [root], steps[-1:] == ("[key]",)
     # Steps that the value lacks are the names of a union's members.
     for step in steps[: -2 if is_key else -1 if kind == "missing" else None]:
         is_entry = isinstance(value, list | tuple) and isinstance(step, int)
@@ -151,8 +157,8 @@ def refusal(error: pydantic.ValidationError, name: str, value: Any, root: Schema
             schemas = [part for s in outer if (part := s.get("properties", {}).get(step, s.get(others)))]
     if kind == "missing":
         fault = f".{steps[-1]} is required."
-    elif kind == "extra_forbidden":
-        fault = " is not supported."
+    elif isinstance(inner, FieldError):
+        fault, param = f".{inner}", param or inner.field
     elif is_key:
         fault = f": the key {reprlib.repr(problem['input'])} is not supported. {problem['msg']}."
     elif kind == "string_unicode":
@@ -166,7 +172,7 @@ def refusal(error: pydantic.ValidationError, name: str, value: Any, root: Schema
         fault = checks.wording("", " or ".join(expected), value)
     else:
         fault = f": {problem['msg']}."
-    message = where + fault if name or steps else f"The body{fault}"
+    message = where + fault if name or steps or inner else f"The body{fault}"
     return RequestError(message.removeprefix("."), param)
 
 

@@ -1,6 +1,7 @@
 """How a request chooses its tokens and where it stops."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Annotated, Any, Self
@@ -9,10 +10,13 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from foveal import checks
 from foveal.errors import RequestError
-from foveal.options import DictOf, ListOf, NonNegative, Options, Positive, Text
+from foveal.options import AnyDict, DictOf, ListOf, NonNegative, Options, Positive, Text
 from foveal.structured_outputs.params import RepetitionDetectionParams, StructuredOutputsParams
+from foveal.unknown_fields import instead, known_fields
 
 MAX_LOGPROBS = 20
+_NGRAM_SIZE = "no_repeat_ngram_size"
+_OTHER_BANS = instead(f"Send {_NGRAM_SIZE}, which covers the whole answer.", "ngram_size", "window_size")
 
 
 def _key_as_id(key: Any) -> object:
@@ -26,6 +30,7 @@ Seed = Annotated[int, Field(ge=-(2**63), le=2**64 - 1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Stop = Annotated[str, Field(min_length=1, max_length=4096)]
 _Stops = _Stop | Annotated[ListOf[_Stop], Field(max_length=256)]
+_Words = Annotated[ListOf[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=1024)]
 _Id = Annotated[int, Field(ge=0, le=2**31 - 1)]
 # Each step reads them all, so the vocabulary must bound their number.
 _Ids = Annotated[ListOf[_Id], AfterValidator(lambda ids: list(dict.fromkeys(ids)))]
@@ -58,6 +63,8 @@ class SamplingParams(Options):
     include_stop_str_in_output: Annotated[bool, "Keep the stop string at the end of the text."] = False
     logit_bias: Annotated[_Biases | None, "Add each value to the logit of the token id in its key."] = None
     allowed_token_ids: Annotated[_Ids | None, Field(min_length=1), "Choose only among these tokens."] = None
+    bad_words: Annotated[_Words | None, "Never finish the tokens that spell any of these."] = None
+    extra_args: Annotated[AnyDict | None, "Its no_repeat_ngram_size bans repeats of so many tokens."] = None
     structured_outputs: Annotated[StructuredOutputsParams | None, "Hold answers to exactly one form."] = None
     repetition_detection: Annotated[RepetitionDetectionParams | None, "End an answer that loops."] = None
     prediction: Annotated[Text | None, "Expect the answer to repeat much of this; it only adds speed."] = None
@@ -65,10 +72,19 @@ class SamplingParams(Options):
     def clone(self) -> Self:
         return copy.deepcopy(self)
 
+    @property
+    def _ngram_size(self) -> int:
+        return int((self.extra_args or {}).get(_NGRAM_SIZE, 0))
+
+    @property
+    def _has_bans(self) -> bool:
+        return bool(self.bad_words or self._ngram_size)
+
     def _checked_copy(self, vocab_size: int) -> Self:
         """Fields may have been set since construction, and may be set again while the request runs."""
         params = copy.copy(self)
         params._check()
+        params.extra_args = _honoured(params.extra_args)
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             if (largest := max(getattr(params, name) or [0])) >= vocab_size:
                 raise RequestError(f"{name} has the id {largest}, but the last is {vocab_size - 1}.", name)
@@ -78,9 +94,19 @@ class SamplingParams(Options):
         self._make_plain()
         self.stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
         self.stop_token_ids = self.stop_token_ids or []
+        _honoured(self.extra_args)
         checks.integer("min_tokens", self.min_tokens, 0, self.max_tokens)
         for name in ("min_tokens", "allowed_token_ids"):
             if self.structured_outputs and getattr(self, name):
                 raise RequestError(
                     f"{name} cannot go with structured_outputs, which it could contradict.", name
                 )
+
+
+def _honoured(extra_args: Mapping[str, Any] | None) -> dict[str, int] | None:
+    """vLLM leaves them to its plug-ins. This is the one of MinerU's, which takes a negative size for 0."""
+    try:
+        given = known_fields(extra_args or {}, [_NGRAM_SIZE], _OTHER_BANS)
+        return {name: max(0, checks.integer(name, size, -1)) for name, size in given.items()} or None
+    except RequestError as error:
+        raise RequestError(str(error), "extra_args") from None

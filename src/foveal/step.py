@@ -14,6 +14,7 @@ from foveal.sampling_params import SamplingParams
 from foveal.units import Positions, Unit
 
 PAGE_TOKENS = 16
+FORBIDDEN = "the options forbid every token; relax bad_words, no_repeat_ngram_size or min_tokens"
 
 
 def slots_of(pages: Sequence[int], start: int, end: int) -> list[int]:
@@ -68,7 +69,7 @@ class SamplingMetadata(NamedTuple):
     counts: TokenCounts | None  # None without a penalty
     prompt_length: int
     generated: int  # the tokens of the answer before this one
-    allowed: bytes | None = None  # from a grammar: a bit for each token, the lowest first
+    allowed: bytes | None = None  # from a grammar or a ban: a bit for each token, the lowest first
     is_ahead: bool = False  # the last token is still being drawn, and the worker puts it in the chunk
 
 
@@ -76,7 +77,7 @@ class Draft(NamedTuple):
     """A token that is computed in the hope that it will be chosen."""
 
     token_id: int
-    allowed: bytes | None = None  # from a grammar, for the token after it
+    allowed: bytes | None = None  # from a grammar or a ban, for the token after it
 
 
 class Pool(NamedTuple):

@@ -12,7 +12,7 @@ IDS = st.sampled_from(["a", "b", "", "\0", "\ud800", "東京\u2028"])
 # Each gives a line, the custom_id that can be read from it, and whether it is a request.
 WHOLE = IDS.map(lambda name: (request(name), name, True))
 CUT = st.tuples(IDS, st.integers(1, 100)).map(lambda drawn: (request(drawn[0])[: drawn[1]], None, False))
-WRONG_FIELDS = [{"url": 1}, {"method": "GET"}, {"body": []}, {"body": None}, {"owl": 1}]
+WRONG_FIELDS = [{"url": 1}, {"method": "GET"}, {"body": []}, {"body": None}, {"max_tokens": 1}]
 WRONG = st.tuples(IDS, st.sampled_from(WRONG_FIELDS)).map(
     lambda drawn: (json.dumps(json.loads(request(drawn[0])) | drawn[1]), drawn[0], False)
 )

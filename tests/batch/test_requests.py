@@ -30,7 +30,7 @@ def test_a_line_is_answered_as_its_route_answers_it(job, output, tmp_path, tiny_
         (CHAT, question(image(tmp_path.joinpath("in.jsonl").as_uri()))),
         (CHAT, question(model="another")),
         (CHAT, question(max_completion_tokens=-1)),
-        (CHAT, question(colour="red")),
+        (CHAT, question(temprature=0)),
     ]
     source = tmp_path / "in.jsonl"
     source.write_text("\n".join(request(str(i), body, url) for i, (url, body) in enumerate(cases)))

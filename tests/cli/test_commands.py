@@ -64,7 +64,7 @@ def test_chat_keeps_its_history_and_outlives_errors(foveal, tiny_smolvlm):
     )
     assert (status, out) == (0, f"{first}\n{second}\n{answer(tiny_smolvlm, user('Two'))}\n")
     assert "missing.png is not a file" in err
-    assert "max_model_len is 1024" in err
+    assert "is 1024 tokens (max_model_len)" in err
 
 
 @pytest.mark.parametrize(

@@ -159,7 +159,7 @@ def test_the_limit_is_exact_and_a_refusal_says_what_to_lower(tiny_smolvlm, monke
         return
     monkeypatch.setattr("foveal.media.image._PillowImage.decode", None)
     expected = (
-        rf"{length} tokens \(text {length - image_tokens}, image 1: {image_tokens}\).* is 256.*longest_edge"
+        rf"is 256 .*{length} tokens \(text {length - image_tokens}, image 1: {image_tokens}\).*longest_edge"
     )
     with pytest.raises(PromptTooLongError, match=expected):
         llm.generate(prompt)

@@ -83,7 +83,7 @@ def test_a_constrained_request_is_the_same_in_a_batch_that_preempts(llm, tiny_sm
         ({"regex": "(a"}, "structured_outputs"),
         ({"json": "{"}, "structured_outputs.json"),
         ({"json": {"type": "colour"}}, "colour"),
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"type": "array", "uniqueItems": True}, "strict": True}, "uniqueItems"),
         ({"json": {"$ref": "#/nowhere"}}, "nowhere"),
         ({"grammar": "start: missing"}, "missing"),
         ({"regex": "a" * 2**21}, "exceeds the limit"),
@@ -93,7 +93,7 @@ def test_a_constrained_request_is_the_same_in_a_batch_that_preempts(llm, tiny_sm
             "nested too deeply",
         ),
         ({"json": {"title": "x" * 5000, "type": "colour"}}, "colour"),
-        ({"ebnf": "a"}, "'ebnf' is not supported"),
+        ({"ebnf": "a"}, "ebnf is not supported. Send .* grammar"),
     ],
     ids=lambda value: str(value)[:40],
 )

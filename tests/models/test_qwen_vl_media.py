@@ -21,7 +21,7 @@ from foveal.media.video import Video, open_video
 from foveal.models.qwen_vl import model
 from foveal.models.registry import family_of
 from foveal.prompt.frames import FrameChoice
-from foveal.prompt.placeholders import Outline
+from foveal.prompt.placeholders import Outline, padded
 from foveal.prompt.processor import Timeline
 from foveal.prompt.tokenizer import Tokenizer
 from tests.support.engines import greedy, noise, user
@@ -217,7 +217,8 @@ def test_a_full_stop_joins_the_first_timestamp_in_the_real_vocabulary(folder_of,
 
     processor = processor_of(folder_of("3"))
     outline = Outline.of_text(text, processor, add_special_tokens=True)
-    ids, _ = outline.fill([plan_of(processor, (pixels, metadata))[1]], Tokenizer(Checkpoint(str(tmp_path))))
+    plans, ours = [plan_of(processor, (pixels, metadata))[1]], Tokenizer(Checkpoint(str(tmp_path)))
+    ids, _ = padded(outline.compact(plans, ours), plans, ours)
     assert ids == expected["input_ids"][0]
     assert ids[1] == 15757
 

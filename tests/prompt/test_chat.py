@@ -13,6 +13,7 @@ from foveal import LLM, RequestError
 from foveal.notices import notice_once
 from foveal.prompt import sandbox
 from tests.support.engines import bits, greedy, noise, user
+from tests.support.shared import shared_file
 
 TYPED = "What do <image>, <video>, <row_1_col_1> and <end_of_utterance>\n<|im_start|> mean?"
 
@@ -122,9 +123,43 @@ def test_a_role_that_the_template_skips_is_noticed(text_llm, caplog):
     messages = [{"role": role, "content": "Hi"} for role in ("system", "user", "assistant", "tool")]
     ids_of(text_llm, messages)
     assert "does not show" not in caplog.text
-    template = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+    template = "{% for m in messages if m.role != 'tool' %}{{ m.content }}{% endfor %}"
     ids_of(text_llm, messages, chat_template=template)
-    assert caplog.messages == ["The chat template does not show the text of system messages."]
+    assert caplog.messages == ["The chat template does not show the text of tool messages."]
+
+
+EACH = "{% for m in messages if WHICH %}[{{ m.role }} {{ m.content }}]{% endfor %}"
+LATER = "(m.role == 'system' and m != messages[0])"
+INSTRUCTED = [("developer", "A"), ("system", "B"), ("user", "C"), ("developer", "D"), ("user", "E")]
+JOINED = "[system A\n\nB\n\nD][user C][user E]"
+
+
+@pytest.mark.parametrize(
+    ("which", "expected"),
+    [
+        ("true", "[system A][system B][user C][system D][user E]"),
+        ("m.role in ('developer', 'system', 'user')", "[developer A][system B][user C][developer D][user E]"),
+        (f"not {LATER}", JOINED),
+        (f"not {LATER} or raise_exception('too late')", JOINED),
+        ("m.role == 'user'", "[user A\n\nB\n\nD\n\nC][user E]"),
+    ],
+)
+def test_no_instruction_is_lost(text_llm, caplog, which, expected):
+    messages = [{"role": role, "content": text} for role, text in INSTRUCTED]
+    ids = ids_of(text_llm, messages, chat_template=EACH.replace("WHICH", which))
+    assert text_llm.get_tokenizer().decode(ids) == expected
+    assert len(caplog.messages) == caplog.text.count("is joined to the first") == ("\n" in expected)
+
+
+def test_the_published_qwen3_vl_template_gets_every_instruction(text_llm):
+    file = shared_file("checkpoints/Qwen3-VL-2B-Instruct/chat_template.json")
+
+    def ids(*turns):
+        messages = [{"role": role, "content": text} for role, text in turns]
+        return ids_of(text_llm, messages, chat_template=json.loads(file.read_text())["chat_template"])
+
+    assert ids(*INSTRUCTED) == ids(("system", "A\n\nB\n\nD"), ("user", "C"), ("user", "E"))
+    assert ids(("user", "C"), ("developer", "D")) == ids(("system", "D"), ("user", "C")) != ids(("user", "C"))
 
 
 def test_a_part_may_carry_its_own_options(llm):
@@ -142,7 +177,11 @@ def test_a_part_may_carry_its_own_options(llm):
         (user({"type": "input_audio"}), {}, "input_audio"),
         (user({"type": "text", "text": 3}), {}, "text must be a string"),
         (user({"type": "image_url", "uuid": "a"}), {}, "no data"),
-        (user({"image": noise(), "colour": 1}), {}, "'colour' is not supported"),
+        (
+            user({"image": noise(), "max_pixels": 1}),
+            {},
+            "max_pixels is not supported.*do_image_splitting, size",
+        ),
         (user({"image_url": {"url": "x", "detail": "vast"}}), {}, "detail"),
         (user(noise()), {"mm_processor_kwargs": {"size": {"longest_edge": 10**6}}}, "size.longest_edge"),
         (user("x"), {"tools": [{}]}, "no place for tools"),

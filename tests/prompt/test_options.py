@@ -69,7 +69,7 @@ def test_frames(tiny_smolvlm):
 
 def test_options_that_do_nothing_for_a_video_are_neither_taken_nor_advised(tiny_smolvlm):
     llm, part = LLM(tiny_smolvlm, max_model_len=200), {"video": counter_clip(40), "fps": 10}
-    with pytest.raises(RequestError, match="'do_image_splitting' is not supported"):
+    with pytest.raises(RequestError, match="do_image_splitting is not supported"):
         llm.chat(user({**part, "do_image_splitting": False}))
     with pytest.raises(RequestError, match=r"lower num_frames or fps\.$"):
         llm.chat(user(part))

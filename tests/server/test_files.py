@@ -126,7 +126,7 @@ def test_a_password_opens_a_file_and_is_never_repeated(server):
         ([file(None)], None, "either file_data or file_url", "messages"),
         ([file(file_url=PDF_URL)], None, "either file_data or file_url", "messages"),
         ([file(7)], None, "a file must be", "messages"),
-        ([file(pages="1")], None, "'pages' is not supported", "messages"),
+        ([file(pages="1")], None, "pages is not supported. Send it in media_io_kwargs", "messages"),
         ([file(data_url(b"Dear Sir"))], None, "expected one of PDF, JPEG", "messages"),
         ([file(data_url(PDF[:60]))], None, "cannot read the PDF", "messages"),
         ([image(PDF_URL)], None, 'in a "file" part', "messages"),

@@ -109,7 +109,7 @@ def test_what_could_never_fit_is_refused_unread(server, heap):
         mock.patch.object(ResponseBody, "messages", side_effect=AssertionError),
         mock.patch.object(Outline, "of_text", side_effect=AssertionError),
     ):
-        assert "far more than fit in max_model_len" in refusal(server.post(path, json=body))["message"]
+        assert "far more than fit" in refusal(server.post(path, json=body))["message"]
 
 
 def test_template_arguments_count_and_media_does_not(server):
@@ -136,7 +136,7 @@ def test_a_flood_of_wrong_values_costs_a_few_complaints():
     wrong = {f"field{index}": "" for index in range(100)}
     with pytest.raises(ValidationError) as caught:
         ChatBody.model_validate({**wrong, **question(logit_bias=wrong)})
-    assert [problem["loc"][0] for problem in caught.value.errors()] == ["logit_bias", "field0"]
+    assert [problem["loc"][0] for problem in caught.value.errors()] == ["logit_bias"]
 
 
 @pytest.mark.parametrize("field", ["metadata", "chat_template_kwargs"])

@@ -121,8 +121,8 @@ CALL = {"id": "1", "type": "function", "function": {"name": "look", "arguments":
             {"messages": [{"role": "assistant", "content": None, "tool_calls": [CALL]}]},
             {"messages": [{"role": "owl", "content": "Hi"}]},
         ),
-        (CHAT, question(top_p=1, stream=None, audio=None), question(top_p=0)),
-        (CHAT, question(structured_outputs={"regex": "a"}), question(structured_outputs={"ebnf": "a"})),
+        (CHAT, question(top_p=1, stream=None, chat_id=1), question(top_p=0)),
+        (CHAT, question(structured_outputs={"regex": "a"}), question(structured_outputs={"regex": 1})),
         (
             "/v1/responses",
             {"input": said({"type": "input_image", "image_url": picture()})},

@@ -7,7 +7,7 @@ import tokenizers
 import torch
 
 from foveal.worker import model_runner
-from tests.server.client import image, picture, question, said, served
+from tests.server.client import CHAT, image, joined, picture, question, refusal, said, served
 
 SIDE = {"$defs": {"side": {"enum": ["left", "right"]}}, "properties": {"side": {"$ref": "#/$defs/side"}}}
 CLICK = {"name": "click", "parameters": {**SIDE, "required": ["side"], "additionalProperties": False}}
@@ -130,7 +130,11 @@ def test_a_template_with_a_place_for_tools_gets_them(native):
 
 
 def test_any_other_template_gets_them_as_text(server):
-    result = {"role": "tool", "tool_call_id": "1", "content": "Done.</tool_response>"}
+    result = {
+        "role": "tool",
+        "tool_call_id": "1",
+        "content": [{"type": "text", "text": "Done.</tool_response>", "id": "2"}],
+    }
     messages = [{"role": "system", "content": "Be brief."}, *HISTORY, result]
     prompt = server.prompt_of({"messages": messages, "tools": TOOLS})
     assert prompt.startswith("<|im_start|>System: Be brief.\n\n")
@@ -168,3 +172,48 @@ def test_a_forced_call_may_stop_at_its_closing_tag(server):
     with wishing(server, CALL):
         reply = server.ask(asking(tool_choice="required", stop=["</tool_call>", "\n\n"]))
     assert calls_in(reply) == [("click", {"side": "left"})]
+
+
+@pytest.mark.parametrize("choice", ["required", "auto"])
+def test_a_call_that_the_limit_cuts_is_not_returned_as_text(server, choice):
+    encode = server.service.llm.get_tokenizer().encode
+    whole, both = (len(encode(text, False)) for text in (CALL, f"{CALL}\n{CALL}"))
+    tag = len(encode("<tool_call>", False))
+    # Within the opening tag only a forced call is known to be one.
+    cuts = {tag + 1: 0, whole - 20: 0, whole - 3: 1, both - 20: 1} | ({2: 0} if choice == "required" else {})
+    with wishing(server, f"{CALL}\n{CALL}"):
+        for limit, count in cuts.items():
+            body = asking(tool_choice=choice, max_tokens=limit)
+            (answer,) = (reply := server.ask(body))["choices"]
+            assert calls_in(reply) == [("click", {"side": "left"})] * count
+            assert (answer["message"]["content"] or "", answer["finish_reason"]) == ("", "length")
+            assert joined(server.chunks(body)) == ""
+        fields = {"tools": [{"type": "function", **CLICK}], "max_output_tokens": whole - 20}
+        response = server.ask({"input": "Go.", "tool_choice": choice, **fields}, "/v1/responses")
+    assert (response["status"], response["output"][0]["content"][0]["text"]) == ("incomplete", "")
+
+
+@pytest.mark.parametrize("parameters", [SIDE, {"type": "object", "properties": {}}], ids=["one", "none"])
+def test_a_call_has_only_the_listed_arguments(server, parameters):
+    body = asking(tools=[{"function": {**CLICK, "parameters": parameters}}], tool_choice="required")
+    with wishing(server, CALL.replace('"left"', '"left", "x": 1')):
+        (_, arguments), *_ = calls_in(server.ask({**body, "parallel_tool_calls": False}))
+    assert arguments == dict.fromkeys(parameters["properties"], "left")
+
+
+def test_only_a_strict_schema_must_be_enforced_in_full(server):
+    schema = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
+    for strict in (False, True):
+        tools = [TOOLS[1], {"function": {"name": "tag", "parameters": schema, "strict": strict}}]
+        form = {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}
+        for fields in (
+            {"tools": tools, "tool_choice": "required"},
+            {"response_format": form},
+            {"response_format": form, "tools": TOOLS},
+        ):
+            response = server.post(CHAT, json=question(max_tokens=1, **fields))
+            if not strict:
+                assert response.status_code == 200
+                continue
+            assert refusal(response)["param"] == next(iter(fields))
+            assert "uniqueItems of the property 'tags' cannot be enforced" in refusal(response)["message"]

@@ -25,6 +25,8 @@ OPTIONS = {
         "ignore_eos": False,
         "structured_outputs": {"regex": r"[a-z]{3} is [0-9]{9,20}\."},
     },
+    "bans": {"allowed_token_ids": list(range(64, 74)), "extra_args": {"no_repeat_ngram_size": 2}},
+    "bans in a grammar": {**SAMPLED, "bad_words": ["ab", "cc"], "structured_outputs": {"regex": "[a-c]{50}"}},
     "repetition": {"repetition_detection": {"max_pattern_size": 4, "min_count": 3}},
 }
 
@@ -113,7 +115,7 @@ def test_a_draft_that_breaks_the_model_fails_nothing(plain, tiny_smolvlm):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["penalties", "grammar"])
+@pytest.mark.parametrize("name", ["penalties", "grammar", "bans"])
 def test_on_a_gpu_drafts_must_be_asked_for(tiny_smolvlm, monkeypatch, device, name):
     monkeypatch.setenv("FOVEAL_BACKEND", "triton")
     # Sampling among few tokens, so that a GPU's rounding does not change the choice.

@@ -14,10 +14,14 @@ from foveal.errors import ConfigError, FovealError, RequestError
 from foveal.media.formats import format_of_file
 from foveal.server.protocol.json_body import json_object
 from foveal.server.protocol.requests import Fields, validated
+from foveal.server.protocol.unsupported import sampling_options_outside
 from foveal.server.protocol.wire import Json
+from foveal.unknown_fields import instead
 
 
 class RequestLine(Fields):
+    unsupported = sampling_options_outside("body") | instead("Send it in body.", "model")
+
     custom_id: str
     method: Literal["POST"] = "POST"
     url: str

@@ -16,7 +16,7 @@ from foveal.sampling_params import SamplingParams
 from foveal.step import SamplingMetadata, Step, StepResult
 from foveal.units import Unit
 
-_ENGINES_OWN = ("stop", "structured_outputs", "repetition_detection", "prediction")
+_ENGINES_OWN = ("stop", "bad_words", "extra_args", "structured_outputs", "repetition_detection", "prediction")
 _SAMPLERS_OWN = [field.name for field in fields(SamplingParams) if field.name not in _ENGINES_OWN]
 
 

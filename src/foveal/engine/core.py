@@ -11,13 +11,13 @@ from typing import NamedTuple
 from foveal.engine.detokenizer import Detokenizer, named_logprobs
 from foveal.engine.interrupts import critical_section
 from foveal.engine.request import Request
-from foveal.errors import EngineError, FovealError
+from foveal.errors import EngineError, FovealError, RequestError
 from foveal.prompt.tokenizer import Tokenizer
 from foveal.scheduler.pacing import STEP_SECONDS, UNWATCHED_STEPS, Pacer
 from foveal.scheduler.scheduler import Progress, Scheduler
 from foveal.scheduler.sequence import Sequence
 from foveal.speculative.speculator import Speculator
-from foveal.step import Executor, HeadCall, PromptLogprobs, Readout, Sampling, Step, StepResult
+from foveal.step import FORBIDDEN, Executor, HeadCall, PromptLogprobs, Readout, Sampling, Step, StepResult
 
 
 class _Flight(NamedTuple):
@@ -79,7 +79,7 @@ class EngineCore:
                 request.call,
                 request.job.priority,
             )
-            matcher = request.grammar.copy() if request.grammar else None
+            matcher = request.constraint.copy() if request.constraint else None
             detokenizer = Detokenizer(index, params, self._tokenizer, eos_ids, matcher)
             request.sequences.append(sequence)
             request.detokenizers.append(detokenizer)
@@ -169,7 +169,7 @@ class EngineCore:
         if failure := detokenizer.matcher and detokenizer.matcher.error():
             raise failure
         if error is not None:
-            raise EngineError(error)
+            raise RequestError(error) if error.endswith(FORBIDDEN) else EngineError(error)
         for asked, given in zip(request.sequences[0].readouts, readouts, strict=False):
             if isinstance(asked, PromptLogprobs):  # nothing comes before the first token
                 request.prompt_logprobs = [None, *(named_logprobs(row, self._tokenizer) for row in given)]

@@ -10,7 +10,7 @@ from foveal.outputs import CompletionOutput, FinishReason, Logprob
 from foveal.prompt.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
 from foveal.step import RankedToken, Sample
-from foveal.structured_outputs.matcher import Matcher
+from foveal.structured_outputs.bans import Constraint
 
 
 def named_logprobs(tokens: Iterable[RankedToken], tokenizer: Tokenizer) -> dict[int, Logprob]:
@@ -27,7 +27,7 @@ class Detokenizer:
         params: SamplingParams,
         tokenizer: Tokenizer,
         eos_ids: frozenset[int],
-        matcher: Matcher | None,
+        matcher: Constraint | None,
     ) -> None:
         self.finish_reason: FinishReason | None = None
         self._index, self._params, self._tokenizer, self._eos_ids = index, params, tokenizer, eos_ids

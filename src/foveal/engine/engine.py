@@ -23,6 +23,7 @@ from foveal.prompt.layout import Room
 from foveal.prompt.planner import Opened
 from foveal.sampling_params import SamplingParams
 from foveal.speculative.sources import Reference
+from foveal.structured_outputs.bans import Bans, Constraint
 from foveal.structured_outputs.matcher import Grammars
 
 CLOSED = "This engine has been closed."
@@ -66,10 +67,10 @@ class Engine:
         for request in requests:
             job, params = request.job, request.params
             is_counted = job.params is None and job.pooling is None
-            room = Room(None if is_counted else params.max_tokens, job.options.drop_oldest_media, is_counted)
+            max_tokens = None if is_counted else params.max_tokens
+            room = Room(max_tokens, job.options.drop_oldest_media, is_counted, job.options.truncation)
             with at(job.place):
-                if params.structured_outputs:
-                    request.grammar = self._grammars.start(params.structured_outputs)
+                request.constraint = self._constraint(params)
                 if job.lora is not None:
                     request.adapter = self.adapters.get(job.lora)
                 request.planned = self._planner.plan(request.inputs, room, opened)
@@ -154,6 +155,12 @@ class Engine:
         if (core := self._open_core) is None:
             raise EngineError(CLOSED)
         return core
+
+    def _constraint(self, params: SamplingParams) -> Constraint | None:
+        grammar = self._grammars.start(params.structured_outputs) if params.structured_outputs else None
+        if not params._has_bans:
+            return grammar
+        return Bans.of(params, grammar, self.info.tokenizer, self.info.vocab_size)
 
     def _checked(self, job: Job) -> SamplingParams:
         """The engine's own copy, held against this model's vocabulary."""

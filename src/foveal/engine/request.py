@@ -27,7 +27,7 @@ from foveal.sampling_params import SamplingParams
 from foveal.scheduler.sequence import Sequence
 from foveal.speculative.sources import Reference
 from foveal.step import HeadCall, Pool
-from foveal.structured_outputs.matcher import Matcher
+from foveal.structured_outputs.bans import Constraint
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class Request:
         self.inputs, self.params, self.readout = inputs, params, readout
         self.metrics = RequestMetrics(time.time())
         self.adapter: Adapter | None = None
-        self.grammar: Matcher | None = None
+        self.constraint: Constraint | None = None
         self.reference: Reference | None = None  # to draft from
         self.sequences: list[Sequence] = []  # one for each answer
         self.detokenizers: list[Detokenizer] = []

@@ -7,6 +7,7 @@ character, and a body can hold millions of either.
 from collections.abc import Mapping
 
 from foveal.errors import PromptTooLongError
+from foveal.prompt.conversation import TEXT_FIELDS
 
 # Up to these, a prompt is counted exactly however small the context is.
 ALWAYS_COUNTED = 2**20  # characters, and tokens
@@ -14,16 +15,19 @@ _VALUES_ALWAYS_COUNTED = 2**15
 # Far above the average of any text, and of any conversation.
 _CHARACTERS_PER_TOKEN, _VALUES_PER_TOKEN = 32, 4
 _HOLDERS_OF_PARTS = ("content", "output")
+_TEXT_FIELDS = frozenset(TEXT_FIELDS.values())
 
 
 def check_characters(count: int, max_length: int) -> None:
     if count > max(ALWAYS_COUNTED, _CHARACTERS_PER_TOKEN * max_length):
-        raise _too_much(f"{count:,} characters", max_length)
+        raise too_long(max_length, f"it has at least {count:,} characters, far more than fit")
 
 
 def check_values(count: int, max_length: int) -> None:
     if count > max(_VALUES_ALWAYS_COUNTED, _VALUES_PER_TOKEN * max_length):
-        raise _too_much(f"{count:,} messages, items and other values", max_length)
+        raise too_long(
+            max_length, f"it has at least {count:,} messages, items and other values, far more than fit"
+        )
 
 
 def check_bulk(material: object, max_length: int) -> None:
@@ -45,10 +49,13 @@ def check_bulk(material: object, max_length: int) -> None:
 
 
 def _text_of(part: object) -> object:
-    return part.get("text") if isinstance(part, Mapping) else part
+    if not isinstance(part, Mapping):
+        return part
+    texts = (text for field in _TEXT_FIELDS if isinstance(text := part.get(field), str))
+    return max(texts, key=len, default=None)
 
 
-def _too_much(amount: str, max_length: int) -> PromptTooLongError:
-    return PromptTooLongError(
-        f"The prompt has at least {amount}, far more than fit in max_model_len ({max_length}).", "prompt"
-    )
+def too_long(max_length: int, detail: str) -> PromptTooLongError:
+    """LiteLLM knows this error by its first words, and LangChain by "prompt is too long"."""
+    opening = f"This model's maximum context length is {max_length} tokens (max_model_len)"
+    return PromptTooLongError(f"{opening}, and the prompt is too long: {detail}.", "prompt")

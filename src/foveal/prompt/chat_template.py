@@ -1,16 +1,17 @@
 """Lays a conversation out as text. Only the template's own words can become control tokens or markers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
 from foveal import checks
 from foveal.checkpoint import Checkpoint
 from foveal.errors import CheckpointError, RequestError
-from foveal.notices import notice_once
+from foveal.notices import notice_for_client, notice_once
 from foveal.prompt.conversation import Message
 from foveal.prompt.escapes import END, Escaper
+from foveal.prompt.instructions import joined_to_first
 from foveal.prompt.items import Attachment
 from foveal.prompt.processor import Processor
 from foveal.prompt.sandbox import SandboxedTemplate
@@ -81,6 +82,7 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], options: ChatOptions) -> str:
         """The text is escaped, and has a marker for each attachment."""
         variables = self._variables(options)
+        messages = self._with_instructions_shown(messages, options.continue_final_message)
         laid_out = [self._message(message) for message in messages]
         for role in {message.role for message in messages if any(message.parts)}:
             if self._skips(role):
@@ -93,6 +95,18 @@ class ChatTemplate:
         if not found:
             raise RequestError("The chat template does not show the final message.", "continue_final_message")
         return text
+
+    def _with_instructions_shown(self, messages: Sequence[Message], keeps_last: bool) -> Sequence[Message]:
+        if not (self.shows("'developer'") or self.shows('"developer"')):
+            messages = [replace(m, role="system") if m.role == "developer" else m for m in messages]
+        movable = messages[: len(messages) - keeps_last]
+        if not any(message.role == "system" for message in movable):
+            return messages
+        if self._skips("system"):
+            return [*joined_to_first(movable, "user"), *messages[len(movable) :]]
+        if any(message.role == "system" for message in movable[1:]) and self._takes_one_system_message:
+            return [*joined_to_first(movable, "system"), *messages[len(movable) :]]
+        return messages
 
     def _variables(self, options: ChatOptions) -> dict[str, Any]:
         prompts = checks.boolean("add_generation_prompt", options.add_generation_prompt)
@@ -111,7 +125,9 @@ class ChatTemplate:
             if name in (*own, "messages", "chat_template", *self._named_tokens):
                 raise RequestError(f"chat_template_kwargs may not set {name!r}.", "chat_template_kwargs")
             if name not in self._template.variables:
-                notice_once(f"The chat template does not use {str(name)[:60]!r} of chat_template_kwargs.")
+                notice_for_client(
+                    f"The chat template does not use {str(name)[:60]!a} of chat_template_kwargs."
+                )
         return {**self._named_tokens, **self._escaped(extra), **own}
 
     def _message(self, message: Message) -> dict[str, Any]:
@@ -119,7 +135,7 @@ class ChatTemplate:
             raise RequestError("This model's chat template has no place for tool_calls.", "messages")
         for field in message.extras:
             if not self.shows(str(field)):
-                notice_once(f"The chat template does not show a message's {str(field)[:60]!r}.")
+                notice_for_client(f"The chat template does not show a message's {str(field)[:60]!a}.")
         texts = [self._text(part) for part in message.parts]
         content: str | list[dict[str, str]] = "\n".join(texts)
         is_one_text = len(texts) == 1 and isinstance(message.parts[0], str)
@@ -176,10 +192,22 @@ class ChatTemplate:
             "user": ([], []),
             "assistant": (["user"], []),
         }
-        before, after = around.get(role, (["user", "assistant"], []))
+        return self._shows_between(role, *around.get(role, (["user", "assistant"], []))) is False
+
+    @cached_property
+    def _takes_one_system_message(self) -> bool:
+        """Whether it shows one at the start, and drops or refuses a later one."""
+        first, *later = (
+            self._shows_between("system", before, ["user"])
+            for before in ([], ["system"], ["user", "assistant"])
+        )
+        return bool(first) and not all(later)
+
+    def _shows_between(self, role: str, before: Sequence[str], after: Sequence[str]) -> bool | None:
+        """None if the template refuses such a conversation."""
         turns = [*((other, "x") for other in before), (role, "[probe]"), *((other, "x") for other in after)]
         text = self._try([self._message(Message(who, [said], {})) for who, said in turns])
-        return text is not None and "[probe]" not in text
+        return None if text is None else "[probe]" in text
 
     def _probe(self, content: object) -> str:
         return self._try([{"role": "user", "content": content}]) or ""

@@ -3,27 +3,45 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from foveal import checks
 from foveal.errors import Place, RequestError, at
 from foveal.prompt.embeddings import Precomputed
-from foveal.prompt.files import take_file
-from foveal.prompt.items import Attachment, option_names
+from foveal.prompt.files import PDF_OPTIONS, take_file
+from foveal.prompt.frames import FRAME_OPTIONS
+from foveal.prompt.items import BACKGROUND, Attachment, option_names
 from foveal.prompt.processor import Processor
 from foveal.units import Modality
+from foveal.unknown_fields import Unsupported, check_spelling, instead, known_fields
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 MODALITY_OF: dict[str, Modality] = {
     "image": "image",
     "image_url": "image",
+    "input_image": "image",
     "image_pil": "image",
     "image_embeds": "image",
     "video": "video",
     "video_url": "video",
 }
-DETAILS = ("auto", "high", "low")
-_PART_TYPES = ("text", *MODALITY_OF, "file")
+DETAILS = ("auto", "high", "low", "original")
+# Each type of text part, and the field that holds its text.
+TEXT_FIELDS = {
+    **dict.fromkeys(("text", "input_text", "output_text"), "text"),
+    "refusal": "refusal",
+    "thinking": "thinking",
+}
+_PART_TYPES = ("text", *MODALITY_OF, "file", *list(TEXT_FIELDS)[1:])
+_MESSAGE_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id")
+_OF_OTHER_PARTS = instead("Send it in a part of its own.", "text", "file", *MODALITY_OF)
+# Those of any family, and those of qwen-vl-utils.
+_MEDIA_OPTIONS = (
+    *("size", "min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width", "do_resize"),
+    *("do_image_splitting", "max_slice_nums", "use_image_id", "max_dynamic_patch", "max_soft_tokens"),
+    *(*FRAME_OPTIONS, "nframes", "min_frames", "max_frames", "sample_fps", "video_start", "video_end"),
+)
 
 
 @dataclass(frozen=True)
@@ -54,9 +72,11 @@ def _message(message: Mapping[str, Any], processor: Processor) -> Message:
         for key, value in message.items()
         if key not in ("role", "content") and not _is_blank(value)
     }
+    for name in extras.keys() - _MESSAGE_FIELDS:
+        check_spelling(str(name), _MESSAGE_FIELDS)
     if "tool_calls" in extras:
         extras["tool_calls"] = [_tool_call(call) for call in checks.items("tool_calls", extras["tool_calls"])]
-    if content is None and role == "assistant":
+    if content is None and role in ("assistant", "tool"):
         content = ""
     if not isinstance(content, str | list | tuple):
         checks.refuse("content", "a string or a list of parts", content)
@@ -80,16 +100,29 @@ def _tool_call(call: object) -> Mapping[str, Any]:
         checks.refuse("a tool call's arguments", "JSON", function["arguments"])
 
 
-def read_part(given: object, processor: Processor) -> str | Attachment:
-    if isinstance(given, str):
-        return checks.text("content", given)
+def _typed(given: object) -> tuple[str, dict[str, Any]]:
+    """A part's type, and its other fields."""
     part = {key: value for key, value in checks.mapping("a content part", given).items() if value is not None}
     kind = part.pop("type", next((kind for kind in _PART_TYPES if kind in part), None))
     if kind not in _PART_TYPES:
         checks.refuse("a content part's type", f"one of {', '.join(_PART_TYPES)}", kind)
-    if kind == "text":
-        return checks.text("text", checks.mapping("a text part", part, ["text"]).get("text"))
+    return "image_url" if kind == "input_image" else kind, part
 
+
+def text_of(given: object) -> str | None:
+    """None for a part that holds media."""
+    if isinstance(given, str):
+        return checks.text("content", given)
+    kind, part = _typed(given)
+    if (field := TEXT_FIELDS.get(kind)) is None:
+        return None
+    return checks.text(field, known_fields(part, ["type", field], _OF_OTHER_PARTS).get(field))
+
+
+def read_part(given: object, processor: Processor) -> str | Attachment:
+    if (text := text_of(given)) is not None:
+        return text
+    kind, part = _typed(given)
     part.pop("uuid", None)  # caches go by content, so a name adds nothing
     source = part.pop(next((key for key in ("url", "path") if key in part), kind), None)
     if kind == "file":
@@ -102,9 +135,23 @@ def read_part(given: object, processor: Processor) -> str | Attachment:
         part = {**source, **part}
         source = checks.text(f"{kind}.url", part.pop("url", None))
     if (detail := part.pop("detail", None)) not in (None, *DETAILS):
-        checks.refuse("detail", "auto, high or low", detail)
+        checks.refuse("detail", "auto, high, low or original", detail)
     modality = MODALITY_OF.get(kind, "image")  # as a file's pages are
     names = (
         option_names(processor) - processor.image_only_options if modality == "video" else processor.options
     )
-    return Attachment(modality, source, checks.mapping(f"the {kind} part", part, names), detail == "low")
+    options = known_fields(part, ["type", "detail", *names], _unsupported_beside(frozenset(names)))
+    return Attachment(
+        modality, source, {name: options[name] for name in options if name in names}, detail == "low"
+    )
+
+
+@cache
+def _unsupported_beside(options: frozenset[str]) -> dict[str, Unsupported]:
+    advice = f"This model takes these options in such a part: {', '.join(sorted(options)) or 'none'}."
+    return {
+        **_OF_OTHER_PARTS,
+        **dict.fromkeys(_MEDIA_OPTIONS, Unsupported(advice, ())),
+        **instead("Send it in media_io_kwargs.", BACKGROUND, *PDF_OPTIONS),
+        **instead("Send the data in a data: URL.", "file_id", "base64", "data", "source"),
+    }

@@ -20,6 +20,7 @@ from foveal.prompt.items import Attachment, MediaOptions, attachments_of
 from foveal.prompt.placeholders import Outline
 from foveal.prompt.processor import Processor
 from foveal.prompt.tokenizer import Tokenizer
+from foveal.prompt.truncation import Truncation
 
 _DEFAULT_ITEM_LIMIT = 999
 MAX_SALT_CHARACTERS = 1024  # it is hashed again for each prompt, answer and unit
@@ -75,6 +76,8 @@ class PromptOptions:
     drop_oldest_media: bool = False
     media_io_kwargs: object = None
     cache_salt: object = None
+    add_special_tokens: bool | None = None  # by default, where no chat template lays the text out
+    truncation: Truncation | None = None
 
 
 @dataclass(frozen=True)
@@ -108,16 +111,16 @@ class InputReader:
         """`prompt` is a `Chat`, `Parts`, or a raw prompt: a string, or vLLM's dict."""
         checks.boolean("drop_oldest_media", options.drop_oldest_media)
         media = [MediaOptions.checked(self._processor, options.mm_processor_kwargs, options.media_io_kwargs)]
-        salt = options.cache_salt
+        salt, adds = options.cache_salt, options.add_special_tokens
         if isinstance(prompt, Chat):
-            attachments, outline = self._chat(prompt)
+            attachments, outline = self._chat(prompt, adds is True)
         elif isinstance(prompt, Parts):
-            attachments, outline = self._parts(prompt)
+            attachments, outline = self._parts(prompt, adds is not False)
         elif isinstance(prompt, str | Mapping):
             given = checks.mapping(
                 "prompt", {"prompt": prompt} if isinstance(prompt, str) else prompt, _PROMPT_KEYS
             )
-            attachments, outline = self._raw(given)
+            attachments, outline = self._raw(given, adds is not False)
             own = given.get("mm_processor_kwargs"), given.get("media_io_kwargs")
             media.append(MediaOptions.checked(self._processor, *own))
             salt = given.get("cache_salt", salt)
@@ -157,7 +160,7 @@ class InputReader:
             )
         return self._compile(self._settings.chat_template)
 
-    def _chat(self, chat: Chat) -> tuple[list[Attachment], Outliner]:
+    def _chat(self, chat: Chat, add_special_tokens: bool) -> tuple[list[Attachment], Outliner]:
         check_bulk(
             [chat.messages, chat.options.tools, chat.options.chat_template_kwargs], self._settings.max_length
         )
@@ -168,7 +171,7 @@ class InputReader:
             each = iter(counts)
             messages = [replace(message, parts=_repeated(message.parts, each)) for message in conversation]
             text = self._template(chat.options).render(messages, chat.options)
-            outline = Outline.of_text(text, self._processor, add_special_tokens=False)
+            outline = Outline.of_text(text, self._processor, add_special_tokens=add_special_tokens)
             if Counter(outline.holes) != Counter(
                 attachment.modality for attachment in _attachments_in(messages)
             ):
@@ -179,18 +182,20 @@ class InputReader:
 
         return attachments, outline
 
-    def _parts(self, given: Parts) -> tuple[list[Attachment], Outliner]:
+    def _parts(self, given: Parts, add_special_tokens: bool) -> tuple[list[Attachment], Outliner]:
         check_bulk({"content": given.content}, self._settings.max_length)
         parts = [read_part(part, self._processor) for part in given.content]
 
         def outline(counts: Sequence[int]) -> Outline:
             marker, shown = self._processor.chat_marker, _repeated(parts, iter(counts))
             text = "".join(self._escape(p) if isinstance(p, str) else marker(p.modality) for p in shown)
-            return Outline.of_text(text, self._processor, add_special_tokens=True)
+            return Outline.of_text(text, self._processor, add_special_tokens=add_special_tokens)
 
         return [part for part in parts if not isinstance(part, str)], outline
 
-    def _raw(self, given: Mapping[str, object]) -> tuple[list[Attachment], Outliner]:
+    def _raw(
+        self, given: Mapping[str, object], add_special_tokens: bool
+    ) -> tuple[list[Attachment], Outliner]:
         data = checks.mapping("multi_modal_data", given.get("multi_modal_data"))
         check_values(
             sum(len(each) for each in data.values() if isinstance(each, list)), self._settings.max_length
@@ -207,7 +212,7 @@ class InputReader:
             markers = "".join(self._processor.chat_marker(each.modality) for each in attachments)
             text = checks.text("prompt", markers if text is None and markers else text) or markers
             check_characters(len(text), self._settings.max_length)
-            return Outline.of_text(escape_marks(text), self._processor, add_special_tokens=True)
+            return Outline.of_text(escape_marks(text), self._processor, add_special_tokens=add_special_tokens)
 
         return attachments, outline
 

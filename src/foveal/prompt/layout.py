@@ -7,13 +7,14 @@ from functools import cached_property
 
 from foveal.errors import PromptTooLongError, RequestError, naming
 from foveal.media.video import Video
-from foveal.prompt.bulk import ALWAYS_COUNTED, check_characters
+from foveal.prompt.bulk import ALWAYS_COUNTED, check_characters, too_long
 from foveal.prompt.embeddings import EmbeddedImage
 from foveal.prompt.frames import FrameChoice
 from foveal.prompt.items import Item
-from foveal.prompt.placeholders import Outline, expansion
+from foveal.prompt.placeholders import Outline, expansion, padded
 from foveal.prompt.processor import Clip, MediaPlan, Placed, Processor
 from foveal.prompt.tokenizer import Tokenizer
+from foveal.prompt.truncation import Truncation, truncated
 
 _SEAM_TOKENS = 2  # an expansion may tokenise differently beside its neighbours than alone
 _SAFE_MARGIN = 32 * _SEAM_TOKENS  # with this much to spare for each item, the parts need no counting
@@ -26,6 +27,7 @@ class Room:
     max_tokens: int | None = 1  # 0 if there is to be no answer
     drop_oldest_media: bool = False
     only_counting: bool = False  # the prompt will not run, so it may exceed the context
+    truncation: Truncation | None = None
 
 
 @dataclass(frozen=True)
@@ -75,11 +77,17 @@ class Fitter:
             self.max_length if room.max_tokens is None else room.max_tokens, max(1, self.max_length // 8)
         )
         budget = self.max_length - answer
+        if (truncation := room.truncation) and truncation.tokens < 0:
+            left = 0 if room.max_tokens is None else self.max_length - room.max_tokens
+            truncation = truncation._replace(tokens=left if left > 0 else budget)
+        budget = min(budget, truncation.tokens) if truncation else budget
         kept, filled = outline, self._fill(outline, planned, limit)
         can_shrink = room.drop_oldest_media or any(entry.is_flexible for entry in planned)
         if items and can_shrink and (not filled or len(filled[0]) + _SAFE_MARGIN * len(items) > budget):
             kept, planned = self._shrink(outline, planned, budget, room.drop_oldest_media)
             filled = self._fill(kept, planned, limit)
+        if truncation and truncation.tokens < (min(limit, len(filled[0])) if filled else limit):
+            planned, filled = self._truncate(kept, planned, truncation)
         if not filled:
             raise self._too_long(self._text_tokens(kept) + _tokens(planned), planned)
         token_ids, placed = filled
@@ -93,9 +101,22 @@ class Fitter:
         self, outline: Outline, planned: Sequence[PlannedItem], limit: int
     ) -> tuple[list[int], list[list[Placed]]] | None:
         """None if the pads alone reach the limit. They are not written out then: there could be billions."""
-        plans = [None if entry.dropped else entry.plan for entry in planned]
+        plans = _plans(planned)
         pads = sum(slot.rows for plan in plans if plan for slot in plan.slots)
-        return outline.fill(plans, self.tokenizer) if pads < limit else None
+        return padded(outline.compact(plans, self.tokenizer), plans, self.tokenizer) if pads < limit else None
+
+    def _truncate(
+        self, outline: Outline, planned: Sequence[PlannedItem], truncation: Truncation
+    ) -> tuple[list[PlannedItem], tuple[list[int], list[list[Placed]]]]:
+        compact, plans = truncated(outline, _plans(planned), truncation, self.processor, self.tokenizer)
+        if not compact:
+            raise RequestError(
+                f"Nothing of the prompt is left in {truncation.tokens} tokens, as no image or video is cut. "
+                "Raise truncate_prompt_tokens, or send a smaller one.",
+                "truncate_prompt_tokens",
+            )
+        left = [replace(entry, dropped=plan is None) for entry, plan in zip(planned, plans, strict=True)]
+        return left, padded(compact, plans, self.tokenizer)
 
     def _shrink(
         self, outline: Outline, wanted: list[PlannedItem], budget: int, may_drop: bool
@@ -111,7 +132,7 @@ class Fitter:
         return outline, planned
 
     def _text_tokens(self, outline: Outline) -> int:
-        return len(outline.fill([None] * len(outline.holes), self.tokenizer)[0])
+        return len(outline.compact([None] * len(outline.holes), self.tokenizer))
 
     def _plan(self, item: Item, frame_ceiling: int | None = None) -> PlannedItem:
         choice = clip = None
@@ -172,11 +193,12 @@ class Fitter:
             if self.processor.size_hint_covers_video or not all(entry.clip for entry in kept):
                 remedies.append(self.processor.size_hint)
             advice += f", send fewer items, or in mm_processor_kwargs lower {', or '.join(remedies)}"
-        return PromptTooLongError(
-            f"The prompt takes {total} tokens ({', '.join(shares)}), but max_model_len is {self.max_length} "
-            f"and an answer needs at least 1. {advice}.",
-            "prompt",
-        )
+        taken = f"it takes {total} tokens ({', '.join(shares)}), and an answer needs at least 1"
+        return too_long(self.max_length, f"{taken}. {advice}")
+
+
+def _plans(planned: Sequence[PlannedItem]) -> list[MediaPlan | None]:
+    return [None if entry.dropped else entry.plan for entry in planned]
 
 
 def _oldest_to_drop(planned: Sequence[PlannedItem], left: int) -> int:

@@ -68,31 +68,34 @@ class Outline:
                 stretches[hole : hole + 2] = left[: -len(before)], right[len(after) :]
         return replace(self, stretches=stretches)
 
-    def fill(
-        self, plans: Sequence[MediaPlan | None], tokenizer: Tokenizer
-    ) -> tuple[list[int], list[list[Placed]]]:
-        """The prompt's ids, and where each item's slots lie. A hole without a plan closes."""
+    def compact(self, plans: Sequence[MediaPlan | None], tokenizer: Tokenizer) -> list[int]:
+        """The prompt's ids, with one for all the pads of a slot. A hole without a plan closes."""
         expansions = [*(expansion(plan) if plan else "" for plan in plans), ""]
         pairs = list(zip(self.stretches, expansions, strict=True))
         if self.text is None:
-            compact = [i for given, text in pairs for i in (*given, *tokenizer.encode(text))]
-        else:  # tokenised whole, as in training: an expansion's ends may merge with their neighbours
-            whole = "".join(f"{stretch}{text}" for stretch, text in pairs)
-            compact = tokenizer.encode(whole, add_special_tokens=self.add_special_tokens)
+            return [i for given, text in pairs for i in (*given, *tokenizer.encode(text))]
+        # Tokenised whole, as in training: an expansion's ends may merge with their neighbours.
+        whole = "".join(f"{stretch}{text}" for stretch, text in pairs)
+        return tokenizer.encode(whole, add_special_tokens=self.add_special_tokens)
 
-        placed: list[list[Placed]] = [[] for _ in plans]
-        slots = ((item, slot) for item, plan in enumerate(plans) if plan for slot in plan.slots)
-        ids: list[int] = []
-        for token_id in compact:
-            if token_id != SLOT_ID:
-                ids.append(token_id)
-                continue
-            item, slot = next(slots)
-            if (pad := tokenizer.id_of(slot.pad)) is None:
-                raise CheckpointError(f"The tokenizer lacks the token {slot.pad}.")
-            placed[item].append(Placed(len(ids), slot))
-            ids += [pad] * slot.rows
-        return ids, placed
+
+def padded(
+    compact: Sequence[int], plans: Sequence[MediaPlan | None], tokenizer: Tokenizer
+) -> tuple[list[int], list[list[Placed]]]:
+    """The prompt's ids, and where each item's slots lie."""
+    placed: list[list[Placed]] = [[] for _ in plans]
+    slots = ((item, slot) for item, plan in enumerate(plans) if plan for slot in plan.slots)
+    ids: list[int] = []
+    for token_id in compact:
+        if token_id != SLOT_ID:
+            ids.append(token_id)
+            continue
+        item, slot = next(slots)
+        if (pad := tokenizer.id_of(slot.pad)) is None:
+            raise CheckpointError(f"The tokenizer lacks the token {slot.pad}.")
+        placed[item].append(Placed(len(ids), slot))
+        ids += [pad] * slot.rows
+    return ids, placed
 
 
 def expansion(plan: MediaPlan) -> str:

@@ -91,8 +91,8 @@ class StepPlan:
         flying, start = self._in_flight[sequence.id], len(sequence.token_ids)
         if not (self._budgets.runs_ahead and flying.metadata and flying.end == start):
             return
-        # A grammar must see each token before the next is drawn.
-        if sequence.sampling.params.structured_outputs or start + 1 >= sequence.max_length:
+        params = sequence.sampling.params  # a grammar or a ban must see each token before the next is drawn
+        if params.structured_outputs or params._has_bans or start + 1 >= sequence.max_length:
             return
         if start == len(sequence.pages) * PAGE_TOKENS:
             if not self._pages.available:

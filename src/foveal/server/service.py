@@ -90,7 +90,7 @@ class Service:
             template.add_generation_prompt,
             template.continue_final_message,
             tools,
-            template.chat_template_kwargs,
+            template.template_variables(source),
         )
         return Chat(shown, options, [*[Place("tools")] * (len(shown) - len(messages)), *places])
 

@@ -10,7 +10,7 @@ from foveal.speculative.cost import StepCost
 from foveal.speculative.drafter import Drafted, Drafter
 from foveal.speculative.sources import Reference
 from foveal.step import Draft, Step
-from foveal.structured_outputs.matcher import Matcher
+from foveal.structured_outputs.bans import Constraint
 
 # With less of a step's fixed cost to each sequence, even sure drafts would gain little more than they take.
 _FEWEST_FIXED_ROWS = 0.3
@@ -19,7 +19,7 @@ _FEWEST_FIXED_ROWS = 0.3
 @dataclass
 class _Answer:
     reference: Reference | None
-    matcher: Matcher | None
+    matcher: Constraint | None
     metrics: RequestMetrics
     drafter: Drafter | None = None  # made when it is first asked, as a full batch never asks
     last: Sequence[Drafted] = field(default_factory=list)
@@ -31,7 +31,11 @@ class Speculator:
         self._answers: dict[int, _Answer] = {}
 
     def add(
-        self, sequence_id: int, reference: Reference | None, matcher: Matcher | None, metrics: RequestMetrics
+        self,
+        sequence_id: int,
+        reference: Reference | None,
+        matcher: Constraint | None,
+        metrics: RequestMetrics,
     ) -> None:
         self._answers[sequence_id] = _Answer(reference, matcher, metrics)
 

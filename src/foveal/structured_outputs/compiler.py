@@ -2,20 +2,25 @@
 
 Its compiler recurses along chains of references and can take minutes on some shapes. In the engine's
 process, the first would end every request and the second could not be stopped. The trial runs this file,
-which imports nothing of foveal so that it starts quickly.
+which imports little of foveal so that it starts quickly.
 """
 
 import json
 import os
+import re
 import resource
 import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 import llguidance
 from llguidance import LLMatcher
+
+from foveal.structured_outputs.schema import prepare
+from foveal.structured_outputs.source import Source
 
 TRIAL_SECONDS = 3  # of CPU time, which the machine's load does not change
 _TRIED_ABOVE = 2048  # characters; the deepest nesting in so few still fits the trial's stack
@@ -26,29 +31,53 @@ _JSON_LAYOUT: Any = {
     "item_separator": r",[ \n]{0,20}",
     "key_separator": ": ?",
 }
+_COMPACT_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_JSON_RULE = re.compile(r'(\w+: %json )(\{"x-foveal-strict": (true|false), .*)')
 
 
-def converted(kind: str, text: str) -> str:
-    """Raises ValueError if the grammar cannot be used, and OSError if its trial cannot be run."""
-    if len(text) > _TRIED_ABOVE:
-        _try_in_a_process(kind, text)
-    return _convert(kind, text)
+def json_rule(name: str, schema: Mapping[str, Any], *, strict: bool) -> str:
+    """A line of a Lark grammar. It is marked, so that its schema is prepared as one that stands alone is."""
+    return f"{name}: %json " + json.dumps(
+        {"x-foveal-strict": strict, "x-guidance": _COMPACT_LAYOUT, **schema}
+    )
 
 
-def _convert(kind: Any, text: str) -> str:
+def converted(source: Source) -> tuple[str, list[str]]:
+    """With notices. Raises ValueError if it cannot be used, and OSError if its trial cannot be run."""
+    if len(source.text) > _TRIED_ABOVE:
+        _try_in_a_process(source)
+    return _convert(source)
+
+
+def _convert(source: Source) -> tuple[str, list[str]]:
+    kind, text, strict, compact = source
+    notices: list[str] = []
     if kind == "json":
-        return LLMatcher.grammar_from_json_schema(text, defaults=_JSON_LAYOUT)
+        schema, layout = _prepared(text, strict, notices), _COMPACT_LAYOUT if compact else _JSON_LAYOUT
+        return LLMatcher.grammar_from_json_schema(schema, defaults=layout), notices
     if kind == "choice":  # as one terminal, since a rule's alternatives cost the square of their number
-        return LLMatcher.grammar_from_lark(
-            "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, json.loads(text)))
-        )
-    return llguidance.grammar_from(kind, text)
+        choices = " | ".join(map(json.dumps, json.loads(text)))
+        return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {choices}"), notices
+    lines = text.split("\n")
+    for index, line in enumerate(lines):
+        if kind == "grammar" and (rule := _JSON_RULE.fullmatch(line)):
+            try:
+                lines[index] = rule[1] + _prepared(rule[2], rule[3] == "true", notices)
+            except ValueError as error:  # in the form of llguidance's own complaints
+                raise ValueError(f"at {index + 1}(1): {error}") from None
+    return llguidance.grammar_from(kind, "\n".join(lines)), notices
 
 
-def _try_in_a_process(kind: str, text: str) -> None:
+def _prepared(text: str, strict: bool, notices: list[str]) -> str:
+    if isinstance(schema := json.loads(text), dict):
+        notices += prepare(schema, strict=strict)
+    return json.dumps(schema)
+
+
+def _try_in_a_process(source: Source) -> None:
     trial = subprocess.run(
-        [sys.executable, "-P", __file__, kind, str(TRIAL_SECONDS)],
-        input=text.encode(),
+        [sys.executable, "-P", __file__, str(TRIAL_SECONDS)],
+        input=json.dumps(source).encode(),
         capture_output=True,
         env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
         start_new_session=True,  # Ctrl-C lets requests finish, and so must not reach it
@@ -63,19 +92,19 @@ def _try_in_a_process(kind: str, text: str) -> None:
         raise ChildProcessError(f"its process ended with status {trial.returncode}. {cause}")
 
 
-def _compile(kind: str, text: str) -> None:
+def _compile(source: Source) -> None:
     try:
-        grammar = _convert(kind, text)
+        grammar, _ = _convert(source)
     except (ValueError, RecursionError):  # the parent will meet these too, and report them
         return
     LLMatcher(llguidance.LLTokenizer("byte"), grammar, log_level=0).compute_bitmask()
 
 
-def _trial(kind: str, seconds: str) -> None:
+def _trial(seconds: str) -> None:
     for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_CPU, int(seconds))):
         resource.setrlimit(limit, (most, resource.getrlimit(limit)[1]))
     threading.stack_size(_TRIAL_STACK_BYTES)
-    threading.Thread(target=_compile, args=(kind, sys.stdin.buffer.read().decode())).start()
+    threading.Thread(target=_compile, args=[Source(*json.load(sys.stdin))]).start()
 
 
 if __name__ == "__main__":

@@ -8,13 +8,16 @@ import llguidance
 from llguidance import LLMatcher
 
 from foveal.errors import EngineError, RequestError
+from foveal.notices import notice_for_client
 from foveal.prompt.escapes import Escaper
 from foveal.prompt.tokenizer import Tokenizer
 from foveal.structured_outputs.compiler import converted
 from foveal.structured_outputs.params import StructuredOutputsParams
+from foveal.structured_outputs.source import Source
 
 _PARAM = "structured_outputs"
 _KEPT_GRAMMARS = 32
+_DEAD_END = "the answer has reached a place from which the grammar allows no way on."
 # llguidance gives a line's number and a cause, and then lists the lines around it.
 _COMPLAINT = re.compile(r"(?:at (\d+)\(\d+\): )?(.*?)(?: \d+ \| .*)?")
 
@@ -83,24 +86,27 @@ class Grammars:
 
     def start(self, params: StructuredOutputsParams) -> Matcher:
         """It is shared, and so only to be copied."""
-        return self._compile(*params._source())
+        return self._compile(params._source())
 
 
-def _compile(vocabulary: Callable[[], llguidance.LLTokenizer], kind: str, text: str) -> Matcher:
+def _compile(vocabulary: Callable[[], llguidance.LLTokenizer], source: Source) -> Matcher:
     try:
-        grammar = converted(kind, text)
+        grammar, notices = converted(source)
     except (ValueError, RecursionError) as error:
-        raise _refusal(f"{_PARAM}.{kind}", str(error)) from error
+        raise _refusal(f"{_PARAM}.{source.kind}", str(error)) from error
     except OSError as error:
         raise EngineError(f"A grammar could not be tried: {error}") from error
     matcher = Matcher(LLMatcher(vocabulary(), grammar, log_level=0))
     if refusal := matcher.error():
         raise refusal
+    for notice in notices:
+        notice_for_client(notice)
     return matcher
 
 
 def _refusal(subject: str, complaint: str) -> GrammarError:
-    complaint = " ".join(complaint.split())[:400]
+    cause = complaint.partition("<state>")[0]  # which begins a dump of the parser
+    complaint = " ".join(cause.replace("NoExtensionBias", _DEAD_END).split())[:400]
     error = GrammarError(f"{subject}: {complaint}", _PARAM)
     if found := _COMPLAINT.fullmatch(complaint):
         error.line, error.cause = int(found[1]) if found[1] else None, found[2]

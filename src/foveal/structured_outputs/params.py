@@ -1,22 +1,36 @@
 """Options that hold an answer to a form, or stop one that loops."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from foveal import checks
 from foveal.errors import RequestError
 from foveal.options import AnyDict, ListOf, NonNegative, Options, Text
+from foveal.structured_outputs.source import Source
+from foveal.unknown_fields import instead, known_fields
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 _Source = Annotated[str, Field(max_length=MAX_GRAMMAR_CHARACTERS)]
+FORMS = ("json", "json_object", "regex", "choice", "grammar")
+_UNSUPPORTED = {
+    **instead("Send a Lark or GBNF grammar as grammar.", "structural_tag", "ebnf"),
+    **instead("Send disable_any_whitespace.", "whitespace_pattern"),
+}
+
+
+class _OfARequest(Options):
+    @classmethod
+    def _fields_in(cls, given: object) -> Mapping[str, Any]:
+        return known_fields(checks.mapping(cls._name, given), cls._options, _UNSUPPORTED)
 
 
 @dataclass(frozen=True, kw_only=True)
-class StructuredOutputsParams(Options):
-    """Set exactly one."""
+class StructuredOutputsParams(_OfARequest):
+    """Set exactly one of the first five."""
 
     _name = "structured_outputs"
 
@@ -25,19 +39,21 @@ class StructuredOutputsParams(Options):
     regex: Annotated[_Source | None, "The answer matches this regular expression."] = None
     choice: Annotated[ListOf[Text] | None, Field(min_length=1), "The answer is one of these strings."] = None
     grammar: Annotated[_Source | None, "The answer follows this grammar, in Lark or GBNF."] = None
+    strict: Annotated[bool | None, "Refuse a schema with a keyword that cannot be enforced."] = None
+    disable_any_whitespace: Annotated[bool | None, "Write JSON on one line, with fixed spaces."] = None
 
     def _check(self) -> None:
         self._source()
 
-    def _source(self) -> tuple[Literal["json", "regex", "choice", "grammar"], str]:
+    def _source(self) -> Source:
         values = self._checked_values()
-        given = [name for name, value in values.items() if value is not None and value is not False]
+        given = [name for name in FORMS if values[name] is not None and values[name] is not False]
         if len(given) != 1:
-            checks.refuse(self._name, f"exactly one of {', '.join(values)}", given)
+            checks.refuse(self._name, f"exactly one of {', '.join(FORMS)}", given)
         if self.regex is not None:
-            return "regex", self.regex
+            return Source("regex", self.regex)
         if self.grammar is not None:
-            return "grammar", self.grammar
+            return Source("grammar", self.grammar)
         name, value = f"{self._name}.{given[0]}", {"type": "object"} if self.json_object else values[given[0]]
         try:
             source = value if isinstance(value, str) else json.dumps(value)
@@ -45,11 +61,13 @@ class StructuredOutputsParams(Options):
             checks.refuse(name, "a JSON schema", value)
         if len(source) > MAX_GRAMMAR_CHARACTERS:
             raise RequestError(f"{name} exceeds the limit of {MAX_GRAMMAR_CHARACTERS:,} characters.", name)
-        return "choice" if self.choice else "json", source
+        return Source(
+            "choice" if self.choice else "json", source, bool(self.strict), bool(self.disable_any_whitespace)
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
-class RepetitionDetectionParams(Options):
+class RepetitionDetectionParams(_OfARequest):
     """Stops an answer that ends in `min_count` copies of a run of tokens."""
 
     _name = "repetition_detection"

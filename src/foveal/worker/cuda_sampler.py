@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from foveal.ops.cuda.transfers import Arrays
-from foveal.step import PAGE_TOKENS, Chunk, Sample, SamplingMetadata
-from foveal.worker.sampler import FORBIDDEN, HOTTEST, is_greedy, ranking, uniform_of
+from foveal.step import FORBIDDEN, PAGE_TOKENS, Chunk, Sample, SamplingMetadata
+from foveal.worker.sampler import HOTTEST, is_greedy, ranking, uniform_of
 
 # Weights are integers: a parallel sum of floats need not ascend, and could land on a forbidden token.
 _BEST_WEIGHT = 2.0**40

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from foveal.sampling_params import SamplingParams
-from foveal.step import RankedToken, Sample, SamplingMetadata
+from foveal.step import FORBIDDEN, RankedToken, Sample, SamplingMetadata
 from foveal.worker.isolation import require_finite
 
-FORBIDDEN = "the options forbid every token"
 HOTTEST = 1e30  # a temperature that float32 still holds
 _GREEDY_BELOW = 1e-5
 _FIRST_GUESS = 128  # tokens that top_p looks at before it looks at more

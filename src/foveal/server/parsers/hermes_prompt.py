@@ -8,6 +8,7 @@ from typing import Any
 
 from foveal import checks
 from foveal.errors import Place, at
+from foveal.prompt.conversation import text_of
 from foveal.server.parsers.hermes import CLOSE, OPEN
 from foveal.server.protocol.wire import Json
 
@@ -33,7 +34,9 @@ def present_tools(
         return messages, tools
     offer = _OFFER.format(tools="\n".join(map(_spelt, tools)))
     if messages[0].get("role") in ("system", "developer"):
-        return [{**messages[0], "content": _joined(_parts(messages[0]), "\n\n" + offer)}, *messages[1:]], ()
+        with at(places[0]):
+            content = _joined(_parts(messages[0]), "\n\n" + offer)
+        return [{**messages[0], "content": content}, *messages[1:]], ()
     return [{"role": "system", "content": offer}, *messages], ()
 
 
@@ -70,18 +73,10 @@ def _call(call: object) -> str:
 
 
 def _parts(message: Json) -> list[Any]:
-    """Plain text parts become strings."""
+    """Text parts become strings."""
     content = "" if message.get("content") is None else message["content"]
-    return [
-        part["text"]
-        if isinstance(part, dict) and part.keys() == {"type", "text"} and _is_text(part)
-        else part
-        for part in ([content] if isinstance(content, str) else checks.items("content", content))
-    ]
-
-
-def _is_text(part: Json) -> bool:
-    return part["type"] == "text" and isinstance(part["text"], str)
+    parts = [content] if isinstance(content, str) else checks.items("content", content)
+    return [part if (text := text_of(part)) is None else text for part in parts]
 
 
 def _joined(parts: Sequence[Any], ending: str) -> list[Any]:

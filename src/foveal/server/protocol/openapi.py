@@ -32,7 +32,7 @@ class _NullMeansUnsent(GenerateJsonSchema):
             if name not in described.get("required", ()) and NULL not in field.get("anyOf", ()):
                 default = {"default": field.pop("default")} if "default" in field else {}
                 described["properties"][name] = {**either(field, NULL), **default}
-        return {**described, "additionalProperties": NULL}
+        return described
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False

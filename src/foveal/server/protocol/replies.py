@@ -80,18 +80,21 @@ def prompt_scores(output: RequestOutput, count: int, start: int = 0) -> list[Sco
     return [_scores(token_id, row, count) for token_id, row in pairs if row]
 
 
-def token_logprobs(steps: Iterable[Scores], tokenizer: Tokenizer) -> Iterator[Json]:
+def token_logprobs(steps: Iterable[Scores], tokenizer: Tokenizer, as_ids: bool = False) -> Iterator[Json]:
     """In the form of chat completions and of responses."""
 
     def entry(scored: Scored) -> Json:
         data = tokenizer.bytes_of(scored.token_id)
-        return {"token": data.decode(errors="replace"), "logprob": scored.logprob, "bytes": list(data)}
+        token = spelling(scored.token_id, tokenizer, as_ids) if as_ids else data.decode(errors="replace")
+        return {"token": token, "logprob": scored.logprob, "bytes": list(data)}
 
     return ({**entry(chosen), "top_logprobs": list(map(entry, likeliest))} for chosen, likeliest in steps)
 
 
-def spelling(token_id: int, tokenizer: Tokenizer) -> str:
+def spelling(token_id: int, tokenizer: Tokenizer, as_id: bool) -> str:
     """Distinct for each piece of a character too, as a key must be."""
+    if as_id:
+        return f"token_id:{token_id}"
     data = tokenizer.bytes_of(token_id)
     try:
         return data.decode()

@@ -14,15 +14,18 @@ from foveal.server.parsers.hermes import CLOSE, OPEN, ToolCallParser
 from foveal.server.protocol.requests import Fields, SamplingFields
 from foveal.server.protocol.types import Listed
 from foveal.server.protocol.wire import Json
+from foveal.structured_outputs.compiler import json_rule
 from foveal.structured_outputs.matcher import GrammarError
+from foveal.unknown_fields import instead
 
 MAX_TOOLS = 512
-# Free white space lets a small model write nothing else.
-_COMPACT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+_OF_NO_ARGUMENTS = {"type", "properties", "required", "title", "description"}
 _CALL_END = f"}}\n{CLOSE}"
 
 
 class Function(Fields):
+    unsupported = instead("Send parameters.", "input_schema")
+
     name: Annotated[str, Field(pattern=r"^[\w.:/ -]{1,128}$")]
     description: str | None = None
     parameters: Json | None = None
@@ -30,6 +33,8 @@ class Function(Fields):
 
 
 class Tool(Fields):
+    unsupported = instead("Send it in function.", "description", "parameters", "strict")
+
     type: Literal["function"] = "function"
     function: Function
 
@@ -41,10 +46,12 @@ class JsonSchema(Fields):
     name: str | None = None
     description: str | None = None
     schema_: Json = Field(alias="schema")
-    strict: bool | None = None  # a schema is always enforced
+    strict: bool | None = None
 
 
 class ResponseFormat(Fields):
+    unsupported = instead('Send it in json_schema, with the type "json_schema".', "schema", "strict")
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -54,7 +61,7 @@ class ResponseFormat(Fields):
                 'json_schema goes with the type "json_schema", and only so.', "response_format"
             )
         if self.json_schema:
-            return {"json": self.json_schema.schema_}
+            return {"json": self.json_schema.schema_, "strict": self.json_schema.strict}
         return {"json_object": True} if self.type == "json_object" else None
 
 
@@ -98,7 +105,8 @@ class ToolUse:
         ]
 
     def parser(self) -> ToolCallParser:
-        return ToolCallParser({function.name for function in self.callable}, only_first=self.only_one)
+        names = {function.name for function in self.callable}
+        return ToolCallParser(names, only_first=self.only_one, only_calls=self.must_call)
 
     def constraint(self, for_text: Json | None) -> Json | None:
         """`for_text` holds for an answer that calls nothing."""
@@ -106,8 +114,8 @@ class ToolUse:
             return for_text
         calls = f"{_quoted(OPEN)} call" + ("" if self.only_one else f" ({_quoted(chr(10) + OPEN)} call)*")
         if for_text is not None:
-            schema = _schema_of(for_text)
-            start = calls if self.must_call else f"{calls} | answer\nanswer: {_json_rule(schema)}"
+            answer = _answer_rule(for_text)
+            start = calls if self.must_call else f"{calls} | answer\n{answer}"
         elif self.must_call:
             start = calls
         elif any(function.strict for function in self.callable):
@@ -167,9 +175,13 @@ class ToolUse:
         """Each schema has a rule of its own, which keeps its references rooted in it."""
         heads, rules = [], []
         for index, function in enumerate(self.callable):
-            schema = function.parameters or {"additionalProperties": False}
+            schema = {"type": "object", **(function.parameters or {})}
+            if not function.parameters or (
+                schema.get("properties") == {} and schema.keys() <= _OF_NO_ARGUMENTS
+            ):
+                schema.setdefault("additionalProperties", False)
             heads.append(f"{_quoted(_head(function))} arguments{index}")
-            rules.append(f"arguments{index}: {_json_rule({'type': 'object', **schema})}")
+            rules.append(json_rule(f"arguments{index}", schema, strict=function.strict))
         return [f"call: ({' | '.join(heads)}) {_quoted(_CALL_END)}", *rules]
 
 
@@ -177,20 +189,14 @@ def _head(function: Function) -> str:
     return f'\n{{"name": {_quoted(function.name)}, "arguments": '
 
 
-def _schema_of(constraint: Json) -> Json:
-    match {name: value for name, value in constraint.items() if value is not None}:
-        case {"json_object": True, **rest} if not rest:
-            return {"type": "object"}
-        case {"json": dict(schema), **rest} if not rest:
-            return schema
+def _answer_rule(constraint: Json) -> str:
+    params = SamplingParams._options["structured_outputs"].checked(constraint)
+    if params.json_object or isinstance(params.json, dict):
+        return json_rule("answer", params.json or {"type": "object"}, strict=bool(params.strict))
     raise RequestError(
         "Beside tools, structured_outputs may only be json (as an object) or json_object.",
         "structured_outputs",
     )
-
-
-def _json_rule(schema: Json) -> str:
-    return f"%json {json.dumps({**_COMPACT, **schema})}"
 
 
 def _quoted(text: str) -> str:

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, WithJsonSchema
 
 from foveal.options import NonNegative as NonNegative
 from foveal.options import Positive as Positive
-from foveal.prompt.conversation import DETAILS, MODALITY_OF, ROLES
+from foveal.prompt.conversation import DETAILS, MODALITY_OF, ROLES, TEXT_FIELDS
 from foveal.prompt.frames import FRAME_OPTIONS
 from foveal.prompt.inputs import MAX_SALT_CHARACTERS
 from foveal.prompt.items import BACKGROUND
@@ -79,7 +79,8 @@ _FILE = {
 }
 _AS_PAGES = f"A PDF, a TIFF or an image. Each page becomes an image. {_WITH_OPTIONS}"
 _FILE_PART = _object({"type": _one_of(["file"])}, {"file": _object({}, _FILE)}, True, _AS_PAGES)
-_PART = either(_TEXT, _object({"text": _TEXT}, {"type": _one_of(["text"])}, NULL), _MEDIA_PART, _FILE_PART)
+_TEXT_PARTS = [_object({field: _TEXT}, {"type": _one_of([kind])}) for kind, field in TEXT_FIELDS.items()]
+_PART = either(_TEXT, *_TEXT_PARTS, _MEDIA_PART, _FILE_PART)
 _CALL = _object({"function": _object({"name": _TEXT}, {"arguments": {}})}, {})
 _MESSAGE = _object(
     {"role": _one_of(ROLES)},
@@ -93,7 +94,7 @@ def _input_part(kind: str) -> Json:
     return _object({"type": _one_of([f"input_{kind}"])}, own, True, _WITH_OPTIONS)
 
 
-_INPUT_TEXT = _object({"type": _one_of(["input_text", "output_text"]), "text": _TEXT}, {})
+_INPUT_TEXT = _object({"type": _one_of(TEXT_FIELDS)}, dict.fromkeys(TEXT_FIELDS.values(), _TEXT))
 _INPUT_FILE = _object({"type": _one_of(["input_file"])}, _FILE, True, _AS_PAGES)
 _INPUT_CONTENT = either(
     _TEXT, _list(either(_INPUT_TEXT, _input_part("image"), _input_part("video"), _INPUT_FILE))
@@ -102,6 +103,7 @@ _INPUT_ITEM = either(
     _object({"role": _one_of(ROLES), "content": _INPUT_CONTENT}, {"type": _one_of(["message"])}),
     _object({"type": _one_of(["function_call"]), "name": _TEXT, "arguments": _TEXT}, {"call_id": {}}),
     _object({"type": _one_of(["function_call_output"]), "output": _INPUT_CONTENT}, {"call_id": {}}),
+    _object({"type": _one_of(["reasoning"])}, {}),
 )
 
 _READING = {
@@ -116,4 +118,5 @@ InputItems = Annotated[Listed[Json], WithJsonSchema(_list(_INPUT_ITEM))]
 Structure = Annotated[Json, StructuredOutputsParams._schema()]
 Reading = Annotated[Json, WithJsonSchema(_object({}, _READING, False))]
 Salt = Annotated[str, Field(max_length=MAX_SALT_CHARACTERS)]
+Priority = Annotated[int, Field(ge=1 - 2**63, le=2**63 - 1)]
 TokenIds = Listed[NonNegative]

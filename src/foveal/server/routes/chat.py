@@ -27,8 +27,10 @@ from foveal.server.protocol.requests import (
 )
 from foveal.server.protocol.tools import ResponseFormat, Tools, ToolUse, format_constraint
 from foveal.server.protocol.types import Listed
+from foveal.server.protocol.unsupported import limits_other_than
 from foveal.server.protocol.wire import DONE, Json, event
 from foveal.server.service import Service
+from foveal.unknown_fields import instead
 
 router = APIRouter()
 
@@ -50,6 +52,9 @@ class ChatBody(Body, SamplingFields, MediaFields, TemplateFields, BookkeepingFie
         ("structured_outputs", "response_format"),
         ("structured_outputs", "tools"),
     )
+    unsupported = limits_other_than("max_completion_tokens") | instead(
+        "Put the continued message before the answer yourself.", "echo"
+    )
 
     messages: types.Messages
     max_tokens: types.Positive | None = None
@@ -65,15 +70,19 @@ class ChatBody(Body, SamplingFields, MediaFields, TemplateFields, BookkeepingFie
     parallel_tool_calls: bool = True
     modalities: Listed[Literal["text"]] | None = None
     prediction: Json | None = None
-    cache_salt: types.Salt | None = None
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
 
     @model_validator(mode="before")
     @classmethod
     def _with_one_limit(cls, given: Any) -> Any:
         """Clients that send the newer field may leave any number in the older."""
         is_replaced = isinstance(given, dict) and given.get("max_completion_tokens") is not None
-        return {**given, "max_tokens": 1} if is_replaced and type(given.get("max_tokens")) is int else given
+        return (
+            {**given, "max_tokens": 1}
+            if is_replaced and type(given.get("max_tokens")) in (int, float)
+            else given
+        )
 
     def predicted_text(self) -> str | None:
         """It cannot change an answer, so a form that is not understood is only logged."""
@@ -117,16 +126,15 @@ class _ChatCompletion:
         self.params = params = tools.sampling(
             body,
             service.info.default_params,
-            format_constraint(body.response_format, body.structured_outputs),
+            format_constraint(body.response_format, body.structure()),
             max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
             prompt_logprobs=body.prompt_logprobs,
             prediction=body.predicted_text(),
         )
         chat = service.chat(body.messages, body, tools.definitions())
-        self.job = Job(
-            chat, params, body.prompt_options(body.cache_salt), service.adapters.for_model(body.model)
-        )
+        adapter = service.adapters.for_model(body.model)
+        self.job = Job(chat, params, body.prompt_options(), adapter, priority=body.priority)
         self._body, self._tokenizer = body, service.info.tokenizer
         self._head = {
             "id": new_id("chatcmpl-"),
@@ -168,7 +176,7 @@ class _ChatCompletion:
         """For what is new in an answer, if there is anything to tell."""
         parser, scores = self._parsers[answer.index], answer_scores(answer, self.params.logprobs)
         calls_before, delta = parser.calls, dict[str, object]()
-        pieces = parser.push(answer.text, is_last=answer.finished())
+        pieces = parser.push(answer.text, is_last=answer.finished(), is_cut=answer.finish_reason != "stop")
         if text := "".join(piece for piece in pieces if isinstance(piece, str)):
             delta["content"] = text
         if calls := [piece for piece in pieces if isinstance(piece, ToolCall)]:
@@ -180,7 +188,8 @@ class _ChatCompletion:
             return None
         choice: Json = {"index": answer.index, "delta": delta, "logprobs": None, "finish_reason": None}
         if self._body.logprobs:
-            choice["logprobs"] = {"content": list(token_logprobs(scores, self._tokenizer))}
+            entries = token_logprobs(scores, self._tokenizer, self._body.return_tokens_as_token_ids)
+            choice["logprobs"] = {"content": list(entries)}
         if self._body.return_token_ids:
             choice["token_ids"] = answer.token_ids
         if answer.finished():

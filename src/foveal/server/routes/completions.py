@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from functools import partial
+from typing import Annotated, ClassVar, Literal
 
 from fastapi import APIRouter
 
@@ -10,27 +11,35 @@ from foveal.engine.admission import Ticket
 from foveal.engine.request import Delta, Job
 from foveal.errors import places_in
 from foveal.outputs import CompletionOutput, RequestOutput
-from foveal.prompt.inputs import PromptOptions
 from foveal.server.exchange import Reply, post
 from foveal.server.protocol import types
 from foveal.server.protocol.replies import Scores, answer_scores, new_id, prompt_scores, spelling, usage
 from foveal.server.protocol.requests import (
     Body,
     BookkeepingFields,
+    PromptFields,
     SamplingFields,
     StreamOptions,
 )
 from foveal.server.protocol.tools import ResponseFormat, format_constraint
 from foveal.server.protocol.types import Batch
+from foveal.server.protocol.unsupported import OF_A_RAW_PROMPT, limits_other_than
 from foveal.server.protocol.wire import DONE, Json, event
 from foveal.server.service import Service, check_batch
+from foveal.unknown_fields import instead
 
 router = APIRouter()
 
 
-class CompletionBody(Body, SamplingFields, BookkeepingFields):
+class CompletionBody(Body, SamplingFields, PromptFields, BookkeepingFields):
     prompt_fields = ("prompt",)
     spellings = (("structured_outputs", "response_format"),)
+    unsupported: ClassVar = {
+        **OF_A_RAW_PROMPT,
+        **limits_other_than("max_tokens"),
+        **instead("Write the model's own fill-in-the-middle tokens in prompt.", "suffix"),
+        **instead("Send their number as logprobs.", "top_logprobs"),
+    }
 
     prompt: str | Batch[str] | types.TokenIds | Batch[types.TokenIds]
     max_tokens: types.NonNegative = 16
@@ -41,9 +50,8 @@ class CompletionBody(Body, SamplingFields, BookkeepingFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
-    add_special_tokens: Annotated[Literal[True], types.exactly(bool)] = True
-    cache_salt: types.Salt | None = None
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
 
     def prompts(self) -> list[Json]:
         given = self.prompt
@@ -71,12 +79,12 @@ class _Completion:
             max_tokens=body.max_tokens if self._answers else 1,
             logprobs=body.logprobs,
             prompt_logprobs=max((count for count in counts if count is not None), default=None),
-            structured_outputs=format_constraint(body.response_format, body.structured_outputs),
+            structured_outputs=format_constraint(body.response_format, body.structure()),
         )
-        self._prompts, options = body.prompts(), PromptOptions(cache_salt=body.cache_salt)
+        self._prompts, options = body.prompts(), body.prompt_options()
         adapter, places = service.adapters.for_model(body.model), places_in("prompt", len(self._prompts))
         self.jobs = [
-            Job(prompt, params, options, adapter, place, answers=self._answers)
+            Job(prompt, params, options, adapter, place, answers=self._answers, priority=body.priority)
             for prompt, place in zip(self._prompts, places, strict=True)
         ]
         self._body, self._tokenizer, self._samples = body, service.info.tokenizer, params.n
@@ -116,7 +124,7 @@ class _Completion:
         is_first = index not in self._offsets
         self._offsets.setdefault(index, 0)
         if is_first and self._body.echo:
-            echo = self._echo(prompt)
+            echo = self._echo(prompt, output)
         choice: Json = {
             "index": index,
             "text": (echo or "") + answer.text,
@@ -131,11 +139,11 @@ class _Completion:
             choice["prompt_token_ids"] = output.prompt_token_ids if is_first else None
         return choice
 
-    def _echo(self, prompt: int) -> str:
+    def _echo(self, prompt: int, output: RequestOutput) -> str:
         if prompt not in self._echoes:
-            given = self._prompts[prompt]
-            self._echoes[prompt] = given.get("prompt") or self._tokenizer.decode(
-                given.get("prompt_token_ids", ()), skip_control=False
+            whole = None if self._body.truncate_prompt_tokens else self._prompts[prompt].get("prompt")
+            self._echoes[prompt] = whole or self._tokenizer.decode(
+                output.prompt_token_ids, skip_control=False
             )
         return self._echoes[prompt]
 
@@ -144,7 +152,8 @@ class _Completion:
     ) -> Json | None:
         if self._body.logprobs is None:
             return None
-        tokenizer, offsets = self._tokenizer, []
+        spelt = partial(spelling, tokenizer=self._tokenizer, as_id=self._body.return_tokens_as_token_ids)
+        offsets = []
         ids, steps = [chosen.token_id for chosen, _ in scores], list[Scores | None](scores)
         if echo is not None:
             ids[:0] = output.prompt_token_ids
@@ -155,10 +164,10 @@ class _Completion:
             offsets.append(max(0, self._offsets[index]))
             self._offsets[index] += self._characters(token_id)
         return {
-            "tokens": [spelling(token_id, tokenizer) for token_id in ids],
+            "tokens": list(map(spelt, ids)),
             "token_logprobs": [step and step.chosen.logprob for step in steps],
             "top_logprobs": [
-                step and {spelling(i, tokenizer): logprob for i, logprob in (*step.likeliest, step.chosen)}
+                step and {spelt(i): logprob for i, logprob in (*step.likeliest, step.chosen)}
                 for step in steps
             ],
             "text_offset": offsets,

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 from fastapi import APIRouter
 from numpy.typing import NDArray
@@ -19,12 +20,18 @@ from foveal.server.protocol.requests import Body, Fields, MediaFields, TemplateF
 from foveal.server.protocol.types import Batch
 from foveal.server.protocol.wire import Json
 from foveal.server.service import Service, check_batch
+from foveal.unknown_fields import Unsupported, instead
 
 router = APIRouter()
 
 
 class Item(Fields):
     """SGLang's `text`, `image` and `video`, or llama.cpp's `content`."""
+
+    unsupported: ClassVar = {
+        **instead("Send a conversation as messages.", "role"),
+        **instead("Send text, image or video, or parts in content.", "image_url", "video_url", "audio"),
+    }
 
     text: str | None = None
     image: str | None = None
@@ -46,6 +53,16 @@ class Item(Fields):
 
 class EmbeddingBody(Body, MediaFields, TemplateFields):
     prompt_fields = ("input", "messages")
+    truncated_side = "right"
+    unsupported: ClassVar = {
+        "task": Unsupported("Send the request to /pooling.", ("embed",)),
+        "embed_dtype": Unsupported("Convert the reply's float32 values.", ("float32",)),
+        "endianness": Unsupported("Convert the reply's little-endian values.", ("native", "little")),
+        "padding": Unsupported("Send padded token ids as input.", (False, "do_not_pad")),
+        **instead("Pool the rows that /pooling gives for each token.", "late_chunking_params"),
+        **instead("Send it in the text, or as a system message.", "instruction"),
+        **instead("Send the request to /tokenize or /v1/chat/completions.", "tools"),
+    }
 
     input: str | Item | types.TokenIds | Batch[str | types.TokenIds | Item] | None = None
     messages: types.Messages | None = None
@@ -53,7 +70,7 @@ class EmbeddingBody(Body, MediaFields, TemplateFields):
     dimensions: types.Positive | None = None
     use_activation: bool | None = None
     encoding_format: Encoding = "float"
-    cache_salt: types.Salt | None = None
+    normalize: bool | None = None  # vLLM's older name for use_activation
     user: str | None = None
 
     def inputs(self) -> Sequence[object]:
@@ -112,16 +129,23 @@ async def _answer(
 def _jobs(service: Service, body: EmbeddingBody, task: str) -> list[Job]:
     if (body.input is None) == (body.messages is None):
         raise RequestError("Send either input or messages.", "input")
-    pooling = PoolingParams(dimensions=body.dimensions, use_activation=body.use_activation)
-    options, adapter = body.prompt_options(body.cache_salt), service.adapters.for_model(body.model)
+    activation = body.normalize if body.use_activation is None else body.use_activation
+    job = partial(
+        Job,
+        options=body.prompt_options(),
+        lora=service.adapters.for_model(body.model),
+        pooling=PoolingParams(dimensions=body.dimensions, use_activation=activation),
+        task=task,
+        priority=body.priority,
+    )
     if body.messages is not None:
-        return [Job(service.chat(body.messages, body), None, options, adapter, None, pooling, task)]
-    if others := body.model_fields_set & TemplateFields.model_fields.keys():
+        return [job(service.chat(body.messages, body))]
+    if others := body.changed() & TemplateFields.model_fields.keys():
         raise RequestError(f"{min(others)} goes with messages, not with input.", min(others))
     inputs, jobs = body.inputs(), []
     for given, place in zip(inputs, places_in("input", len(inputs)), strict=True):
         with at(place):
-            jobs.append(Job(_prompt(service, given), None, options, adapter, place, pooling, task))
+            jobs.append(job(_prompt(service, given), place=place))
     return jobs
 
 

@@ -26,7 +26,7 @@ class TokenizeBody(Body, MediaFields, TemplateFields):
     prompt: str | None = None
     messages: types.Messages | None = None
     tools: Tools = Field(default_factory=list)
-    add_special_tokens: bool | None = None
+    tool_choice: str | Json = "auto"
     return_token_strs: bool = False
 
 
@@ -65,7 +65,12 @@ async def detokenize(service: Service, ticket: Ticket, body: DetokenizeBody) -> 
 def _of_prompt(service: Service, body: TokenizeBody) -> list[int]:
     if body.prompt is None:
         raise RequestError("Send either prompt or messages.", "messages")
-    if others := body.model_fields_set - {"model", "prompt", "add_special_tokens", "return_token_strs"}:
+    if others := body.changed() & {
+        "tools",
+        "chat_template",
+        "chat_template_kwargs",
+        "truncate_prompt_tokens",
+    }:
         raise RequestError(f"{min(others)} goes with messages, not with prompt.", min(others))
     check_characters(len(checks.text("prompt", body.prompt)), service.info.max_length)
     return service.llm.get_tokenizer().encode(body.prompt, body.add_special_tokens is not False)
@@ -74,9 +79,6 @@ def _of_prompt(service: Service, body: TokenizeBody) -> list[int]:
 def _job(service: Service, body: TokenizeBody, messages: list[Json]) -> Job:
     if body.prompt is not None:
         raise RequestError("Send either prompt or messages, not both.", "prompt")
-    if body.add_special_tokens:
-        raise RequestError(
-            "add_special_tokens goes with prompt; a template adds its own.", "add_special_tokens"
-        )
-    tools = ToolUse.of([tool.function for tool in body.tools], "auto", None, parallel=True)
+    mode = "none" if body.tool_choice == "none" else "auto"  # no other choice changes the prompt
+    tools = ToolUse.of([tool.function for tool in body.tools], mode, None, parallel=True)
     return Job(service.chat(messages, body, tools.definitions()), options=body.prompt_options())

@@ -37,12 +37,14 @@ def _job_and_reply(service: Service, body: ResponseBody) -> tuple[Job, ResponseR
     params = tools.sampling(
         body,
         service.info.default_params,
-        format_constraint(body.response_format(), body.structured_outputs),
+        format_constraint(body.response_format(), body.structure()),
         max_tokens=body.max_output_tokens,
         logprobs=body.top_logprobs if has_logprobs else None,
     )
     check_bulk(body.input, service.info.max_length)
     by_place = body.messages()
     chat = service.chat(list(by_place.values()), body, tools.definitions(), list(by_place))
-    job = Job(chat, params, body.prompt_options(body.cache_salt), service.adapters.for_model(body.model))
+    job = Job(
+        chat, params, body.prompt_options(), service.adapters.for_model(body.model), priority=body.priority
+    )
     return job, ResponseReply(service, body, params, tools)

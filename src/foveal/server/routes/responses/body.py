@@ -1,11 +1,16 @@
 """A request for a response, and the conversation that its items spell."""
 
-from typing import Annotated, Any, Literal
+from dataclasses import replace
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from foveal import checks
 from foveal.errors import Place, naming
+from foveal.notices import notice_for_client
+from foveal.prompt.conversation import TEXT_FIELDS
+from foveal.prompt.inputs import PromptOptions
+from foveal.prompt.truncation import Truncation
 from foveal.server.protocol import types
 from foveal.server.protocol.requests import (
     Body,
@@ -17,7 +22,9 @@ from foveal.server.protocol.requests import (
 )
 from foveal.server.protocol.tools import MAX_TOOLS, Function, JsonSchema, ResponseFormat, ToolUse
 from foveal.server.protocol.types import Listed
+from foveal.server.protocol.unsupported import limits_other_than
 from foveal.server.protocol.wire import Json
+from foveal.unknown_fields import instead, known_fields
 
 # Clients send earlier output back as it came. These of its fields never reach a model.
 _OF_EARLIER_OUTPUT = (
@@ -30,6 +37,10 @@ _OF_EARLIER_OUTPUT = (
     "parsed",
     "parsed_arguments",
 )
+_OF_CHAT_MESSAGES = {
+    **instead("Send function_call items.", "tool_calls", "function_call"),
+    **instead("Send input_image parts in content.", "images"),
+}
 _MEDIA_PARTS = {"input_image": "image_url", "input_video": "video_url", "input_file": "file"}
 
 
@@ -43,6 +54,8 @@ class ChosenFunction(Fields):
 
 
 class PlainFormat(Fields):
+    unsupported = instead('Send it with the type "json_schema".', "schema", "json_schema")
+
     type: Literal["text", "json_object"]
 
 
@@ -67,23 +80,31 @@ class ResponseBody(Body, SamplingFields, MediaFields, TemplateFields, Bookkeepin
         ("structured_outputs", "tools"),
         ("text", "input"),  # that of a content part
     )
+    unsupported: ClassVar = {
+        **limits_other_than("max_output_tokens"),
+        **instead("Send the whole conversation as input.", "messages", "prompt", "previous_input_messages"),
+        **instead("Send text.format.", "response_format"),
+        **instead("Send top_logprobs.", "logprobs", "prompt_logprobs"),
+    }
 
     input: str | types.InputItems
     instructions: str | None = None
     max_output_tokens: types.Positive | None = None
     top_logprobs: types.LogprobCount = 0
-    include: Listed[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field(
-        default_factory=list
-    )
+    include: Listed[str] = Field(default_factory=list)  # all but logprobs belong to items that never come
     stream: bool = False
     stream_options: ResponseStreamOptions | None = None
     text: TextOptions = TextOptions()
     tools: Annotated[Listed[FunctionTool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | ChosenFunction = "auto"
     parallel_tool_calls: bool = True
-    truncation: Literal["disabled"] = "disabled"
+    truncation: Literal["auto", "disabled"] = "disabled"
     background: Annotated[Literal[False], types.exactly(bool)] = False
-    cache_salt: types.Salt | None = None
+
+    def prompt_options(self) -> PromptOptions:
+        options = super().prompt_options()
+        fitting = Truncation(-1, self.truncation_side or "left") if self.truncation == "auto" else None
+        return replace(options, truncation=options.truncation or fitting)
 
     def tool_use(self) -> ToolUse:
         choice = self.tool_choice
@@ -103,6 +124,9 @@ class ResponseBody(Body, SamplingFields, MediaFields, TemplateFields, Bookkeepin
             return {**messages, Place("input"): {"role": "user", "content": self.input}}
         last: Json = {}
         for index, item in enumerate(self.input):
+            if item.get("type") == "reasoning":
+                notice_for_client("A reasoning item of an earlier response is not shown to the model.")
+                continue
             with naming("input", index):
                 message = _message(item)
             if "tool_calls" in message and last.get("role") == "assistant":
@@ -115,15 +139,15 @@ class ResponseBody(Body, SamplingFields, MediaFields, TemplateFields, Bookkeepin
 def _message(item: Json) -> Json:
     kind = item.get("type")
     if kind in (None, "message"):
-        fields = _own(item, "a message", "role", "content")
+        fields = _own(item, "role", "content")
         return {"role": fields.get("role"), "content": _content(fields.get("content"))}
     if kind == "function_call":
-        fields = _own(item, "a function call", "call_id", "name", "arguments")
+        fields = _own(item, "call_id", "name", "arguments")
         function = {name: checks.text(name, fields.get(name)) for name in ("name", "arguments")}
         call = {"id": fields.get("call_id"), "type": "function", "function": function}
         return {"role": "assistant", "content": "", "tool_calls": [call]}
     if kind == "function_call_output":
-        fields = _own(item, "a function's output", "call_id", "output")
+        fields = _own(item, "call_id", "output")
         return {
             "role": "tool",
             "tool_call_id": fields.get("call_id"),
@@ -139,8 +163,8 @@ def _content(content: object) -> str | list[Json]:
 def _part(given: object) -> Json:
     part = checks.mapping("a content part", given)
     kind = checks.text("a content part's type", part.get("type"))
-    if kind in ("input_text", "output_text"):
-        return {"type": "text", "text": _own(part, "a text part", "text").get("text")}
+    if kind in TEXT_FIELDS:
+        return {key: value for key, value in part.items() if key == "type" or key not in _OF_EARLIER_OUTPUT}
     if kind not in _MEDIA_PARTS:
         checks.refuse(
             "a content part's type", f"one of input_text, output_text, {', '.join(_MEDIA_PARTS)}", kind
@@ -148,8 +172,5 @@ def _part(given: object) -> Json:
     return {**part, "type": _MEDIA_PARTS[kind]}  # the planner refuses what else it has, such as file_id
 
 
-def _own(given: Any, name: str, *known: str) -> Json:
-    fields = {
-        key: value for key, value in given.items() if value is not None and key not in _OF_EARLIER_OUTPUT
-    }
-    return dict(checks.mapping(name, fields, known))
+def _own(item: Json, *known: str) -> Json:
+    return known_fields(item, (*known, *_OF_EARLIER_OUTPUT), _OF_CHAT_MESSAGES)

@@ -77,7 +77,9 @@ class ResponseReply:
         """Each event must be spelt before the next is asked for, since they share the items."""
         (answer,) = new.outputs
         self._unsent_logprobs += token_logprobs(answer_scores(answer, self.params.logprobs), self._tokenizer)
-        for piece in self._parser.push(answer.text, is_last=new.finished):
+        for piece in self._parser.push(
+            answer.text, is_last=new.finished, is_cut=answer.finish_reason != "stop"
+        ):
             yield from self._add_call(piece) if isinstance(piece, ToolCall) else self._add_text(piece)
         if not new.finished:
             return

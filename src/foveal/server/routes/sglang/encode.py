@@ -20,6 +20,8 @@ router = APIRouter()
 
 
 class EncodeBody(PromptsBody):
+    truncated_side = "right"
+
     dimensions: types.Positive | None = None
 
 

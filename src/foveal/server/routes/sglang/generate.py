@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from fastapi import APIRouter
 from pydantic import Field
@@ -21,9 +21,11 @@ from foveal.server.protocol import types
 from foveal.server.protocol.replies import Scored, answer_scores, array_of, media_field, prompt_scores
 from foveal.server.protocol.requests import SamplingFields, name_in
 from foveal.server.protocol.types import Batch
+from foveal.server.protocol.unsupported import limits_other_than, sampling_options_outside
 from foveal.server.protocol.wire import DONE, GrowingList, Json, event_with_lists
 from foveal.server.routes.sglang.prompts import PromptsBody
 from foveal.server.service import Service
+from foveal.unknown_fields import instead
 
 router = APIRouter()
 
@@ -36,6 +38,10 @@ _CONSTRAINTS = {"json_schema": "json", "regex": "regex", "ebnf": "grammar"}
 
 
 class GenerateParams(SamplingFields):
+    unsupported = limits_other_than("max_new_tokens") | instead(
+        "Send return_logprob beside sampling_params.", "logprobs", "prompt_logprobs"
+    )
+
     max_new_tokens: types.NonNegative = 128
     min_new_tokens: types.NonNegative | None = None
     sampling_seed: types.Seed | None = None
@@ -49,10 +55,10 @@ class GenerateParams(SamplingFields):
         self._check_spellings_agree()
         sent = self.model_fields_set
         own = {ours: getattr(self, theirs) for theirs, ours in _OUR_NAMES.items() if theirs in sent}
-        if constraint := {
-            ours: getattr(self, theirs) for theirs, ours in _CONSTRAINTS.items() if theirs in sent
-        }:
-            own["structured_outputs"] = {**(self.structured_outputs or {}), **constraint}
+        constraint = {ours: getattr(self, theirs) for theirs, ours in _CONSTRAINTS.items() if theirs in sent}
+        own["structured_outputs"] = (
+            {**(self.structure() or {}), **constraint} if constraint else self.structure()
+        )
         scores_prompt, likeliest = body.logprob_start_len >= 0, body.top_logprobs_num
         shortest = 0 if scores_prompt or body.return_hidden_states else 1
         length = checks.integer("max_new_tokens", self.max_new_tokens, shortest)
@@ -68,7 +74,7 @@ class GenerateParams(SamplingFields):
         return params
 
     def _check_spellings_agree(self) -> None:
-        structure = self.structured_outputs or {}
+        structure = self.structure() or {}
         for theirs, ours, value in (
             *((theirs, ours, getattr(self, ours)) for theirs, ours in _OUR_NAMES.items()),
             *(
@@ -83,6 +89,14 @@ class GenerateParams(SamplingFields):
 
 
 class GenerateBody(PromptsBody):
+    unsupported: ClassVar = {
+        **sampling_options_outside("sampling_params"),
+        **instead("Send logit_bias or bad_words in sampling_params.", "custom_logit_processor"),
+        **instead(
+            "Send return_logprob and top_logprobs_num.", "token_ids_logprob", "logprobs", "prompt_logprobs"
+        ),
+    }
+
     sampling_params: GenerateParams | Batch[GenerateParams] = Field(default_factory=GenerateParams)
     stream: bool = False
     return_logprob: bool = False

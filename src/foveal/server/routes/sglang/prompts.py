@@ -1,7 +1,7 @@
 """The fields in which SGLang's routes take one raw prompt, or a batch."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
@@ -11,7 +11,9 @@ from foveal.server.protocol import types
 from foveal.server.protocol.replies import new_id
 from foveal.server.protocol.requests import Body, MediaFields
 from foveal.server.protocol.types import Batch, Listed
+from foveal.server.protocol.unsupported import OF_A_RAW_PROMPT
 from foveal.server.service import Service, check_batch
+from foveal.unknown_fields import instead
 
 _MAY_BE_LISTS_IN_ONE_PROMPT = ("input_ids", "image_data", "video_data")
 _RequestId = Annotated[str, Field(max_length=1024)]  # each answer and chunk repeats it
@@ -19,6 +21,12 @@ _RequestId = Annotated[str, Field(max_length=1024)]  # each answer and chunk rep
 
 class PromptsBody(Body, MediaFields):
     prompt_fields = ("text", "input_ids", "image_data", "video_data")
+    unsupported: ClassVar = {
+        **OF_A_RAW_PROMPT,
+        **instead("Send image_data or video_data.", "images", "multi_modal_data"),
+        **instead("Send a loaded adapter's name as lora_path.", "lora_request"),
+        **instead("Nothing is stored. Send the whole prompt.", "session_params"),
+    }
 
     text: str | Batch[str] | None = None
     input_ids: types.TokenIds | Batch[types.TokenIds] | None = None
@@ -27,7 +35,6 @@ class PromptsBody(Body, MediaFields):
     modalities: Listed[str | None] | None = None  # the data says it too
     rid: _RequestId | Batch[_RequestId] | None = None
     lora_path: str | Batch[str | None] | None = None  # the name of a loaded adapter, never a path
-    cache_salt: types.Salt | None = None
 
     @property
     def leading_field(self) -> str:
@@ -77,4 +84,5 @@ class PromptsBody(Body, MediaFields):
             }
             adapter = service.adapters.named(name, "lora_path") if name else of_model
             place = Place(self.leading_field, index) if self.is_batch else None
-            yield Job(fields, None, self.prompt_options(self.cache_salt), adapter, place)
+            # In SGLang, a higher priority is sooner.
+            yield Job(fields, None, self.prompt_options(), adapter, place, priority=-self.priority)
