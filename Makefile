@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 KERNELS := $(shell find csrc -type f)
-NATIVE := $(KERNELS) $(wildcard tests/native/*)
+NATIVE := $(KERNELS) $(shell find tests/native -type f)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(KERNELS)
 CONFIGURE_KERNEL_TESTS := cmake -S . -G Ninja --log-level=WARNING -DFOVEAL_KERNEL_TESTS=ON
 
