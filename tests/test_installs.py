@@ -1,39 +1,34 @@
 """Each way to install, into a new environment that has only the declared dependencies."""
 
+import os
 import re
-import subprocess
-import sys
+import tomllib
 from pathlib import Path
 
 import httpx
 import pytest
 
 from tests.support.engines import noise
+from tests.support.hub import MODEL, hub_environment, mock_hub
+from tests.support.installs import CHECKOUT, cloned, new_environment, run
 from tests.support.server import server_process
 
 pytestmark = pytest.mark.slow
-CHECKOUT = Path(__file__).parents[1]
 TORCH = "torch==2.13.0"  # the other tests run beside 2.14
-
-
-def run(*command, **options):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
-def new_environment(folder, *requirements):
-    run(sys.executable, "-m", "venv", folder)
-    run(folder / "bin/pip", "install", "--no-compile", *requirements)
-    return folder / "bin"
+_SAMPLE_OF_TESTS = [
+    *(f"tests/server/test_{name}.py" for name in ("chat", "files", "guards", "limits", "refusals", "tools")),
+    "tests/documents/test_convert.py",
+    "tests/engine/test_structured_outputs.py",
+    "tests/models/test_folders.py",
+    "tests/models/test_qwen_vl.py",
+    "tests/verify",
+]
 
 
 @pytest.fixture(scope="module")
 def distributions(tmp_path_factory):
-    """Of the last commit."""
     folder = tmp_path_factory.mktemp("distributions")
-    run("git", "clone", CHECKOUT, folder / "clone")
-    run(new_environment(folder / "venv", "build") / "pyproject-build", "-o", folder, folder / "clone")
+    run(new_environment(folder / "venv", "build") / "pyproject-build", "-o", folder, cloned(folder))
     return folder
 
 
@@ -44,16 +39,49 @@ def test_it_answers_and_serves_its_page(pattern, distributions, tiny_smolvlm, tm
     foveal = new_environment(tmp_path / "venv", TORCH, source) / "foveal"
     assert any(tmp_path.glob("venv/lib/*/site-packages/foveal/py.typed"))
     assert any(tmp_path.glob("venv/lib/*/site-packages/foveal-*/licenses/LICENSE"))
+    check_commands(foveal, distributions / "clone", tiny_smolvlm, monkeypatch)
 
+
+def check_commands(foveal, clone, tiny_smolvlm, monkeypatch):
     noise().save("noise.png")
     monkeypatch.setenv("FOVEAL_BACKEND", "portable")  # which fails if the extension is missing
-    answer = run(foveal, "ask", "noise.png", "What?", "--model", tiny_smolvlm, "--max-tokens", 8)
+    with mock_hub(tiny_smolvlm) as hub:
+        environment = os.environ | hub_environment(hub.url, Path.cwd() / "home")
+        answer = run(
+            foveal, "ask", "noise.png", "What?", "--model", MODEL, "--max-tokens", 8, env=environment
+        )
     assert answer.strip()
 
     with server_process(tiny_smolvlm, command=[foveal, "serve"]) as (_, url):
-        page = distributions / "clone/src/foveal/server/page"
+        page = clone / "src/foveal/server/page"
         assert re.search("<title>.*foveal", httpx.get(url).text)
         for file in page.glob("*.[!h]*"):
             assert httpx.get(f"{url}/page/{file.name}").content == file.read_bytes()
         body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, "ignore_eos": True}
         assert httpx.post(f"{url}/v1/chat/completions", json=body).json()["usage"]["completion_tokens"] == 2
+
+
+def lowest(*requirements):
+    return [re.sub(r">=([^,]+).*", r"==\1", each) for each in requirements]
+
+
+def test_every_lower_bound_is_true(tiny_smolvlm, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    clone = cloned(tmp_path)
+    settings = tomllib.loads((clone / "pyproject.toml").read_text())
+    needed, extras = settings["project"]["dependencies"], settings["project"]["optional-dependencies"]
+    tools = [each for each in extras["dev"] if re.match(r"(pytest|hypothesis|psutil)(>|$)", each)]
+    programs = new_environment(
+        tmp_path / "venv", *lowest(*needed, *settings["build-system"]["requires"], *tools)
+    )
+    install = programs / "pip", "install", "--no-compile"
+    test = programs / "pytest", "-q", "-m", "not slow and not real_weights"
+    run(*install, "--no-build-isolation", "--no-deps", clone)
+    run(*test, "tests/media", cwd=clone)
+    check_commands(programs / "foveal", clone, tiny_smolvlm, monkeypatch)
+    monkeypatch.delenv("FOVEAL_BACKEND")
+
+    # The other tests need transformers and OpenAI's client, for which pip raises a few packages.
+    torch = [each for each in needed if each.startswith("torch")]
+    run(*install, *lowest(*torch, *extras["verify"], *extras["documents"]), "peft", "openai", "jsonschema")
+    run(*test, *_SAMPLE_OF_TESTS, cwd=clone)
