@@ -1,5 +1,5 @@
 """Many requests with distinct media, a tenth invalid and a tenth abandoned, on caches that are far too small.
-Among them are very large requests, and clients that never read their reply.
+Two more clients send very large requests throughout, and some never read their reply.
 
     python benchmarks/soak.py [--requests 10000] [--clients 24] [--seed 0]
 
@@ -20,6 +20,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,8 +47,7 @@ HITS = ("prefix_cache_hits_total", "mm_cache_hits_total")
 COMPLETIONS = "/v1/completions"
 PATIENCE_SECONDS = 60
 UNREAD_SECONDS = 180  # the server drops a stalled reader after 120
-RARE_FATES, RARE_CYCLE = {5: "large", 15: "stalled"}, 200
-STALLED_AT_ONCE = 2
+ONE_STALLED_IN, STALLED_AT_ONCE = 200, 2
 LONGEST_ANSWER = 80  # tokens, of a small request
 FEW_STEPS = 4
 MEMORY_TOLERANCE = 0.05
@@ -96,10 +97,11 @@ def valid_request(chance: random.Random) -> tuple[str, Json]:
 
 
 def large_request(has_many_prompts: bool, max_tokens: int) -> tuple[str, Json]:
+    """Streamed, since a fair share of a full engine is slow, and only silence counts as a hang."""
     if has_many_prompts:
         prompts = [f"Prompt {number}" for number in range(512)]
-        return COMPLETIONS, {"prompt": prompts, "max_tokens": max_tokens, **GREEDY}
-    return CHAT, question(n=64, max_tokens=8 * max_tokens, temperature=1, seed=0)
+        return COMPLETIONS, {"prompt": prompts, "max_tokens": max_tokens, "stream": True, **GREEDY}
+    return CHAT, question(n=64, max_tokens=8 * max_tokens, temperature=1, seed=0, stream=True)
 
 
 def invalid_body(chance: random.Random) -> bytes:
@@ -130,8 +132,6 @@ def answer_in(path: str, text: str) -> object:
         choices = [choice for chunk in chunks for choice in json.loads(chunk)["choices"]]
     elif path == CHAT:
         choices = json.loads(text)["choices"]
-    elif path == COMPLETIONS:
-        return [choice["text"] for choice in json.loads(text)["choices"]]
     elif path == "/generate":
         return [result["output_ids"] for result in json.loads(text)]
     elif path == "/v1/responses":
@@ -141,8 +141,8 @@ def answer_in(path: str, text: str) -> object:
     answers: dict[int, tuple[str, list[Json]]] = {}
     for choice in choices:
         words, logprobs = answers.get(choice["index"], ("", []))
-        words += (choice.get("message") or choice["delta"]).get("content", "")
-        answers[choice["index"]] = words, logprobs + (choice["logprobs"] or {"content": []})["content"]
+        words += choice.get("text") or (choice.get("message") or choice.get("delta", {})).get("content", "")
+        answers[choice["index"]] = words, logprobs + (choice.get("logprobs") or {"content": []})["content"]
     return answers
 
 
@@ -255,10 +255,13 @@ class Soak:
         probe = question(image(picture(self._chance(-1))))
         self.server.answer(CHAT, probe)
         warm, started = self.server.hits(probe), time.monotonic()
-        with ThreadPoolExecutor(clients) as pool:
-            list(pool.map(self._send, range(requests)))
-        fates = ", ".join(f"{count:,} {fate}" for fate, count in Counter(self.fates).most_common())
-        figures = f"{fates} in {time.monotonic() - started:.0f} s; {len(self.hangs)} timed out"
+        with ThreadPoolExecutor(clients) as pool, ThreadPoolExecutor(2) as large:
+            sent = [pool.submit(self._send, number) for number in range(requests)]
+            list(large.map(partial(self._send_large, sent[-1].done), (0, 1)))
+        for each in sent:
+            each.result()
+        fates = ", ".join(f"{times:,} {fate}" for fate, times in Counter(self.fates).most_common())
+        figures = f"{fates} in {time.monotonic() - started:.0f} s; timed out: {self.hangs}"
         yield Check("no hang", not self.hangs, figures)
 
         # At worst, a request waits for one answer of each other client.
@@ -302,9 +305,14 @@ class Soak:
         return random.Random(f"{self.seed} {number}")
 
     def _request(self, number: int) -> tuple[str, Json]:
-        if fate_of(number) == "large":
-            return large_request(number // RARE_CYCLE % 2 == 0, 4)
-        return valid_request(self._chance(number))
+        return large_request(number % 2 == 0, 4) if number < 0 else valid_request(self._chance(number))
+
+    def _send_large(self, is_over: Callable[[], bool], kind: int) -> None:
+        """One after the other. Their numbers are negative."""
+        for number in count(-1 - kind, -2):
+            self._send(number)
+            if is_over() or self.hangs:
+                return
 
     def _send(self, number: int) -> None:
         if self.hangs:  # each further request could take as long
@@ -323,18 +331,23 @@ class Soak:
                     raise ValueError(f"status {status}: {text}")
             else:
                 answer = self.server.answer(*self._request(number))
-                if number % ONE_COMPARED_IN == 0 or fate == "large":
+                if number % ONE_COMPARED_IN == 0 or number in (-1, -2):
                     self.answers[number] = answer
         except TimeoutError:
             self.hangs.append(number)
         except (OSError, ValueError, http.client.HTTPException) as error:
             self.faults.append(f"{fate} request {number}: {error!r:.300}")
         self.fates.append(fate)
-        self.on_progress(number)
+        if number >= 0:
+            self.on_progress(number)
 
 
 def fate_of(number: int) -> str:
-    return RARE_FATES.get(number % RARE_CYCLE) or {3: "invalid", 8: "abandoned"}.get(number % 10, "valid")
+    if number < 0:
+        return "large"
+    if number % ONE_STALLED_IN == 15:
+        return "stalled"
+    return {3: "invalid", 8: "abandoned"}.get(number % 10, "valid")
 
 
 def was_dropped(connection: http.client.HTTPConnection) -> bool:

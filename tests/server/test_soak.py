@@ -9,4 +9,5 @@ def test_a_short_soak(server, tiny_smolvlm, monkeypatch):
         checks = list(soak.run(requests=60, clients=24))
     checks.append(soak.compare(Server(str(server.base_url).rstrip("/"))))
     assert [check for check in checks if not check.passed] == []
-    assert len(soak.fates) == 60
+    assert len(soak.fates) - soak.fates.count("large") == 60
+    assert {-1, -2} <= soak.answers.keys()

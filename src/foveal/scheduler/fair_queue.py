@@ -141,15 +141,11 @@ class FairQueue:
         keys = {each: key(each, each.place) for each in prompts}
         for sequence, provider, tokens in waits:  # it works for both
             if provider in keys and provider.group != sequence.group:
-                keys[provider] = min(
-                    keys[provider], key(sequence, self._groups[sequence.group].place, tokens)
-                )
+                lent = key(sequence, self._groups[sequence.group].place, tokens)
+                keys[provider] = min(keys[provider], lent)
         return sorted(keys, key=keys.__getitem__)
 
     def _ranked_running(self, is_spared: Callable[[Sequence], bool]) -> Iterator[tuple[_Rank, Sequence]]:
         for group in self._groups.values():
-            kept = group.running.values()
-            for ordinal, each in enumerate(
-                sorted(kept, key=is_spared, reverse=True) if len(kept) > 1 else kept
-            ):
+            for ordinal, each in enumerate(sorted(group.running.values(), key=is_spared, reverse=True)):
                 yield _Rank(ordinal > 0, each.priority, ordinal, each.place), each

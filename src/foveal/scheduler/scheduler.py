@@ -74,9 +74,8 @@ class Scheduler:
         """`prompt_tokens` is all that prompts may take of a step in which another sequence is decoding."""
         had_room = True
         for sequence in list(self.running.values()):
-            while sequence.id in self.running and not self.pages.extend(
-                sequence.pages, sequence.pages_needed()
-            ):
+            needed = sequence.pages_needed()
+            while sequence.id in self.running and not self.pages.extend(sequence.pages, needed):
                 self._preempt(self._queue.next_to_preempt())
                 had_room = False
         waits = self._admit_fair_shares() if self.waiting and self._queue.is_contested else []
