@@ -151,14 +151,11 @@ def test_what_would_fail_every_row_is_refused_once(job, folder, tmp_path, patter
     assert list(tmp_path.iterdir()) == [folder]
 
 
-def test_a_folder_may_move_but_not_change(job, output, folder):
+def test_a_folder_may_move_but_the_question_may_not_change(job, output, folder):
     list(islice(job(folder, **ASK), 2))
     folder = folder.rename(folder.with_name("moved [1]"))
     (folder / "Thumbs.db").write_text("new")
     with pytest.raises(ConfigError, match=r"prompt was 'What <image>\?' and is now 'Who\?'"):
         list(job(folder, **ASK | {"prompt": "Who?"}))
     assert len(list(job(folder, **ASK))) == 3
-    noise(seed=9).save(folder / "A b.PNG")
-    with pytest.raises(ConfigError, match="content or names have changed"):
-        list(job(folder, **ASK))
     assert len(answers(output)) == 5

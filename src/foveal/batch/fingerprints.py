@@ -8,8 +8,17 @@ from foveal.checkpoint import Checkpoint
 from foveal.lora.request import ADAPTER_SETTINGS, ADAPTER_TENSORS
 
 _BLOCK = 4096
-_MODEL_BLOCKS = 4096
+MANY_BLOCKS = 4096  # all of a file of up to 16 MiB
 _MODEL_SUFFIXES = (".json", ".jinja", ".safetensors")
+
+
+def stamp_of(file: Path | int) -> str | None:
+    """Changes when a file is written, and often when it is only copied. None if it cannot be found."""
+    try:
+        status = os.stat(file)  # noqa: PTH116 - it may be a descriptor
+    except OSError:
+        return None
+    return f"{status.st_size} {status.st_mtime_ns}"
 
 
 def file_fingerprint(path: Path, blocks: int) -> bytes:
@@ -33,7 +42,7 @@ def model_fingerprint(model: str, revision: str | None = None) -> str:
     sha = hashlib.sha256()
     for path in sorted(folder.iterdir()):
         if path.suffix in _MODEL_SUFFIXES and path.is_file():
-            sha.update(os.fsencode(path.name) + b"\0" + file_fingerprint(path, _MODEL_BLOCKS))
+            sha.update(os.fsencode(path.name) + b"\0" + file_fingerprint(path, MANY_BLOCKS))
     return f"files {sha.hexdigest()}"
 
 

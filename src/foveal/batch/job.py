@@ -1,6 +1,8 @@
 """Runs a job, or what is left of it."""
 
 import os
+import sqlite3
+from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -78,13 +80,19 @@ def run_batch(
         source.survey()
         own = {f"lora_modules.{name}": adapter_fingerprint(path) for name, path in adapters.items()}
         own |= question.settings() if question else {}
-        journal.begin(State.of(config, own, source.count, source.digest), source.last_number, retry_failed)
+        state = State.of(config, own, source.count, source.digest)
+        if isinstance(source, MediaFiles):
+            _begin_with_files(journal, state, source, retry_failed)
+        else:
+            journal.begin(state, source.last_number, retry_failed)
         if journal.written < source.count:
             if journal.written:
                 logger.info("Resuming after %s of %s rows.", f"{journal.written:,}", f"{source.count:,}")
             start = partial(Answerer, settings, question)
             answer = stack.enter_context(workers(start, config.model, options, replicas, ray_address))
-            yield from _write(answer(source.rows(journal.is_done)), journal, source.count, use_tqdm)
+            records = map(source.checked, answer(source.rows(journal.is_done)))
+            yield from _write(records, journal, source.count, use_tqdm)
+        journal.confirm()
         if journal.failed:
             logger.warning(
                 "%s; see `error` in %s. --retry-failed runs them again.",
@@ -94,6 +102,27 @@ def run_batch(
         else:
             logger.info("%s has every row (%s).", output_file, f"{source.count:,}")
     return journal.failed
+
+
+def _begin_with_files(journal: Journal, state: State, files: MediaFiles, retry_failed: bool) -> None:
+    """Without its list of files, a job resumes only if none has changed."""
+    earlier, fates = journal.earlier, Counter[str]()
+    if earlier and any(journal.earlier_list()):
+        try:
+            fates = files.follow(journal.earlier_list())
+        except (ValueError, sqlite3.IntegrityError):
+            raise journal.refusal(f"{journal.list_path.name} is damaged") from None
+        if fates["unchanged"] < max(1, fates["changed"]):  # most likely another folder
+            raise journal.refusal("most of the input's files differ from those that the job began with")
+        state = replace(state, rows=earlier.rows, input_digest=earlier.input_digest)
+    journal.begin(state, files.last_number, retry_failed)
+    # In this order, so that the next run can repeat whatever a crash leaves undone.
+    if fates["changed"] or fates["appended"]:
+        journal.mark_revised()
+    if files.list.has_doubts and (dropped := journal.drop(files.is_outdated)):
+        logger.info("Rows that run again, as their files have changed: %s.", f"{dropped:,}")
+    if not fates or fates["appended"] or files.list.has_doubts:
+        journal.save_list(files.list.lines())
 
 
 def _question(

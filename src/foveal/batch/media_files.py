@@ -1,22 +1,26 @@
 """A folder, a glob pattern or one file, as a row for each image, clip and page."""
 
-import hashlib
 import os
-import sqlite3
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 
+from foveal.batch.file_list import File, FileList
 from foveal.batch.file_walk import FileWalk
-from foveal.batch.fingerprints import file_fingerprint
+from foveal.batch.fingerprints import MANY_BLOCKS, file_fingerprint, stamp_of
 from foveal.batch.pdf_options import choose
-from foveal.batch.rows import Row, Source
+from foveal.batch.rows import Row, Source, number_of
 from foveal.batch.state import VERSION
 from foveal.errors import ConfigError, MediaError
 from foveal.media.errors import blaming_input, excerpt
 from foveal.media.formats import MEDIA_FORMATS, MEDIA_SUFFIXES, format_of_file
-from foveal.media.pages import DOCUMENT_FORMATS, Page, chosen_pages, pages_of
+from foveal.media.pages import DOCUMENT_FORMATS, Page, pages_of
+from foveal.notices import logger
+from foveal.server.protocol.wire import Json
 
 _SAMPLED_BLOCKS = 3
+_CHANGED = "the file changed or was removed while the job was running"
 
 
 class MediaFiles(Source):
@@ -27,41 +31,79 @@ class MediaFiles(Source):
         super().__init__()
         self._selection, self._password, self._version = pages, password, version
         self._given, self._files = given, FileWalk(given, self._skip)
+        self._root, self.list = self._files.root.absolute(), FileList(self._index, pages)
+        self._running: dict[int | None, tuple[File, str | None]] = {}  # with its fingerprint, by row
+        self._fingerprint = lru_cache(64)(self._close_fingerprint)  # once for all of a document's pages
 
     def survey(self) -> None:
-        self._index.execute(
-            "CREATE TABLE files (name BLOB PRIMARY KEY, fingerprint BLOB, pages INTEGER, problem BLOB)"
-        )
         for path in self._files:
             self._add(path)
         self._sum_up("files are skipped or read in part")
-        sha, self.count = hashlib.sha256(), 0
-        for name, fingerprint, pages in self._sorted("name, fingerprint, pages"):
-            sha.update(b"%s\0%d %s" % (name, pages, fingerprint))
-            self.count += max(1, len(chosen_pages(self._selection, pages)))
-        if not self.count:
+        if not self.list.number():
             raise ConfigError(f"No image, video or PDF was found at {self._given}.")
-        self.last_number, self.digest = self.count, sha.hexdigest()
+        self.count, self.last_number, self.digest = self.list.count, self.list.last_number, self.list.digest()
+
+    def follow(self, earlier: Iterable[bytes]) -> Counter[str]:
+        """Takes the rows' numbers from the last run's list. Counts the files by what has become of them."""
+        fates = self.list.number(earlier)
+        self.count, self.last_number = self.list.count, self.list.last_number
+        if fates["missing"]:
+            logger.warning(
+                "Files that are gone or unreadable: %s. Their finished rows are kept.",
+                f"{fates['missing']:,}",
+            )
+        return fates
+
+    def is_outdated(self, record: Json) -> bool:
+        """Whether a row of an earlier run is about other contents than its file has now."""
+        if not (doubt := self.list.doubt_about(number_of(record) or 0)):
+            return False
+        if doubt.has_changed or record["error"]:
+            return True
+        return "input_fingerprint" in record and self._fingerprint(doubt.name) not in (
+            record["input_fingerprint"],
+            None,
+        )
 
     def rows(self, is_done: Callable[[int], bool]) -> Iterator[Row]:
-        root, number = self._files.root.absolute(), 0
-        for packed, pages, problem in self._sorted("name, pages, problem"):
-            name = os.fsdecode(packed)
-            for page in chosen_pages(self._selection, pages) or [0]:
-                number += 1
+        for file in self.list:
+            name = os.fsdecode(file.name)
+            for number, page in enumerate(self.list.pages_of(file), file.first):
                 if is_done(number):
                     continue
-                if page:
-                    yield Row(number, f"{name}#page={page}", Page(root / name, page, self._password))
+                content: Page | Path | MediaError
+                if file.problem:
+                    content = MediaError(os.fsdecode(file.problem))
+                elif self._has_changed(file):
+                    content = MediaError(_CHANGED)
                 else:
-                    yield Row(number, name, MediaError(os.fsdecode(problem)) if problem else root / name)
+                    content = Page(self._root / name, page, self._password) if page else self._root / name
+                    self._running[number] = file, self._fingerprint(file.name)
+                yield Row(number, f"{name}#page={page}" if page else name, content)
 
-    def _sorted(self, columns: str) -> sqlite3.Cursor:
-        return self._index.execute(f"SELECT {columns} FROM files ORDER BY name")
+    def checked(self, record: Json) -> Json:
+        if (number := number_of(record)) is None or number not in self._running:
+            return record
+        file, fingerprint = self._running.pop(number)
+        if self._has_changed(file):  # so the model may have seen either form of it
+            error = MediaError(_CHANGED)
+            return Row(number, record["custom_id"], error).failed(error)
+        return {**record, "input_fingerprint": fingerprint}
+
+    def _has_changed(self, file: File) -> bool:
+        return stamp_of(self._root / os.fsdecode(file.name)) != file.stamp
+
+    def _close_fingerprint(self, name: bytes) -> str | None:
+        """The survey's own reads too little to notice a small edit."""
+        try:
+            return file_fingerprint(self._root / os.fsdecode(name), MANY_BLOCKS)[:16].hex()
+        except OSError:
+            return None
 
     def _add(self, path: Path) -> None:
         # A file with such a name was meant to be read, so if it cannot be, it fails and is not skipped.
         is_media, fingerprint, pages, problem = path.name.lower().endswith(MEDIA_SUFFIXES), b"", 0, ""
+        stamp = stamp_of(path)
         try:
             kind = format_of_file(path)
             if self._version == 1 and kind == "PDF" and not _starts_as_pdf(path):
@@ -75,8 +117,8 @@ class MediaFiles(Source):
         except MediaError as error:
             problem = str(error)
         if is_media:
-            entry = os.fsencode(path.relative_to(self._files.root)), fingerprint, pages, os.fsencode(problem)
-            self._index.execute("INSERT OR IGNORE INTO files VALUES (?, ?, ?, ?)", entry)
+            name = os.fsencode(path.relative_to(self._files.root))
+            self.list.add(File(name, fingerprint, pages, os.fsencode(problem), stamp))
         else:
             self._skip(path, problem)
 

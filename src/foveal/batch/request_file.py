@@ -1,17 +1,18 @@
 """A file of OpenAI batch requests, one a line."""
 
 import hashlib
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
 
 from foveal import checks
 from foveal.batch.answerer import ROUTES
+from foveal.batch.fingerprints import stamp_of
 from foveal.batch.lines import Line, read_lines
 from foveal.batch.rows import Row, Source
 from foveal.errors import ConfigError, FovealError, RequestError
 from foveal.media.formats import format_of_file
+from foveal.notices import logger
 from foveal.server.protocol.json_body import json_object
 from foveal.server.protocol.requests import Fields, validated
 from foveal.server.protocol.unsupported import sampling_options_outside
@@ -34,8 +35,9 @@ class RequestFile(Source):
             raise ConfigError(f"{path} is not a file of requests; to ask about media, give --prompt.")
         if not path.is_file():
             raise ConfigError(f"{path} is not a regular file. A glob pattern needs --prompt.")
+        self._path, self._file = path, path.open("rb", buffering=0)  # held, so that it may move meanwhile
+        self._stamp = stamp_of(self._file.fileno())
         super().__init__()
-        self._path, self._stamp = path, _stamp(path.stat())
 
     def survey(self) -> None:
         # Text is kept as bytes, since JSON can spell strings that SQLite refuses.
@@ -66,15 +68,22 @@ class RequestFile(Source):
                 content = RequestError(_unpacked(problem)) if problem else line.text.encode()
                 yield Row(line.number, None if name is None else _unpacked(name), content)
 
-    def _lines(self) -> Iterator[Line]:
-        with self._path.open("rb") as file:
-            for line in read_lines(file):
-                self._check_unchanged(os.fstat(file.fileno()))
-                yield line
-        self._check_unchanged(self._path.stat())
+    def close(self) -> None:
+        self._file.close()
+        super().close()
 
-    def _check_unchanged(self, status: os.stat_result) -> None:
-        if _stamp(status) != self._stamp:
+    def _lines(self) -> Iterator[Line]:
+        self._file.seek(0)
+        with open(self._file.fileno(), "rb", closefd=False) as file:
+            for line in read_lines(file):
+                self._check_unchanged()
+                yield line
+        self._check_unchanged()
+        if stamp_of(self._path) not in (None, self._stamp):
+            logger.warning("%s was replaced. This job answers the lines that it had before.", self._path)
+
+    def _check_unchanged(self) -> None:
+        if stamp_of(self._file.fileno()) != self._stamp:
             raise ConfigError(f"{self._path} changed while the job was reading it.")
 
     def _examine(self, line: Line) -> tuple[str | None, str]:
@@ -97,10 +106,6 @@ class RequestFile(Source):
         except RequestError as error:
             return custom_id, f"{where}: {error}"
         return custom_id, ""
-
-
-def _stamp(status: os.stat_result) -> tuple[int, int]:
-    return status.st_size, status.st_mtime_ns
 
 
 def _packed(text: str) -> bytes:

@@ -68,6 +68,10 @@ class Source(ABC):
     @abstractmethod
     def rows(self, is_done: Callable[[int], bool]) -> Iterator[Row]: ...
 
+    def checked(self, record: Json) -> Json:
+        """A row's record as it is to be written."""
+        return record
+
     def close(self) -> None:
         self._index.close()
 

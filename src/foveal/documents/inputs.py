@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from foveal.batch.file_walk import FileWalk
+from foveal.batch.fingerprints import stamp_of
 from foveal.batch.pdf_options import choose
 from foveal.errors import ConfigError, MediaError
 from foveal.media.errors import excerpt
@@ -27,6 +28,15 @@ class Document:
     pages: dict[int, Page | Path] = field(default_factory=dict)
     """Those that were chosen, by number."""
     error: str | None = None
+
+    def __post_init__(self) -> None:
+        self._path = self.source.absolute()
+        self._stamp = stamp_of(self._path)
+
+    def check_unchanged(self) -> None:
+        """Since it was found. Otherwise its pages, or their pictures, might come from two versions."""
+        if stamp_of(self._path) != self._stamp:
+            raise MediaError("it changed or was removed while it was being converted; run the command again")
 
 
 def find_documents(

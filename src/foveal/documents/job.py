@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from foveal import checks
-from foveal.batch.fingerprints import file_fingerprint
+from foveal.batch.fingerprints import MANY_BLOCKS, file_fingerprint
 from foveal.batch.journal import Journal
 from foveal.batch.pdf_options import pages_and_password, with_pdf_options
 from foveal.batch.rows import Row, number_of
@@ -25,11 +26,11 @@ from foveal.config import EngineConfig
 from foveal.documents import DEFAULT_MODEL, FORMATS, MAX_TOKENS
 from foveal.documents.inputs import Document, find_documents
 from foveal.documents.markup import DocTags, Markdown
-from foveal.documents.output import check_format, in_the_way, write_document
+from foveal.documents.output import check_format, files_of, in_the_way, write_files
 from foveal.documents.reader import PageReader, Reading
 from foveal.engine.generation_config import is_document_model
 from foveal.engine.startup import media_access
-from foveal.errors import FovealError
+from foveal.errors import FovealError, MediaError
 from foveal.media.errors import excerpt
 from foveal.media.image import Image, open_image
 from foveal.notices import logger
@@ -37,7 +38,6 @@ from foveal.prompt.tokenizer import Tokenizer
 from foveal.server.protocol.wire import Json
 
 _Path = str | os.PathLike[str]
-_SAMPLED_BLOCKS = 4096  # all of a file of up to 16 MiB
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def convert(
             for record in answer(chain([first], rows)):
                 job.take(record)
                 bar.update()
-    results = [job.results[document.source] for document in documents]
+    results = [_on_disk(job.results[document.source]) for document in documents]
     _sum_up(results, folder)
     return results
 
@@ -116,6 +116,7 @@ class _Job:
         self.results: dict[Path, ConvertedDocument] = {}
         self._folder, self._to, self._markup, self._state, self._opener = folder, to, markup, state, opener
         self._journals: dict[Path, Journal] = {}
+        self._unread = Counter[Path]()  # pages, for each document in progress
         self._out: dict[int | None, tuple[Document, int]] = {}  # the page that each row in progress is
         (folder / ".foveal").mkdir(parents=True, exist_ok=True)
 
@@ -128,6 +129,7 @@ class _Job:
             except (FovealError, OSError) as error:
                 document.error, pending = str(error), []
             passed(len(document.pages) - len(pending))
+            self._unread[document.source] = len(pending)
             if not pending:
                 self._finish(document)
             for page in pending:
@@ -136,9 +138,14 @@ class _Job:
 
     def take(self, record: Json) -> None:
         document, page = self._out.pop(number_of(record))
-        journal = self._journals[document.source]
-        journal.append({**record, "id": f"row-{page}"})
-        if all(map(journal.is_done, reversed(document.pages))):
+        try:
+            document.check_unchanged()
+        except MediaError as error:
+            document.error = str(error)
+        if not document.error:
+            self._journals[document.source].append({**record, "id": f"row-{page}"})
+        self._unread[document.source] -= 1
+        if not self._unread[document.source]:
             self._finish(document)
 
     def close(self) -> None:
@@ -150,7 +157,8 @@ class _Job:
 
     def _begin(self, document: Document) -> list[int]:
         """The pages still to read. A journal is named after all that its answers depend on."""
-        digest = file_fingerprint(document.source, _SAMPLED_BLOCKS).hex()
+        digest = file_fingerprint(document.source, MANY_BLOCKS).hex()
+        document.check_unchanged()
         state = replace(self._state, rows=document.count, input_digest=digest)
         key = json.dumps(
             [str(document.name), digest, state.model_fingerprint, state.settings], sort_keys=True
@@ -178,6 +186,7 @@ class _Job:
 
     def _write(self, document: Document, journal: Journal) -> ConvertedDocument:
         by_page = {number_of(record): record for record in journal.records()}
+        journal.confirm()
         records = {page: by_page[page] for page in document.pages}
         errors = {page: record["error"]["message"] for page, record in records.items() if record["error"]}
         if len(errors) == len(records):
@@ -185,13 +194,22 @@ class _Job:
         replies = {page: record["response"]["body"] for page, record in records.items() if page not in errors}
         texts = {page: reply["text"] for page, reply in replies.items()}
         output = self._output(document)
-        problems = write_document(
+        files, problems = files_of(
             output, texts, lambda page: self._opener(document.pages[page]), self._markup
         )
+        document.check_unchanged()
+        write_files(files)
         problems |= {page: reply["problem"] for page, reply in replies.items() if reply["problem"]}
         problems |= {page: f"it is left out: {error}" for page, error in errors.items()}
         looped = tuple(page for page, reply in replies.items() if reply["loops"])
         return ConvertedDocument(document.source, output, None, dict(sorted(problems.items())), looped)
+
+
+def _on_disk(result: ConvertedDocument) -> ConvertedDocument:
+    if result.output is None or result.output.exists():
+        return result
+    error = f"{result.output} was moved or removed while the command ran; run it again"
+    return ConvertedDocument(result.source, None, error)
 
 
 def _sum_up(results: list[ConvertedDocument], folder: Path) -> None:

@@ -22,10 +22,10 @@ def check_format(to: str, markup: Markdown, model: str) -> None:
             ) from error
 
 
-def write_document(
+def files_of(
     path: Path, texts: Mapping[int, str], open_page: Callable[[int], Image], markup: Markdown
-) -> dict[int, str]:
-    """In the format that its suffix names. Returns what went wrong with any page."""
+) -> tuple[dict[Path, bytes], dict[int, str]]:
+    """A document's, in the format that its suffix names, and what went wrong with any page."""
     pictures: dict[Path, bytes] = {}
     problems: dict[int, str] = {}
     if not isinstance(markup, DocTags):
@@ -40,13 +40,16 @@ def write_document(
     # The document comes last, so that it is there only if its pictures are.
     files = {path.parent / name: data for name, data in pictures.items()}
     files[path] = f"{text}\n".encode(errors="replace")
+    return files, problems
+
+
+def write_files(files: Mapping[Path, bytes]) -> None:
     for file, data in files.items():
         if os.path.lexists(file) and not (file.is_file() and file.read_bytes() == data):
             raise in_the_way(file)
     for file, data in files.items():
         if not file.exists():
             _write_whole(file, data)
-    return problems
 
 
 def in_the_way(file: Path) -> ConfigError:
