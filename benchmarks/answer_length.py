@@ -41,6 +41,7 @@ OPTIONS: dict[str, Json] = {
         "repetition_detection": {"max_pattern_size": 1024, "min_pattern_size": 8, "min_count": 10},
         "allowed_token_ids": [70, 71, 72, 73],
     },
+    "bans": {"no_repeat_ngram_size": 3, "bad_words": ["a river"]},
     "regex": {"structured_outputs": {"regex": "[a-z ]{100000}"}},
     "grammar, drafted": {"structured_outputs": {"grammar": 'start: ("a" "b" " " "c" "d" ".") start'}},
     "prediction": {"prediction": "The picture shows a river, a bridge and a market. " * 1000},

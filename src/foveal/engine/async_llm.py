@@ -13,6 +13,7 @@ from foveal.config import REQUEST_MEMORY_BYTES, EngineConfig
 from foveal.engine.admission import Admission, Ticket
 from foveal.engine.engine import Engine
 from foveal.engine.engine_loop import EngineLoop
+from foveal.engine.forks import ForkGuard
 from foveal.engine.llm import Conversation, PromptInput, chat_or_raw
 from foveal.engine.memory_budget import peak_pixel_bytes, result_bytes
 from foveal.engine.metrics import Metrics
@@ -188,7 +189,8 @@ class AsyncLLM:
         self.metrics = Metrics(name, engine, self.admission)
         self._engine, self._loop = engine, EngineLoop(engine, self.metrics, self.admission.fail_unanswered)
         self._tickets: dict[str, Ticket] = {}
-        self._shut_down = weakref.finalize(self, _shut_down, self.admission, self._loop)
+        engine.fork_guard.survives = False
+        self._shut_down = weakref.finalize(self, _shut_down, self.admission, self._loop, engine.fork_guard)
 
     async def _read(self, ticket: Ticket, jobs: Sequence[Job]) -> list[Request]:
         requests, downloads = await ticket.read(partial(self._engine.read, jobs))
@@ -247,6 +249,7 @@ class AsyncLLM:
 
     async def _stream(self, job: Job, request_id: str | None) -> AsyncGenerator[Delta, None]:
         """Yields the sum of the deltas so far. The id is free again by the last."""
+        self._engine.fork_guard.check()
         name = uuid.uuid4().hex if request_id is None else request_id
         if name in self._tickets:
             raise RequestError(f"The request {name!r} is still running.", "request_id")
@@ -272,9 +275,10 @@ def _are_large(requests: Sequence[Request]) -> bool:
     return has_file or len(requests) + len(items) > _FEW_PROMPTS_AND_IMAGES
 
 
-def _shut_down(admission: Admission, loop: EngineLoop) -> None:
-    admission.close()
-    loop.stop()
+def _shut_down(admission: Admission, loop: EngineLoop, fork_guard: ForkGuard) -> None:
+    if not fork_guard.is_lost:  # the threads are then the parent's, and may have held any lock
+        admission.close()
+        loop.stop()
 
 
 def _aborted(request_id: str, samples: int, arrival_time: float) -> Delta:

@@ -11,6 +11,7 @@ from anyio.from_thread import start_blocking_portal
 from foveal import checks
 from foveal.config import EngineConfig
 from foveal.engine.core import EngineCore
+from foveal.engine.forks import ForkGuard
 from foveal.engine.interrupts import critical_section
 from foveal.engine.request import Job, Request
 from foveal.engine.startup import build
@@ -25,6 +26,7 @@ from foveal.sampling_params import SamplingParams
 from foveal.speculative.sources import Reference
 from foveal.structured_outputs.bans import Bans, Constraint
 from foveal.structured_outputs.matcher import Grammars
+from foveal.worker.in_process import InProcess
 
 CLOSED = "This engine has been closed."
 
@@ -43,10 +45,12 @@ class Engine:
         """A `trusted` caller is a program on this machine, and not a server's client."""
         self.info, self._planner, self._pooler, self.adapters, core = build(config, trusted, family)
         self._open_core: EngineCore | None = core
+        self.fork_guard = ForkGuard(survives=isinstance(core.executor, InProcess) and core.executor.is_on_cpu)
         self._grammars = Grammars(self.info.tokenizer, self.info.vocab_size, self.info.eos_ids)
 
     def read(self, jobs: Sequence[Job]) -> tuple[list[Request], Downloads]:
         """Checks each job's shape and options, and finds the URLs to fetch before `plan`."""
+        self.fork_guard.check()
         if self._open_core is None:
             raise EngineError(CLOSED)
         requests: list[Request] = []

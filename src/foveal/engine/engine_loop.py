@@ -55,6 +55,7 @@ class EngineLoop:
             raise EngineError(error)
 
     def call(self, function: Callable[[], _Result]) -> Future[_Result]:
+        self._engine.fork_guard.check()
         future: Future[_Result] = Future()
         future.set_running_or_notify_cancel()  # a caller that stops waiting does not take it back
 

@@ -40,7 +40,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._engine = Engine(EngineConfig.from_options(model, options))
         self._request_ids = count()
-        self._call_lock = threading.RLock()  # calls take turns; a stream takes one for each step
+        self._call_lock = self._engine.fork_guard.call_lock  # calls take turns; a stream, one for each step
         self._step_lock = threading.Lock()
         self._abandoned: deque[Request] = deque()  # to abort, once no step is running
 
@@ -202,8 +202,9 @@ class LLM:
 
     def close(self) -> None:
         """Releases the weights and the caches, and ends any ranks. So does collection."""
-        with self._call_lock:
-            self._engine.close()
+        if not self._engine.fork_guard.is_lost:  # what it holds is then the parent's
+            with self._call_lock:
+                self._engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -280,6 +281,7 @@ class LLM:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
+        self._engine.fork_guard.check()
         with self._call_lock, self._step_lock:
             if self._abandoned:
                 self._abort_abandoned()

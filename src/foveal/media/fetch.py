@@ -6,6 +6,7 @@ decompress bodies and follow redirects unchecked.
 
 import asyncio
 import io
+import os
 import socket
 import ssl
 from collections.abc import Callable, Sequence
@@ -31,8 +32,6 @@ _MAX_URL_LENGTH, _MAX_HOST_LENGTH = 65_536, 254
 _PORTS = {"http": 80, "https": 443}
 _URL_PUNCTUATION = "%/?:@!$&'()*+,;=[]"
 _HEADERS = {"User-Agent": "foveal", "Accept": "*/*", "Accept-Encoding": "identity", "Connection": "close"}
-# The system's resolver blocks and cannot be cancelled, so a few slow names would fill asyncio's own pool.
-_RESOLVERS = ThreadPoolExecutor(256, "foveal-resolve")
 
 
 class _Target(NamedTuple):
@@ -118,7 +117,7 @@ async def _get(
 
     loop = asyncio.get_running_loop()
     addresses = await loop.run_in_executor(
-        _RESOLVERS, permitted_addresses, target.host, allowed_domains, _resolve
+        _resolvers(os.getpid()), permitted_addresses, target.host, allowed_domains, _resolve
     )
     for tried, address in enumerate(addresses[:-1]):
         # A silent address may use only its share of the time.
@@ -141,6 +140,15 @@ async def _read_body(response: "httpx.Response", limit: ByteLimit, charge: Calla
         charge(len(block))
         body.write(block)
     return body.getvalue()
+
+
+@cache
+def _resolvers(_process: int) -> ThreadPoolExecutor:
+    """The system's resolver blocks and cannot be cancelled, so slow names would fill asyncio's own pool.
+
+    Each process has its own, since a forked child has none of the threads.
+    """
+    return ThreadPoolExecutor(256, "foveal-resolve")
 
 
 def _resolve(host: str) -> list[str]:

@@ -1,6 +1,7 @@
 """The one place where pdfium is given input. It keeps the last few documents parsed, and no file open."""
 
 import atexit
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
@@ -15,6 +16,7 @@ from foveal.media.blobs import Blob
 from foveal.media.cancellation import check_cancelled
 
 _LOCK = threading.Lock()  # no two threads may be in pdfium at once, even for different documents
+os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
 _MAX_DOCUMENTS = 4
 _MAX_BYTES_READ = 32 * 2**20  # pdfium keeps what it reads of a document, until that is closed
 

@@ -30,6 +30,7 @@ class InProcess:
     def __init__(self, runner: ModelRunner) -> None:
         self.runner, self.runs_ahead = runner, isinstance(runner, CudaRunner)
         self.depth = 2 if self.runs_ahead else 1
+        self.is_on_cpu = runner.backend.device.type == "cpu"
         self._device_error: str | None = None
 
     def submit(self, step: Step) -> Future[StepResult]:
