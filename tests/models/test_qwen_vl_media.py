@@ -14,6 +14,7 @@ from transformers.video_utils import VideoMetadata
 
 from foveal import LLM
 from foveal.checkpoint import Checkpoint
+from foveal.engine.request import Job
 from foveal.errors import MediaError, PromptTooLongError, RequestError
 from foveal.media.image import open_image
 from foveal.media.sources import MediaAccess
@@ -21,9 +22,11 @@ from foveal.media.video import Video, open_video
 from foveal.models.qwen_vl import model
 from foveal.models.registry import family_of
 from foveal.prompt.frames import FrameChoice
+from foveal.prompt.inputs import PromptOptions
 from foveal.prompt.placeholders import Outline, padded
 from foveal.prompt.processor import Timeline
 from foveal.prompt.tokenizer import Tokenizer
+from foveal.prompt.truncation import Truncation
 from tests.support.engines import greedy, noise, user
 from tests.support.media_fixtures import counter_clip, read_counter
 from tests.support.qwen import (
@@ -303,3 +306,18 @@ def test_bad_sizes_are_refused_by_name(llm_of, generation, options, error, cause
 @every_generation
 def test_the_rules_end_at_768_frames(folder_of, generation):
     assert processor_of(folder_of(generation)).count_frames(Timeline(108_000, 30, 3600), 2) == 768
+
+
+@every_generation
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_truncation_takes_a_video_whole_with_its_brackets_and_times(llm_of, generation, side):
+    engine = llm_of(generation)._engine
+    prompt = raw_prompt(f"12{VIDEO}34", videos=[timed(frames(4), 2)], do_sample_frames=False)
+
+    def ids(truncation):
+        job = Job(prompt, greedy(1), PromptOptions(truncation=truncation))
+        return engine.read_and_plan([job])[0].planned.layout.token_ids
+
+    whole = ids(None)
+    expected = (whole[2:], whole[-2:]) if side == "left" else (whole[:-2], whole[:2])
+    assert tuple(ids(Truncation(len(whole) - cut, side)) for cut in (2, 3)) == expected

@@ -49,7 +49,7 @@ def truncated(
 
 def _extents(
     outline: Outline,
-    ids: Sequence[int],
+    ids: list[int],
     plans: Sequence[MediaPlan | None],
     processor: Processor,
     tokenizer: Tokenizer,
@@ -59,12 +59,14 @@ def _extents(
     extents, taken, stop = {}, 0, 0
     for item, plan in enumerate(plans):
         if plan:
-            opening, closing = processor.marker_brackets(outline.holes[item])
-            own = tokenizer.encode(opening + expansion(plan) + closing)
+            own = tokenizer.encode(expansion(plan))
             # Its outer text may have merged with a neighbour's, so it is counted from its slots.
             begin = max(stop, slots[taken] - own.index(SLOT_ID))
             taken += len(plan.slots)
             following = slots[taken] if taken < len(slots) else len(ids)
             stop = min(following, slots[taken - 1] + 1 + own[::-1].index(SLOT_ID))
+            opening, closing = map(tokenizer.encode, processor.marker_brackets(outline.holes[item]))
+            if ids[begin - len(opening) : begin] == opening and ids[stop : stop + len(closing)] == closing:
+                begin, stop = begin - len(opening), stop + len(closing)
             extents[item] = begin, stop
     return extents
