@@ -7,6 +7,7 @@ near miss of a known name. Any other is left out, and named in the log.
 import re
 from collections.abc import Collection, Mapping
 from functools import lru_cache
+from itertools import count
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from foveal.errors import RequestError
 from foveal.notices import notice_for_client
 
 _LONGEST_NAME = 60
+_MOST_SPELT = 64  # of one object's unknown names; a body can hold millions, and each takes microseconds
 _SHORTEST_MISSPELT = 6  # one letter turns a shorter name into another word, as `seed` into `speed`
 _MEANT_AS_WRITTEN = ("context", "models")  # by Azure's and OpenRouter's clients
 
@@ -41,7 +43,7 @@ def known_fields(
     unsupported: Mapping[str, Unsupported] = MappingProxyType({}),
 ) -> dict[str, Any]:
     """Null counts as not sent."""
-    fields = {}
+    fields, unknown = {}, count()
     for key, value in given.items():
         if value is None:
             continue
@@ -49,10 +51,11 @@ def known_fields(
             fields[key] = value
             continue
         name = str(key)[:_LONGEST_NAME]
-        if name not in unsupported:
+        if name in unsupported:
+            if not (isinstance(value, int | float | str | list | dict) and value in unsupported[name].idle):
+                raise FieldError(f"{name} is not supported. {unsupported[name].instead}")
+        elif next(unknown) < _MOST_SPELT:
             check_spelling(name, known)
-        elif not (isinstance(value, int | float | str | list | dict) and value in unsupported[name].idle):
-            raise FieldError(f"{name} is not supported. {unsupported[name].instead}")
         notice_for_client(f"The field {name!a} has no effect.")
     return fields
 

@@ -46,6 +46,20 @@ def question(*parts, **fields):
     return {"messages": said(*parts or ["Hello"]), "max_tokens": 6, **GREEDY, **fields}
 
 
+# A request that each route serves.
+GOOD = {
+    CHAT: question(),
+    "/v1/completions": {"prompt": "Hello", "max_tokens": 2},
+    "/v1/responses": {"input": "Hello", "max_output_tokens": 2},
+    "/generate": {"text": "Hello", "sampling_params": {"max_new_tokens": 2}},
+    "/tokenize": {"messages": said("Hello")},
+    "/detokenize": {"tokens": [1]},
+    "/encode": {"text": "Hello"},
+    "/v1/embeddings": {"input": "Hello"},
+    "/pooling": {"input": "Hello"},
+}
+
+
 def events_of(response):
     assert response.status_code == 200, response.text
     assert response.headers["content-type"].startswith("text/event-stream")

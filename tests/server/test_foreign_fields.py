@@ -6,20 +6,9 @@ from unittest import mock
 import pytest
 
 from foveal import notices
-from tests.server.client import CHAT, image, picture, question, refusal, said
+from tests.server.client import CHAT, GOOD, image, picture, question, refusal, said
 
-GOOD = {
-    CHAT: question(),
-    "/v1/completions": {"prompt": "Hello", "max_tokens": 2},
-    "/v1/responses": {"input": "Hello", "max_output_tokens": 2},
-    "/generate": {"text": "Hello", "sampling_params": {"max_new_tokens": 2}},
-    "/encode": {"text": "Hello"},
-    "/v1/embeddings": {"input": "Hello"},
-    "/pooling": {"input": "Hello"},
-    "/tokenize": {"messages": said("Hello")},
-    "/detokenize": {"tokens": [1]},
-}
-RUNNING = list(GOOD)[:-2]
+RUNNING = [path for path in GOOD if "tokenize" not in path]
 TOOL = {"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}
 
 

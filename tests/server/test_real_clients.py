@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from tests.server.client import image, picture, question, said
-from tests.test_installs import new_environment
+from tests.support.installs import new_environment
 
 pytestmark = pytest.mark.slow
 CLIENTS = "langchain-openai==1.8.11", "litellm==1.114.2", "mineru-vl-utils==2.0.7"

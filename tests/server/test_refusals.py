@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from foveal.worker import model_runner
 from tests.server.client import (
     CHAT,
+    GOOD,
     beside_a_running_answer,
     data_url,
     events_of,
@@ -27,17 +28,6 @@ from tests.support.media_fixtures import image_bytes, noise
 JSON = {"Content-Type": "application/json"}
 TOOL = {"type": "function", "function": {"name": "look"}}
 CUT_JPEG = data_url(image_bytes(noise(96, 64), "JPEG")[:-128])
-GOOD = {
-    CHAT: question(),
-    "/v1/completions": {"prompt": "Hello", "max_tokens": 2},
-    "/v1/responses": {"input": "Hello", "max_output_tokens": 2},
-    "/generate": {"text": "Hello", "sampling_params": {"max_new_tokens": 2}},
-    "/tokenize": {"messages": said("Hello")},
-    "/detokenize": {"tokens": [1]},
-    "/encode": {"text": "Hello"},
-    "/v1/embeddings": {"input": "Hello"},
-    "/pooling": {"input": "Hello"},
-}
 BAD = {
     CHAT: [
         *({"messages": m} for m in (None, [], "Hi", [{"role": "owl"}], [{"role": "user", "content": 3}])),

@@ -10,6 +10,8 @@ import llguidance
 import numpy as np
 import pydantic
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from foveal import RequestError, StructuredOutputsParams
 from foveal.structured_outputs import matcher
@@ -165,3 +167,33 @@ def test_a_dead_end_that_only_shows_later_is_told_in_words():
 def test_white_space_can_be_fixed():
     place = compiled(having(a=BIT, b=BIT), disable_any_whitespace=True)._matcher
     assert place.try_consume_tokens(list(b'{"a": 0,\n')) == 8
+
+
+KEYWORDS = st.sampled_from(
+    [
+        *(
+            "properties",
+            "patternProperties",
+            "additionalProperties",
+            "propertyNames",
+            "required",
+            "items",
+            "a",
+        ),
+        *("allOf", "anyOf", "oneOf", "$ref", "$defs", "type", "enum", "pattern", "format", "minProperties"),
+    ]
+)
+LEAVES = st.sampled_from(
+    [None, True, False, 1, 1.5, "a", "(", "object", "#", "#/$defs/a", "#/allOf/0", "\ud800"]
+)
+ANYTHING = st.recursive(LEAVES, lambda v: st.lists(v, max_size=2) | st.dictionaries(KEYWORDS, v, max_size=4))
+
+
+@settings(max_examples=200)
+@given(st.dictionaries(KEYWORDS, ANYTHING, min_size=1, max_size=4))
+def test_a_malformed_schema_compiles_or_is_refused(schema):
+    try:
+        refusal = compiled(schema).error()
+    except RequestError as error:
+        refusal = error
+    assert refusal is None or (refusal.param, "\n" in str(refusal)) == ("structured_outputs", False)

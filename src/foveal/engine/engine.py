@@ -68,13 +68,16 @@ class Engine:
     def plan(self, requests: Sequence[Request]) -> None:
         """Lays out each prompt's exact tokens from probed sizes, so that a refusal wastes no work."""
         opened: Opened = {}
+        constraints: dict[int, Constraint | None] = {}  # by their params, which prompts may share
         for request in requests:
             job, params = request.job, request.params
             is_counted = job.params is None and job.pooling is None
             max_tokens = None if is_counted else params.max_tokens
             room = Room(max_tokens, job.options.drop_oldest_media, is_counted, job.options.truncation)
             with at(job.place):
-                request.constraint = self._constraint(params)
+                if id(params) not in constraints:
+                    constraints[id(params)] = self._constraint(params)
+                request.constraint = constraints[id(params)]
                 if job.lora is not None:
                     request.adapter = self.adapters.get(job.lora)
                 request.planned = self._planner.plan(request.inputs, room, opened)

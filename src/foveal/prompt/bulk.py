@@ -15,6 +15,7 @@ _VALUES_ALWAYS_COUNTED = 2**15
 # Far above the average of any text, and of any conversation.
 _CHARACTERS_PER_TOKEN, _VALUES_PER_TOKEN = 32, 4
 _HOLDERS_OF_PARTS = ("content", "output")
+_FIELDS_OF_A_PART = 8  # any more count as values
 _TEXT_FIELDS = frozenset(TEXT_FIELDS.values())
 
 
@@ -40,6 +41,10 @@ def check_bulk(material: object, max_length: int) -> None:
         if not isinstance(value, list | tuple | Mapping):
             continue
         values += len(value)
+        if key in _HOLDERS_OF_PARTS and not isinstance(value, Mapping):
+            values += sum(
+                max(0, len(part) - _FIELDS_OF_A_PART) for part in value if isinstance(part, Mapping)
+            )
         check_values(values, max_length)
         if isinstance(value, Mapping):
             pending += value.items()

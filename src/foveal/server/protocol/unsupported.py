@@ -19,6 +19,9 @@ OF_SAMPLING = {
     "repeat_penalty": Unsupported("Send repetition_penalty.", (1,)),
     **instead("Send no_repeat_ngram_size in vllm_xargs.", "no_repeat_ngram_size", "dry_multiplier"),
     **instead("Send logit_bias or bad_words.", "logits_processors", "bad_words_ids", "watermarking"),
+    **instead("Send logit_bias or bad_words.", "custom_logit_processor"),
+    **instead("Send include_stop_str_in_output.", "no_stop_trim"),
+    "sampling_seed": Unsupported("Send seed.", ()),
     **instead("Send stop.", "stop_sequences", "stop_regex"),
     **instead("Send min_tokens.", "min_new_tokens"),
     **instead("Send structured_outputs.", "json_schema", "regex", "ebnf", "grammar", "structural_tag"),
@@ -33,6 +36,7 @@ OF_ANY_PROMPT = {
     **instead("Send token ids, or image_embeds parts in messages.", "prompt_embeds", "input_embeds"),
     **instead("Send media in content parts of messages.", "images", "image_data", "video_data"),
     **instead("Send media in content parts of messages.", "multi_modal_data"),
+    **instead("Send it in mm_processor_kwargs.", "min_pixels", "max_pixels", "fps", "num_frames"),
     **instead("No model here takes or makes sound. Send text.", "audio", "audio_data"),
 }
 OF_A_CONVERSATION = {

@@ -60,7 +60,7 @@ class EmbeddingBody(Body, MediaFields, TemplateFields):
         "endianness": Unsupported("Convert the reply's little-endian values.", ("native", "little")),
         "padding": Unsupported("Send padded token ids as input.", (False, "do_not_pad")),
         **instead("Pool the rows that /pooling gives for each token.", "late_chunking_params"),
-        **instead("Send it in the text, or as a system message.", "instruction"),
+        **instead("Send it in the text, or as a system message.", "instruction", "prompt_name"),
         **instead("Send the request to /tokenize or /v1/chat/completions.", "tools"),
     }
 
