@@ -15,13 +15,15 @@ from tests.support.server import server_process
 
 pytestmark = pytest.mark.slow
 TORCH = "torch==2.13.0"  # the other tests run beside 2.14
+_FOR_THE_SAMPLE = ["jsonschema", "openai", "peft", "torchvision", "transformers"]
 _SAMPLE_OF_TESTS = [
-    *(f"tests/server/test_{name}.py" for name in ("chat", "files", "guards", "limits", "refusals", "tools")),
+    *(
+        f"tests/server/test_{name}.py"
+        for name in ("chat", "connections", "files", "guards", "limits", "refusals", "tools")
+    ),
     "tests/documents/test_convert.py",
     "tests/engine/test_structured_outputs.py",
     "tests/models/test_folders.py",
-    "tests/models/test_qwen_vl.py",
-    "tests/verify",
 ]
 
 
@@ -83,5 +85,7 @@ def test_every_lower_bound_is_true(tiny_smolvlm, tmp_path, monkeypatch):
 
     # The other tests need transformers and OpenAI's client, for which pip raises a few packages.
     torch = [each for each in needed if each.startswith("torch")]
-    run(*install, *lowest(*torch, *extras["verify"], *extras["documents"]), "peft", "openai", "jsonschema")
+    run(*install, *lowest(*torch, *extras["documents"]), *_FOR_THE_SAMPLE)
     run(*test, *_SAMPLE_OF_TESTS, cwd=clone)
+    run(*install, *lowest(*extras["verify"]))  # which raises PyTorch too
+    run(*test, "tests/verify", cwd=clone)

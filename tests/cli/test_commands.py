@@ -217,6 +217,7 @@ def test_every_engine_option_has_a_flag():
 def test_help_needs_no_torch_and_answering_no_transformers(tiny_llama):
     script = (
         "import sys, foveal.cli.commands; assert 'torch' not in sys.modules;"
-        "foveal.LLM(sys.argv[1]).generate('x'); assert 'transformers' not in sys.modules"
+        "foveal.LLM(sys.argv[1]).generate('x');"
+        "assert not {'av', 'fastapi', 'num2words', 'pypdfium2', 'ray', 'transformers'} & {*sys.modules}"
     )
     subprocess.run([sys.executable, "-c", script, tiny_llama], check=True)

@@ -42,6 +42,6 @@ def test_the_gpu_tests_start_without_the_servers_and_the_decoders_packages(tmp_p
     assert re.search(r"\d{2,} skipped", run(*test, **offline))  # for want of a GPU, which is hidden
     assert subprocess.run(benchmark, capture_output=True, text=True, **offline).stderr.endswith("to time.\n")
 
-    # The same tests under Triton's interpreter, so every family answers without num2words.
-    chosen = "tests/cuda/test_engine.py", "-k", "test_every_family and True or test_an_adapter"
+    # Some of them under Triton's interpreter: an answer, and each family's tower without num2words.
+    chosen = "tests/cuda", "-k", "test_an_adapter_is_not_lost or test_a_tower_and_its_graphs_go"
     assert "6 passed" in run(python, "-m", "pytest", "-m", "triton", *chosen, **offline)

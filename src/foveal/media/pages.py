@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from foveal.errors import MediaError, RequestError
-from foveal.media import pdf, tiff
+from foveal.media import tiff
 from foveal.media.blobs import Blob, FileBlob
 from foveal.media.errors import blaming_input, excerpt
 from foveal.media.formats import HEAD_BYTES, IMAGE_FORMATS, require_format
@@ -98,22 +98,34 @@ class _SentPage(DeferredImage):
     password: str | None = field(repr=False)
 
     def open(self, access: MediaAccess, background: Colour) -> Image:
-        image = _open_page(self.blob, self.number, self.password, access, background)
-        if isinstance(image, pdf.PageImage):
-            image.check_pictures()
-        return image
+        return _open_page(self.blob, self.number, self.password, access, background, checked=True)
 
 
 def _count_pages(blob: Blob, password: str | None) -> int:
-    return pdf.count_pages(blob, password) if _is_pdf(blob) else tiff.count_pages(blob)
+    if not _is_pdf(blob):
+        return tiff.count_pages(blob)
+    from foveal.media import pdf  # the engine runs without pdfium until it meets a PDF
+
+    return pdf.count_pages(blob, password)
 
 
 def _open_page(
-    blob: Blob, number: int, password: str | None, access: MediaAccess, background: Colour
+    blob: Blob,
+    number: int,
+    password: str | None,
+    access: MediaAccess,
+    background: Colour,
+    checked: bool = False,
 ) -> Image:
-    if _is_pdf(blob):
-        return pdf.PageImage(blob, number, password, access.limits, background)
-    return open_image(tiff.PageBlob(blob, number), access, background=background)
+    """A `checked` page has its pictures held to the limits."""
+    if not _is_pdf(blob):
+        return open_image(tiff.PageBlob(blob, number), access, background=background)
+    from foveal.media import pdf
+
+    image = pdf.PageImage(blob, number, password, access.limits, background)
+    if checked:
+        image.check_pictures()
+    return image
 
 
 def _is_pdf(blob: Blob) -> bool:
