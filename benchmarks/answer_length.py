@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -137,7 +138,9 @@ def report_answer_lengths(folder: Path, word: str) -> Iterator[bool]:
         for name, cost in cases(model, stack):
             if attention is not None and word not in f"length {name}":
                 continue
-            short, long = sorted(cost(SHORT) for _ in range(3))[1], cost(LONG)
+            # Around the long run, since a busy machine's speed drifts.
+            before, long, after = cost(SHORT), cost(LONG), [cost(SHORT), cost(SHORT)]
+            short = before._replace(seconds=fmean(each.seconds for each in (before, *after)))
             if attention is None:
                 attention = max(0, long.seconds - LONG / SHORT * short.seconds)
             repeated = max(0, long.reply_bytes - LONG / SHORT * short.reply_bytes)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -10,7 +11,9 @@ import pytest
 from foveal import ConfigError
 from foveal.batch.answerer import Answerer
 from foveal.batch.journal import Journal
-from tests.support.batch import answers, lines_in, records, save_requests
+from foveal.batch.rows import CHANGED
+from tests.server.client import image, question
+from tests.support.batch import answer, answers, lines_in, records, request, save_requests
 from tests.support.engines import noise
 from tests.support.media_fixtures import pdf_bytes
 
@@ -84,6 +87,32 @@ def test_a_request_file_may_move_or_be_replaced_under_its_job(job, output, tmp_p
     save_requests(source, 1).replace(moved)
     assert len(list(running)) == 19
     assert "was replaced. This job answers the lines that it had before" in caplog.text
+
+
+def test_a_line_fails_or_runs_again_when_its_picture_changes(job, output, folder, tmp_path, monkeypatch):
+    noise().save(outside := tmp_path / "outside.bmp")
+    pictures = {path.stem: path for path in [*sorted(folder.glob("*.bmp")), outside]}
+    lines = [request(name, question(image(path.as_uri()))) for name, path in pictures.items()]
+    (source := tmp_path / "in.jsonl").write_text("\n".join(lines))
+    read, run = Answerer._request, partial(job, source, allowed_local_media_path=folder)
+
+    def changing(answerer, row):
+        if row.custom_id == "a":
+            noise(seed=9).save(pictures["a"])
+        return read(answerer, row)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Answerer, "_request", changing)
+        list(run())
+    assert (sorted(failures(output)), failures(output)["a"]) == (["a", "outside"], CHANGED)
+    before = records(output)
+    assert "input_files" not in before[-1]
+    noise(seed=9).save(pictures["c"])
+    pictures["d"].unlink()
+    pictures["e"].touch()
+    assert names(run()) == ["a", "c"]
+    first, second, *rest = records(output)
+    assert (answer(first), rest) == (answer(second), before[2:])
 
 
 def test_a_file_that_changes_under_a_job_fails_and_runs_again(job, output, folder, tmp_path, monkeypatch):

@@ -250,7 +250,7 @@ def test_a_step_that_never_returns_fails_those_who_wait_and_those_who_come(serve
 def test_health_follows_the_engines_failures(server):
     with mock.patch.object(server.core, "_execute", side_effect=MemoryError):
         for _ in range(3):
-            refusal(server.post(CHAT, json=question()), 500)
+            assert "out of memory" in refusal(server.post(CHAT, json=question()), 503)["message"]
         assert "steps failed" in refusal(server.get("/health"), 503)["message"]
     server.ask(question())
     wait_until(lambda: server.get("/health").status_code == 200)

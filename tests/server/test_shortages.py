@@ -70,7 +70,7 @@ def test_any_stage_that_lacks_memory(server, owner, name, failure):
 
 
 def test_a_pool_that_cannot_start_a_thread(server):
-    pool = server.service.llm.admission.planning
+    pool = server.service.llm.admission.planning[False]
     with mock.patch.object(pool, "submit", side_effect=RuntimeError("can't start new thread")):
         check_unavailable(server.post(CHAT, json=question()), "threads")
 

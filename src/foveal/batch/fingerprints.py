@@ -34,6 +34,14 @@ def file_fingerprint(path: Path, blocks: int) -> bytes:
     return sha.digest()
 
 
+def close_fingerprint(path: Path) -> str | None:
+    """For a file that a row reads in any case. It notices a small edit. None if it cannot be read."""
+    try:
+        return file_fingerprint(path, MANY_BLOCKS)[:16].hex()
+    except OSError:
+        return None
+
+
 def model_fingerprint(model: str, revision: str | None = None) -> str:
     """A hub model is known by its commit, and a folder by its files, so that it may be moved."""
     folder = Checkpoint(model, revision).folder

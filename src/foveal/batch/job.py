@@ -26,6 +26,7 @@ from foveal.batch.workers import workers
 from foveal.cluster.placement import anchored
 from foveal.config import EngineConfig
 from foveal.engine.generation_config import given_sampling
+from foveal.engine.startup import media_access
 from foveal.errors import ConfigError
 from foveal.media.errors import excerpt
 from foveal.notices import logger
@@ -70,7 +71,10 @@ def run_batch(
 
     with ExitStack() as stack:
         given = Path(input_file).expanduser()
-        source: Source | None = None if question else stack.enter_context(closing(RequestFile(given)))
+        media_root = media_access(config, any_local_file=False).local_root
+        source: Source | None = (
+            None if question else stack.enter_context(closing(RequestFile(given, media_root)))
+        )
         journal = stack.enter_context(closing(Journal(Path(output_file).expanduser())))
         if source is None:
             files = MediaFiles(given, *pages_and_password(options), journal.version)
@@ -85,6 +89,8 @@ def run_batch(
             _begin_with_files(journal, state, source, retry_failed)
         else:
             journal.begin(state, source.last_number, retry_failed)
+            if media_root:
+                _drop_outdated(journal, source)
         if journal.written < source.count:
             if journal.written:
                 logger.info("Resuming after %s of %s rows.", f"{journal.written:,}", f"{source.count:,}")
@@ -119,10 +125,15 @@ def _begin_with_files(journal: Journal, state: State, files: MediaFiles, retry_f
     # In this order, so that the next run can repeat whatever a crash leaves undone.
     if fates["changed"] or fates["appended"]:
         journal.mark_revised()
-    if files.list.has_doubts and (dropped := journal.drop(files.is_outdated)):
-        logger.info("Rows that run again, as their files have changed: %s.", f"{dropped:,}")
+    if files.list.has_doubts:
+        _drop_outdated(journal, files)
     if not fates or fates["appended"] or files.list.has_doubts:
         journal.save_list(files.list.lines())
+
+
+def _drop_outdated(journal: Journal, source: Source) -> None:
+    if dropped := journal.drop(source.is_outdated):
+        logger.info("Rows that run again, as their files have changed: %s.", f"{dropped:,}")
 
 
 def _question(

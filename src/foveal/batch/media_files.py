@@ -8,9 +8,9 @@ from pathlib import Path
 
 from foveal.batch.file_list import File, FileList
 from foveal.batch.file_walk import FileWalk
-from foveal.batch.fingerprints import MANY_BLOCKS, file_fingerprint, stamp_of
+from foveal.batch.fingerprints import close_fingerprint, file_fingerprint, stamp_of
 from foveal.batch.pdf_options import choose
-from foveal.batch.rows import Row, Source, number_of
+from foveal.batch.rows import CHANGED, Row, Source, number_of, spoilt
 from foveal.batch.state import VERSION
 from foveal.errors import ConfigError, MediaError
 from foveal.media.errors import blaming_input, excerpt
@@ -20,7 +20,6 @@ from foveal.notices import logger
 from foveal.server.protocol.wire import Json
 
 _SAMPLED_BLOCKS = 3
-_CHANGED = "the file changed or was removed while the job was running"
 
 
 class MediaFiles(Source):
@@ -33,7 +32,7 @@ class MediaFiles(Source):
         self._given, self._files = given, FileWalk(given, self._skip)
         self._root, self.list = self._files.root.absolute(), FileList(self._index, pages)
         self._running: dict[int | None, tuple[File, str | None]] = {}  # with its fingerprint, by row
-        self._fingerprint = lru_cache(64)(self._close_fingerprint)  # once for all of a document's pages
+        self._fingerprint = lru_cache(64)(close_fingerprint)  # once for all of a document's pages
 
     def survey(self) -> None:
         for path in self._files:
@@ -55,12 +54,13 @@ class MediaFiles(Source):
         return fates
 
     def is_outdated(self, record: Json) -> bool:
-        """Whether a row of an earlier run is about other contents than its file has now."""
         if not (doubt := self.list.doubt_about(number_of(record) or 0)):
             return False
         if doubt.has_changed or record["error"]:
             return True
-        return "input_fingerprint" in record and self._fingerprint(doubt.name) not in (
+        return "input_fingerprint" in record and self._fingerprint(
+            self._root / os.fsdecode(doubt.name)
+        ) not in (
             record["input_fingerprint"],
             None,
         )
@@ -75,10 +75,10 @@ class MediaFiles(Source):
                 if file.problem:
                     content = MediaError(os.fsdecode(file.problem))
                 elif self._has_changed(file):
-                    content = MediaError(_CHANGED)
+                    content = MediaError(CHANGED)
                 else:
                     content = Page(self._root / name, page, self._password) if page else self._root / name
-                    self._running[number] = file, self._fingerprint(file.name)
+                    self._running[number] = file, self._fingerprint(self._root / name)
                 yield Row(number, f"{name}#page={page}" if page else name, content)
 
     def checked(self, record: Json) -> Json:
@@ -86,19 +86,11 @@ class MediaFiles(Source):
             return record
         file, fingerprint = self._running.pop(number)
         if self._has_changed(file):  # so the model may have seen either form of it
-            error = MediaError(_CHANGED)
-            return Row(number, record["custom_id"], error).failed(error)
+            return spoilt(record)
         return {**record, "input_fingerprint": fingerprint}
 
     def _has_changed(self, file: File) -> bool:
         return stamp_of(self._root / os.fsdecode(file.name)) != file.stamp
-
-    def _close_fingerprint(self, name: bytes) -> str | None:
-        """The survey's own reads too little to notice a small edit."""
-        try:
-            return file_fingerprint(self._root / os.fsdecode(name), MANY_BLOCKS)[:16].hex()
-        except OSError:
-            return None
 
     def _add(self, path: Path) -> None:
         # A file with such a name was meant to be read, so if it cannot be, it fails and is not skipped.

@@ -9,7 +9,8 @@ from foveal import checks
 from foveal.batch.answerer import ROUTES
 from foveal.batch.fingerprints import stamp_of
 from foveal.batch.lines import Line, read_lines
-from foveal.batch.rows import Row, Source
+from foveal.batch.named_files import has_changed, named_files
+from foveal.batch.rows import Row, Source, number_of, spoilt
 from foveal.errors import ConfigError, FovealError, RequestError
 from foveal.media.formats import format_of_file
 from foveal.notices import logger
@@ -30,13 +31,14 @@ class RequestLine(Fields):
 
 
 class RequestFile(Source):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, media_root: Path | None = None) -> None:
         if path.is_dir() or (path.is_file() and format_of_file(path)):
             raise ConfigError(f"{path} is not a file of requests; to ask about media, give --prompt.")
         if not path.is_file():
             raise ConfigError(f"{path} is not a regular file. A glob pattern needs --prompt.")
         self._path, self._file = path, path.open("rb", buffering=0)  # held, so that it may move meanwhile
         self._stamp = stamp_of(self._file.fileno())
+        self._media_root, self._running = media_root, dict[int | None, list[Json]]()  # files, by row
         super().__init__()
 
     def survey(self) -> None:
@@ -66,7 +68,18 @@ class RequestFile(Source):
         for line, (name, problem) in zip(self._lines(), entries, strict=True):
             if not is_done(line.number):
                 content = RequestError(_unpacked(problem)) if problem else line.text.encode()
+                if self._media_root and not problem:
+                    self._running[line.number] = named_files(line.text, self._media_root)
                 yield Row(line.number, None if name is None else _unpacked(name), content)
+
+    def checked(self, record: Json) -> Json:
+        files = self._running.pop(number_of(record), [])
+        if any(stamp_of(Path(file["path"])) != file["stamp"] for file in files):
+            record = spoilt(record)
+        return {**record, "input_files": files} if files else record
+
+    def is_outdated(self, record: Json) -> bool:
+        return any(map(has_changed, record.get("input_files", ())))
 
     def close(self) -> None:
         self._file.close()

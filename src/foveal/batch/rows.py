@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from foveal.errors import MediaError
 from foveal.media.pages import Page
 from foveal.notices import logger
 from foveal.server.protocol.replies import new_id
@@ -14,6 +15,7 @@ from foveal.server.protocol.wire import Json, describe
 
 _ID = re.compile(r"row-([1-9][0-9]{0,17})")
 _MAX_WARNINGS = 10
+CHANGED = "the file changed or was removed while the job was running"
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,12 @@ def number_of(record: object) -> int | None:
     return None
 
 
+def spoilt(record: Json) -> Json:
+    """In place of the record of a row whose file changed while it ran."""
+    error = MediaError(CHANGED)
+    return Row(number_of(record) or 0, record["custom_id"], error).failed(error)
+
+
 class Source(ABC):
     """Is surveyed once before the job runs. What must be remembered of each row goes to disk."""
 
@@ -68,9 +76,13 @@ class Source(ABC):
     @abstractmethod
     def rows(self, is_done: Callable[[int], bool]) -> Iterator[Row]: ...
 
+    @abstractmethod
     def checked(self, record: Json) -> Json:
-        """A row's record as it is to be written."""
-        return record
+        """A row's record as it is to be written: with what it read, or as a failure if that has changed."""
+
+    @abstractmethod
+    def is_outdated(self, record: Json) -> bool:
+        """Whether a row of an earlier run is about other contents than its files have now."""
 
     def close(self) -> None:
         self._index.close()

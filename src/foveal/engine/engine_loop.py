@@ -122,7 +122,7 @@ class EngineLoop:
             except BaseException as error:  # were this thread to end, every request would wait for ever
                 logger.exception("The engine's step failed.")
                 self._failures += 1
-                self._fail_all(f"The engine's step failed: {error}")
+                self._fail_all(f"The engine's step failed: {str(error) or type(error).__name__}")
         self._watchdog.stop()
         self._fail_all(CLOSED)
         self._engine.close()

@@ -83,6 +83,17 @@ def open_blob(source: EncodedSource, access: MediaAccess, modality: Modality) ->
     return _local_file(source, access, on_disk)
 
 
+def path_within(source: str, root: Path) -> Path | None:
+    """The regular file under `root` that a path or a file: URL names, if it names one."""
+    text = source.lstrip()
+    try:
+        name = _path_of_file_url(text) if text[:5].lower() == "file:" else source
+        path = Path(name).resolve(strict=True) if len(name) <= _LONGEST_PATH else root
+        return path if path.is_relative_to(root.resolve()) and path.is_file() else None
+    except (OSError, ValueError, RuntimeError):
+        return None
+
+
 def _path_of_file_url(url: str) -> str:
     path = url[len("file:") :]
     if path.startswith("//"):
