@@ -51,13 +51,19 @@ struct ByteRows {
 };
 constexpr int kByteRowsRead = 16;
 
+// Of a block's rows, those that go through a whole panel before the later ones start.
+struct Pass {
+  int begin, end, block_rows;
+};
+
 // An instruction set's matmul of 8 by 8 bits.
 struct ByteKernels {
   int group;          // inputs that share a scale
+  bool takes_passes;  // or only whole blocks
   int weight_offset;  // added to each weight, modulo 256
   void (*pack_row)(const Packed&, const float* weights, int64_t output);
   void (*round_row)(const Packed&, const float* inputs, const ByteRows&, int row);
-  void (*add_panel)(const Packed&, int64_t panel, const ByteRows&, float* sums);  // to [rows, columns]
+  void (*add_panel)(const Packed&, int64_t panel, const ByteRows&, Pass, float* sums);  // to [rows, columns]
 };
 
 // A weight matrix [outputs, inputs] of integers under float scales, cut into panels of `columns` outputs.

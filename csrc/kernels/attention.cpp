@@ -5,7 +5,7 @@
 namespace foveal::FOVEAL_ISA {
 namespace {
 
-constexpr int kRowsAhead = 6;
+constexpr int kRowsAhead = 12;
 constexpr int kRunTiles = kRunQueries / kTileRows;
 
 // One head's keys and values for one key run. Keys have a scale each; values have one a dimension.
@@ -107,15 +107,23 @@ void attention(const AttentionOp& op, Member& member) {
     for (int i = 0; i < tile_count; ++i)
       tiles[i].reset(std::min<int>(kTileRows, run.count - i * kTileRows), dim);
     for (int i = 0; i < run.count; ++i) {
-      prefetch(op.query[run.first + std::min<int64_t>(i + kRowsAhead, run.count - 1)] + head * dim, dim);
-      prefetch(op.output[run.first + i] + head * dim, dim);
       tiles[i / kTileRows].set_query(i % kTileRows, rotated(op.query, run.first + i, head));
     }
+    // A few at a time between the tiles, it asks for this run's outputs and the next run's queries.
+    const QueryRun next = op.query_runs[(task + 1) % op.query_run_count];
+    const int rows_each = ceil_div(kRunQueries, tile_count * run.key_runs);
+    int asked = 0;
+    const auto ask_ahead = [&] {
+      for (const int end = asked + rows_each; asked < end; ++asked) {
+        if (asked < run.count) prefetch(op.output[run.first + asked] + head * dim, dim);
+        if (asked < next.count) prefetch(op.query[next.first + asked] + head * dim, dim);
+      }
+    };
     for (int64_t index = run.first_key_run; index < run.first_key_run + run.key_runs; ++index) {
       int visible[kTileRows];
       std::fill_n(visible, kTileRows, op.key_runs[index].count);
       const KeyBlock block = block_at(head, index);
-      for (int i = 0; i < tile_count; ++i) tiles[i].attend(block, visible);
+      for (int i = 0; i < tile_count; ++i) ask_ahead(), tiles[i].attend(block, visible);
     }
     for (int i = 0; i < run.count; ++i) {
       tiles[i / kTileRows].write(i % kTileRows, op.output[run.first + i] + head * dim);

@@ -35,46 +35,46 @@ struct ByteProduct {
 };
 
 template <int Height>
-[[gnu::noinline]] void multiply_quads(const ByteProduct& given, bool streamed) {
-  const ByteProduct product = given;  // a copy, which the stores cannot alias
-  Ints low[Height], high[Height];
-#pragma GCC unroll 16
-  for (int row = 0; row < Height; ++row) low[row] = high[row] = Ints{} + product.left.starts[row];
+[[gnu::noinline]] void multiply_quads(const ByteProduct& given, Prefetcher prefetcher) {
+  static_assert(Prefetcher::kBytes == kSpanBytes / 2);
+  ByteProduct product = given;  // a copy, which the stores cannot alias
   const int8_t *left = product.left.values, *right = product.right;
-  for (int span = 0; span < product.spans; ++span, left += (product.left.rows - 1) * kSpan) {
-    for (int part = 0; part < 2; ++part, left += kSpan / 2, right += kSpanBytes / 2) {
-      if (streamed) prefetch_ahead<kSpanBytes / 2>(right);
-#pragma GCC unroll 8
-      for (int quad = 0; quad < kSpan / 8; ++quad) {
-        const Ints right_low = load<Ints>(right + quad * 4 * kColumns);
-        const Ints right_high = load<Ints>(right + quad * 4 * kColumns + 4 * kLanes);
+  for (int span = 0; span < product.spans;) {
+    Ints low[Height], high[Height];
 #pragma GCC unroll 16
-        for (int row = 0; row < Height; ++row) {
-          const Ints inputs = splat_pair(reinterpret_cast<const int16_t*>(left + row * kSpan + 4 * quad));
-          add_quad_products(low[row], inputs, right_low);
-          add_quad_products(high[row], inputs, right_high);
+    for (int row = 0; row < Height; ++row) low[row] = high[row] = Ints{} + product.left.starts[row];
+    do {
+#pragma GCC unroll 1
+      for (int part = 0; part < 2; ++part, left += kSpan / 2, right += kSpanBytes / 2) {
+        prefetcher(right);
+#pragma GCC unroll 8
+        for (int quad = 0; quad < kSpan / 8; ++quad) {
+          const Ints right_low = load<Ints>(right + quad * 4 * kColumns);
+          const Ints right_high = load<Ints>(right + quad * 4 * kColumns + 4 * kLanes);
+#pragma GCC unroll 16
+          for (int row = 0; row < Height; ++row) {
+            const Ints inputs = splat_pair(reinterpret_cast<const int16_t*>(left + row * kSpan + 4 * quad));
+            add_quad_products(low[row], inputs, right_low);
+            add_quad_products(high[row], inputs, right_high);
+          }
         }
       }
-    }
-  }
+      left += (product.left.rows - 1) * kSpan;
+    } while (++span < product.spans && !kShortSums);
 #pragma GCC unroll 16
-  for (int row = 0; row < Height; ++row) product.add(row, low[row], high[row]);
+    for (int row = 0; row < Height; ++row) product.add(row, low[row], high[row]);
+    // Short sums have scales for each span.
+    product.left.starts += product.left.rows, product.left.scales += product.left.rows;
+    product.column_scales += kColumns;
+  }
 }
 
 template <int Height = kTileRows>
-void multiply_quad_tile(int rows, const ByteProduct& product, bool streamed) {
+void multiply_quad_tile(int rows, const ByteProduct& product, Prefetcher prefetcher) {
   if constexpr (Height > 1) {
-    if (rows < Height) return multiply_quad_tile<Height - 1>(rows, product, streamed);
+    if (rows < Height) return multiply_quad_tile<Height - 1>(rows, product, prefetcher);
   }
-  multiply_quads<Height>(product, streamed);
-}
-
-// Only the first tile waits for memory: the rest find this group's weights in L1.
-void multiply_in_vectors(const ByteProduct& product) {
-  const int rows = product.left.rows, tiles = ceil_div(rows, kTileRows), height = ceil_div(rows, tiles);
-  for (int first = 0; first < rows; first += height) {
-    multiply_quad_tile(std::min(height, rows - first), product.from(first), first == 0);
-  }
+  multiply_quads<Height>(product, prefetcher);
 }
 
 }  // namespace

@@ -102,21 +102,26 @@ void pack_row(const Packed& weight, const float* x, int64_t output) {
 
 template <class Multiply>
 void for_products(const Packed& weight, int64_t panel, const ByteRows& left, float* sums, Multiply multiply) {
-  for (int64_t first = 0; first < weight.padded_inputs(); first += kByteGroup) {
+  for (int64_t first = 0; first < weight.padded_inputs(); first += kGroup) {
     const int64_t group = first / kByteGroup, at = group * left.rows;
     multiply(ByteProduct{{left.values + first * left.rows, left.scales + at, left.starts + at, left.rows},
                          weight.panel_bytes(panel) + first * kColumns,
-                         int(std::min<int64_t>(kByteGroup, weight.padded_inputs() - first) / kSpan),
+                         int(std::min<int64_t>(kGroup, weight.padded_inputs() - first) / kSpan),
                          weight.panel_scales(panel) + group * kColumns,
                          sums});
   }
 }
 
-void add_panel(const Packed& weight, int64_t panel, const ByteRows& left, float* sums) {
+void add_panel(const Packed& weight, int64_t panel, const ByteRows& left, Pass pass, float* sums) {
 #ifdef FOVEAL_AMX
   if (left.rows >= MatrixUnit::kMinRows) return for_products(weight, panel, left, sums, MatrixUnit());
 #endif
-  for_products(weight, panel, left, sums, multiply_in_vectors);
+  const Prefetcher prefetcher(pass, kGroup * kColumns, weight.panel_words() * 2);
+  for_products(weight, panel, left, sums, [&](const ByteProduct& product) {
+    for (int first = pass.begin; first < pass.end; first += kTileRows) {
+      multiply_quad_tile(pass.end - first, product.from(first), prefetcher.of_tile(first));
+    }
+  });
 }
 
 }  // namespace
@@ -126,6 +131,11 @@ namespace foveal::FOVEAL_TILE {
 
 extern constinit const ByteKernels kByteKernels = {
     .group = FOVEAL_ISA::kByteGroup,
+#ifdef FOVEAL_AMX
+    .takes_passes = false,  // L2 could not feed it both operands
+#else
+    .takes_passes = true,
+#endif
     .weight_offset = FOVEAL_ISA::kWeightOffset,
     .pack_row = FOVEAL_ISA::pack_row,
     .round_row = FOVEAL_ISA::round_row,

@@ -91,9 +91,10 @@ void quantize_row(const LinearOp& op, bool adapted, Block block, int row, float*
 // A panel that is read from memory.
 struct StreamedPanel {
   Panel panel;
+  Prefetcher prefetcher;
   Strips operator()(int chunk) const {
     const Strips strips = panel(chunk);
-    prefetch_ahead<kChunk * kColumns * 2>(strips.low);
+    prefetcher(strips.low);
     return strips;
   }
 };
@@ -102,85 +103,123 @@ struct StreamedPanel {
 constexpr int kNarrowTileRows = kTileRows * 2 / 3;
 
 template <int Bits>
-void add_groups(const Packed& weight, int64_t panel, const Rounded& left, int begin, int end,
-                Rows<float> sums) {
+void add_groups(const Packed& weight, int64_t panel, const Rounded& left, Pass pass, Rows<float> sums) {
   alignas(64) int16_t widened[Bits < 16 ? kGroup * kColumns : 1];
+  const Prefetcher prefetcher(pass, kGroup * kColumns * 2, weight.panel_words() * 2);
   for (int64_t group = 0; group < weight.groups(); ++group) {
     const int chunks = ceil_div(weight.group_size(group), kChunk);
-    Panel right{widened};
-    for (int first = begin; first < end; first = round_up(first + 1, kTileRows)) {
-      const int rows = std::min<int>(end, round_up(first + 1, kTileRows)) - first;
+    for (int first = pass.begin; first < pass.end; first = round_up(first + 1, kTileRows)) {
+      const int rows = std::min<int>(pass.end, round_up(first + 1, kTileRows)) - first;
       const int16_t* inputs = left.at(first, group);
       const AddScaled add{left.scales + group * kBlockRows + first,
                           weight.panel_scales(panel) + group * kColumns,
                           {sums[first], sums.stride}};
-      // Only the first tile waits for memory: the rest find this group's weights in L1, as int16.
-      if (first != begin) {
-        multiply_tile(rows, inputs, chunks, right, add);
-      } else if constexpr (Bits == 16) {
-        right = {weight.panel_values(panel) + group * kGroup * kColumns};
-        multiply_tile(rows, inputs, chunks, StreamedPanel{right}, add);
+      if constexpr (Bits == 16) {
+        const Panel right{weight.panel_values(panel) + group * kGroup * kColumns};
+        multiply_tile(rows, inputs, chunks, StreamedPanel{right, prefetcher.of_tile(first)}, add);
       } else if (const NarrowPanel<Bits> narrow(weight, panel, group);
-                 first + rows == end && rows <= kNarrowTileRows) {
+                 first == pass.begin && first + rows == pass.end && rows <= kNarrowTileRows) {
         multiply_tile<kNarrowTileRows>(rows, inputs, chunks, narrow, add);
       } else {
-        narrow.widen(chunks, widened);
-        multiply_tile(rows, inputs, chunks, right, add);
+        if (first == pass.begin) narrow.widen(chunks, widened);  // the other tiles find it in L1
+        multiply_tile(rows, inputs, chunks, Panel{widened}, add);
       }
     }
   }
 }
 
-// Adds the products of the rows from `begin` to `end` with one panel to `sums`.
-void add_panel(const Packed& weight, int64_t panel, const Rounded& left, int begin, int end,
-               Rows<float> sums) {
+// Adds the products of some rows with one panel to `sums`.
+void add_panel(const Packed& weight, int64_t panel, const Rounded& left, Pass pass, Rows<float> sums) {
   const auto add = weight.bits == 4 ? add_groups<4> : weight.bits == 8 ? add_groups<8> : add_groups<16>;
-  add(weight, panel, left, begin, end, sums);
+  add(weight, panel, left, pass, sums);
 }
 
-// Calls visit(update, begin, end) for each run of the block's rows whose adapter updates `site`.
+// A pass's stores miss the cache, and few enough of them drain while the next pass multiplies. Short passes
+// read the panel again from L2, though, and would widen a narrow one again.
+int pass_rows(const Packed& weight, int block_rows) {
+  constexpr int kPassRows = 12, kMostPanelBytes = 128 << 10;
+  static_assert(kPassRows % kTileRows == 0);
+  const bool rereads_cheaply = weight.rotated ? weight.rotated->takes_passes : weight.bits == 16;
+  return rereads_cheaply && block_rows > 3 * kPassRows && weight.panel_words() * 2 <= kMostPanelBytes ? kPassRows : block_rows;
+}
+
+// Calls visit(update, rows) for each run of a pass's rows whose adapter updates `site`.
 template <class Visit>
-void for_updates(std::span<const AdapterRun> runs, int64_t site, Block block, Visit visit) {
+void for_updates(std::span<const AdapterRun> runs, int64_t site, Block block, Pass pass, Visit visit) {
   for (const AdapterRun& run : runs) {
-    const int64_t begin = std::max<int64_t>(run.first - block.first, 0);
-    const int64_t end = std::min<int64_t>(run.first + run.count - block.first, block.rows);
-    if (begin < end && run.at(site)) visit(*run.at(site), begin, end);
+    const int64_t begin = std::max<int64_t>(run.first - block.first, pass.begin);
+    const int64_t end = std::min<int64_t>(run.first + run.count - block.first, pass.end);
+    if (begin < end && run.at(site)) visit(*run.at(site), Pass{int(begin), int(end), block.rows});
   }
 }
 
 void shrink_block(std::span<const AdapterRun> runs, int64_t site, Block block, const Scratch& scratch,
                   const Rounded& shrunk) {
-  for_updates(runs, site, block, [&](const LowRank& update, int begin, int end) {
+  for_updates(runs, site, block, {0, block.rows, block.rows}, [&](const LowRank& update, Pass own) {
     const Rows<float> sums{scratch.shrunk_group, kGroup};
     for (int64_t group = 0; group < update.expand.groups(); ++group) {
       const int count = update.expand.group_size(group);
-      for (int row = begin; row < end; ++row) std::fill_n(sums[row], round_up(count, kColumns), 0.f);
+      for (int row = own.begin; row < own.end; ++row) std::fill_n(sums[row], round_up(count, kColumns), 0.f);
       for (int column = 0; column < count; column += kColumns) {
         const int64_t panel = (group * kGroup + column) / kColumns;
-        add_panel(update.shrink, panel, scratch.inputs.shorts, begin, end, {sums.data + column, kGroup});
+        add_panel(update.shrink, panel, scratch.inputs.shorts, own, {sums.data + column, kGroup});
       }
-      for (int row = begin; row < end; ++row) shrunk.set_group(row, group, sums[row], count);
+      for (int row = own.begin; row < own.end; ++row) shrunk.set_group(row, group, sums[row], count);
     }
   });
 }
 
-void finish_panel(const LinearOp& op, int64_t panel, Block block, const Scratch& scratch) {
-  const int64_t first_column = panel * kColumns;
-  const int64_t columns = std::min<int64_t>(kColumns, op.weight.outputs - first_column);
-  for (int row = 0; row < block.rows; ++row) {
-    for (int64_t i = 0; i < columns; i += kLanes) {
-      const int64_t column = first_column + i, left = columns - i;
-      Floats y = load(scratch.sums + row * kColumns + i);
-      if (op.bias) y += load_some(op.bias + column, left);
-      y = activate(op.activation, y);
-      if (op.up.values) {
-        const Floats up = load(scratch.up_sums + row * kColumns + i);
-        y *= op.up_bias ? up + load_some(op.up_bias + column, left) : up;
-      }
-      if (op.residual) y += load_some(op.residual[block.first + row] + column, left);
-      store_some(op.output[block.first + row] + column, y, left);
+template <Activation Kind>
+void finish_rows(const LinearOp& op, int64_t panel, Block block, Pass pass, const Scratch& scratch) {
+  // Copies, which the stores cannot alias.
+  const int64_t first = panel * kColumns, columns = std::min<int64_t>(kColumns, op.weight.outputs - first);
+  const Rows<const float> residual = op.residual;
+  const Rows<float> output = op.output;
+  const float *sums = scratch.sums, *up_sums = op.up.values ? scratch.up_sums : nullptr;
+  Floats biases[2] = {}, up_biases[2] = {};
+  for (int i = 0; i < columns; i += kLanes) {
+    if (op.bias) biases[i / kLanes] = load_some(op.bias + first + i, columns - i);
+    if (op.up_bias) up_biases[i / kLanes] = load_some(op.up_bias + first + i, columns - i);
+  }
+  for (int row = pass.begin; row < pass.end; ++row) {
+#pragma GCC unroll 2
+    for (int i = 0; i < kColumns; i += kLanes) {
+      if (i >= columns) break;
+      Floats y = activate(Kind, load(sums + row * kColumns + i) + biases[i / kLanes]);
+      if (up_sums) y *= load(up_sums + row * kColumns + i) + up_biases[i / kLanes];
+      if (residual) y += load_some(residual[block.first + row] + first + i, columns - i);
+      store_some(output[block.first + row] + first + i, y, columns - i);
     }
   }
+}
+
+constexpr decltype(&finish_rows<Activation::kNone>) kFinishers[] = {  // in the order of Activation
+    finish_rows<Activation::kNone>, finish_rows<Activation::kSilu>, finish_rows<Activation::kGelu>,
+    finish_rows<Activation::kGeluTanh>, finish_rows<Activation::kQuickGelu>};
+
+void run_pass(const LinearOp& op, std::span<const AdapterRun> adapters, int64_t panel, Block block, Pass pass, const Scratch& scratch) {
+  const int64_t first = panel * kColumns, columns = std::min<int64_t>(kColumns, op.weight.outputs - first);
+  for (int64_t row = block.first + pass.begin; row < block.first + pass.end; ++row) {
+    prefetch(op.output[row] + first, columns);
+    if (op.residual) prefetch(op.residual[row] + first, columns);
+  }
+  const auto multiply = [&](const Packed& weight, int64_t site, const Rounded& shrunk, float* sums) {
+    std::fill(sums + pass.begin * kColumns, sums + pass.end * kColumns, 0.f);
+    if (weight.rotated) {
+      weight.rotated->add_panel(weight, panel, scratch.inputs.bytes_of(block.rows), pass, sums);
+    } else {
+      add_panel(weight, panel, scratch.inputs.shorts, pass, {sums, kColumns});
+    }
+    for_updates(adapters, site, block, pass, [&](const LowRank& update, Pass own) {
+      add_panel(update.expand, panel, shrunk, own, {sums, kColumns});
+      for (int row = own.begin; update.scale && row < own.end; ++row) {
+        for (int i = 0; i < columns; ++i) sums[row * kColumns + i] *= update.scale[first + i];
+      }
+    });
+  };
+  multiply(op.weight, op.site, scratch.shrunk, scratch.sums);
+  if (op.up.values) multiply(op.up, op.up_site, scratch.up_shrunk, scratch.up_sums);
+  kFinishers[static_cast<int>(op.activation)](op, panel, block, pass, scratch);
 }
 
 }  // namespace
@@ -228,29 +267,10 @@ void linear(const LinearOp& op, int64_t rows, std::span<const AdapterRun> adapte
       shrink_block(adapters, op.site, block, scratch, scratch.shrunk);
       shrink_block(adapters, op.up_site, block, scratch, scratch.up_shrunk);
     }
-    const int64_t columns = std::min<int64_t>(kColumns, op.weight.outputs - panel * kColumns);
-    for (int64_t row = block.first; row < block.first + block.rows; ++row) {
-      prefetch(op.output[row] + panel * kColumns, columns);
-      if (op.residual) prefetch(op.residual[row] + panel * kColumns, columns);
+    const int height = pass_rows(op.weight, block.rows);
+    for (int begin = 0; begin < block.rows; begin += height) {
+      run_pass(op, adapters, panel, block, {begin, std::min(begin + height, block.rows), block.rows}, scratch);
     }
-    const auto multiply = [&](const Packed& weight, int64_t site, const Rounded& shrunk, float* sums) {
-      std::fill_n(sums, block.rows * kColumns, 0.f);
-      if (weight.rotated) {
-        weight.rotated->add_panel(weight, panel, scratch.inputs.bytes_of(block.rows), sums);
-      } else {
-        add_panel(weight, panel, scratch.inputs.shorts, 0, block.rows, {sums, kColumns});
-      }
-      for_updates(adapters, site, block, [&](const LowRank& update, int begin, int end) {
-        add_panel(update.expand, panel, shrunk, begin, end, {sums, kColumns});
-        if (!update.scale) return;
-        for (int row = begin; row < end; ++row) {
-          for (int i = 0; i < columns; ++i) sums[row * kColumns + i] *= update.scale[panel * kColumns + i];
-        }
-      });
-    };
-    multiply(op.weight, op.site, scratch.shrunk, scratch.sums);
-    if (op.up.values) multiply(op.up, op.up_site, scratch.up_shrunk, scratch.up_sums);
-    finish_panel(op, panel, block, scratch);
   });
 }
 

@@ -32,16 +32,45 @@ struct Panel {
   }
 };
 
+constexpr int kAheadBytes = 4096;
+
 // Asks for weights some way ahead of those being read.
 template <int Bytes>
 inline void prefetch_ahead(const void* reading) {
-  constexpr int kAheadBytes = 4096;
   const uintptr_t ahead = reinterpret_cast<uintptr_t>(reading) + kAheadBytes;
 #pragma GCC unroll 16
   for (int offset = 0; offset < Bytes; offset += 64) {
     __builtin_prefetch(reinterpret_cast<const void*>(ahead + offset));
   }
 }
+
+// While a block's tiles read the same weights one after another, each asks for its share of those that come
+// next. Left to the first tile alone, memory would stand idle during the others.
+class Prefetcher {
+ public:
+  static constexpr int kBytes = kChunk * kColumns * 2;  // that a tile reads between two calls
+
+  Prefetcher(Pass pass, int64_t group_bytes, int64_t panel_bytes) {
+    const int tiles = ceil_div(pass.block_rows, kTileRows);
+    lines_ = ceil_div(kBytes / 64, tiles);
+    distance_ = tiles == 1 ? kAheadBytes : pass.end - pass.begin < pass.block_rows ? panel_bytes : group_bytes;
+  }
+
+  Prefetcher of_tile(int first_row) const {
+    Prefetcher own = *this;
+    own.distance_ += first_row / kTileRows * lines_ * 64;
+    return own;
+  }
+
+  void operator()(const void* reading) const {
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(reading) + distance_;
+    for (int line = 0; line < lines_; ++line) __builtin_prefetch(reinterpret_cast<const void*>(ahead + 64 * line));
+  }
+
+ private:
+  int64_t distance_;
+  int lines_;
+};
 
 // Adds a tile's scaled products to its rows' sums.
 struct AddScaled {
