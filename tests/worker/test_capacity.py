@@ -1,3 +1,4 @@
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -84,6 +85,7 @@ def test_what_pytorch_keeps_for_reuse_is_given_back(tiny_llama, monkeypatch):
     ],
     ids=["no cgroup", "version 2", "version 1"],
 )
-def test_available_memory_respects_cgroups(tmp_path, files, expected):
-    write_files(tmp_path, {"proc/meminfo": f"MemTotal: 1 kB\nMemAvailable: {8 * GB // 1024} kB", **files})
+def test_available_memory_respects_cgroups(tmp_path, monkeypatch, files, expected):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=64 * GB, available=8 * GB))
+    write_files(tmp_path, files)
     assert available_host_bytes(tmp_path) == expected

@@ -1,7 +1,6 @@
 """Memory: how much is free, what the weights will take, and how the caches share the rest."""
 
 import math
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,8 +35,9 @@ def available_bytes(device: torch.device, share: float = 1.0) -> int:
 
 
 def available_host_bytes(root: Path = Path("/")) -> int:
-    free = _field(root / "proc/meminfo", "MemAvailable:") * 1024
-    return min([free or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *_cgroup_room(root)])
+    import psutil  # only here, as a GPU's engine does without it
+
+    return min([psutil.virtual_memory().available, *_cgroup_room(root)])
 
 
 def _cgroup_room(root: Path) -> Iterator[int]:
