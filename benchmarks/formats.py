@@ -1,14 +1,14 @@
 """What each number format costs in accuracy, and gains in the rate of one stream.
 
-python benchmarks/formats.py [IMAGE ...] [--model NAME] [--text-only] [--mm-processor-kwargs JSON]
+python benchmarks/formats.py [IMAGE ...] [--model NAME] [--formats NAME ...] [--mm-processor-kwargs JSON]
+python benchmarks/formats.py --pages PDF ... --model ibm-granite/granite-docling-258M
 
-float32 answers each prompt greedily. The other formats are made to give the same answers, and their
-distributions are compared with float32's at every generated position.
+The first format answers each prompt greedily. The others are made to give the same answers, and their
+distributions are compared with its own at every generated position.
 """
 
 import argparse
 import json
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from foveal import LLM, SamplingParams
+from foveal.media.pages import Page
 from foveal.step import Sample, SamplingMetadata
 from foveal.worker import model_runner
 
@@ -28,9 +29,10 @@ FORMATS: dict[str, dict[str, Any]] = {
     "default": {},
     "int8": {"quantization": "int8"},
     "int4": {"quantization": "int4"},
+    "w8a8": {"quantization": "w8a8"},
 }
 QUESTIONS = ("Why is the sky blue?", "Write a short story about a lighthouse.", "How do I boil an egg?")
-ANSWER_TOKENS, TIMED_TOKENS, TIMED_RUNS = 64, 128, 3
+ANSWER_TOKENS, PAGE_TOKENS, TIMED_TOKENS, TIMED_RUNS = 64, 3000, 128, 3
 
 
 def drawn_images() -> list[PIL.Image.Image]:
@@ -50,7 +52,7 @@ def drawn_images() -> list[PIL.Image.Image]:
     return [chart, sign, PIL.Image.effect_mandelbrot((640, 480), (-2, -1, 1, 1), 40).convert("RGB")]
 
 
-def answer(llm: LLM, content: Any, forced: Sequence[int]) -> Tensor:
+def answer(llm: LLM, content: Any, forced: Sequence[int], most: int) -> Tensor:
     """The logits behind each token of the forced answer, or else of the greedy one: [tokens, vocabulary]."""
     rows: list[Tensor] = []
 
@@ -58,7 +60,9 @@ def answer(llm: LLM, content: Any, forced: Sequence[int]) -> Tensor:
         rows.append(logits.clone())
         return Sample(forced[len(rows) - 1] if forced else int(logits.argmax()))
 
-    params = SamplingParams(temperature=0, max_tokens=len(forced) if forced else ANSWER_TOKENS)
+    params = SamplingParams(
+        temperature=0, max_tokens=len(forced) if forced else most, skip_special_tokens=False
+    )
     with mock.patch.object(model_runner, "sample", record):
         llm.chat([{"role": "user", "content": content}], params, use_tqdm=False)
     return torch.stack(rows)
@@ -78,32 +82,41 @@ def main() -> None:
     parser.add_argument(
         "--mm-processor-kwargs", type=json.loads, help='{"do_image_splitting": false} is quicker'
     )
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=[*FORMATS])
     inputs = parser.add_mutually_exclusive_group()
     inputs.add_argument("images", nargs="*", type=Path, default=[], help="by default, three are drawn")
     inputs.add_argument("--text-only", action="store_true", help="for a model that takes no images")
+    inputs.add_argument("--pages", nargs="+", type=Path, help="convert the first page of each, whole")
     arguments = parser.parse_args()
     images = [] if arguments.text_only else arguments.images or drawn_images()
     request = {"type": "text", "text": "Describe this image in detail."}
     contents = [*([{"type": "image", "image": image}, request] for image in images), *QUESTIONS]
+    most = PAGE_TOKENS if arguments.pages else ANSWER_TOKENS
+    if arguments.pages:
+        images = [Page(pdf, 1) for pdf in arguments.pages]
+        contents = [[{"type": "image", "image": page}, "Convert this page to docling."] for page in images]
 
-    print("| Format | Mean KL | Same top token | One stream, tokens/s | Load, s |\n|---|---|---|---|---|")
+    print("| Format | Mean KL | On images | Same top token | One stream, tokens/s |\n|---|---|---|---|---|")
     expected: list[Tensor] = []
-    for name, options in FORMATS.items():
-        began = time.perf_counter()
+    for name in arguments.formats:
+        options = {"speculative_config": {"num_speculative_tokens": 0}, **FORMATS[name]}
         llm = LLM(arguments.model, mm_processor_kwargs=arguments.mm_processor_kwargs, **options)
-        load_seconds = time.perf_counter() - began
         answers = [logits.argmax(1).tolist() for logits in expected] or [[] for _ in contents]
-        actual = [answer(llm, content, forced) for content, forced in zip(contents, answers, strict=True)]
+        actual = [
+            answer(llm, content, forced, most) for content, forced in zip(contents, answers, strict=True)
+        ]
         expected = expected or actual
         reference, ours = (torch.cat(logits).double().log_softmax(1) for logits in (expected, actual))
-        divergence = (reference.exp() * (reference - ours)).sum(1).mean()
+        divergence = (reference.exp() * (reference - ours)).sum(1)
+        on_images = divergence[: sum(map(len, expected[: len(images)]))].mean()
         agreement = (reference.argmax(1) == ours.argmax(1)).double().mean()
         rate = max(decode_rate(llm) for _ in range(TIMED_RUNS))
         print(
-            f"| {name} | {divergence:.2g} | {agreement:.1%} | {rate:.0f} | {load_seconds:.1f} |", flush=True
+            f"| {name} | {divergence.mean():.2g} | {on_images:.2g} | {agreement:.1%} | {rate:.0f} |",
+            flush=True,
         )
         del llm
-    print(f"\n{len(reference)} positions, on {len(images)} images and {len(QUESTIONS)} texts.")
+    print(f"\n{len(reference)} positions, on {len(images)} images and {len(contents) - len(images)} texts.")
 
 
 if __name__ == "__main__":

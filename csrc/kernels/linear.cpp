@@ -140,7 +140,9 @@ int pass_rows(const Packed& weight, int block_rows) {
   constexpr int kPassRows = 12, kMostPanelBytes = 128 << 10;
   static_assert(kPassRows % kTileRows == 0);
   const bool rereads_cheaply = weight.rotated ? weight.rotated->takes_passes : weight.bits == 16;
-  return rereads_cheaply && block_rows > 3 * kPassRows && weight.panel_words() * 2 <= kMostPanelBytes ? kPassRows : block_rows;
+  return rereads_cheaply && block_rows > 3 * kPassRows && weight.panel_words() * 2 <= kMostPanelBytes
+             ? kPassRows
+             : block_rows;
 }
 
 // Calls visit(update, rows) for each run of a pass's rows whose adapter updates `site`.
@@ -193,11 +195,13 @@ void finish_rows(const LinearOp& op, int64_t panel, Block block, Pass pass, cons
   }
 }
 
-constexpr decltype(&finish_rows<Activation::kNone>) kFinishers[] = {  // in the order of Activation
+constexpr decltype(&finish_rows<Activation::kNone>) kFinishers[] = {
+    // in the order of Activation
     finish_rows<Activation::kNone>, finish_rows<Activation::kSilu>, finish_rows<Activation::kGelu>,
     finish_rows<Activation::kGeluTanh>, finish_rows<Activation::kQuickGelu>};
 
-void run_pass(const LinearOp& op, std::span<const AdapterRun> adapters, int64_t panel, Block block, Pass pass, const Scratch& scratch) {
+void run_pass(const LinearOp& op, std::span<const AdapterRun> adapters, int64_t panel, Block block, Pass pass,
+              const Scratch& scratch) {
   const int64_t first = panel * kColumns, columns = std::min<int64_t>(kColumns, op.weight.outputs - first);
   for (int64_t row = block.first + pass.begin; row < block.first + pass.end; ++row) {
     prefetch(op.output[row] + first, columns);
@@ -269,7 +273,8 @@ void linear(const LinearOp& op, int64_t rows, std::span<const AdapterRun> adapte
     }
     const int height = pass_rows(op.weight, block.rows);
     for (int begin = 0; begin < block.rows; begin += height) {
-      run_pass(op, adapters, panel, block, {begin, std::min(begin + height, block.rows), block.rows}, scratch);
+      run_pass(op, adapters, panel, block, {begin, std::min(begin + height, block.rows), block.rows},
+               scratch);
     }
   });
 }

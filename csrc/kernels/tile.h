@@ -53,7 +53,9 @@ class Prefetcher {
   Prefetcher(Pass pass, int64_t group_bytes, int64_t panel_bytes) {
     const int tiles = ceil_div(pass.block_rows, kTileRows);
     lines_ = ceil_div(kBytes / 64, tiles);
-    distance_ = tiles == 1 ? kAheadBytes : pass.end - pass.begin < pass.block_rows ? panel_bytes : group_bytes;
+    distance_ = tiles == 1                                ? kAheadBytes
+                : pass.end - pass.begin < pass.block_rows ? panel_bytes
+                                                          : group_bytes;
   }
 
   Prefetcher of_tile(int first_row) const {
@@ -64,7 +66,8 @@ class Prefetcher {
 
   void operator()(const void* reading) const {
     const uintptr_t ahead = reinterpret_cast<uintptr_t>(reading) + distance_;
-    for (int line = 0; line < lines_; ++line) __builtin_prefetch(reinterpret_cast<const void*>(ahead + 64 * line));
+    for (int line = 0; line < lines_; ++line)
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead + 64 * line));
   }
 
  private:

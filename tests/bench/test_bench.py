@@ -15,6 +15,7 @@ from click.testing import CliRunner
 
 from foveal import LLM, ConfigError, EngineError, SamplingParams
 from foveal.bench.inputs import Inputs
+from foveal.bench.own import Foveal
 from foveal.bench.peer import Peer
 from foveal.bench.work import WorkCounter
 from foveal.bench.workloads import Question
@@ -66,6 +67,18 @@ def test_a_peers_own_words_say_why_it_failed(tiny_llama):
             pytest.raises(ConfigError, match="injected"),
         ):
             peer.ask([Question(text="Hi", tokens=1)])
+
+
+def test_prose_counts_the_tokens_that_each_engine_made(tiny_llama):
+    questions = [Question(text, tokens=9, may_end=True) for text in Inputs(0, None, (8, 8)).requests(3)]
+    outputs = LLM(tiny_llama).chat([user(each.text) for each in questions], greedy(9, ignore_eos=False))
+    expected = sum(len(output.outputs[0].token_ids) for output in outputs)
+    with serving_here(tiny_llama) as (_, url):
+        assert [engine.ask(questions).tokens for engine in (Peer(url), Foveal(str(tiny_llama), {}))] == [
+            expected
+        ] * 2
+    refused = CliRunner().invoke(cli, ["bench", "--only", "prose1,decode1"])
+    assert "prose1 runs with drafts" in refused.output
 
 
 def test_work_is_counted_as_by_hand(tiny_smolvlm):

@@ -16,6 +16,11 @@ from foveal.bench.page import as_picture, drawn_pdf
 
 # Each is one token in the usual vocabularies.
 _WORDS = ("cloud", "forest", "harbor", "light", "number", "orange", "road", "silver", "summer", "village")
+_REQUESTS = (
+    "Write a story about a child and the word {}.",
+    "Write a long letter to a friend, in which you mention the word {}.",
+    "Write an essay for a school magazine with the title: The {}.",
+)
 
 
 class Inputs:
@@ -27,6 +32,10 @@ class Inputs:
 
     def words(self, count: int) -> str:
         return " ".join(self._random.choices(_WORDS, k=count))
+
+    def requests(self, count: int) -> list[str]:
+        """Different ones, whose answers are ordinary prose."""
+        return self._random.sample([form.format(word) for form in _REQUESTS for word in _WORDS], count)
 
     def photo(self) -> bytes:
         return _encoded(self._picture(self._photo_size), "JPEG")

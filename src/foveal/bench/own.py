@@ -32,6 +32,7 @@ class Foveal:
             last_token=max(output.metrics.last_token_time or 0 for output in outputs) - start,
             prompt_tokens=len(first.prompt_token_ids),
             encoded_units=sum(item.num_encoded_units for item in first.media) if first.media else None,
+            tokens=sum(len(output.outputs[0].token_ids) for output in outputs),
         )
 
     def last_work(self) -> Work:
@@ -61,9 +62,11 @@ class Foveal:
         return await asyncio.gather(*map(self._answer, questions))
 
     async def _answer(self, question: Question) -> RequestOutput:
-        is_text = not question.pdf
         params = SamplingParams(
-            temperature=0, max_tokens=question.tokens, ignore_eos=is_text, skip_special_tokens=is_text
+            temperature=0,
+            max_tokens=question.tokens,
+            ignore_eos=not question.may_end,
+            skip_special_tokens=not question.pdf,
         )
         salt = uuid.uuid4().hex if question.pdf else None  # the page is the same in each repeat
         outputs = self._llm.chat(_messages(question), params, cache_salt=salt)

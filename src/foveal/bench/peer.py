@@ -35,7 +35,9 @@ class Peer:
         with ThreadPoolExecutor(len(bodies)) as pool:
             timings = list(pool.map(self._stream, bodies, questions))
         first, last = min(t.first_token for t in timings), max(t.last_token for t in timings)
-        return Timing(first - start, last - start, timings[0].prompt_tokens)
+        return Timing(
+            first - start, last - start, timings[0].prompt_tokens, tokens=sum(t.tokens for t in timings)
+        )
 
     def _body(self, question: Question) -> bytes:
         parts = []
@@ -49,7 +51,7 @@ class Peer:
             "messages": [{"role": "user", "content": [*parts, {"type": "text", "text": question.text}]}],
             "temperature": 0,
             "max_tokens": question.tokens,
-            "ignore_eos": not question.pdf,
+            "ignore_eos": not question.may_end,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
@@ -72,9 +74,11 @@ class Peer:
                         arrivals.append(time.perf_counter())
         except OSError as error:
             raise ConfigError(f"{self._url} failed: {_cause(error)}") from None
-        if not (arrivals and usage and (question.pdf or usage.get("completion_tokens") == question.tokens)):
+        if not (
+            arrivals and usage and (question.may_end or usage.get("completion_tokens") == question.tokens)
+        ):
             raise ConfigError(f"{self._url} was asked for {question.tokens} tokens, but reported {usage}.")
-        return Timing(arrivals[0], arrivals[-1], usage["prompt_tokens"])
+        return Timing(arrivals[0], arrivals[-1], usage["prompt_tokens"], tokens=usage["completion_tokens"])
 
 
 def _cause(error: Exception) -> str:

@@ -48,14 +48,19 @@ class Transformers:
         )
         tokenizer = getattr(self._processor, "tokenizer", self._processor)
         tokenizer.padding_side, tokenizer.pad_token = "left", tokenizer.pad_token or tokenizer.eos_token
+        self._pad_id = tokenizer.pad_token_id
         self._media_options = options.get("mm_processor_kwargs") or {}
 
     def ask(self, questions: Sequence[Question]) -> Timing:
         start, clock, tokens = time.perf_counter(), _Clock(), questions[0].tokens
         inputs = self._inputs(questions).to(self._model.device)
-        limits = {"max_new_tokens": tokens, "min_new_tokens": 1 if questions[0].pdf else tokens}
-        self._model.generate(**inputs, **limits, do_sample=False, use_cache=True, streamer=clock)
-        return Timing(clock.times[1] - start, clock.times[-1] - start, int(inputs["attention_mask"][0].sum()))
+        limits = {"max_new_tokens": tokens, "min_new_tokens": 1 if questions[0].may_end else tokens}
+        ids = self._model.generate(
+            **inputs, **limits, do_sample=False, use_cache=True, streamer=clock, pad_token_id=self._pad_id
+        )
+        made = int((ids[:, inputs["input_ids"].shape[1] :] != self._pad_id).sum())
+        prompt_tokens = int(inputs["attention_mask"][0].sum())
+        return Timing(clock.times[1] - start, clock.times[-1] - start, prompt_tokens, tokens=made)
 
     def _inputs(self, questions: Sequence[Question]) -> Any:
         """Only the first question has media."""

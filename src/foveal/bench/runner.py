@@ -111,8 +111,8 @@ def run_workloads(
             figures[engine.name].append(engine.call(_run, name, inputs))
             if name == "photo" and engine.is_local:
                 results.photo_peak_bytes.setdefault(engine.name, engine.call(_peak_bytes))
-        # After the memory has been read, as counting takes some. Drafts make a page's least work unknown.
-        if results.limits and name != "page":
+        # After the memory has been read, as counting takes some. Drafts make the least work unknown.
+        if results.limits and not WORKLOADS[name].drafts:
             own = figures[engines[0].name]
             own[-1] = own[-1]._replace(work=engines[0].call(_last_work))
         lengths = {who: runs[-1].timing.prompt_tokens for who, runs in figures.items()}

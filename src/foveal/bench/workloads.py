@@ -15,7 +15,8 @@ class Question:
     image: bytes | None = None
     frames: Sequence[bytes] = ()
     tokens: int = 1  # to be generated, exactly and greedily
-    pdf: Path | None = None  # `image` is its first page, and the answer may end before `tokens`
+    pdf: Path | None = None  # `image` is its first page
+    may_end: bool = False  # before `tokens`
 
 
 class Work(NamedTuple):
@@ -32,6 +33,7 @@ class Timing(NamedTuple):
     last_token: float
     prompt_tokens: int  # of the first question: two engines did the same work only if these agree
     encoded_units: int | None = None
+    tokens: int = 0  # generated, in all the answers
 
 
 class Engine(Protocol):
@@ -51,6 +53,7 @@ class Workload:
     unit: str
     needs: str | None = None  # a modality
     on_request: bool = False
+    drafts: bool = False  # an answer that may not end begins to loop, which drafts would flatter
 
 
 def _wait(engine: Engine, *questions: Question) -> Figure:
@@ -78,7 +81,9 @@ def _video(engine: Engine, inputs: Inputs) -> Figure:
 
 def _page(engine: Engine, inputs: Inputs) -> Figure:
     with inputs.page() as (pdf, picture):
-        timing = engine.ask([Question("Convert this page to docling.", picture, tokens=3000, pdf=pdf)])
+        timing = engine.ask(
+            [Question("Convert this page to docling.", picture, tokens=3000, pdf=pdf, may_end=True)]
+        )
     return Figure(timing.last_token, timing, timing.last_token)
 
 
@@ -106,14 +111,21 @@ def _decode_many(streams: int, engine: Engine, inputs: Inputs) -> Figure:
     )
 
 
+def _prose(streams: int, engine: Engine, inputs: Inputs) -> Figure:
+    timing = engine.ask([Question(text, tokens=128, may_end=True) for text in inputs.requests(streams)])
+    return Figure(timing.tokens / timing.last_token, timing, timing.last_token)
+
+
 WORKLOADS = {
     "photo": Workload(_photo, "s", "image"),
     "followup": Workload(_followup, "s", "image"),
     "screen": Workload(_screen, "s", "image"),
     "video": Workload(_video, "s", "video", on_request=True),  # few servers take a list of frames
-    "page": Workload(_page, "s", "image", on_request=True),  # for a document model
+    "page": Workload(_page, "s", "image", on_request=True, drafts=True),  # for a document model
     "prefill": Workload(_prefill, "tokens/s"),
     "decode1": Workload(_decode1, "tokens/s"),
     "decode16": Workload(partial(_decode_many, 16), "tokens/s"),
     "decode64": Workload(partial(_decode_many, 64), "tokens/s", on_request=True),
+    "prose1": Workload(partial(_prose, 1), "tokens/s", on_request=True, drafts=True),
+    "prose16": Workload(partial(_prose, 16), "tokens/s", on_request=True, drafts=True),
 }

@@ -16,7 +16,8 @@ from foveal.cli.flags import EngineCommand, engine_flags
 @click.option(
     "--only",
     default="",
-    help="Run some of photo, followup, screen, video, page, prefill, decode1, decode16 and decode64.",
+    help="Run some of photo, followup, screen, video, page, prefill, decode1, decode16, decode64, "
+    "prose1 and prose16.",
 )
 @click.option("--repeats", default=3, type=click.IntRange(min=1), help="Each figure is the median of these.")
 @click.option(
@@ -56,9 +57,12 @@ def bench(
     if not (size := re.fullmatch(r"([1-9]\d{1,4})x([1-9]\d{1,4})", photo_size)):
         raise click.UsageError(f"--photo-size must be like 1024x768, not {photo_size!r}.")
 
-    if "page" in names and len(names) > 1:
-        raise click.UsageError("--only: page runs with drafts and the others without, so run it alone.")
-    if names != ["page"]:  # an answer that may not end begins to loop, which drafts would make fast
+    drafted = [name for name in names if WORKLOADS[name].drafts]
+    if drafted and drafted != names:
+        raise click.UsageError(
+            f"--only: {drafted[0]} runs with drafts and some others without, so run them apart."
+        )
+    if not drafted:
         options["speculative_config"] = options["speculative_config"] or {"num_speculative_tokens": 0}
     inputs_for = partial(Inputs, photo=photo, photo_size=(int(size[1]), int(size[2])), pdf=pdf)
 
