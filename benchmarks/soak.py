@@ -109,7 +109,7 @@ def invalid_body(chance: random.Random) -> bytes:
     good = image(picture(chance))
     cut = image(data_url(image_bytes(noise(96, 64, chance.getrandbits(64)), "JPEG")[:-128]))
     bodies: list[Callable[[], Json]] = [
-        lambda: question(good, colour="red"),
+        lambda: question(good, temperatur=1),
         lambda: question(good, temperature=-1),
         lambda: question(good, structured_outputs={"regex": "("}),
         lambda: question(good, image(data_url(chance.randbytes(500)))),
@@ -248,7 +248,8 @@ class Soak:
     fates: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     hangs: list[int] = field(default_factory=list)
-    answers: dict[int, object] = field(default_factory=dict)
+    # With their requests, since a clip does not always encode to the same bytes.
+    answers: dict[int, tuple[tuple[str, Json], object]] = field(default_factory=dict)
     stalled: deque[http.client.HTTPConnection] = field(default_factory=deque)
 
     def run(self, requests: int, clients: int) -> Iterator[Check]:
@@ -295,17 +296,14 @@ class Soak:
         """`idle` has ample caches, and gets one request at a time."""
         unequal = [
             number
-            for number, answer in sorted(self.answers.items())
-            if answer != idle.answer(*self._request(number))
+            for number, (request, answer) in sorted(self.answers.items())
+            if answer != idle.answer(*request)
         ]
         figures = f"{len(unequal)} of {len(self.answers):,} differ {unequal[:10] or ''}"
         return Check("answers as on an idle engine", bool(self.answers) and not unequal, figures)
 
     def _chance(self, number: int) -> random.Random:
         return random.Random(f"{self.seed} {number}")
-
-    def _request(self, number: int) -> tuple[str, Json]:
-        return large_request(number % 2 == 0, 4) if number < 0 else valid_request(self._chance(number))
 
     def _send_large(self, is_over: Callable[[], bool], kind: int) -> None:
         """One after the other. Their numbers are negative."""
@@ -330,9 +328,10 @@ class Soak:
                 if status != 400:
                     raise ValueError(f"status {status}: {text}")
             else:
-                answer = self.server.answer(*self._request(number))
+                request = large_request(number % 2 == 0, 4) if fate == "large" else valid_request(chance)
+                answer = self.server.answer(*request)
                 if number % ONE_COMPARED_IN == 0 or number in (-1, -2):
-                    self.answers[number] = answer
+                    self.answers[number] = request, answer
         except TimeoutError:
             self.hangs.append(number)
         except (OSError, ValueError, http.client.HTTPException) as error:
