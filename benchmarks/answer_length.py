@@ -26,7 +26,7 @@ from tests.support.checkpoints import save_llama
 from tests.support.server import server_process
 
 SHORT, LONG = 1000, 10_000
-GROWTH, SECONDS_PER_BYTE = 13, 4e-9
+GROWTH, SECONDS_PER_BYTE = 15, 4e-9
 Json = dict[str, Any]
 SAMPLED = {"temperature": 5, "seed": 0, "ignore_eos": True}
 TOOLS = [{"type": "function", "function": {"name": "look"}}]
@@ -42,7 +42,7 @@ OPTIONS: dict[str, Json] = {
         "repetition_detection": {"max_pattern_size": 1024, "min_pattern_size": 8, "min_count": 10},
         "allowed_token_ids": [70, 71, 72, 73],
     },
-    "bans": {"no_repeat_ngram_size": 3, "bad_words": ["a river"]},
+    "bans": {"extra_args": {"no_repeat_ngram_size": 3}, "bad_words": ["a river"]},
     "regex": {"structured_outputs": {"regex": "[a-z ]{100000}"}},
     "grammar, drafted": {"structured_outputs": {"grammar": 'start: ("a" "b" " " "c" "d" ".") start'}},
     "prediction": {"prediction": "The picture shows a river, a bridge and a market. " * 1000},

@@ -9,6 +9,7 @@ import pytest
 
 from foveal import MediaError
 from foveal.media import pdfium
+from foveal.media.blobs import FileBlob
 from foveal.media.cancellation import is_cancelled
 from foveal.media.formats import format_of
 from foveal.media.image import open_image
@@ -149,6 +150,14 @@ def test_a_document_is_parsed_once_and_few_are_kept(tmp_path):
     assert parse.call_count == 7
     assert len(pdfium._parsed) == 4
     assert len(os.listdir("/dev/fd")) <= files  # noqa: PTH208
+
+
+def test_a_document_that_changed_while_it_was_read_is_not_kept(tmp_path):
+    (path := tmp_path / "a.pdf").write_bytes(text_pdf("Before its change"))
+    before = set(pdfium._parsed)
+    with pytest.raises(MediaError, match="changed"), pdfium.open_document(FileBlob(path), None):
+        path.write_bytes(text_pdf("After"))
+    assert set(pdfium._parsed) == before
 
 
 def test_a_document_that_has_grown_large_is_closed(first_page, monkeypatch):

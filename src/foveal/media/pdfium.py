@@ -48,19 +48,21 @@ def open_document(blob: Blob, password: str | None) -> Iterator[pypdfium2.PdfDoc
     Parsing a book again for each of its pages would take time as the square of its length.
     """
     key = blob.version(), password
-    with blob.open() as file, _locked():
+    with _locked():
         document, reader = _parsed.pop(key, None) or (None, _Reader())
-        reader.file = file
-        if document is None:
-            document = _parse(reader, password)
+        is_sound = False  # after a failure it may hold pieces of a file that has changed
         try:
-            yield document
+            with blob.open() as reader.file:
+                if document is None:
+                    document = _parse(reader, password)
+                yield document
+            is_sound = True
         finally:
-            if reader.bytes_read > _MAX_BYTES_READ:
-                document.close()
-            else:
-                _parsed[key] = document, reader
             reader.file = None
+            if is_sound and reader.bytes_read <= _MAX_BYTES_READ:
+                _parsed[key] = document, reader
+            elif document is not None:
+                document.close()
             _keep_at_most(_MAX_DOCUMENTS)
 
 
