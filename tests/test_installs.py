@@ -72,7 +72,7 @@ def test_every_lower_bound_is_true(tiny_smolvlm, tmp_path, monkeypatch):
     clone = cloned(tmp_path)
     settings = tomllib.loads((clone / "pyproject.toml").read_text())
     needed, extras = settings["project"]["dependencies"], settings["project"]["optional-dependencies"]
-    tools = [each for each in extras["dev"] if re.match(r"(pytest|hypothesis|psutil)(>|$)", each)]
+    tools = [each for each in extras["dev"] if re.match(r"(pytest|hypothesis)>", each)]
     programs = new_environment(
         tmp_path / "venv", *lowest(*needed, *settings["build-system"]["requires"], *tools)
     )
