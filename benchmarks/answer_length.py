@@ -44,7 +44,7 @@ OPTIONS: dict[str, Json] = {
     },
     "bans": {"extra_args": {"no_repeat_ngram_size": 3}, "bad_words": ["a river"]},
     "regex": {"structured_outputs": {"regex": "[a-z ]{100000}"}},
-    "grammar, drafted": {"structured_outputs": {"grammar": 'start: ("a" "b" " " "c" "d" ".") start'}},
+    "grammar, drafted": {"structured_outputs": {"grammar": 'start: ("one " "two " "three ")+ "." start'}},
     "prediction": {"prediction": "The picture shows a river, a bridge and a market. " * 1000},
 }
 
