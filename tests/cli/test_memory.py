@@ -18,7 +18,8 @@ def with_a_tensor_of(size, model, folder):
     with (folder / "vast.safetensors").open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         file.truncate(file.tell() + size)
-    index = {"weight_map": {"vast": "vast.safetensors", "the rest": "model.safetensors"}}
+    (folder / "model.safetensors").rename(folder / "rest.safetensors")  # or the index would not be read
+    index = {"weight_map": {"vast": "vast.safetensors", "the rest": "rest.safetensors"}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return folder
 
