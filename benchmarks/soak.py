@@ -190,9 +190,9 @@ class Server:
         connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
         return connection
 
-    def stall(self, chance: random.Random) -> http.client.HTTPConnection:
+    def stall(self, chance: random.Random, stream: bool) -> http.client.HTTPConnection:
         """Asks for about 7 MB, which is more than the sockets hold."""
-        fields = {"n": 24, "max_tokens": 1, "prompt_logprobs": 20, "stream": chance.random() < 0.5}
+        fields = {"n": 24, "max_tokens": 1, "prompt_logprobs": 20, "stream": stream}
         return self.send(COMPLETIONS, {"prompt": [chance.randrange(10, 200) for _ in range(200)], **fields})
 
     def metrics(self) -> Counter[str]:
@@ -320,7 +320,8 @@ class Soak:
             if fate == "abandoned":
                 self.server.abandon(chance)
             elif fate == "stalled":
-                self.stalled.append(self.server.stall(chance))
+                # Three whole replies in a row hold most memory, and the first tenth must have seen that.
+                self.stalled.append(self.server.stall(chance, stream=number // ONE_STALLED_IN % 5 >= 3))
                 if len(self.stalled) > STALLED_AT_ONCE:
                     self.stalled.popleft().close()
             elif fate == "invalid":

@@ -7,7 +7,7 @@ from foveal.cli.interrupts import ending_on_interrupt
 
 
 def main() -> None:
-    # Imports make most of a million objects that stay, and collecting among them took a fifth of the start.
+    # The imports make 250,000 objects that stay, and frequent collections among them slow the start.
     gc.set_threshold(50_000)
     with ending_on_interrupt():
         from foveal.cli.commands import run

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from foveal.cli.allocator import tune_allocator
 from foveal.cli.flags import EngineCommand, engine_flags, flag, flags, lora_flag, replica_flags
 from foveal.notices import notice_once
 from foveal.server.listening import listen
@@ -49,6 +50,7 @@ def serve(
         notice_once("Tool calls are always read, in the Hermes form; they need no flag.")
     options["model_names"] = options["model_names"] or (model,)
     settings = ServerSettings(**{field.name: options.pop(field.name) for field in fields(ServerSettings)})
+    tune_allocator(options.get("dtype"))
     with listen(host, port) as listener:
         if data_parallel_size > 1 or ray_address is not None:
             from foveal.cluster.serving import run_replicas
