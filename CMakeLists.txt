@@ -20,7 +20,7 @@ else()
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/dispatch.cpp csrc/matrix.cpp csrc/program.cpp
-                      csrc/self_check.cpp)
+                      csrc/self_check.cpp csrc/sequences.cpp)
   install(TARGETS _native LIBRARY DESTINATION foveal/ops)
 
   # On macOS PyTorch brings its own OpenMP runtime, which refuses to run beside a second one.
@@ -52,8 +52,9 @@ function(add_kernels name base sources headers)
 endfunction()
 
 function(add_instruction_set name)
-  add_kernels(${name} ${name} "attention.cpp;bytes.cpp;linear.cpp;peak.cpp;pack.cpp;paged_attention.cpp;table.cpp"
-              "" ${ARGN})
+  set(sources attention.cpp bytes.cpp experts.cpp gated_delta.cpp linear.cpp peak.cpp pack.cpp paged_attention.cpp
+              rowwise.cpp table.cpp)
+  add_kernels(${name} ${name} "${sources}" "" ${ARGN})
 endfunction()
 
 # An x86 extension that brings only an 8-bit tile. Old assemblers lack its `instruction`. The tests also get

@@ -1,5 +1,6 @@
 // The module foveal.ops._native. Its types are declared in _native.pyi.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -28,7 +29,7 @@ NB_MODULE(_native, module) {
       .def_prop_ro("name", [](const InstructionSet& kernels) { return kernels.name; })
       .def("multiplies_bytes_rightly", multiplies_bytes_rightly)
       .def("head_page_bytes", [](const InstructionSet& kernels, int dim) {
-        require(dim >= 1 && dim <= kMaxHeadDim, "a head has at least 1 and at most 256 dimensions");
+        require(dim >= 1 && dim <= kMaxHeadDim, "a head has at least 1 and at most 512 dimensions");
         return kernels.head_page_bytes(dim);
       });
   module.def("supported_instruction_sets", supported_instruction_sets, nb::rv_policy::reference);
@@ -51,7 +52,20 @@ NB_MODULE(_native, module) {
 
   nb::class_<Sequences>(module, "Sequences")
       .def(nb::init<const std::vector<int64_t>&, const std::vector<int64_t>&,
-                    std::vector<std::vector<int32_t>>>());
+                    std::vector<std::vector<int32_t>>, const std::vector<Pairs>&,
+                    const std::vector<StateSlots>&>(),
+           "starts"_a, "counts"_a, "pages"_a, "spans"_a = nb::tuple(), "states"_a = nb::tuple());
+
+  nb::class_<AttentionKind>(module, "AttentionKind")
+      .def(nb::init<int64_t, int, bool, bool, bool, bool, bool>(), "window"_a, "unrotated"_a,
+           "adjacent_pairs"_a, "gated"_a, "shared"_a, "keys_are_values"_a, "sees_spans"_a);
+
+  nb::class_<DeltaShape>(module, "DeltaShape")
+      .def(nb::new_(&checked_delta_shape))
+      .def_prop_ro("state_floats",
+                   [](const DeltaShape& shape) { return shape.value_heads * shape.head_floats(); });
+
+  nb::class_<Experts>(module, "Experts").def(nb::init<std::vector<std::tuple<Matrix, Matrix, Matrix>>>());
 
   nb::class_<Adapter>(module, "Adapter")
       .def(nb::init<const std::vector<std::tuple<int64_t, Matrix, Matrix>>&,
@@ -66,6 +80,13 @@ NB_MODULE(_native, module) {
       .def("attention", &Program::attention, "query"_a, "key"_a, "value"_a, output, "heads"_a,
            "query_lengths"_a, "key_lengths"_a, "rotation"_a.none())
       .def("paged_attention", &Program::paged_attention, "qkv"_a, output, "cache"_a.noconvert(), "heads"_a,
-           "kv_heads"_a, "rotation"_a, "query_norm"_a.none(), "key_norm"_a.none())
+           "kv_heads"_a, "rotation"_a, "query_norm"_a.none(), "key_norm"_a.none(),
+           "value_norm"_a.none() = nb::none(), "kind"_a = AttentionKind())
+      .def("rowwise", &Program::rowwise, "input"_a, output, "norm"_a.none(), "activation"_a,
+           "factor"_a.none(), "residual"_a.none(), "scale"_a, "cap"_a)
+      .def("experts", &Program::experts, "input"_a, output, "scores"_a, "experts"_a, "chosen"_a, "norm"_a,
+           "activation"_a, "expert_scales"_a.none(), "shared"_a.none(), "residual"_a.none())
+      .def("gated_delta", &Program::gated_delta, "input"_a, output, "states"_a.noconvert(), "shape"_a,
+           "filter"_a, "rates"_a, "step_biases"_a, "norm"_a)
       .def("run", &Program::run, "rows"_a, "sequences"_a.none(), "adapters"_a, "threads"_a);
 }

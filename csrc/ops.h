@@ -16,9 +16,10 @@ namespace foveal {
 constexpr int kGroup = 256;       // inner elements that share a scale, so that an outlier coarsens few others
 constexpr int kChunk = 16;        // inner sizes are padded to a multiple of this
 constexpr int kPageTokens = 16;   // tokens in a page of the KV cache
-constexpr int kMaxHeadDim = 256;  // a head is scaled as one group
+constexpr int kMaxHeadDim = 512;  // a head is scaled as one group
 constexpr int kRunTokens = 24;    // query tokens in one task of paged attention
 constexpr int kRunQueries = 96;   // queries in one task of tower attention
+constexpr int kBlockRows = 96;    // that are rounded together. Their int16 copy should stay in L2.
 
 constexpr int kMaxRank = 1536;  // of an adapter's update to one matrix, fused parts together
 
@@ -117,6 +118,16 @@ struct NormOp {
   Norm norm;
 };
 
+// (activation(norm(input)) * factor + residual) * scale, and then cap * tanh(that / cap). Each is optional.
+struct RowwiseOp {
+  Rows<const float> input, factor, residual;
+  Rows<float> output;
+  int64_t width;
+  Norm norm;
+  Activation activation;
+  float scale, cap;
+};
+
 // activation(norm(input) weight' + bias) * (norm(input) up' + up_bias) + residual
 struct LinearOp {
   Rows<const float> input, residual;
@@ -126,6 +137,30 @@ struct LinearOp {
   const float *bias, *up_bias;
   Activation activation;
   int64_t site, up_site;  // where adapters keep their updates to the two matrices; -1 for nowhere
+};
+
+// At most kBlockRows neighbouring rows, and the matrices that they meet in place of a LinearOp's own.
+struct RowGroup {
+  int64_t first;
+  int rows;
+  const Packed *weight, *up;
+};
+
+struct Expert {
+  Packed gate, up, down;
+};
+
+// Each row passes its `chosen` best experts, which are weighed by the softmax of their scores.
+struct ExpertsOp {
+  Rows<const float> input, residual;
+  Rows<const float> scores;  // [rows, experts], and one more column if there is `shared`
+  Rows<const float> shared;  // optional: added times the sigmoid of that column
+  Rows<float> output;
+  Norm norm;
+  std::span<const Expert> experts;
+  const float* expert_scales;  // optional
+  int chosen;
+  Activation activation;
 };
 
 // An adapter adds `expand` times `shrink` to a matrix, and may then scale each of its rows.
@@ -162,21 +197,66 @@ struct AttentionOp {
   const KeyRun* key_runs;
   const QueryRun* query_runs;
   int64_t key_run_count, query_run_count;
+  int longest_key_run = kGroup;
 };
 
 // At most kRunTokens neighbouring tokens of one sequence.
 struct TokenRun {
   int64_t first_row, count, first_index;  // `first_index` counts from the start of the sequence
   const int32_t* pages;
+  int64_t span_end = 0;  // of the image that all these tokens belong to, if any
+};
+
+// How a layer departs from plain causal attention. `AttentionKind` in ops/backend.py describes the fields.
+struct AttentionKind {
+  int64_t window = 0;
+  int unrotated = 0;
+  bool adjacent_pairs = false, gated = false, shared = false, keys_are_values = false, sees_spans = false;
 };
 
 struct PagedAttentionOp {
-  Rows<const float> qkv;       // [rows, (heads + 2 * kv_heads) * head_dim]
-  Rows<const float> rotation;  // [rows, head_dim]
+  Rows<const float> qkv;       // [rows, (heads + 2 * kv_heads) * head_dim], unless `kind` says otherwise
+  Rows<const float> rotation;  // [rows, head_dim - kind.unrotated]
   Rows<float> output;
   Rows<std::byte> cache;  // [pages, kv_heads * head_page_bytes]
   Norm query_norm, key_norm;
   int heads, kv_heads, head_dim;
+  AttentionKind kind{};
+  Norm value_norm{};
+
+  int query_blocks() const { return kind.gated ? 2 * heads : heads; }  // of head_dim columns each
+  int blocks() const { return query_blocks() + (kind.shared ? 0 : kind.keys_are_values ? 1 : 2) * kv_heads; }
+};
+
+// The state after the first `tokens` of a run goes to `slot`.
+struct StateSave {
+  int64_t tokens, slot;
+};
+
+// One sequence's rows, and where its recurrent state is read from (-1 at its start) and written to.
+struct StateRun {
+  int64_t first_row, count, source;
+  std::span<const StateSave> saves;  // ascending
+};
+
+struct DeltaShape {
+  int key_heads, value_heads, key_dim, value_dim, taps;
+
+  int64_t channels() const { return int64_t{2} * key_heads * key_dim + int64_t{value_heads} * value_dim; }
+  int64_t input_width() const { return channels() + int64_t{value_heads} * (value_dim + 2); }
+  int head_channels() const { return 2 * key_dim + value_dim; }
+  int64_t matrix_floats() const { return key_dim * round_up(value_dim, 64); }
+  // A value head's state: its matrix, then the last inputs of the channels that it reads.
+  int64_t head_floats() const { return matrix_floats() + (taps - 1) * head_channels(); }
+};
+
+struct GatedDeltaOp : DeltaShape {
+  Rows<const float> input;   // queries, keys and values; the output's gates; each head's beta; its step
+  Rows<const float> filter;  // [taps, channels], the oldest tap first
+  Rows<float> output;        // [rows, value_heads * value_dim]
+  Rows<float> states;        // [slots, value_heads * head_floats]
+  const float *rates, *step_biases;  // [value_heads]
+  Norm norm;                         // of each head's output
 };
 
 struct ScratchSize {
@@ -191,6 +271,11 @@ struct InstructionSet {
   void (*linear)(const LinearOp&, int64_t rows, std::span<const AdapterRun>, Member&);
   void (*attention)(const AttentionOp&, Member&);
   void (*paged_attention)(const PagedAttentionOp&, std::span<const TokenRun>, Member&);
+  void (*rowwise)(const RowwiseOp&, int64_t rows, Member&);
+  void (*experts)(const ExpertsOp&, int64_t rows, Member&);
+  void (*gated_delta)(const GatedDeltaOp&, std::span<const StateRun>, Member&);
+  ScratchSize (*experts_scratch)(const ExpertsOp&);
+  ScratchSize (*gated_delta_scratch)(const GatedDeltaOp&);
   ScratchSize (*linear_scratch)(const LinearOp&);
   ScratchSize (*attention_scratch)(const AttentionOp&);
   ScratchSize (*paged_attention_scratch)(const PagedAttentionOp&);

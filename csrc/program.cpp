@@ -11,7 +11,7 @@ namespace {
 int head_dim_of(int64_t width, int heads) {
   require(heads >= 1 && heads <= kMaxHeads, "there must be between 1 and 4096 heads");
   require(width >= heads && width % heads == 0, "the heads must divide the width");
-  require(width / heads <= kMaxHeadDim, "a head has at most 256 dimensions");
+  require(width / heads <= kMaxHeadDim, "a head has at most 512 dimensions");
   return static_cast<int>(width / heads);
 }
 
@@ -26,25 +26,29 @@ class Counted {
 
 }  // namespace
 
-Sequences::Sequences(const std::vector<int64_t>& starts, const std::vector<int64_t>& counts,
-                     std::vector<std::vector<int32_t>> pages)
-    : pages_(std::move(pages)) {
-  require(starts.size() == counts.size() && starts.size() == pages_.size(),
-          "each sequence needs a start, a count and pages");
-  for (size_t i = 0; i < starts.size(); ++i) {
-    const int64_t room = pages_[i].size() * kPageTokens;
-    require(starts[i] >= 0 && counts[i] >= 1 && starts[i] <= room - counts[i],
-            "a sequence overruns its pages");
-    for (int32_t page : pages_[i]) {
-      require(page >= 0, "a page number is negative");
-      highest_page_ = std::max<int64_t>(highest_page_, page);
-    }
-    for (int64_t done = 0; done < counts[i]; done += kRunTokens) {
-      const int64_t count = std::min<int64_t>(kRunTokens, counts[i] - done);
-      runs_.push_back({rows_ + done, count, starts[i] + done, pages_[i].data()});
-    }
-    rows_ += counts[i];
+Experts::Experts(std::vector<std::tuple<Matrix, Matrix, Matrix>> matrices) : matrices_(std::move(matrices)) {
+  require(!matrices_.empty() && matrices_.size() <= kMaxHeads, "there must be between 1 and 4096 experts");
+  const Packed& first = std::get<0>(matrices_.front()).packed();
+  const auto fits = [&](const Matrix& matrix, int64_t outputs, int64_t inputs) {
+    const Packed& own = matrix.packed();
+    return own.outputs == outputs && own.inputs == inputs && own.bits == first.bits &&
+           own.rotated == first.rotated && &matrix.kernels() == &kernels();
+  };
+  for (const auto& [gate, up, down] : matrices_) {
+    require(fits(gate, first.outputs, first.inputs) && fits(up, first.outputs, first.inputs) &&
+                fits(down, first.inputs, first.outputs),
+            "all experts must have one shape, and be packed alike");
+    packed_.push_back({gate.packed(), up.packed(), down.packed()});
   }
+}
+
+DeltaShape checked_delta_shape(int key_heads, int value_heads, int key_dim, int value_dim, int taps) {
+  require(key_heads >= 1 && value_heads >= 1 && value_heads <= kMaxHeads && value_heads % key_heads == 0,
+          "the key heads must divide at most 4096 value heads");
+  require(std::min(key_dim, value_dim) >= 1 && std::max(key_dim, value_dim) <= kMaxHeadDim,
+          "a head has at least 1 and at most 512 dimensions");
+  require(taps >= 1 && taps <= 64, "a convolution has between 1 and 64 taps");
+  return {key_heads, value_heads, key_dim, value_dim, taps};
 }
 
 Adapter::Adapter(const std::vector<std::tuple<int64_t, Matrix, Matrix>>& updates,
@@ -79,6 +83,11 @@ template <class T>
 Rows<T> Program::hold(const Array2<T>& array, int64_t rows, int64_t width, const char* name) {
   held_.push_back(std::make_shared<Array2<T>>(array));
   return rows_of(array, rows, width, name);
+}
+
+Rows<const float> Program::hold(const std::optional<Input>& array, int64_t rows, int64_t width,
+                                const char* name) {
+  return array ? hold(*array, rows, width, name) : Rows<const float>{};
 }
 
 const float* Program::hold(const std::optional<Vector>& vector, int64_t width) {
@@ -127,7 +136,7 @@ void Program::linear(const Input& input, const Output& output, const Matrix& wei
           "a gate and its up projection must both be rotated, or neither");
   const LinearOp op{
       .input = hold(input, rows, inputs, "input"),
-      .residual = residual ? hold(*residual, rows, outputs, "residual") : Rows<const float>{},
+      .residual = hold(residual, rows, outputs, "residual"),
       .output = hold(output, rows, outputs, "output"),
       .norm = hold(norm, inputs),
       .weight = hold(weight),
@@ -155,7 +164,7 @@ void Program::attention(const Input& query, const Input& key, const Input& value
   require(std::max(length(query), length(key)) <= kMaxRows, "attention takes at most 2^31 rows");
   const auto key_runs = std::make_shared<std::vector<KeyRun>>();
   const auto query_runs = std::make_shared<std::vector<QueryRun>>();
-  int64_t queries = 0, keys = 0;
+  int64_t queries = 0, keys = 0, longest = 1;
   for (size_t i = 0; i < key_lengths.size(); ++i) {
     require(query_lengths[i] >= 1 && query_lengths[i] <= length(query) - queries && key_lengths[i] >= 1 &&
                 key_lengths[i] <= length(key) - keys,
@@ -170,13 +179,14 @@ void Program::attention(const Input& query, const Input& key, const Input& value
     }
     queries += query_lengths[i];
     keys += key_lengths[i];
+    longest = std::max(longest, key_lengths[i]);
   }
   held_.insert(held_.end(), {key_runs, query_runs});
   const AttentionOp op{
       .query = hold(query, queries, width, "query"),
       .key = hold(key, keys, width, "key"),
       .value = hold(value, keys, width, "value"),
-      .rotation = rotation ? hold(*rotation, queries, dim, "rotation") : Rows<const float>{},
+      .rotation = hold(rotation, queries, dim, "rotation"),
       .output = hold(output, queries, width, "output"),
       .heads = heads,
       .head_dim = dim,
@@ -184,6 +194,7 @@ void Program::attention(const Input& query, const Input& key, const Input& value
       .query_runs = query_runs->data(),
       .key_run_count = std::ssize(*key_runs),
       .query_run_count = std::ssize(*query_runs),
+      .longest_key_run = static_cast<int>(std::min<int64_t>(longest, kGroup)),
   };
   add(queries, kernels_.attention_scratch(op),
       [op, kernel = kernels_.attention](const Step&, Member& member) { kernel(op, member); });
@@ -192,17 +203,18 @@ void Program::attention(const Input& query, const Input& key, const Input& value
 void Program::paged_attention(const Input& qkv, const Output& output, const Array2<uint8_t>& cache, int heads,
                               int kv_heads, const Input& rotation,
                               const std::optional<NormArguments>& query_norm,
-                              const std::optional<NormArguments>& key_norm) {
+                              const std::optional<NormArguments>& key_norm,
+                              const std::optional<NormArguments>& value_norm, const AttentionKind& kind) {
   const int64_t rows = length(qkv), width = length(output, 1);
   const int dim = head_dim_of(width, heads);
   require(kv_heads >= 1 && heads % kv_heads == 0, "the key heads must divide the query heads");
-  require(dim % 2 == 0, "a rotation needs heads of even size");
+  require(kind.window >= 0 && kind.unrotated >= 0 && kind.unrotated < dim, "no such window or rotation");
+  require((dim - kind.unrotated) % 2 == 0, "a rotation needs heads of even size");
   const Rows<uint8_t> pages = hold(cache, length(cache), kv_heads * kernels_.head_page_bytes(dim), "cache");
   require((reinterpret_cast<uintptr_t>(pages.data) | pages.stride) % sizeof(float) == 0,
           "the cache is misaligned");
-  const PagedAttentionOp op{
-      .qkv = hold(qkv, rows, width + int64_t{2} * kv_heads * dim, "qkv"),
-      .rotation = hold(rotation, rows, dim, "rotation"),
+  PagedAttentionOp op{
+      .rotation = hold(rotation, rows, dim - kind.unrotated, "rotation"),
       .output = hold(output, rows, width, "output"),
       .cache = {reinterpret_cast<std::byte*>(pages.data), pages.stride},
       .query_norm = hold(query_norm, dim),
@@ -210,11 +222,77 @@ void Program::paged_attention(const Input& qkv, const Output& output, const Arra
       .heads = heads,
       .kv_heads = kv_heads,
       .head_dim = dim,
+      .kind = kind,
+      .value_norm = hold(value_norm, dim),
   };
+  op.qkv = hold(qkv, rows, int64_t{op.blocks()} * dim, "qkv");
   cache_pages_ = std::min(cache_pages_.value_or(length(cache)), length(cache));
   add(rows, kernels_.paged_attention_scratch(op),
       [op, kernel = kernels_.paged_attention](const Step& step, Member& member) {
         kernel(op, step.tokens, member);
+      });
+}
+
+void Program::rowwise(const Input& input, const Output& output, const std::optional<NormArguments>& norm,
+                      Activation activation, const std::optional<Input>& factor,
+                      const std::optional<Input>& residual, float scale, float cap) {
+  const int64_t rows = length(input), width = length(input, 1);
+  const RowwiseOp op{
+      .input = hold(input, rows, width, "input"),
+      .factor = hold(factor, rows, width, "factor"),
+      .residual = hold(residual, rows, width, "residual"),
+      .output = hold(output, rows, width, "output"),
+      .width = width,
+      .norm = hold(norm, width),
+      .activation = activation,
+      .scale = scale,
+      .cap = cap,
+  };
+  add(rows, {},
+      [op, kernel = kernels_.rowwise](const Step& step, Member& member) { kernel(op, step.rows, member); });
+}
+
+void Program::experts(const Input& input, const Output& output, const Input& scores,
+                      const std::shared_ptr<const Experts>& experts, int chosen, const NormArguments& norm,
+                      Activation activation, const std::optional<Vector>& expert_scales,
+                      const std::optional<Input>& shared, const std::optional<Input>& residual) {
+  require(experts && &experts->kernels() == &kernels_, "the experts were packed for another instruction set");
+  const int64_t rows = length(input), width = experts->packed()[0].gate.inputs,
+                count = experts->packed().size();
+  require(chosen >= 1 && chosen <= count, "a row takes at least one expert, and at most all");
+  held_.push_back(experts);
+  const ExpertsOp op{
+      .input = hold(input, rows, width, "input"),
+      .residual = hold(residual, rows, width, "residual"),
+      .scores = hold(scores, rows, count + shared.has_value(), "scores"),
+      .shared = hold(shared, rows, width, "shared"),
+      .output = hold(output, rows, width, "output"),
+      .norm = hold(std::optional(norm), width),
+      .experts = experts->packed(),
+      .expert_scales = hold(expert_scales, count),
+      .chosen = chosen,
+      .activation = activation,
+  };
+  add(rows, kernels_.experts_scratch(op),
+      [op, kernel = kernels_.experts](const Step& step, Member& member) { kernel(op, step.rows, member); });
+}
+
+void Program::gated_delta(const Input& input, const Output& output, const Output& states,
+                          const DeltaShape& shape, const Input& filter, const Vector& rates,
+                          const Vector& step_biases, const NormArguments& norm) {
+  const int64_t rows = length(input), heads = shape.value_heads;
+  const GatedDeltaOp op{shape,
+                        hold(input, rows, shape.input_width(), "input"),
+                        hold(filter, shape.taps, shape.channels(), "filter"),
+                        hold(output, rows, heads * shape.value_dim, "output"),
+                        hold(states, length(states), heads * shape.head_floats(), "states"),
+                        hold(std::optional(rates), heads),
+                        hold(std::optional(step_biases), heads),
+                        hold(std::optional(norm), shape.value_dim)};
+  state_slots_ = std::min(state_slots_.value_or(length(states)), length(states));
+  add(rows, kernels_.gated_delta_scratch(op),
+      [op, kernel = kernels_.gated_delta](const Step& step, Member& member) {
+        kernel(op, step.states, member);
       });
 }
 
@@ -224,6 +302,11 @@ void Program::run(int64_t rows, const Sequences* sequences, const std::vector<Ad
   if (cache_pages_) {
     require(sequences && sequences->rows() == rows, "the sequences must cover the rows exactly");
     require(sequences->highest_page() < *cache_pages_, "a page lies outside the cache");
+  }
+  if (state_slots_) {
+    require(sequences && sequences->rows() == rows && (rows == 0 || !sequences->state_runs().empty()),
+            "the sequences must cover the rows exactly, and have states");
+    require(sequences->highest_slot() < *state_slots_, "a state's slot lies outside the cache");
   }
   std::vector<AdapterRun> runs;
   for (const auto& [first, count, adapter] : adapters) {
@@ -239,7 +322,8 @@ void Program::run(int64_t rows, const Sequences* sequences, const std::vector<Ad
               "an adapter's update does not fit its matrix");
     }
   }
-  const Step step{rows, sequences ? sequences->runs() : std::span<const TokenRun>{}, runs};
+  const Step step =
+      sequences ? Step{rows, sequences->runs(), sequences->state_runs(), runs} : Step{rows, {}, {}, runs};
   const Counted running(runs_in_progress_);
   run_team(threads, scratch_, [&](Member& member) {
     for (const Op& op : ops_) op(step, member);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "matrix.h"
+#include "sequences.h"
 
 namespace foveal {
 
@@ -16,22 +17,20 @@ using Output = Array2<float>;
 using Vector = Array1<const float>;
 using NormArguments = std::tuple<Vector, std::optional<Vector>, float, bool>;  // weight, bias, eps, centered
 
-// Where the rows of a step lie in their sequences, and those in the cache.
-class Sequences {
+// One layer's experts, as (gate, up, down), all of one shape and format.
+class Experts {
  public:
-  Sequences(const std::vector<int64_t>& starts, const std::vector<int64_t>& counts,
-            std::vector<std::vector<int32_t>> pages);
-  Sequences(const Sequences&) = delete;
+  explicit Experts(std::vector<std::tuple<Matrix, Matrix, Matrix>> matrices);
 
-  std::span<const TokenRun> runs() const { return runs_; }
-  int64_t rows() const { return rows_; }
-  int64_t highest_page() const { return highest_page_; }
+  std::span<const Expert> packed() const { return packed_; }
+  const InstructionSet& kernels() const { return std::get<0>(matrices_.front()).kernels(); }
 
  private:
-  std::vector<std::vector<int32_t>> pages_;
-  std::vector<TokenRun> runs_;
-  int64_t rows_ = 0, highest_page_ = -1;
+  std::vector<std::tuple<Matrix, Matrix, Matrix>> matrices_;
+  std::vector<Expert> packed_;
 };
+
+DeltaShape checked_delta_shape(int key_heads, int value_heads, int key_dim, int value_dim, int taps);
 
 // A LoRA adapter's updates, as (site, shrink, expand), and the scales of some, as (site, scale).
 class Adapter {
@@ -66,7 +65,18 @@ class Program {
                  const std::optional<Input>& rotation);
   void paged_attention(const Input& qkv, const Output& output, const Array2<uint8_t>& cache, int heads,
                        int kv_heads, const Input& rotation, const std::optional<NormArguments>& query_norm,
-                       const std::optional<NormArguments>& key_norm);
+                       const std::optional<NormArguments>& key_norm,
+                       const std::optional<NormArguments>& value_norm, const AttentionKind& kind);
+  void rowwise(const Input& input, const Output& output, const std::optional<NormArguments>& norm,
+               Activation activation, const std::optional<Input>& factor,
+               const std::optional<Input>& residual, float scale, float cap);
+  void experts(const Input& input, const Output& output, const Input& scores,
+               const std::shared_ptr<const Experts>& experts, int chosen, const NormArguments& norm,
+               Activation activation, const std::optional<Vector>& expert_scales,
+               const std::optional<Input>& shared, const std::optional<Input>& residual);
+  void gated_delta(const Input& input, const Output& output, const Output& states, const DeltaShape& shape,
+                   const Input& filter, const Vector& rates, const Vector& step_biases,
+                   const NormArguments& norm);
 
   // Runs each op on its first `rows` rows. `attention` always covers all of its segments.
   void run(int64_t rows, const Sequences* sequences, const std::vector<AdapterRows>& adapters, int threads);
@@ -75,6 +85,7 @@ class Program {
   struct Step {
     int64_t rows;
     std::span<const TokenRun> tokens;
+    std::span<const StateRun> states;
     std::span<const AdapterRun> adapters;
   };
   struct Site {
@@ -85,6 +96,7 @@ class Program {
   void add(int64_t rows, ScratchSize scratch, Op op);
   template <class T>
   Rows<T> hold(const Array2<T>& array, int64_t rows, int64_t width, const char* name);
+  Rows<const float> hold(const std::optional<Input>& array, int64_t rows, int64_t width, const char* name);
   const float* hold(const std::optional<Vector>& vector, int64_t width);
   Norm hold(const std::optional<NormArguments>& norm, int64_t width);
   Packed hold(const Matrix& matrix);
@@ -95,8 +107,8 @@ class Program {
   std::vector<Site> sites_;
   ScratchSize scratch_;
   int64_t max_rows_ = std::numeric_limits<int64_t>::max();
-  std::optional<int64_t> cache_pages_;  // of the smallest cache
-  int runs_in_progress_ = 0;            // guarded by the GIL
+  std::optional<int64_t> cache_pages_, state_slots_;  // of the smallest caches
+  int runs_in_progress_ = 0;                          // guarded by the GIL
 };
 
 // output[row] = the cosines, then the sines, of positions[axes[i], row] * frequencies[i].

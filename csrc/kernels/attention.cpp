@@ -11,12 +11,16 @@ constexpr int kRunTiles = kRunQueries / kTileRows;
 // One head's keys and values for one key run. Keys have a scale each; values have one a dimension.
 class KeyBlock {
  public:
-  KeyBlock(std::byte* memory, int dim) : dim_(dim), key_dim_(round_up(dim, kChunk)) {
+  KeyBlock(std::byte* memory, const AttentionOp& op)
+      : dim_(op.head_dim),
+        key_dim_(round_up(dim_, kChunk)),
+        capacity_(round_up(op.longest_key_run, 2 * kChunk)) {
+    static_assert(2 * kChunk % kColumns == 0);
     Carver carver(memory);
-    keys_ = carver.take<int16_t>(kGroup * key_dim_);
-    values_ = carver.take<int16_t>(kGroup * round_up(dim, kColumns));
-    key_scales_ = carver.take<float>(kGroup);
-    value_scales_ = carver.take<float>(round_up(dim, kColumns));
+    keys_ = carver.take<int16_t>(capacity_ * key_dim_);
+    values_ = carver.take<int16_t>(capacity_ * round_up(dim_, kColumns));
+    key_scales_ = carver.take<float>(capacity_);
+    value_scales_ = carver.take<float>(round_up(dim_, kColumns));
     bytes_ = carver.used();
   }
 
@@ -40,7 +44,7 @@ class KeyBlock {
       for (int key = 0; key < count; ++key) squares += (value(key) * inverse) * (value(key) * inverse);
       const Floats multiplier = inverse * min(splat(kMaxElement), kMaxNorm / sqrt(squares));
       store(value_scales_ + first, 1.f / multiplier);
-      int16_t* out = values_ + first / kColumns * kGroup * kColumns + first % kColumns * 2;
+      int16_t* out = values_ + first / kColumns * capacity_ * kColumns + first % kColumns * 2;
       for (int key = 0; key < round_up(count, kChunk); key += 2) {
         const Ints even = to_ints(value(key) * multiplier), odd = to_ints(value(key + 1) * multiplier);
         store(out + key * kColumns, (even & 0xffff) | (odd << 16));
@@ -49,7 +53,7 @@ class KeyBlock {
   }
 
   Panel keys(int panel) const { return {keys_ + panel * kColumns * key_dim_}; }
-  Panel values(int panel) const { return {values_ + panel * kColumns * kGroup}; }
+  Panel values(int panel) const { return {values_ + panel * kColumns * capacity_}; }
   const float* key_scales(int key) const { return key_scales_ + key; }
   const float* value_scales(int dimension) const { return value_scales_ + dimension; }
 
@@ -62,7 +66,7 @@ class KeyBlock {
   }
 
  private:
-  int dim_, key_dim_;
+  int dim_, key_dim_, capacity_;
   int16_t *keys_, *values_;
   float *key_scales_, *value_scales_;
   size_t bytes_;
@@ -72,14 +76,14 @@ class KeyBlock {
 
 ScratchSize attention_scratch(const AttentionOp& op) {
   return {.each = kRunTiles * sizeof(QueryTile),
-          .shared = op.heads * op.key_run_count * KeyBlock(nullptr, op.head_dim).bytes()};
+          .shared = op.heads * op.key_run_count * KeyBlock(nullptr, op).bytes()};
 }
 
 void attention(const AttentionOp& op, Member& member) {
   const int dim = op.head_dim;
-  const size_t block_bytes = KeyBlock(nullptr, dim).bytes();
+  const size_t block_bytes = KeyBlock(nullptr, op).bytes();
   const auto block_at = [&](int64_t head, int64_t run) {
-    return KeyBlock(member.shared_scratch() + (head * op.key_run_count + run) * block_bytes, dim);
+    return KeyBlock(member.shared_scratch() + (head * op.key_run_count + run) * block_bytes, op);
   };
   float buffer[kMaxHeadDim];
   const auto rotated = [&](Rows<const float> rows, int64_t row, int64_t head) {
@@ -120,8 +124,8 @@ void attention(const AttentionOp& op, Member& member) {
       }
     };
     for (int64_t index = run.first_key_run; index < run.first_key_run + run.key_runs; ++index) {
-      int visible[kTileRows];
-      std::fill_n(visible, kTileRows, op.key_runs[index].count);
+      Visible visible;
+      std::fill_n(visible.end, kTileRows, visible.keys = op.key_runs[index].count);
       const KeyBlock block = block_at(head, index);
       for (int i = 0; i < tile_count; ++i) ask_ahead(), tiles[i].attend(block, visible);
     }

@@ -1,4 +1,4 @@
-// Norms, and the matmul with all that is fused around it.
+// The matmul with all that is fused around it.
 #include "kernels/quantize.h"
 #include "kernels/table.h"
 #include "kernels/widen.h"
@@ -6,8 +6,6 @@
 namespace foveal::FOVEAL_ISA {
 namespace {
 
-// Rows that are rounded together and then meet every panel. Their int16 copy should stay in L2.
-constexpr int kBlockRows = 96;
 // From this many rows, and threads to a block, rounding each row once is worth one more wait.
 constexpr int kMinSharedRows = 16, kMinSharers = 4;
 
@@ -226,11 +224,15 @@ void run_pass(const LinearOp& op, std::span<const AdapterRun> adapters, int64_t 
   kFinishers[static_cast<int>(op.activation)](op, panel, block, pass, scratch);
 }
 
-}  // namespace
-
-void norm(const NormOp& op, int64_t rows, Member& member) {
-  member.share(rows, [&](int64_t row) { normalize(op.norm, op.input[row], op.width, op.output[row]); });
+void run_panel(const LinearOp& op, std::span<const AdapterRun> adapters, int64_t panel, Block block,
+               const Scratch& scratch) {
+  const int height = pass_rows(op.weight, block.rows);
+  for (int begin = 0; begin < block.rows; begin += height) {
+    run_pass(op, adapters, panel, block, {begin, std::min(begin + height, block.rows), block.rows}, scratch);
+  }
 }
+
+}  // namespace
 
 ScratchSize linear_scratch(const LinearOp& op) { return {.each = Scratch(Carver(), op.weight).bytes}; }
 
@@ -271,11 +273,26 @@ void linear(const LinearOp& op, int64_t rows, std::span<const AdapterRun> adapte
       shrink_block(adapters, op.site, block, scratch, scratch.shrunk);
       shrink_block(adapters, op.up_site, block, scratch, scratch.up_shrunk);
     }
-    const int height = pass_rows(op.weight, block.rows);
-    for (int begin = 0; begin < block.rows; begin += height) {
-      run_pass(op, adapters, panel, block, {begin, std::min(begin + height, block.rows), block.rows},
-               scratch);
+    run_panel(op, adapters, panel, block, scratch);
+  });
+}
+
+void grouped_linear(const LinearOp& shape, std::span<const RowGroup> groups, Member& member) {
+  LinearOp op = shape;
+  const Scratch scratch(Carver(member.scratch()), op.weight);
+  const int64_t panels = op.weight.panels();
+  int64_t held = -1;
+  member.share(groups.size() * panels, [&](int64_t task) {
+    const RowGroup& group = groups[task / panels];
+    const Block block{group.first, group.rows};
+    if (task / panels != held) {
+      held = task / panels;
+      op.weight = *group.weight;
+      if (group.up) op.up = *group.up;
+      for (int row = 0; row < block.rows; ++row)
+        quantize_row(op, false, block, row, scratch.normalized, scratch.inputs);
     }
+    run_panel(op, {}, task % panels, block, scratch);
   });
 }
 

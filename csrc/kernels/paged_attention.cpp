@@ -85,6 +85,22 @@ struct PageBlock {
   }
 };
 
+// The keys that the token at `index` sees are those from `first_seen` up to `end_seen`.
+int64_t first_seen(const PagedAttentionOp& op, int64_t index) {
+  return op.kind.window ? std::max<int64_t>(0, index + 1 - op.kind.window) : 0;
+}
+int64_t end_seen(const PagedAttentionOp& op, const TokenRun& run, int64_t index) {
+  return std::max(index + 1, op.kind.sees_spans ? run.span_end : 0);
+}
+
+// The blocks that any token of a run sees.
+struct Blocks {
+  int64_t first, end;
+  Blocks(const PagedAttentionOp& op, const TokenRun& run)
+      : first(first_seen(op, run.first_index) / kBlockKeys),
+        end(ceil_div(end_seen(op, run, run.first_index + run.count - 1), kBlockKeys)) {}
+};
+
 class Kernel {
  public:
   explicit Kernel(const PagedAttentionOp& op)
@@ -95,13 +111,14 @@ class Kernel {
       const int64_t row = run.first_row + i, index = run.first_index + i, slot = index % kPageTokens;
       std::byte* page = page_of(run, index, kv_head);
       float buffer[kMaxHeadDim];
-      const float* key =
-          prepare_head(head(row, op_.heads + kv_head), dim_, op_.key_norm, op_.rotation[row], buffer);
+      const int key_block = op_.query_blocks() + kv_head;
+      const float* key = rotated(row, key_block, op_.key_norm, buffer);
       layout_.key_scales(page)[slot] = quantize_column(key, dim_, layout_.keys(page) + 2 * slot, kPageTokens);
 
       int16_t value[kMaxHeadDim];
-      layout_.value_scales(page)[slot] =
-          quantize(head(row, op_.heads + op_.kv_heads + kv_head), dim_, value, kChunk, kMaxValue);
+      const float* given = head(row, key_block + (op_.kind.keys_are_values ? 0 : op_.kv_heads));
+      layout_.value_scales(page)[slot] = quantize(prepare_head(given, dim_, op_.value_norm, nullptr, buffer),
+                                                  dim_, value, kChunk, kMaxValue);
       int16_t* out = layout_.values(page) + slot / 2 * 2 * layout_.value_dim + slot % 2;
       for (int d = 0; d < dim_; ++d) out[2 * d] = value[d];
     }
@@ -120,14 +137,13 @@ class Kernel {
     for (int i = 0; i < run.count * group_; ++i) {
       const int64_t row = run.first_row + i / group_;
       float buffer[kMaxHeadDim];
-      const float* query = head(row, kv_head * group_ + i % group_);
-      tiles[i / kTileRows].set_query(i % kTileRows,
-                                     prepare_head(query, dim_, op_.query_norm, op_.rotation[row], buffer));
+      const int block = (kv_head * group_ + i % group_) * (op_.kind.gated ? 2 : 1);
+      tiles[i / kTileRows].set_query(i % kTileRows, rotated(row, block, op_.query_norm, buffer));
     }
   }
 
   PageBlock block(const TokenRun& run, int kv_head, int64_t index) const {
-    const int64_t last = run.first_index + run.count - 1;
+    const int64_t last = end_seen(op_, run, run.first_index + run.count - 1) - 1;
     PageBlock block{layout_, {}};
     for (int p = 0; p < kBlockPages; ++p) {
       block.pages[p] = page_of(run, std::min(index * kBlockKeys + p * kPageTokens, last), kv_head);
@@ -145,24 +161,49 @@ class Kernel {
     const int rows = run.count * group_;
     for (int first = 0; first < rows; first += kTileRows) {
       const int height = std::min(kTileRows, rows - first);
-      int visible[kTileRows];
+      const auto within = [&](int64_t key) {
+        return std::clamp<int64_t>(key - block * kBlockKeys, 0, kBlockKeys);
+      };
+      Visible visible;
       for (int r = 0; r < height; ++r) {
         const int64_t index = run.first_index + (first + r) / group_;
-        visible[r] = std::clamp<int64_t>(index + 1 - block * kBlockKeys, 0, kBlockKeys);
+        const int begin = within(first_seen(op_, index)), end = within(end_seen(op_, run, index));
+        if (begin < end) visible.first[r] = begin, visible.keys = visible.end[r] = end;
       }
-      if (visible[height - 1] > 0) visit(first / kTileRows, visible);
+      if (visible.keys) visit(first / kTileRows, visible);
     }
   }
 
   void write_output(const TokenRun& run, int kv_head, const QueryTile* tiles) const {
     for (int i = 0; i < run.count * group_; ++i) {
-      float* out = op_.output[run.first_row + i / group_] + (kv_head * group_ + i % group_) * dim_;
+      const int64_t row = run.first_row + i / group_, own = kv_head * group_ + i % group_;
+      float* out = op_.output[row] + own * dim_;
       tiles[i / kTileRows].write(i % kTileRows, out);
+      for (int d = 0; op_.kind.gated && d < dim_; d += kLanes) {
+        const Floats gate = load_some(head(row, 2 * own + 1) + d, dim_ - d);
+        store_some(out + d, times_sigmoid(load_some(out + d, dim_ - d), gate), dim_ - d);
+      }
     }
   }
 
  private:
   const float* head(int64_t row, int index) const { return op_.qkv[row] + index * dim_; }
+
+  // Adjacent pairs are moved apart. Queries and keys both are, which leaves their products as they were.
+  const float* rotated(int64_t row, int index, const Norm& norm, float* buffer) const {
+    const AttentionKind& kind = op_.kind;
+    if (!kind.unrotated && !kind.adjacent_pairs) {
+      return prepare_head(head(row, index), dim_, norm, op_.rotation[row], buffer);
+    }
+    float normalized[kMaxHeadDim];
+    const float* x = prepare_head(head(row, index), dim_, norm, nullptr, normalized);
+    const int half = (dim_ - kind.unrotated) / 2;
+    std::copy_n(x, dim_, buffer);
+    for (int i = 0; kind.adjacent_pairs && i < half; ++i)
+      buffer[i] = x[2 * i], buffer[half + i] = x[2 * i + 1];
+    return prepare_head(buffer, 2 * half, Norm{}, op_.rotation[row], buffer);
+  }
+
   std::byte* page_of(const TokenRun& run, int64_t index, int kv_head) const {
     return op_.cache[run.pages[index / kPageTokens]] + kv_head * layout_.bytes();
   }
@@ -171,8 +212,6 @@ class Kernel {
   const PageLayout layout_;
   const int dim_, group_;
 };
-
-int64_t blocks_of(const TokenRun& run) { return ceil_div(run.first_index + run.count, kBlockKeys); }
 
 // Whether a step gives each block of keys a task of its own, and where those leave their parts.
 struct Split {
@@ -183,11 +222,12 @@ struct Split {
   Split(const PagedAttentionOp& op, std::span<const TokenRun> runs, int threads) {
     int64_t rows = 0, most_tokens = 0, work = 0, most_work = 0;
     for (const TokenRun& run : runs) {
+      const int64_t seen = Blocks(op, run).end - Blocks(op, run).first;
       rows += run.count;
-      work += op.kv_heads * run.count * blocks_of(run);
+      work += op.kv_heads * run.count * seen;
       most_tokens = std::max(most_tokens, run.count);
-      most_work = std::max(most_work, run.count * blocks_of(run));
-      blocks = std::max(blocks, blocks_of(run));
+      most_work = std::max(most_work, run.count * seen);
+      blocks = std::max(blocks, seen);
     }
     const int64_t queries = most_tokens * (op.heads / op.kv_heads);
     tiles = ceil_div(queries, kTileRows);
@@ -218,7 +258,7 @@ void paged_attention(const PagedAttentionOp& op, std::span<const TokenRun> runs,
   const auto locate = [&](int64_t task) {
     return std::pair<TokenRun, int>(runs[task % runs.size()], task / runs.size());
   };
-  member.share(tasks, [&](int64_t task) {
+  member.share(op.kind.shared ? 0 : tasks, [&](int64_t task) {
     const auto [run, kv_head] = locate(task);
     kernel.write(run, kv_head);
   });
@@ -228,28 +268,30 @@ void paged_attention(const PagedAttentionOp& op, std::span<const TokenRun> runs,
   if (split.pays) {
     int64_t held = -1;
     member.share(tasks * split.blocks, [&](int64_t piece) {
-      const int64_t task = piece / split.blocks, index = piece % split.blocks;
+      const int64_t task = piece / split.blocks, part = piece % split.blocks;
       const auto [run, kv_head] = locate(task);
-      if (index >= blocks_of(run)) return;
+      const int64_t index = Blocks(op, run).first + part;
+      if (index >= Blocks(op, run).end) return;
       if (std::exchange(held, task) != task) kernel.set_queries(run, kv_head, tiles);
       const PageBlock block = kernel.block(run, kv_head, index);
-      kernel.for_tiles(run, index, [&](int tile, const int* visible) {
-        tiles[tile].write_part(block, visible, parts + split.offset(task, index, tile));
+      kernel.for_tiles(run, index, [&](int tile, const Visible& visible) {
+        tiles[tile].write_part(block, visible, parts + split.offset(task, part, tile));
       });
     });
   }
   member.share(tasks, [&](int64_t task) {
     const auto [run, kv_head] = locate(task);
     split.pays ? kernel.reset(run, tiles) : kernel.set_queries(run, kv_head, tiles);
-    for (int64_t index = 0; index < blocks_of(run); ++index) {
+    const Blocks blocks(op, run);
+    for (int64_t index = blocks.first; index < blocks.end; ++index) {
       if (split.pays) {
-        kernel.for_tiles(run, index, [&](int tile, const int*) {
-          tiles[tile].add_part(parts + split.offset(task, index, tile));
+        kernel.for_tiles(run, index, [&](int tile, const Visible&) {
+          tiles[tile].add_part(parts + split.offset(task, index - blocks.first, tile));
         });
       } else {
         const PageBlock block = kernel.block(run, kv_head, index);
         kernel.for_tiles(run, index,
-                         [&](int tile, const int* visible) { tiles[tile].attend(block, visible); });
+                         [&](int tile, const Visible& visible) { tiles[tile].attend(block, visible); });
       }
     }
     kernel.write_output(run, kv_head, tiles);

@@ -1,7 +1,7 @@
 // Rounding floats to int16 such that no dot product can leave int32.
 //
-// By Cauchy-Schwarz every partial sum of a.b is at most |a||b|. Rounding lengthens a group of 256 by at
-// most 8, and (46,300 + 8)^2 < 2^31.
+// By Cauchy-Schwarz every partial sum of a.b is at most |a||b|. Rounding lengthens a head of 512 by at
+// most 12, and (46,300 + 12)^2 < 2^31.
 #pragma once
 
 #include "kernels/elementwise.h"
@@ -13,7 +13,7 @@ constexpr float kMaxNorm = 46300.f;
 constexpr float kMaxElement = 32767.f;
 constexpr float kTiny = 1e-30f;  // smaller groups count as zero, as their multiplier would overflow
 
-// Rounds x[0..count), count <= kGroup, into chunks that lie `chunk_stride` apart, padding the last with
+// Rounds x[0..count), count <= kMaxHeadDim, into chunks that lie `chunk_stride` apart, padding the last with
 // zeros. Returns the scale that restores it: 0 for zeros, and NaN if an element is not finite.
 inline float quantize(const float* x, int count, int16_t* out, int chunk_stride, float limit = kMaxElement) {
   Floats peaks{}, squares{};
@@ -35,7 +35,7 @@ inline float quantize(const float* x, int count, int16_t* out, int chunk_stride,
 
 // The same, into one column of a matrix that is laid out [pairs, columns, 2].
 inline float quantize_column(const float* x, int count, int16_t* column, int columns) {
-  int16_t rounded[kGroup];
+  int16_t rounded[kMaxHeadDim];
   const float scale = quantize(x, count, rounded, kChunk);
   for (int i = 0; i < round_up(count, kChunk); i += 2) std::memcpy(column + i * columns, rounded + i, 4);
   return scale;

@@ -26,6 +26,12 @@ struct alignas(64) Softmax {
   float peaks[kRowLanes] = {}, sums[kRowLanes] = {}, multipliers[kRowLanes] = {};
 };
 
+// Row r attends to the keys of a block from first[r] up to end[r]. Both are 0 where it sees none.
+struct Visible {
+  int first[kTileRows] = {}, end[kTileRows] = {};
+  int keys = 0;  // the largest end
+};
+
 class alignas(64) QueryTile {
  public:
   void reset(int rows, int dim) {
@@ -45,9 +51,8 @@ class alignas(64) QueryTile {
     query_scales_[row] = scale * (kLog2E / std::sqrt(static_cast<float>(dim_)));
   }
 
-  // Row r attends to the first visible[r] keys of the block. The last row sees the most.
   template <class Block>
-  void attend(const Block& block, const int* visible) {
+  void attend(const Block& block, const Visible& visible) {
     alignas(64) int16_t weights[kGroup * kTileRows];
     const Shares shares = merge(weigh(block, visible, weights));
     mix(block, visible, weights, [&shares, output = output_, stride = padded_dim_](int row, int i, Floats x) {
@@ -62,7 +67,7 @@ class alignas(64) QueryTile {
   }
 
   template <class Block>
-  void write_part(const Block& block, const int* visible, std::byte* part) const {
+  void write_part(const Block& block, const Visible& visible, std::byte* part) const {
     alignas(64) int16_t weights[kGroup * kTileRows];
     new (part) Softmax(weigh(block, visible, weights));
     float* mixed = reinterpret_cast<float*>(part + sizeof(Softmax));  // [rows, padded_dim]
@@ -98,29 +103,30 @@ class alignas(64) QueryTile {
 
   // Fills `weights`, a left operand, with the rounded probabilities.
   template <class Block>
-  Softmax weigh(const Block& block, const int* visible, int16_t* weights) const {
+  Softmax weigh(const Block& block, const Visible& visible, int16_t* weights) const {
     alignas(64) float scores[kTileRows][kGroup];
-    const int keys = visible[rows_ - 1];
+    const int keys = visible.keys;
     score(block, keys, scores);
 
     // Three loops, so that one row's reductions overlap with the next row's work.
     Softmax softmax;
     auto& [peaks, sums, multipliers] = softmax;
-    for (int row = 0; row < rows_; ++row) peaks[row] = peak(scores[row], visible[row]);
+    for (int row = 0; row < rows_; ++row)
+      peaks[row] = peak(scores[row], visible.first[row], visible.end[row]);
     for (int row = 0; row < rows_; ++row) {
       Floats sum{};
       Spread spread;
-      for (int key = 0; key < visible[row]; key += kLanes) {
+      for (int key = 0; key < visible.end[row]; key += kLanes) {
         const Floats p = exp2(load(scores[row] + key) - peaks[row]);
         sum += p;
-        store(scores[row] + key, block.weigh(key, p, visible[row] - key, spread));
+        store(scores[row] + key, block.weigh(key, p, visible.end[row] - key, spread));
       }
       sums[row] = sum_lanes(sum);
-      multipliers[row] = visible[row] ? block.multiplier(spread) : 1.f;
+      multipliers[row] = visible.end[row] ? block.multiplier(spread) : 1.f;
     }
     for (int row = 0; row < rows_; ++row) {
       for (int key = 0; key < round_up(keys, kChunk); key += kLanes) {
-        const Floats p = key < visible[row] ? load(scores[row] + key) * multipliers[row] : Floats{};
+        const Floats p = key < visible.end[row] ? load(scores[row] + key) * multipliers[row] : Floats{};
         store_int16(weights + key / kChunk * kTileChunk + row * kChunk + key % kChunk, to_ints(p));
       }
     }
@@ -155,8 +161,9 @@ class alignas(64) QueryTile {
     }
   }
 
-  // The largest visible score. Hides the rest of the last vector, which may hold anything.
-  static float peak(float* scores, int visible) {
+  // The largest visible score. Hides those before, and the rest of the last vector, which may hold anything.
+  static float peak(float* scores, int first, int visible) {
+    std::fill_n(scores, first, std::numeric_limits<float>::lowest());
     const Floats hidden = splat(std::numeric_limits<float>::lowest());
     if (const int tail = visible % kLanes) {
       float* last = scores + visible - tail;
@@ -169,10 +176,10 @@ class alignas(64) QueryTile {
 
   // Calls take(row, first dimension, vector) with the weighted sums of the block's values.
   template <class Block, class Take>
-  void mix(const Block& block, const int* visible, const int16_t* weights, Take take) const {
+  void mix(const Block& block, const Visible& visible, const int16_t* weights, Take take) const {
     for (int first = 0; first < padded_dim_; first += kColumns) {
       const float* value_scales = block.value_scales(first);
-      multiply_tile(rows_, weights, ceil_div(visible[rows_ - 1], kChunk), block.values(first / kColumns),
+      multiply_tile(rows_, weights, ceil_div(visible.keys, kChunk), block.values(first / kColumns),
                     [=](int row, Floats low, Floats high) {
                       take(row, first, low * load(value_scales));
                       take(row, first + kLanes, high * load(value_scales + kLanes));

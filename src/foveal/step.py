@@ -31,6 +31,16 @@ class UnitRows(NamedTuple):
     at: int
 
 
+class StateSlots(NamedTuple):
+    """Where a chunk reads its sequence's recurrent state, and where it writes new ones.
+
+    It never writes the slot that it reads, so a step can be repeated or dropped.
+    """
+
+    source: int  # -1 at the start of a sequence
+    saves: Sequence[tuple[int, int]]  # ascending: the state after that many tokens, and its slot
+
+
 @dataclass(frozen=True)
 class Sampling:
     """How a sequence chooses its tokens."""
@@ -97,7 +107,14 @@ class PromptLogprobs(NamedTuple):
     token_ids: Sequence[int]
 
 
-Readout: TypeAlias = Pool | HeadCall | PromptLogprobs
+class Verdict(NamedTuple):
+    """The probability of one token against one other, after the prompt."""
+
+    yes: int
+    no: int
+
+
+Readout: TypeAlias = Pool | HeadCall | PromptLogprobs | Verdict
 """Something to compute from all the hidden states of a prompt."""
 
 
@@ -116,6 +133,7 @@ class Chunk:
     adapter: Adapter | None = None
     epoch: int = 0  # how often the sequence had been pre-empted, so that a stale chunk can be told
     drafts: Sequence[Draft] = ()  # the last of `token_ids`; `metadata` is for the row before them
+    states: StateSlots | None = None  # for a model with recurrent layers
 
     @property
     def end(self) -> int:

@@ -60,3 +60,4 @@ class Prompt:
     spans: tuple[Span, ...] = ()  # in order
     salt: bytes = b""  # prompts share cached work only if their salts agree
     adapter: Adapter | None = None
+    branches: tuple[int, ...] = ()  # after this many tokens, a later prompt is likely to go another way

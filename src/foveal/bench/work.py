@@ -49,7 +49,7 @@ class WorkCounter:
         self._bytes = sum(native.quantized_bytes(*shape) for shape in shapes)
         self._weights = sum(outputs * inputs for outputs, inputs in shapes)
         self._head = config.vocab_size * config.width
-        self._per_key = sum(2 * s.heads.query * s.heads.dim for s in self._model.decoder.cache_specs if s)
+        self._per_key = sum(2 * s.heads.query * s.heads.dim for s in self._model.decoder.attention_specs)
 
     def work(self, outputs: Sequence[RequestOutput], encoded: Sequence[Unit]) -> Work:
         """Of requests that ran together."""

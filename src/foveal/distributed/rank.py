@@ -75,9 +75,9 @@ class Rank:
     def free_bytes(self) -> int:
         return self._loaded.free_bytes(self._config)
 
-    def allocate(self, pages: int) -> None:
+    def allocate(self, pages: int, states: int) -> None:
         kind = CudaRankRunner if self._loaded.backend.is_asynchronous else RankRunner
-        self._runner = kind(self._loaded, pages, self._collectives)
+        self._runner = kind(self._loaded, pages, states, self._collectives)
 
     def execute(self, order: Order) -> Reply:
         self._update(order.adapters)
@@ -136,10 +136,10 @@ class RankRunner(ModelRunner):
     a request can be at fault: rows that are not finite pass through the layers and harm no others.
     """
 
-    def __init__(self, loaded: Loaded, pages: int, collectives: Collectives) -> None:
+    def __init__(self, loaded: Loaded, pages: int, states: int, collectives: Collectives) -> None:
         model, self._collectives = loaded.model, collectives
         self._shard = model.decoder.shard
-        super().__init__(model, loaded.backend, pages, loaded.heads, loaded.rebuild)
+        super().__init__(model, loaded.backend, pages, loaded.heads, loaded.rebuild, states)
         first_layer = self._shard.layers(model.decoder.config.depth).start
         self._deepstack_planes = max(0, model.planes - 1 - first_layer)  # for this stage and those after it
         self._final: dict[int, Tensor] = {}  # the step's hidden states, by sequence

@@ -35,9 +35,12 @@ def start_ranks(config: EngineConfig, checkpoint: Checkpoint) -> tuple[Executor,
         page_bytes = max(
             sum(reports[rank].facts.page_bytes for rank in each.neighbours) for each in placements
         )
-        facts = replace(reports[0].facts, page_bytes=page_bytes)
+        state_bytes = max(
+            sum(reports[rank].facts.state_bytes for rank in each.neighbours) for each in placements
+        )
+        facts = replace(reports[0].facts, page_bytes=page_bytes, state_bytes=state_bytes)
         capacity = plan_capacity(config, facts, min(group.call_all("free_bytes")))
-        group.call_all("allocate", capacity.pages)
+        group.call_all("allocate", capacity.pages, capacity.states)
     except BaseException:
         group.end()
         raise

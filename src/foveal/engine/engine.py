@@ -119,6 +119,8 @@ class Engine:
     @critical_section()
     def reset_prefix_cache(self) -> None:
         self._core.scheduler.pages.forget()
+        if states := self._core.scheduler.states:
+            states.slots.forget()
 
     def reset_mm_cache(self) -> None:
         self._planner.processor_cache.clear()

@@ -29,6 +29,7 @@ from foveal.sampling_params import SamplingParams
 from foveal.scheduler.encoder_cache import EncoderCache
 from foveal.scheduler.prefix_cache import PrefixCache
 from foveal.scheduler.scheduler import Scheduler
+from foveal.scheduler.state_cache import StateCache
 from foveal.scheduler.step_plan import Budgets
 from foveal.speculative.config import SpeculativeConfig
 from foveal.worker.heads import HeadSet
@@ -115,9 +116,12 @@ def build(
     most_drafts = speculative.num_speculative_tokens if speculative else 0
     # A draft needs the last token, so a GPU's next step cannot then be planned before that is known.
     flight = (1, False) if most_drafts and executor.runs_ahead else (executor.depth, executor.runs_ahead)
-    budgets = Budgets(config.max_num_seqs, config.max_num_batched_tokens, encode_budget, *flight)
+    budgets = Budgets(
+        config.max_num_seqs, config.max_num_batched_tokens, encode_budget, *flight, facts.sees_spans
+    )
     caches = PrefixCache(capacity.pages), EncoderCache(capacity.unit_rows)
-    scheduler = Scheduler(budgets, *caches, config.enable_prefix_caching)
+    states = StateCache(capacity.states, config.enable_prefix_caching) if capacity.states else None
+    scheduler = Scheduler(budgets, *caches, config.enable_prefix_caching, states)
     return (
         info,
         Planner(tokenizer, processor, info),

@@ -3,18 +3,28 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
 
 from foveal.checkpoint import Json, reading
-from foveal.errors import CheckpointError
+from foveal.errors import CheckpointError, ConfigError
 from foveal.layers.activations import activation_named
-from foveal.layers.layer import Layer, llama_layer
+from foveal.layers.layer import FullAttentionSpec, Layer, llama_layer
 from foveal.layers.rotary import text_rotary
 from foveal.layers.weights import Weights
-from foveal.ops.backend import Activation, Batch, Heads, Linear, Packed, RotaryTable
+from foveal.ops.backend import (
+    CAUSAL,
+    Activation,
+    AttentionKind,
+    Batch,
+    DeltaShape,
+    Heads,
+    Linear,
+    Packed,
+    RotaryTable,
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,11 @@ class DecoderConfig:
     output_bias: bool
     mlp_bias: bool
     qk_norm: bool = False
+    attention: AttentionKind = CAUSAL
+    query_gain: float = 1.0  # after the queries' norm
+    norm_offset: float = 0.0  # added to the weights of the norms
+    embedding_scale: float = 1.0
+    logit_cap: float = 0.0  # logits become cap * tanh(logits / cap)
 
     @classmethod
     @reading("config.json")
@@ -63,11 +78,24 @@ class DecoderConfig:
         )
 
 
+def text_settings(config: Json) -> Json:
+    """The decoder's part of a vision-language model's config. Older ones are flat."""
+    text = config.get("text_config") or config
+    return {**text, "tie_word_embeddings": any(level.get("tie_word_embeddings") for level in (config, text))}
+
+
 class Deepstack(NamedTuple):
     """`features[i]`, [len(rows), width], is added to `rows` of the output of this stage's layer i."""
 
     rows: Tensor
     features: Sequence[Tensor]
+
+
+class LayerInputs(Protocol):
+    width: int
+
+    def __call__(self, token_ids: Tensor, unit_rows: Tensor, x: Tensor) -> Sequence[Tensor]:
+        """[rows, width] for each layer, from a step's tokens, those that are units', and its embeddings."""
 
 
 class Decoder:
@@ -79,6 +107,7 @@ class Decoder:
         body: Weights,
         head: Weights,
         layers: Sequence[Callable[[Weights], Layer]] | None = None,
+        layer_inputs: Callable[[Weights], LayerInputs] | None = None,
     ) -> None:
         """`body` has `embed_tokens`, `layers` and `norm`; `head` has the output embedding's `weight`.
 
@@ -102,8 +131,17 @@ class Decoder:
         made = [make(body[f"layers.{i}"].of_layer(held=i in own)) for i, make in enumerate(layers)]
         self._layers, self.own_depth = [made[index] for index in own], len(own)
         self.cache_specs = [layer.cache_spec for layer in self._layers]
-        self.rotary_tables = [*dict.fromkeys([config.rotary, *(s.rotary for s in self.cache_specs if s)])]
-        self._norm = body.rms_norm("norm", config.width, config.eps)
+        self.attention_specs = [spec for spec in self.cache_specs if isinstance(spec, FullAttentionSpec)]
+        self.rotary_tables = [*dict.fromkeys([config.rotary, *(s.rotary for s in self.attention_specs)])]
+        kinds = [each.cache_spec.kind for each in made if isinstance(each.cache_spec, FullAttentionSpec)]
+        self.sees_spans = any(kind.sees_spans for kind in kinds)
+        if shard.stages > 1 and (layer_inputs or any(kind.source is not None for kind in kinds)):
+            raise ConfigError(
+                "This model's layers share caches or have embeddings of their own, so pipeline_parallel_size "
+                "must be 1. Use tensor_parallel_size."
+            )
+        self.layer_inputs = layer_inputs(body) if layer_inputs else None
+        self._norm = body.rms_norm("norm", config.width, config.eps, config.norm_offset)
         sites.of_decoder.update(site.index for site in set(sites.by_name.values()) - earlier)
         sites.fixed_tensors |= sites.tensors.keys() - earlier_tensors - sites.embeddings.keys()
 
@@ -121,8 +159,29 @@ class Decoder:
         """This rank's part of the config's heads. Plug-ins may read it, as they may `own_depth`."""
         return self.shard.heads(self.config.heads)
 
+    @property
+    def page_bytes(self) -> int:
+        """Of one page, in all of this rank's layers."""
+        return sum(spec.page_bytes(self._ops) for spec in self.attention_specs)
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one recurrent state, in all of this rank's layers."""
+        return sum(self._ops.state_bytes(spec) for spec in self.cache_specs if isinstance(spec, DeltaShape))
+
+    def new_caches(self, pages: int, states: int) -> list[Packed]:
+        caches: list[Packed] = []
+        for spec in self.cache_specs:
+            if isinstance(spec, FullAttentionSpec):
+                source = spec.kind.source
+                caches.append(spec.new_cache(self._ops, pages) if source is None else caches[source])
+            else:
+                caches.append(spec and self._ops.new_states(states, spec))
+        return caches
+
     def embed(self, token_ids: Tensor) -> Tensor:
-        return self._ops.embed(self._embedding, token_ids)
+        rows, scale = self._ops.embed(self._embedding, token_ids), self.config.embedding_scale
+        return rows if scale == 1 else rows * scale
 
     def rotations(self, positions: Tensor) -> dict[RotaryTable, Tensor]:
         return {table: self._ops.rotation(positions, table) for table in self.rotary_tables}
@@ -136,14 +195,20 @@ class Decoder:
             table: replace(batch, rotation=batch.rotations[table]) for table in self.rotary_tables[1:]
         }
         for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
-            x = layer.mixer(ops, x, batches[layer.cache_spec.rotary] if layer.cache_spec else batch, cache, x)
+            spec = layer.cache_spec
+            x = layer.mixer(
+                ops, x, batches[spec.rotary] if isinstance(spec, FullAttentionSpec) else batch, cache, x
+            )
             x = layer.feed_forward(ops, x, x)
+            if layer.takes_input:
+                x = layer.takes_input(ops, x, batch.layer_inputs[index])
             if side is not None and index < len(side.features):
                 x = ops.add_rows(x, side.rows, side.features[index])
         return ops.norm(x, self._norm) if self.shard.samples else x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._ops.linear(hidden, self._language_head())
+        logits, cap = self._ops.linear(hidden, self._language_head()), self.config.logit_cap
+        return self._ops.rowwise(logits, cap=cap) if cap else logits
 
     def output_embeddings(self, token_ids: Tensor) -> Tensor:
         return self._ops.embed(self._language_head().weight, token_ids)

@@ -1,6 +1,7 @@
 """Rotary tables from configs. Angles are computed from positions, so no position is too large."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -39,3 +40,26 @@ def text_rotary(config: Json, head_dim: int) -> RotaryTable:
     elif kind not in ("default", "mrope"):
         raise CheckpointError(f"rope_type={kind!r} is not supported (supported: default, linear, llama3).")
     return RotaryTable(frequencies, torch.zeros(head_dim // 2, dtype=torch.int64))
+
+
+def interleaved_axes(frequencies: int, sections: Sequence[int]) -> Tensor:
+    """Time, row and column take the frequencies in turn, and time takes what is left."""
+    axes = torch.zeros(frequencies, dtype=torch.int64)
+    for axis in (1, 2):
+        axes[axis : 3 * sections[axis] : 3] = axis
+    return axes
+
+
+def sectioned_axes(frequencies: int, sections: Sequence[int]) -> Tensor:
+    """Time, row and column each take a run of the frequencies."""
+    if sum(sections) != frequencies:
+        raise CheckpointError(
+            f"mrope_section={list(sections)} must add up to half the head size, {2 * frequencies}."
+        )
+    return (torch.arange(len(sections)) % 3).repeat_interleave(torch.tensor(sections))
+
+
+def axial_rotary(head_dim: int, theta: float) -> RotaryTable:
+    """A tower's: half of the frequencies turn with the first axis, and the same ones with the second."""
+    frequencies = rotary_frequencies(head_dim // 2, theta)
+    return RotaryTable(frequencies.repeat(2), torch.arange(2).repeat_interleave(len(frequencies)))

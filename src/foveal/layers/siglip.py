@@ -1,5 +1,6 @@
 """The SigLIP tower: learned positions, LayerNorm, and no class token."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -47,20 +48,32 @@ class Siglip:
         self._patch = embeddings.linear("patch_embedding", config.width, kernel, bias=True)
         self._positions = embeddings.tensor("position_embedding.weight", config.side**2, config.width)
         self._blocks = [
-            _block(config, weights[f"encoder.layers.{index}"].of_block()) for index in range(config.depth)
+            siglip_block(config, weights[f"encoder.layers.{index}"].of_block())
+            for index in range(config.depth)
         ]
         self._norm = weights.layer_norm("post_layernorm", config.width, config.eps)
 
-    def __call__(self, patches: Tensor, position_ids: Tensor, lengths: Lengths) -> Tensor:
-        """From the packed patches of units with `lengths` patches each to [patches, width]."""
+    def __call__(
+        self,
+        patches: Tensor,
+        position_ids: Tensor,
+        lengths: Lengths,
+        after_block: Callable[[int, Tensor, Lengths], tuple[Tensor, Lengths]] | None = None,
+    ) -> Tensor:
+        """From the packed patches of units with `lengths` patches each to [patches, width].
+
+        `after_block` takes a block's index and its output, and may merge patches.
+        """
         ops = self._ops
         x = ops.linear(patches, self._patch, residual=ops.take_rows(self._positions, position_ids))
-        for block in self._blocks:
+        for index, block in enumerate(self._blocks):
             x = block(ops, x, lengths)
+            if after_block:
+                x, lengths = after_block(index, x, lengths)
         return ops.norm(x, self._norm)
 
 
-def _block(config: SiglipConfig, weights: Weights) -> VisionBlock:
+def siglip_block(config: SiglipConfig, weights: Weights, mlp: Mlp | None = None) -> VisionBlock:
     width, inner = config.width, config.inner_width
     return VisionBlock(
         norm=weights.layer_norm("layer_norm1", width, config.eps),
@@ -69,7 +82,8 @@ def _block(config: SiglipConfig, weights: Weights) -> VisionBlock:
         ),
         heads=config.heads,
         output=weights.linear("self_attn.out_proj", width, width, bias=True),
-        mlp=Mlp(
+        mlp=mlp
+        or Mlp(
             norm=weights.layer_norm("layer_norm2", width, config.eps),
             first=weights.linear("mlp.fc1", inner, width, bias=True),
             activation=config.activation,

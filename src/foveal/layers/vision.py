@@ -4,6 +4,7 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Self
 
 import torch
@@ -16,6 +17,7 @@ from foveal.ops.backend import Backend, Lengths, Linear, Norm, VisionForward
 from foveal.units import Unit
 
 _HALVES = (0.5, 0.5, 0.5)
+CLIP_SCALE = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)  # mean and std
 
 
 @dataclass(frozen=True)
@@ -25,13 +27,35 @@ class VisionBlock:
     heads: int
     output: Linear
     mlp: Mlp
+    qk_norms: tuple[Norm, Norm] | None = None  # of each head
 
     def __call__(self, ops: Backend, x: Tensor, lengths: Lengths, rotation: Tensor | None = None) -> Tensor:
         """x: [patches, width]. Attention stays within each run of `lengths` patches."""
-        query, key, value = ops.linear(x, self.qkv, norm=self.norm).chunk(3, dim=1)
-        attended = ops.attention(query, key, value, self.heads, lengths, lengths, rotation)
-        x = ops.linear(attended, self.output, residual=x)
+        x = self.attend(ops, x, lengths, rotation)
         return self.mlp(ops, x, residual=x)
+
+    def attend(self, ops: Backend, x: Tensor, lengths: Lengths, rotation: Tensor | None = None) -> Tensor:
+        query, key, value = ops.linear(x, self.qkv, norm=self.norm).chunk(3, dim=1)
+        if self.qk_norms:
+            query, key = norm_heads(ops, query, self.qk_norms[0]), norm_heads(ops, key, self.qk_norms[1])
+        attended = ops.attention(query, key, value, self.heads, lengths, lengths, rotation)
+        return ops.linear(attended, self.output, residual=x)
+
+
+def norm_heads(ops: Backend, x: Tensor, norm: Norm) -> Tensor:
+    """x: [rows, heads * the norm's width]."""
+    return ops.norm(x.reshape(-1, len(norm.weight)), norm).view(x.shape)
+
+
+def patch_places(rows: int, columns: int, merge: int) -> Tensor:
+    """[2, patches]: each patch's row and column, token by token. A token is `merge` patches a side."""
+    places = torch.meshgrid(torch.arange(rows * merge), torch.arange(columns * merge), indexing="ij")
+    return torch.stack(places).view(2, rows, merge, columns, merge).transpose(2, 3).flatten(1)
+
+
+def mean_of_runs(x: Tensor, length: int) -> Tensor:
+    """Of each `length` rows. PyTorch's own mean adds in an order that depends on the shape."""
+    return reduce(torch.add, x.view(-1, length, x.shape[1]).float().unbind(1)) / length
 
 
 def capture_method(ops: Backend, method: Callable[..., Tensor], group: int) -> VisionForward:

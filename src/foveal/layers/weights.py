@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -77,6 +78,10 @@ class Weights:
         """The same tensors, whose linear layers take the back end's narrow format if it has one."""
         return self._packed_by(self.backend.pack_quantized)
 
+    def unquantized(self) -> Self:
+        """The same tensors, whose linear layers keep the back end's full precision."""
+        return self._packed_by(self.backend.pack)
+
     def of_block(self) -> Self:
         """The same tensors as those of a tower's block, whose linear layers `w8a8` rounds."""
         return self._packed_by(self.backend.pack_for_tower)
@@ -106,6 +111,11 @@ class Weights:
     def parameter_count(self) -> int:
         return sum(math.prod(source.shape) for source in self._sources.values())
 
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """Empty if there is no such tensor."""
+        source = self._sources.get(self._prefix + name)
+        return tuple(source.shape) if source else ()
+
     def shapes(self) -> dict[str, Sequence[int]]:
         return {name: source.shape for name, source in self._sources.items()}
 
@@ -133,6 +143,10 @@ class Weights:
         """On the device, in the type of activations."""
         return self.stored(name, *shape).to(self.backend.device, self.backend.dtype, copy=True)
 
+    def float32(self, name: str, *shape: int) -> Tensor:
+        """On the device."""
+        return self.stored(name, *shape).to(self.backend.device, torch.float32, copy=True)
+
     def linear(self, name: str, outputs: int, inputs: int | Sequence[int], *, bias: bool) -> Linear:
         """`inputs` may be a convolution's kernel shape, which is flattened."""
         return self.fused({name: outputs}, inputs, bias=bias)
@@ -147,11 +161,27 @@ class Weights:
         self.sites.cuts.setdefault(layer.site, cut)
         return layer
 
-    def rms_norm(self, name: str, width: int, eps: float) -> Norm:
-        return Norm(self._float32(f"{name}.weight", width), None, eps, centered=False)
+    def experts(self, read: Callable[[], Iterable[tuple[Tensor, Tensor, Tensor]]]) -> Packed:
+        """Packs the gate, up and down projections that `read` takes from the tensors under "experts"."""
+
+        def make() -> Packed:
+            if self._held:
+                return self.backend.pack_experts(read())
+            return deque(read(), maxlen=0)  # checked, and not kept
+
+        return self.shared(["experts"], make)
+
+    def rms_norm(self, name: str, width: int, eps: float, offset: float = 0) -> Norm:
+        """It scales by `offset` plus the stored weight."""
+        weight = self.float32(f"{name}.weight", width)
+        return Norm(weight + offset if offset else weight, None, eps, centered=False)
+
+    def plain_norm(self, width: int, eps: float) -> Norm:
+        """An RMSNorm that has no weight."""
+        return Norm(torch.ones(width, device=self.backend.device), None, eps, centered=False)
 
     def layer_norm(self, name: str, width: int, eps: float) -> Norm:
-        weight, bias = (self._float32(f"{name}.{part}", width) for part in ("weight", "bias"))
+        weight, bias = (self.float32(f"{name}.{part}", width) for part in ("weight", "bias"))
         return Norm(weight, bias, eps, centered=True)
 
     def leave_out(self) -> None:
@@ -189,9 +219,6 @@ class Weights:
             return Linear(weight, None, site)
         own = [vector[rows] for vector, rows in zip(biases, cut.outputs, strict=True)]
         return Linear(weight, torch.cat(own), site)
-
-    def _float32(self, name: str, width: int) -> Tensor:
-        return self.stored(name, width).to(self.backend.device, torch.float32, copy=True)
 
 
 @contextmanager

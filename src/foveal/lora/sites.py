@@ -25,7 +25,7 @@ class Site:
 class Cut(NamedTuple):
     """What a rank holds of a layer."""
 
-    outputs: Sequence[slice]  # one for each of the layers that are fused
+    outputs: Sequence[slice | torch.Tensor]  # one for each of the layers that are fused
     inputs: slice = slice(None)
 
 

@@ -30,3 +30,7 @@ class Family:
     """From other prefixes that checkpoints use for their tensors to those that `model` reads."""
     bare: bool = False
     """Set by the registry for a checkpoint that was saved from beneath its language head."""
+    has_cuda_kernels: bool = True
+    """If not, its layers run as plain PyTorch on a GPU."""
+    unloaded: tuple[str, ...] = ()
+    """The prefixes of tensors that take no memory: they are left out, or stay in their file."""

@@ -2,8 +2,9 @@
 
 import importlib
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 from importlib.metadata import entry_points
 
 from foveal import models
@@ -43,7 +44,16 @@ def family_of(checkpoint: Checkpoint, aliases: Mapping[str, str] | None = None) 
         for suffix in ("ForCausalLM", "ForConditionalGeneration"):
             if name.endswith("Model") and (whole := built_in.get(name.removesuffix("Model") + suffix)):
                 return replace(whole, bare=True)
+    known = sorted({*built_in, *plug_ins.names})
     raise CheckpointError(
         f"{checkpoint.name} has the architecture {' or '.join(architectures) or '(none named)'}, "
-        f"which is not supported. Known: {', '.join(sorted({*built_in, *plug_ins.names}))}."
+        f"which is not supported. {_nearest(architectures, known)}Known: {', '.join(known)}."
     )
+
+
+def _nearest(architectures: Sequence[str], known: Sequence[str]) -> str:
+    """By the part of a name before its task, which all have in common."""
+    by_stem = {name.partition("For")[0].lower(): name for name in known}
+    stems = (name.partition("For")[0].lower() for name in architectures)
+    near = [by_stem[match] for stem in stems for match in get_close_matches(stem, by_stem, n=2)]
+    return f"The nearest by name: {' and '.join(near)}. " if near else ""

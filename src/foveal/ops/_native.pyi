@@ -48,8 +48,35 @@ class Matrix:
 
 class Sequences:
     def __init__(
-        self, starts: Sequence[int], counts: Sequence[int], pages: Sequence[Sequence[int]], /
+        self,
+        starts: Sequence[int],
+        counts: Sequence[int],
+        pages: Sequence[Sequence[int]],
+        spans: Sequence[Sequence[tuple[int, int]]] = (),
+        states: Sequence[tuple[int, Sequence[tuple[int, int]]]] = (),
     ) -> None: ...
+
+class AttentionKind:
+    def __init__(
+        self,
+        window: int,
+        unrotated: int,
+        adjacent_pairs: bool,
+        gated: bool,
+        shared: bool,
+        keys_are_values: bool,
+        sees_spans: bool,
+    ) -> None: ...
+
+class DeltaShape:
+    def __init__(
+        self, key_heads: int, value_heads: int, key_dim: int, value_dim: int, taps: int, /
+    ) -> None: ...
+    @property
+    def state_floats(self) -> int: ...
+
+class Experts:
+    def __init__(self, matrices: Sequence[tuple[Matrix, Matrix, Matrix]], /) -> None: ...
 
 class Adapter:
     def __init__(
@@ -94,6 +121,43 @@ class Program:
         rotation: _Array,
         query_norm: _Norm | None,
         key_norm: _Norm | None,
+        value_norm: _Norm | None = None,
+        kind: AttentionKind = ...,
+    ) -> None: ...
+    def rowwise(
+        self,
+        input: _Array,
+        output: _Array,
+        norm: _Norm | None,
+        activation: Activation,
+        factor: _Array | None,
+        residual: _Array | None,
+        scale: float,
+        cap: float,
+    ) -> None: ...
+    def experts(
+        self,
+        input: _Array,
+        output: _Array,
+        scores: _Array,
+        experts: Experts,
+        chosen: int,
+        norm: _Norm,
+        activation: Activation,
+        expert_scales: _Array | None,
+        shared: _Array | None,
+        residual: _Array | None,
+    ) -> None: ...
+    def gated_delta(
+        self,
+        input: _Array,
+        output: _Array,
+        states: _Array,
+        shape: DeltaShape,
+        filter: _Array,
+        rates: _Array,
+        step_biases: _Array,
+        norm: _Norm,
     ) -> None: ...
     def run(
         self,

@@ -1,13 +1,15 @@
 """The op list. Activations are [rows, width], with the rows of all requests or units packed together."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 
 import torch
 from torch import Tensor
+
+from foveal.step import StateSlots
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
 Packed: TypeAlias = Any
@@ -64,6 +66,56 @@ class Heads:
     dim: int
 
 
+@dataclass(frozen=True, eq=False)
+class AttentionKind:
+    """How a layer departs from plain causal attention."""
+
+    window: int = 0  # a token sees only this many, itself among them; 0 for all
+    sees_spans: bool = False  # an image's tokens also see its later ones
+    unrotated: int = 0  # the last dimensions of a head, which the rotation leaves out
+    adjacent_pairs: bool = False  # it turns dimension 2i with 2i + 1, and not i with i + half
+    gated: bool = False  # each query is followed by a gate, whose sigmoid scales that head's output
+    source: int | None = None  # the layer whose cache it reads; `qkv` then holds only queries
+    keys_are_values: bool = False  # before their norm and rotation; `qkv` then holds no values
+    value_norm: Norm | None = None
+
+
+CAUSAL = AttentionKind()
+
+
+class DeltaShape(NamedTuple):
+    key_heads: int
+    value_heads: int  # head i uses key head i // (value_heads / key_heads)
+    key_dim: int
+    value_dim: int
+    taps: int  # of the convolution
+
+    @property
+    def channels(self) -> int:
+        """The queries, keys and values, which the convolution reads."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """A gated delta net's own weights, in float32."""
+
+    shape: DeltaShape
+    filter: Tensor  # [taps, channels], the oldest tap first
+    rates: Tensor  # [value_heads]: a state decays by exp(-rate * softplus(step + step_bias))
+    step_biases: Tensor
+    norm: Norm  # of each head's output
+
+
+@dataclass(frozen=True)
+class Experts:
+    weights: Packed  # from `Backend.pack_experts`
+    chosen: int  # for each row
+    norm: Norm  # of their input
+    activation: Activation
+    scales: Tensor | None = None  # [experts], float32: of each one's output
+
+
 @dataclass(frozen=True)
 class Batch:
     """One step's rows: sequence i brings `counts[i]` tokens, and has `starts[i]` in `pages[i]` already."""
@@ -74,6 +126,9 @@ class Batch:
     rotation: Tensor  # [rows, head_dim], from `Backend.rotation`
     layout: Packed = None  # the first three in the back end's own form, which then stands for them
     rotations: Mapping[RotaryTable, Tensor] = field(default_factory=dict)  # for layers with other tables
+    spans: Sequence[Sequence[tuple[int, int]]] = ()  # each sequence's images, if a layer `sees_spans`
+    states: Sequence[StateSlots] = ()  # each sequence's, if a layer is recurrent
+    layer_inputs: Sequence[Tensor] = ()  # [rows, width] for each layer, if the layers take any
 
     @classmethod
     def of(cls, rotations: Mapping[RotaryTable, Tensor], *sequences: Any, layout: Packed = None) -> Self:
@@ -119,6 +174,10 @@ class Backend(ABC):
     def pack_for_tower(self, *parts: Tensor) -> Packed:
         """As `pack`, for a tower's block. Only `linear` can read it, and may round it and its inputs."""
         return self.pack(*parts)
+
+    def pack_experts(self, experts: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Packed:
+        """From each one's gate, up and down projections."""
+        return [tuple(map(self.pack_for_decoder, matrices)) for matrices in experts]
 
     def quantized_bytes(self, outputs: int, inputs: int) -> int:
         """The size of what `pack_quantized` makes."""
@@ -166,11 +225,37 @@ class Backend(ABC):
         """The size of one page in one layer's cache."""
 
     @abstractmethod
+    def new_states(self, slots: int, shape: DeltaShape) -> Packed:
+        """One recurrent layer's cache."""
+
+    @abstractmethod
+    def state_bytes(self, shape: DeltaShape) -> int:
+        """The size of one slot in it."""
+
+    @abstractmethod
     def embed(self, table: Packed, ids: Tensor) -> Tensor:
         """The rows of `table` at `ids`, which are int64 and on the CPU."""
 
     @abstractmethod
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    @abstractmethod
+    def rowwise(
+        self,
+        x: Tensor,
+        *,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        factor: Tensor | None = None,
+        residual: Tensor | None = None,
+        scale: float = 1.0,
+        cap: float = 0.0,
+    ) -> Tensor:
+        """y = (activation(norm(x)) * factor + residual) * scale, or with a cap, cap * tanh(y / cap)."""
+
+    @abstractmethod
+    def gate(self, x: Tensor, activation: Activation) -> Tensor:
+        """The activation of each row's first half, times its second half."""
 
     @abstractmethod
     def linear(
@@ -211,8 +296,25 @@ class Backend(ABC):
         batch: Batch,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        kind: AttentionKind = CAUSAL,
     ) -> Tensor:
         """Normalises and rotates queries and keys, caches keys and values, and attends causally."""
+
+    @abstractmethod
+    def gated_delta(self, x: Tensor, states: Packed, rule: DeltaRule, batch: Batch) -> Tensor:
+        """A causal convolution and SiLU, the gated delta rule, and a norm that a SiLU gates.
+
+        A row of `x` is the convolution's channels, the output's gates, each head's beta, and its step.
+        """
+
+    @abstractmethod
+    def moe(
+        self, x: Tensor, experts: Experts, scores: Tensor, shared: Tensor | None, residual: Tensor | None
+    ) -> Tensor:
+        """Adds up each row's best experts, weighed by the softmax of their `scores`, [rows, experts].
+
+        With `shared`, the scores have one more column, whose sigmoid weighs those rows.
+        """
 
     def synchronize(self) -> None:
         """Waits for the work that has been launched. It raises if the device has failed."""
@@ -225,11 +327,13 @@ class Backend(ABC):
     def add_rows(self, x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
         return x.index_add(0, rows.to(self.device), values)
 
-    def capture(self, forward: Forward, width: int, tables: Sequence[RotaryTable]) -> Forward:
+    def capture(
+        self, forward: Forward, width: int, tables: Sequence[RotaryTable], input_widths: Sequence[int] = ()
+    ) -> Forward:
         """Gives a faster twin of `forward`, whose result holds until its next call.
 
         `forward` may only pass its rows from op to op, and must call the same ops for every batch.
-        Batches have a rotation for each of `tables`.
+        Batches have a rotation for each of `tables`, and layer inputs of `input_widths`.
         """
         return forward
 

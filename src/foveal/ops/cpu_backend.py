@@ -1,26 +1,25 @@
 """The native CPU back end: int16 kernels whose results no batch, chunk or thread count changes."""
 
 import operator
-import weakref
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
-from torch.overrides import resolve_name
 
 # After torch, so that the kernels bind to the OpenMP runtime that torch has loaded.
 from foveal.ops import _native
 from foveal.ops.backend import (
+    CAUSAL,
     Activation,
     AdapterRows,
+    AttentionKind,
     Backend,
     Batch,
-    CaptureError,
+    DeltaRule,
+    DeltaShape,
+    Experts,
     Forward,
     Heads,
     Linear,
@@ -28,16 +27,13 @@ from foveal.ops.backend import (
     Norm,
     RotaryTable,
 )
-from foveal.ops.buffers import BufferPool
-
-Array: TypeAlias = NDArray[Any]
+from foveal.ops.cpu_modes import Array, Eager, Recorder
 
 # Beyond this many rows the kernels dwarf the cost of calling them one by one.
 _CAPTURED_ROWS = 256
 _PIECE_PRODUCTS = 1 << 32  # multiplications between two chances to pause: some tens of milliseconds
 _PACKED_AT_ONCE = 1 << 20  # weights converted to float32 at a time
 _BITS = {None: 16, "int8": 8, "int4": 4, "w8a8": 8}
-_NOT_AN_OP = "A recorded function may only pass whole results from op to op, but this one {}."
 
 
 def instruction_sets() -> dict[str, _native.InstructionSet]:
@@ -52,82 +48,6 @@ class _Matrix:
     inputs: int
 
 
-class _Eager:
-    """Runs each op as it is called."""
-
-    def __init__(self, kernels: _native.InstructionSet) -> None:
-        self._kernels = kernels
-        self._pool = BufferPool()
-
-    def program(self) -> _native.Program:
-        return _native.Program(self._kernels)
-
-    def read(self, x: Tensor) -> Array:
-        rows = x.numpy()
-        return rows if rows.strides[1] == rows.itemsize else np.ascontiguousarray(rows)
-
-    def new_rows(self, rows: int, width: int) -> Array:
-        return self._pool.take(rows, width)
-
-    def run(
-        self,
-        program: _native.Program,
-        rows: int,
-        batch: Batch | None = None,
-        adapted: Sequence[AdapterRows] = (),
-    ) -> None:
-        sequences = _native.Sequences(batch.starts, batch.counts, batch.pages) if batch else None
-        runs = [(first, min(length, rows - first), own) for first, length, own in adapted if first < rows]
-        program.run(rows, sequences, runs, torch.get_num_threads())
-
-    def result(self, output: Array) -> Tensor:
-        return torch.from_numpy(output)
-
-
-class _Recorded(Tensor):
-    """Rows that a replay will compute. Only their form is known now, so PyTorch may read nothing else."""
-
-    buffer: Array
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__ in ("__get__", "__len__", "dim", "size"):
-            result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
-            if not isinstance(result, Tensor):
-                return result
-        raise CaptureError(_NOT_AN_OP.format(f"uses PyTorch's {resolve_name(func) or func.__name__}"))
-
-
-class _Recorder(_Eager):
-    """Collects ops into one program, and reuses a buffer once `forward` has let go of it."""
-
-    def __init__(self, kernels: _native.InstructionSet) -> None:
-        super().__init__(kernels)
-        self._program = _native.Program(kernels)
-        self._free: dict[tuple[int, ...], list[Array]] = defaultdict(list)  # by shape
-
-    def program(self) -> _native.Program:
-        return self._program
-
-    def read(self, x: Tensor) -> Array:
-        if not isinstance(x, _Recorded):
-            raise CaptureError(_NOT_AN_OP.format("gives an op rows that came from no other"))
-        return x.buffer
-
-    def new_rows(self, rows: int, width: int) -> Array:
-        free = self._free[rows, width]
-        return free.pop() if free else super().new_rows(rows, width)
-
-    def run(self, *_: object, **__: object) -> None:
-        """The rows, the batch and the adapters are those of each replay."""
-
-    def result(self, output: Array) -> Tensor:
-        tensor = torch.from_numpy(output).as_subclass(_Recorded)
-        tensor.buffer = output
-        weakref.finalize(tensor, self._free[output.shape].append, output)
-        return tensor
-
-
 class CpuBackend(Backend):
     device = torch.device("cpu")
     dtype = torch.float32
@@ -139,7 +59,7 @@ class CpuBackend(Backend):
         self._rotates = quantization == "w8a8"
         self._kernels = instruction_sets()[instruction_set]
         self._slabs = _native.Slabs()
-        self._mode = _Eager(self._kernels)
+        self._mode = Eager(self._kernels)
 
     def pack(self, *parts: Tensor) -> _Matrix:
         return self._pack(self._slabs, *parts)
@@ -155,6 +75,10 @@ class CpuBackend(Backend):
 
     def pack_for_tower(self, *parts: Tensor) -> _Matrix:
         return self._pack(self._slabs, *parts, bits=8, rotated=True) if self._rotates else self.pack(*parts)
+
+    def pack_experts(self, experts: Iterable[tuple[Tensor, Tensor, Tensor]]) -> _native.Experts:
+        packed = super().pack_experts(experts)
+        return _native.Experts([(gate.native, up.native, down.native) for gate, up, down in packed])
 
     def quantized_bytes(self, outputs: int, inputs: int) -> int:
         return _native.Matrix.bytes(self._kernels, outputs, inputs, self._quantized_bits)
@@ -189,6 +113,12 @@ class CpuBackend(Backend):
     def page_bytes(self, heads: Heads) -> int:
         return heads.key_value * self._kernels.head_page_bytes(heads.dim)
 
+    def new_states(self, slots: int, shape: DeltaShape) -> Array:
+        return np.empty((slots, _native.DeltaShape(*shape).state_floats), np.float32)
+
+    def state_bytes(self, shape: DeltaShape) -> int:
+        return _native.DeltaShape(*shape).state_floats * torch.float32.itemsize
+
     def embed(self, table: _Matrix, ids: Tensor) -> Tensor:
         indices = ids.numpy()
         output = np.empty((len(indices), table.inputs), np.float32)
@@ -202,6 +132,34 @@ class CpuBackend(Backend):
         mode.run(program, len(x))
         return mode.result(output)
 
+    def rowwise(
+        self,
+        x: Tensor,
+        *,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        factor: Tensor | None = None,
+        residual: Tensor | None = None,
+        scale: float = 1.0,
+        cap: float = 0.0,
+    ) -> Tensor:
+        mode = self._mode
+        program, output = mode.program(), mode.new_rows(*x.shape)
+        operands = self._read(factor), self._read(residual)
+        program.rowwise(mode.read(x), output, _optional_norm(norm), _named(activation), *operands, scale, cap)
+        mode.run(program, len(x))
+        return mode.result(output)
+
+    def gate(self, x: Tensor, activation: Activation) -> Tensor:
+        mode, (gates, ups) = self._mode, np.hsplit(self._mode.read(x), 2)
+        program, output = mode.program(), mode.new_rows(len(x), ups.shape[1])
+        program.rowwise(gates, output, None, _named(activation), ups, None, 1.0, 0.0)
+        mode.run(program, len(x))
+        return mode.result(output)
+
+    def _read(self, x: Tensor | None) -> Array | None:
+        return None if x is None else self._mode.read(x)
+
     def linear(
         self,
         x: Tensor,
@@ -214,7 +172,7 @@ class CpuBackend(Backend):
     ) -> Tensor:
         mode = self._mode
         inputs, output = mode.read(x), mode.new_rows(len(x), layer.weight.outputs)
-        residuals = None if residual is None else mode.read(residual)
+        residuals = self._read(residual)
         for rows in self._pieces(len(x), layer.weight.inputs * layer.weight.outputs * (2 if up else 1)):
             program = mode.program()
             program.linear(
@@ -222,8 +180,8 @@ class CpuBackend(Backend):
                 output[rows],
                 layer.weight.native,
                 _vector(layer.bias),
-                _norm_arguments(norm) if norm else None,
-                _native.Activation[(activation or "none").upper()],
+                _optional_norm(norm),
+                _named(activation),
                 up.weight.native if up else None,
                 _vector(up.bias) if up else None,
                 None if residuals is None else residuals[rows],
@@ -251,7 +209,7 @@ class CpuBackend(Backend):
     ) -> Tensor:
         mode = self._mode
         arrays = [*map(mode.read, (query, key, value)), mode.new_rows(*query.shape)]
-        angles, dim = None if rotation is None else mode.read(rotation), query.shape[1] // heads
+        angles, dim = self._read(rotation), query.shape[1] // heads
         for piece in self._pieces(heads, 2 * dim * sum(map(operator.mul, query_lengths, key_lengths))):
             columns = slice(piece.start and piece.start * dim, piece.stop and piece.stop * dim)
             queries, keys, values, output = (array[:, columns] for array in arrays)
@@ -277,6 +235,7 @@ class CpuBackend(Backend):
         batch: Batch,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        kind: AttentionKind = CAUSAL,
     ) -> Tensor:
         mode = self._mode
         program, output = mode.program(), mode.new_rows(len(qkv), heads.query * heads.dim)
@@ -287,19 +246,61 @@ class CpuBackend(Backend):
             heads.query,
             heads.key_value,
             mode.read(batch.rotation),
-            _norm_arguments(query_norm) if query_norm else None,
-            _norm_arguments(key_norm) if key_norm else None,
+            _optional_norm(query_norm),
+            _optional_norm(key_norm),
+            _optional_norm(kind.value_norm),
+            _native.AttentionKind(
+                window=kind.window,
+                unrotated=kind.unrotated,
+                adjacent_pairs=kind.adjacent_pairs,
+                gated=kind.gated,
+                shared=kind.source is not None,
+                keys_are_values=kind.keys_are_values,
+                sees_spans=kind.sees_spans,
+            ),
         )
         mode.run(program, len(qkv), batch)
         return mode.result(output)
 
-    def capture(self, forward: Forward, width: int, tables: Sequence[RotaryTable]) -> Forward:
+    def gated_delta(self, x: Tensor, states: Array, rule: DeltaRule, batch: Batch) -> Tensor:
+        mode, shape = self._mode, _native.DeltaShape(*rule.shape)
+        program, output = mode.program(), mode.new_rows(len(x), rule.shape.value_heads * rule.shape.value_dim)
+        weights = rule.filter.numpy(), rule.rates.numpy(), rule.step_biases.numpy()
+        program.gated_delta(mode.read(x), output, states, shape, *weights, _norm_arguments(rule.norm))
+        mode.run(program, len(x), batch)
+        return mode.result(output)
+
+    def moe(
+        self, x: Tensor, experts: Experts, scores: Tensor, shared: Tensor | None, residual: Tensor | None
+    ) -> Tensor:
+        mode = self._mode
+        program, output = mode.program(), mode.new_rows(*x.shape)
+        program.experts(
+            mode.read(x),
+            output,
+            mode.read(scores),
+            experts.weights,
+            experts.chosen,
+            _norm_arguments(experts.norm),
+            _named(experts.activation),
+            _vector(experts.scales),
+            self._read(shared),
+            self._read(residual),
+        )
+        mode.run(program, len(x))
+        return mode.result(output)
+
+    def capture(
+        self, forward: Forward, width: int, tables: Sequence[RotaryTable], input_widths: Sequence[int] = ()
+    ) -> Forward:
         """Records `forward` once; a step then replays it as one native call, without the GIL."""
-        recorder = _Recorder(self._kernels)
+        recorder = Recorder(self._kernels)
         inputs = recorder.new_rows(_CAPTURED_ROWS, width)
         rotations = {table: recorder.new_rows(_CAPTURED_ROWS, table.dim) for table in tables}
+        layer_inputs = [recorder.new_rows(_CAPTURED_ROWS, size) for size in input_widths]
         # Held until the end, so that no op's result takes their buffers.
-        given = recorder.result(inputs), Batch.of({t: recorder.result(x) for t, x in rotations.items()})
+        blank = Batch.of({table: recorder.result(x) for table, x in rotations.items()})
+        given = recorder.result(inputs), replace(blank, layer_inputs=list(map(recorder.result, layer_inputs)))
         eager, self._mode = self._mode, recorder
         try:
             outputs = recorder.read(forward(*given))
@@ -314,6 +315,8 @@ class CpuBackend(Backend):
             np.copyto(inputs[:rows], x.numpy())
             for table, rotation in rotations.items():
                 np.copyto(rotation[:rows], batch.rotations[table].numpy())
+            for buffer, values in zip(layer_inputs, batch.layer_inputs, strict=True):
+                np.copyto(buffer[:rows], values.numpy())
             eager.run(program, rows, batch, self._adapted)
             return torch.from_numpy(outputs[:rows])
 
@@ -334,6 +337,14 @@ def _vector(vector: Tensor | None) -> Array | None:
 
 def _norm_arguments(norm: Norm) -> tuple[Array, Array | None, float, bool]:
     return norm.weight.numpy(), _vector(norm.bias), norm.eps, norm.centered
+
+
+def _optional_norm(norm: Norm | None) -> tuple[Array, Array | None, float, bool] | None:
+    return None if norm is None else _norm_arguments(norm)
+
+
+def _named(activation: Activation | None) -> _native.Activation:
+    return _native.Activation[(activation or "none").upper()]
 
 
 def _from_row(row: int, runs: Sequence[AdapterRows]) -> list[AdapterRows]:

@@ -21,7 +21,9 @@ def resolved_device(device: str) -> str:
     return device if device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def select_backend(device: str, dtype: str, quantization: str | None = None) -> Backend:
+def select_backend(
+    device: str, dtype: str, quantization: str | None = None, *, has_cuda_kernels: bool = True
+) -> Backend:
     """`dtype` is "auto", "float32", "bfloat16" or "float16"; `quantization` is the engine's option."""
     try:
         target = torch.device(resolved_device(device))
@@ -29,6 +31,9 @@ def select_backend(device: str, dtype: str, quantization: str | None = None) -> 
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ConfigError(f"device={device!r} cannot be used: {str(error).splitlines()[0]}") from error
     backend = (_for_cpu if target.type == "cpu" else _for_accelerator)(target, dtype, quantization)
+    if backend.is_asynchronous and not has_cuda_kernels:
+        notice_once("This model's layers have no CUDA kernels, so the slower torch back end stands in.")
+        backend = TorchBackend(backend.device, backend.dtype)
     if quantization and backend.name == "torch":
         raise ConfigError(
             f"quantization={quantization!r} needs foveal's own kernels, "

@@ -7,7 +7,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foveal.ops.backend import Activation, Backend, Batch, Heads, Linear, LowRank, Norm, RotaryTable
+from foveal.ops import torch_delta
+from foveal.ops.backend import (
+    CAUSAL,
+    Activation,
+    AttentionKind,
+    Backend,
+    Batch,
+    DeltaRule,
+    DeltaShape,
+    Experts,
+    Heads,
+    Linear,
+    LowRank,
+    Norm,
+    RotaryTable,
+)
 from foveal.step import PAGE_TOKENS
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -44,6 +59,12 @@ class TorchBackend(Backend):
     def page_bytes(self, heads: Heads) -> int:
         return PAGE_TOKENS * 2 * heads.key_value * heads.dim * self.dtype.itemsize
 
+    def new_states(self, slots: int, shape: DeltaShape) -> Tensor:
+        return torch.empty(slots, torch_delta.state_floats(shape), device=self.device, dtype=torch.float32)
+
+    def state_bytes(self, shape: DeltaShape) -> int:
+        return torch_delta.state_floats(shape) * torch.float32.itemsize
+
     def embed(self, table: Tensor, ids: Tensor) -> Tensor:
         return self.take_rows(table, ids)
 
@@ -53,6 +74,27 @@ class TorchBackend(Backend):
         else:
             y = functional.rms_norm(x.float(), list(norm.weight.shape), norm.weight, norm.eps)
         return (y if norm.bias is None else y + norm.bias).to(x.dtype)
+
+    def rowwise(
+        self,
+        x: Tensor,
+        *,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        factor: Tensor | None = None,
+        residual: Tensor | None = None,
+        scale: float = 1.0,
+        cap: float = 0.0,
+    ) -> Tensor:
+        y = x if norm is None else self.norm(x, norm)
+        y = y if activation is None else _ACTIVATIONS[activation](y)
+        y = y if factor is None else y * factor
+        y = (y if residual is None else y + residual) * scale
+        return torch.tanh(y / cap) * cap if cap else y
+
+    def gate(self, x: Tensor, activation: Activation) -> Tensor:
+        gates, ups = x.chunk(2, dim=1)
+        return _ACTIVATIONS[activation](gates) * ups
 
     def linear(
         self,
@@ -121,24 +163,66 @@ class TorchBackend(Backend):
         batch: Batch,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        kind: AttentionKind = CAUSAL,
     ) -> Tensor:
-        query, key, value = torch.split(
-            torch.unflatten(qkv, 1, (-1, heads.dim)), [heads.query, heads.key_value, heads.key_value], dim=1
-        )
-        query = _rotate(query if query_norm is None else self.norm(query, query_norm), batch.rotation)
-        key = _rotate(key if key_norm is None else self.norm(key, key_norm), batch.rotation)
-        entries = torch.stack([key, value], dim=1)
+        def prepared(x: Tensor, norm: Norm | None) -> Tensor:
+            x = x if norm is None else self.norm(x, norm)
+            turned, passed = x[..., : heads.dim - kind.unrotated], x[..., heads.dim - kind.unrotated :]
+            if kind.adjacent_pairs:  # queries and keys are both reordered, so their products stay
+                turned = torch.cat([turned[..., ::2], turned[..., 1::2]], dim=-1)
+            turned = _rotate(turned, batch.rotation)
+            return torch.cat([turned, passed], dim=-1) if kind.unrotated else turned
+
+        blocks, stride = torch.unflatten(qkv, 1, (-1, heads.dim)), 2 if kind.gated else 1
+        queries, rest = blocks[:, : stride * heads.query], blocks[:, stride * heads.query :]
+        query = prepared(queries[:, ::stride], query_norm)
+        if kind.source is None:
+            key, value = rest[:, : heads.key_value], rest[:, -heads.key_value :]
+            value = value if kind.value_norm is None else self.norm(value, kind.value_norm)
+            entries = torch.stack([prepared(key, key_norm), value], dim=1)
         outputs, row = [], 0
-        for start, count, pages in zip(batch.starts, batch.counts, batch.pages, strict=True):
+        for sequence, (start, count, pages) in enumerate(
+            zip(batch.starts, batch.counts, batch.pages, strict=True)
+        ):
             indices = torch.arange(start + count, device=self.device)
             page_table = torch.tensor(pages, device=self.device)
             slots = page_table[indices // PAGE_TOKENS] * PAGE_TOKENS + indices % PAGE_TOKENS
-            cache[slots[start:]] = entries[row : row + count]
+            if kind.source is None:
+                cache[slots[start:]] = entries[row : row + count]
             keys, values = cache[slots].unbind(1)
             visible = indices[start:, None] >= indices
+            for first, end in batch.spans[sequence] if kind.sees_spans and batch.spans else ():
+                visible[first - start : end - start, :end] = True
+            if kind.window:
+                visible &= indices[start:, None] - kind.window < indices
             outputs.append(_attend(query[row : row + count], keys, values, visible))
             row += count
-        return torch.cat(outputs)
+        output = torch.cat(outputs)
+        return output * torch.sigmoid(queries[:, 1::2]).flatten(1) if kind.gated else output
+
+    def gated_delta(self, x: Tensor, states: Tensor, rule: DeltaRule, batch: Batch) -> Tensor:
+        sequences = zip(torch.split(x.float(), list(batch.counts)), batch.starts, batch.states, strict=True)
+        read = torch.cat(
+            [torch_delta.advance(rows, start, slots, states, rule) for rows, start, slots in sequences]
+        )
+        gates = x[:, rule.shape.channels : -2 * rule.shape.value_heads]
+        return (self.norm(read, rule.norm).flatten(1) * functional.silu(gates.float())).to(x.dtype)
+
+    def moe(
+        self, x: Tensor, experts: Experts, scores: Tensor, shared: Tensor | None, residual: Tensor | None
+    ) -> Tensor:
+        best, chosen = scores[:, : len(experts.weights)].float().sort(dim=1, descending=True, stable=True)
+        shares, chosen = best[:, : experts.chosen].softmax(dim=1), chosen[:, : experts.chosen]
+        shares = shares if experts.scales is None else shares * experts.scales[chosen]
+        x, total = self.norm(x, experts.norm), torch.zeros_like(x, dtype=torch.float32)
+        for expert in chosen.unique().tolist():
+            rows, ranks = torch.where(chosen == expert)
+            gate, up, down = map(Linear, experts.weights[expert])
+            inner = _ACTIVATIONS[experts.activation](self._matmul(x[rows], gate)) * self._matmul(x[rows], up)
+            total[rows] += self._matmul(inner, down) * shares[rows, ranks, None]
+        if shared is not None:
+            total += torch.sigmoid(scores[:, -1:]) * shared
+        return (total if residual is None else total + residual).to(x.dtype)
 
 
 def _rotate(x: Tensor, rotation: Tensor) -> Tensor:

@@ -89,6 +89,8 @@ class FrameChoice:
         timeline = self._timeline
         if self._fps is None and self._ceiling is not None:
             count = self._ceiling
+        elif self._fps is None and self._processor.default_frames:
+            count = self._processor.default_frames
         else:
             count = self._processor.count_frames(timeline, self._fps or self._processor.video_fps)
         count = max(1, min(count, self._video.frame_count, ceiling or count))

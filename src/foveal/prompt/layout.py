@@ -153,7 +153,7 @@ class Fitter:
         if not isinstance(item.media, Video):
             return self.processor.plan_image(item.media, item.options, item.ordinal)
         assert clip
-        plan = self.processor.plan_video(clip, item.options)
+        plan = self.processor.plan_video(replace(clip, ordinal=item.ordinal), item.options)
         return replace(plan, notes=(*clip.notes, *plan.notes))
 
     def _thin_videos(self, planned: list[PlannedItem], left: int) -> list[PlannedItem]:

@@ -92,8 +92,16 @@ class Planner:
                 return self.prepare(Planned(again, planned.salt), adapter)
             spans += [Span(place.start, unit) for place, unit in zip(placed, units, strict=True)]
         positions = self.processor.positions(len(layout.token_ids), layout.placed)
-        prompt = Prompt(tuple(layout.token_ids), positions, tuple(spans), planned.salt, adapter)
+        branches = self._branches(layout)
+        prompt = Prompt(tuple(layout.token_ids), positions, tuple(spans), planned.salt, adapter, branches)
         return Prepared(prompt, layout.outline.text, tuple(map(self._report, layout.items, layout.placed)))
+
+    def _branches(self, layout: Layout) -> tuple[int, ...]:
+        """After each item, after the first turn (the system's, if it has one), and before the answer's."""
+        ids, turn = layout.token_ids, self.tokenizer.id_of(self.processor.turn_token)
+        turns = [] if turn is None else [index for index, token_id in enumerate(ids) if token_id == turn]
+        items = [placed[-1].start + placed[-1].slot.rows for placed in layout.placed if placed]
+        return (*items, *turns[1:2], turns[-1] if turns else len(ids) - 1)
 
     def _with_pages(self, inputs: Inputs, opened: Opened) -> tuple[Sequence[Attachment], list[int]]:
         """The attachments with each file's pages in its place, and how many each has become."""

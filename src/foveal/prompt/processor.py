@@ -68,6 +68,7 @@ class Clip:
     thinned_from: int | None = None  # how many frames there would be, if the context had room
     rate_is_assumed: bool = False  # the frames came without one
     notes: tuple[str, ...] = ()
+    ordinal: int = 0  # counts the prompt's videos
 
     @property
     def frames_wanted(self) -> int:
@@ -81,6 +82,16 @@ class Clip:
 class Placed(NamedTuple):
     start: int
     slot: Slot
+
+
+@dataclass(frozen=True)
+class Thoughts:
+    """How a model marks what it thinks before it answers. The first two are single tokens."""
+
+    open: str
+    close: str
+    label: str = ""  # that follows `open`
+    switch: str = ""  # a token whose presence in the prompt lets the model open its thoughts itself
 
 
 class Processor:
@@ -103,7 +114,18 @@ class Processor:
     """Those of its expansions that a tokenizer may not mark as special. Users' text cannot spell them."""
     stop_tokens: ClassVar[Sequence[str]] = ()
     """Those that end an answer although the generation config omits them."""
+    page_prompt: ClassVar[str] = ""
+    """What a model that was trained on one prompt must be asked for the text of a page."""
+    turn_token: ClassVar[str] = ""
+    """That which opens each turn of a chat."""
+    thoughts: ClassVar[Thoughts | None] = None
+    call_syntax: ClassVar[str] = "hermes"
+    """In which the model writes tool calls: a module of `server/parsers`."""
+    shown_tokens: ClassVar[Sequence[str]] = ()
+    """Special tokens that mark an answer's thoughts and calls, and so stay in its text."""
     frames_per_unit: int = 1
+    default_frames: int | None = None
+    """How many are spread over a whole video by default, if that is not set by a rate."""
     video_fps: float = 1.0
     """The rate at which frames are chosen by default."""
     bare_frames_fps: float = 24.0

@@ -86,6 +86,14 @@ class PrefixCache:
                 else:
                     self._empty.append(page)
 
+    def withdraw(self, digest: bytes) -> None:
+        """Takes one page out of the tree, if it is still there."""
+        if (page := self._by_digest.pop(digest, None)) is not None:
+            del self._digest_of[page]
+            if page in self._idle:
+                del self._idle[page]
+                self._empty.append(page)
+
     def forget(self) -> None:
         """Empties the tree. Pages that are held stay with their holders."""
         self._empty.extend(self._idle)

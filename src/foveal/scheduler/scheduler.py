@@ -8,11 +8,13 @@ from foveal.scheduler.encoder_cache import EncoderCache
 from foveal.scheduler.fair_queue import FairQueue, Wait
 from foveal.scheduler.prefix_cache import PrefixCache
 from foveal.scheduler.sequence import Sequence
+from foveal.scheduler.state_cache import StateCache
 from foveal.scheduler.step_plan import Budgets, Propose, StepPlan
 from foveal.step import PAGE_TOKENS, Chunk, Sample, Step, StepResult
 
 # Those that pass a sequence which lacks pages may hold this share of its size. They may lose that work to it.
 _PASSERS_SHARE = 1 / 8
+_PAGES_WORTH_A_SNAPSHOT = 4  # of a shared prefix that had to be computed again for want of one
 
 
 class Progress(NamedTuple):
@@ -34,8 +36,15 @@ class Scheduler:
     """
 
     def __init__(
-        self, budgets: Budgets, pages: PrefixCache, units: EncoderCache, cache_prefixes: bool = True
+        self,
+        budgets: Budgets,
+        pages: PrefixCache,
+        units: EncoderCache,
+        cache_prefixes: bool = True,
+        states: StateCache | None = None,
     ) -> None:
+        """`states` is for a model with recurrent layers."""
+        self.states = states
         self.pages = pages
         self.units = units
         self._queue = FairQueue()
@@ -120,7 +129,8 @@ class Scheduler:
     @property
     def _slots(self) -> int:
         """No more than a step's tokens, so that decoding always leaves one for a running prompt."""
-        return min(self._budgets.sequences, self._budgets.tokens)
+        slots = min(self._budgets.sequences, self._budgets.tokens)
+        return min(slots, self.states.most_sequences) if self.states else slots
 
     def _new_plan(self, in_flight: Collection[Step]) -> StepPlan:
         budgets = self._budgets
@@ -129,7 +139,7 @@ class Scheduler:
         busy = {each.sequence_id: each for step in in_flight for each in step.chunks if self._is_wanted(each)}
         # One step encodes at a time: every rank has a part in it, and the next resumes what it leaves.
         may_encode = not any(step.encode for step in in_flight)
-        return StepPlan(budgets, self.pages, self.units, share, busy, may_encode)
+        return StepPlan(budgets, self.pages, self.units, share, busy, may_encode, self.states)
 
     def _is_wanted(self, chunk: Chunk) -> bool:
         """Not if its sequence was removed or pre-empted since."""
@@ -182,17 +192,23 @@ class Scheduler:
                 return
 
     def _find_prefix(self, sequence: Sequence) -> tuple[list[int], Sequence | None]:
-        """Its cached pages, and a running sequence that is about to compute the next, if there is one."""
+        """Its cached pages, and a running sequence that is about to add to them, if there is one."""
         may_reuse = self._cache_prefixes or sequence.preemptions
         # The last token is always computed, for its logits.
         reusable = (len(sequence.token_ids) - 1) // PAGE_TOKENS if may_reuse else 0
         hit = self.pages.find(sequence.page_digest(page) for page in range(reusable))
-        if self._cache_prefixes and len(hit) < reusable:
-            end, digest = (len(hit) + 1) * PAGE_TOKENS, sequence.page_digest(len(hit))
-            for other in self.running.values():
-                if other.computed < end <= len(other.token_ids) and other.page_digest(len(hit)) == digest:
-                    return hit, other
-        return hit, None
+        usable = self.states.last_snapshot(sequence, len(hit)) if self.states else len(hit)
+        if len(hit) - usable >= _PAGES_WORTH_A_SNAPSHOT:
+            sequence.branches.add(len(hit))
+        for other in self.running.values() if self._cache_prefixes else ():
+            ends = [len(hit) + 1] if len(hit) < reusable else []
+            if usable < len(hit):
+                ends += [end for end in other.branches if usable < end <= len(hit)]
+            for end in ends:
+                is_ahead = other.computed < end * PAGE_TOKENS <= len(other.token_ids)
+                if is_ahead and other.page_digest(end - 1) == sequence.page_digest(end - 1):
+                    return hit[:usable], other
+        return hit[:usable], None
 
     def _pages_lacking(self, sequence: Sequence, hit: list[int]) -> int:
         return sequence.pages_needed() - len(hit) - self.pages.available + self.pages.count_idle(hit)
@@ -220,6 +236,8 @@ class Scheduler:
         for page in hit:
             self.pages.hold(page)
         sequence.pages, sequence.computed = hit, len(hit) * PAGE_TOKENS
+        if self.states:
+            self.states.resume(sequence)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         self.pages.extend(sequence.pages, sequence.pages_needed())
@@ -232,6 +250,8 @@ class Scheduler:
         sequence.computed = len(sequence.token_ids) - 1 if chunk.drafts else chunk.end
         if self._cache_prefixes:
             self._publish(sequence, chunk.start)
+        if self.states:
+            self.states.commit(sequence)
         self._unpin(sequence, before=sequence.computed)
         if chunk.drafts:  # the pages of those that were wrong
             self.pages.release(sequence.pages[sequence.pages_needed() :])
@@ -257,6 +277,8 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self._unpin(sequence, before=len(sequence.token_ids))
         self.pages.release(sequence.pages)
+        if self.states:
+            self.states.release(sequence)
         sequence.pages, sequence.computed = [], 0
 
     def _unpin(self, sequence: Sequence, before: int) -> None:

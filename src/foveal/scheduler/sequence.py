@@ -36,6 +36,10 @@ class Sequence:
         self.token_ids = list(prompt.token_ids)
         self.computed = 0  # tokens whose keys and values are in `pages`
         self.pages: list[int] = []
+        self.state: int | None = None  # the slot of its recurrent state after `computed` tokens
+        self.saves: dict[int, int] = {}  # by position, the slots that its planned chunk writes
+        self.latest_snapshot = b""
+        self.branches = {position // PAGE_TOKENS for position in prompt.branches}  # as numbers of pages
         self.pinned: set[Span] = set()  # spans whose units the encoder cache holds for this sequence
         self.encoded: set[Span] = set()  # spans whose units no cache had
         self.cached_tokens: int | None = None  # set when it first runs

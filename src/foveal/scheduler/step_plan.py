@@ -7,6 +7,7 @@ from typing import TypeAlias
 from foveal.scheduler.encoder_cache import EncoderCache
 from foveal.scheduler.prefix_cache import PrefixCache
 from foveal.scheduler.sequence import Sequence
+from foveal.scheduler.state_cache import StateCache
 from foveal.step import PAGE_TOKENS, Chunk, Draft, UnitRows
 from foveal.units import Unit
 
@@ -18,6 +19,7 @@ class Budgets:
     encode_cost: int  # in a step; its first unit is taken whatever it costs
     steps: int = 1  # in flight at once, which share the sequences evenly
     runs_ahead: bool = False  # or else each has them all, as the worker hands on the tokens that it draws
+    whole_units: bool = False  # no chunk may end within a unit, even if it must exceed `tokens`
 
 
 Propose: TypeAlias = Callable[[list[Sequence]], Mapping[int, list[Draft]]]
@@ -34,6 +36,7 @@ class StepPlan:
     _sequences: int  # that it may have
     _in_flight: Mapping[int, Chunk]  # by sequence; each runs ahead or sits this step out
     _may_encode: bool
+    _states: StateCache | None
 
     def __post_init__(self) -> None:
         self.tokens = self._budgets.tokens
@@ -53,6 +56,9 @@ class StepPlan:
             return
         if end == start:
             return
+        if self._budgets.whole_units:
+            for span in sequence.spans(end - 1, end):
+                end = span.start if start < span.start and end < span.end else span.end
         unit_rows = [
             UnitRows(span.unit.digest, first - span.start, min(span.end, end) - first, first - start)
             for span in sequence.spans(start, end)
@@ -70,17 +76,22 @@ class StepPlan:
                 readouts=sequence.readouts if end == length == len(sequence.prompt.token_ids) else (),
                 adapter=sequence.prompt.adapter,
                 epoch=sequence.preemptions,
+                states=self._states.plan(sequence, end) if self._states else None,
             )
         )
 
     def add_drafts(self, running: Mapping[int, Sequence], propose: Propose) -> None:
         """Drafts come last, and take only the tokens and the pages that nothing else wants."""
         chunks = {chunk.sequence_id: chunk for chunk in self.chunks if running[chunk.sequence_id].is_decoding}
-        spare = self._budgets.tokens - sum(len(chunk.token_ids) for chunk in self.chunks)
+        spare = max(0, self._budgets.tokens - sum(len(chunk.token_ids) for chunk in self.chunks))
         for sequence_id, drafts in propose([running[key] for key in chunks]).items():
             chunk, sequence = chunks[sequence_id], running[sequence_id]
             slots = (len(sequence.pages) + self._pages.available) * PAGE_TOKENS - chunk.end
             chunk.drafts = drafts[: min(spare, slots, sequence.room_for_drafts)]
+            if self._states:  # any row's state may be the one to go on from
+                chunk.drafts = chunk.drafts[: self._states.spare]
+                ends = [chunk.end + 1 + index for index in range(len(chunk.drafts))]
+                chunk.states = self._states.save_also(sequence, ends)
             chunk.token_ids = [*chunk.token_ids, *(draft.token_id for draft in chunk.drafts)]
             self._pages.extend(sequence.pages, sequence.pages_needed(len(chunk.drafts)))
             chunk.positions, chunk.pages = sequence.positions(chunk.start, chunk.end), list(sequence.pages)
@@ -122,7 +133,8 @@ class StepPlan:
 
     def _add(self, chunk: Chunk) -> None:
         self.chunks.append(chunk)
-        self.tokens = 0 if len(self.chunks) == self._sequences else self.tokens - len(chunk.token_ids)
+        is_full = len(self.chunks) == self._sequences
+        self.tokens = 0 if is_full else max(0, self.tokens - len(chunk.token_ids))
 
     def _take(self, unit: Unit) -> bool:
         if unit.digest not in self.encode:

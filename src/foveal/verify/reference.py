@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from foveal.errors import CheckpointError
 from foveal.media.sources import MediaAccess
 from foveal.media.video import open_video
 from foveal.prompt.processor import Clip, Processor
+from foveal.units import Pixels
 from foveal.verify.trace import Decoded, Trace
 
 _hf: Any = transformers  # its automatic classes are untyped
@@ -106,6 +107,10 @@ class Reference:
             return {}
         units = [span.unit.pixels for span in trace.prompt.spans]
         options = {"do_resize": False, "return_tensors": "pt", **(_LEVELS if as_levels else {})}
+        if "max_soft_tokens" in self._options:  # which sets the padding
+            options["max_soft_tokens"] = self._options["max_soft_tokens"]
+        if hasattr(self._processor.image_processor, "reshape_by_patch"):
+            return self._packed_slices(units, options, is_video=bool(trace.source.clip))
         if trace.source.clip:
             frames = _channels_first([frame for unit in units for frame in unit])
             return dict(self._processor.video_processor(videos=[frames], do_sample_frames=False, **options))
@@ -114,6 +119,15 @@ class Reference:
         return dict(
             self._processor.image_processor([[_channels_first(unit)[0] for unit in units]], **options)
         )
+
+    def _packed_slices(
+        self, units: Sequence[Pixels], options: Mapping[str, Any], *, is_video: bool
+    ) -> Mapping[str, Any]:
+        """MiniCPM-V's image processor always resizes, but its video processor takes each slice as it is."""
+        slices = [_channels_first(unit) for unit in units]
+        packed = self._processor.video_processor(videos=slices, do_sample_frames=False, **options)
+        suffix = "_videos" if is_video else ""
+        return {name + suffix: packed[f"{name}_videos"] for name in ("pixel_values", "target_sizes")}
 
     def load_model(self) -> Any:
         if not sys.stderr.isatty():
@@ -132,6 +146,8 @@ class Reference:
         ids = torch.tensor([[*trace.prompt.token_ids, *trace.answer[:-1]]])
         arguments = {**inputs, **self.packed(trace, as_levels=False)}
         arguments |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if "downsample_mode" in self._options:
+            arguments["downsample_mode"] = self._options["downsample_mode"]
         if "mm_token_type_ids" in arguments:
             arguments["mm_token_type_ids"] = torch.tensor(self._processor.create_mm_token_type_ids(ids))
         # Towers are called in many ways, but all of them end in the text decoder's arguments.

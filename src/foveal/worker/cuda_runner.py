@@ -28,13 +28,19 @@ class CudaRunner(ModelRunner):
     extra_page_bytes = 2 * PAGE_TOKENS * torch.int64.itemsize
 
     def __init__(
-        self, model: Model, backend: Backend, pages: int, heads: Mapping[str, HeadFunction], rebuild: Rebuild
+        self,
+        model: Model,
+        backend: Backend,
+        pages: int,
+        heads: Mapping[str, HeadFunction],
+        rebuild: Rebuild,
+        states: int = 0,
     ) -> None:
-        super().__init__(model, backend, pages, heads, rebuild)
+        super().__init__(model, backend, pages, heads, rebuild, states)
         self._tokens, self._next_tokens = torch.zeros(
             2, pages * PAGE_TOKENS, dtype=torch.int64, device=backend.device
         )
-        self._attention_heads = {spec.heads for spec in model.decoder.cache_specs if spec}
+        self._attention_heads = {spec.heads for spec in model.decoder.attention_specs}
         self._unread: list[Callable[[], None]] = []
 
     def execute(self, step: Step) -> StepResult:

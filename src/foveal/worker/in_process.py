@@ -96,5 +96,5 @@ def start_in_process(
     loaded = load(config, checkpoint, family, heads)
     capacity = plan_capacity(config, loaded.facts, loaded.free_bytes(config))
     kind = CudaRunner if loaded.backend.is_asynchronous else ModelRunner
-    runner = kind(loaded.model, loaded.backend, capacity.pages, loaded.heads, loaded.rebuild)
+    runner = kind(loaded.model, loaded.backend, capacity.pages, loaded.heads, loaded.rebuild, capacity.states)
     return InProcess(runner), loaded.facts, capacity

@@ -56,7 +56,8 @@ def load_model(
             f"{checkpoint.name} has a quantization_config. Only float checkpoints are read."
         )
     weights = Weights(checkpoint.weight_files(), backend, family.renames, bare=family.bare, shard=shard)
-    needed, free = packed_bytes(weights.shapes(), backend) * memory_share, available_bytes(backend.device)
+    shapes = {name: shape for name, shape in weights.shapes().items() if not name.startswith(family.unloaded)}
+    needed, free = packed_bytes(shapes, backend) * memory_share, available_bytes(backend.device)
     if needed > free:
         raise ConfigError(
             f"{checkpoint.name} needs {needed / 1e9:.2f} GB, but only {free / 1e9:.2f} GB are free."
@@ -73,7 +74,9 @@ def load(
     memory_share: float = 1,
 ) -> Loaded:
     fit_threads_to_cores()
-    backend = select_backend(config.device, config.dtype, config.quantization)
+    backend = select_backend(
+        config.device, config.dtype, config.quantization, has_cuda_kernels=family.has_cuda_kernels
+    )
     backend.captures = not config.enforce_eager
     model, weights = load_model(checkpoint, family, backend, shard, memory_share)
     sites = weights.sites
@@ -94,7 +97,7 @@ def load(
             f"gpu_memory_utilization has no effect on {where}; kv_cache_memory_bytes sizes the cache."
         )
     state_bytes = decoder.width * backend.dtype.itemsize
-    cache_bytes = sum(spec.page_bytes(backend) for spec in model.decoder.cache_specs if spec)
+    cache_bytes = model.decoder.page_bytes
     cache_bytes += CudaRunner.extra_page_bytes if backend.is_asynchronous else 0
     facts = ModelFacts(
         vocab_size=decoder.vocab_size,
@@ -108,6 +111,8 @@ def load(
         max_positions=decoder.max_positions,
         page_bytes=cache_bytes + (PAGE_TOKENS * state_bytes if shard.samples else 0),
         row_bytes=model.planes * state_bytes if model.encode else 0,
+        state_bytes=model.decoder.state_bytes,
+        sees_spans=model.decoder.sees_spans,
     )
     check_unchanged = checkpoint.watch_weights()
 

@@ -18,6 +18,7 @@ from foveal.step import PAGE_TOKENS
 _GB = 1 << 30
 _CPU_CACHE_SHARE = 0.6  # of the free memory; activations and requests' pixels need the rest
 _MEMO_BYTES = 1 << 27  # the pixels of a dozen tiled photos
+_FEWEST_STATES = 4  # for one sequence, with a snapshot or two
 # By cgroup version: the limit, the usage, and the part of that which is only file cache.
 _NAMES = {
     1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
@@ -55,14 +56,18 @@ def _field(path: Path, name: str) -> int:
 
 def packed_bytes(shapes: Mapping[str, Sequence[int]], backend: Backend) -> int:
     """An estimate for a checkpoint's weights, before any is read."""
-    # Of all the blocks in a model, only the decoder's layers have a norm of this name.
+    # Outside Gemma's tower, only the decoder's layers have a norm of this name.
     marker = "input_layernorm.weight"
-    layers = tuple(name.removesuffix(marker) for name in shapes if name.endswith(marker))
+    layers = tuple(
+        name.removesuffix(marker) for name in shapes if name.endswith(marker) and "vision" not in name
+    )
     has_own_head = any(name.endswith("lm_head.weight") for name in shapes)
     head = "lm_head.weight" if has_own_head else "embed_tokens.weight"
     return sum(
-        backend.quantized_bytes(*shape)
-        if len(shape) == 2 and all(shape) and (name.startswith(layers) or name.endswith(head))
+        backend.quantized_bytes(math.prod(shape[:-1]), shape[-1])
+        if (len(shape) == 2 or (len(shape) == 3 and ".experts." in name))
+        and all(shape)
+        and (name.startswith(layers) or name.endswith(head))
         else math.prod(shape) * backend.weight_bytes
         for name, shape in shapes.items()
     )
@@ -83,6 +88,8 @@ class ModelFacts:
     page_bytes: int  # of all the layers in this process
     row_bytes: int  # of an encoded unit, or 0 for a text model
     is_native: bool = False  # whether it runs on the CPU kernels, which give the same bits in any batch
+    state_bytes: int = 0  # of one recurrent state, in all the layers in this process
+    sees_spans: bool = False  # whether an image's tokens see its later ones
 
     @property
     def on_cpu(self) -> bool:
@@ -95,6 +102,7 @@ class Capacity:
     pages: int
     unit_rows: int  # of encoded units that are kept for later requests
     processor_cache_bytes: int
+    states: int = 0  # slots for recurrent states
 
 
 def plan_capacity(config: EngineConfig, facts: ModelFacts, free_bytes: int) -> Capacity:
@@ -115,6 +123,11 @@ def plan_capacity(config: EngineConfig, facts: ModelFacts, free_bytes: int) -> C
         raise ConfigError(f"{names} exceeds the free memory ({free_bytes / _GB:.1f} GB).")
     # A cache without a given size gets what the given sizes leave.
     room = int((free_bytes - sum(given.values())) * (1 if on_cuda else _CPU_CACHE_SHARE))
+    states = _state_slots(config, facts, room if kv_bytes is None else kv_bytes)
+    if kv_bytes is None:
+        room -= states * facts.state_bytes
+    else:
+        kv_bytes -= states * facts.state_bytes
 
     # By default there is a unit's row for each token of the KV cache.
     with_rows = page_bytes + PAGE_TOKENS * row_bytes
@@ -136,5 +149,23 @@ def plan_capacity(config: EngineConfig, facts: ModelFacts, free_bytes: int) -> C
         notice_once(f"{shortage}, so that is the context in place of {wanted}.")
 
     if sizes_rows:
-        return Capacity(max_length, pages, default_pages * PAGE_TOKENS, min(_MEMO_BYTES, free_bytes // 16))
-    return Capacity(max_length, pages, half // max(1, row_bytes), half)
+        return Capacity(
+            max_length, pages, default_pages * PAGE_TOKENS, min(_MEMO_BYTES, free_bytes // 16), states
+        )
+    return Capacity(max_length, pages, half // max(1, row_bytes), half, states)
+
+
+def _state_slots(config: EngineConfig, facts: ModelFacts, cache_bytes: int) -> int:
+    """Recurrent states take up to half of the KV cache's memory."""
+    if not facts.state_bytes:
+        return 0
+    if cache_bytes < 2 * _FEWEST_STATES * facts.state_bytes:
+        source = "The free memory" if config.kv_cache_memory_bytes is None else "kv_cache_memory_bytes"
+        raise ConfigError(
+            f"{source} leaves {cache_bytes:,} bytes for the KV cache, but with this model's recurrent states "
+            f"it needs {2 * _FEWEST_STATES * facts.state_bytes:,}."
+        )
+    slots = min(cache_bytes // 2 // facts.state_bytes, 3 * config.max_num_seqs + 256)
+    if config.kv_cache_memory_bytes is None and facts.device_type != "cuda":
+        return min(slots, max(16, _GB // facts.state_bytes))
+    return slots

@@ -1,6 +1,7 @@
 """Runs steps. A failure is confined to its request: a batch that fails is retried member by member."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, count
 
@@ -25,11 +26,17 @@ from foveal.worker.sampler import sample
 
 class ModelRunner:
     def __init__(
-        self, model: Model, backend: Backend, pages: int, heads: Mapping[str, HeadFunction], rebuild: Rebuild
+        self,
+        model: Model,
+        backend: Backend,
+        pages: int,
+        heads: Mapping[str, HeadFunction],
+        rebuild: Rebuild,
+        states: int = 0,
     ) -> None:
         self._decoder = decoder = model.decoder
         self._ops = self.backend = backend
-        self._caches = [spec and spec.new_cache(backend, pages) for spec in decoder.cache_specs]
+        self._caches = decoder.new_caches(pages, states)
         self._states = HiddenStates(
             decoder.config.width, backend, pages if decoder.shard.samples else 0, heads
         )
@@ -37,8 +44,11 @@ class ModelRunner:
         self.encoder = Encoder(self._models, backend, self._adapters)
         self._forward: Forward = partial(decoder.forward, caches=self._caches)
         if backend.captures and decoder.shard.tensor_size == 1:  # a recording cannot stop for other ranks
+            inputs = [decoder.layer_inputs.width] * decoder.own_depth if decoder.layer_inputs else []
             try:
-                self._forward = backend.capture(self._forward, decoder.config.width, decoder.rotary_tables)
+                self._forward = backend.capture(
+                    self._forward, decoder.config.width, decoder.rotary_tables, inputs
+                )
             except CaptureError as refusal:
                 notice_once(f"{refusal} So the decoder runs op by op, as it does with enforce_eager=True.")
 
@@ -101,8 +111,7 @@ class ModelRunner:
         return self._through_layers(chunks, *self._embed(chunks), self._batch(chunks))
 
     def _embed(self, chunks: Sequence[Chunk]) -> tuple[Tensor, Deepstack | None]:
-        token_ids = torch.tensor([token_id for chunk in chunks for token_id in chunk.token_ids])
-        x = self._token_rows(chunks, token_ids)
+        x = self._token_rows(chunks, _token_ids(chunks))
         has_units = any(chunk.unit_rows for chunk in chunks)
         return x, self._place_units(chunks, x, unit_indices(chunks)) if has_units else None
 
@@ -116,13 +125,22 @@ class ModelRunner:
 
     def _batch(self, chunks: Sequence[Chunk]) -> Batch:
         rotations = self._decoder.rotations(torch.from_numpy(positions_of(chunks)))
-        return Batch.of(rotations, *sequences_of(chunks))
+        batch = Batch.of(rotations, *sequences_of(chunks))
+        if self._decoder.sees_spans:
+            spans = [
+                [(c.start + at, c.start + at + length) for *_, length, at in c.unit_rows] for c in chunks
+            ]
+            batch = replace(batch, spans=spans)
+        states = [chunk.states for chunk in chunks if chunk.states]
+        return replace(batch, states=states) if states else batch
 
     def _through_layers(
         self, chunks: Sequence[Chunk], x: Tensor, deepstack: Deepstack | None, batch: Batch
     ) -> Tensor:
         runs = self._adapters.for_rows((chunk.adapter, len(chunk.token_ids)) for chunk in chunks)
         with self._ops.adapting(runs):
+            if layer_inputs := self._decoder.layer_inputs:
+                batch = replace(batch, layer_inputs=layer_inputs(_token_ids(chunks), unit_indices(chunks), x))
             if deepstack is None:
                 return self._forward(x, batch)
             return self._decoder.forward(x, batch, self._caches, deepstack)
@@ -139,6 +157,10 @@ class ModelRunner:
 def _place_in_batch(chunk: Chunk) -> tuple[bool, bytes]:
     """The rows of an adapter, and of all that share the base's head, lie together: each is read once."""
     return (bool(chunk.adapter.embeddings), chunk.adapter.digest) if chunk.adapter else (False, b"")
+
+
+def _token_ids(chunks: Sequence[Chunk]) -> Tensor:
+    return torch.tensor([token_id for chunk in chunks for token_id in chunk.token_ids])
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -9,7 +9,17 @@ from torch import Tensor
 from foveal.heads import HeadFunction, HeadInput
 from foveal.layers.decoder import Decoder
 from foveal.ops.backend import Backend
-from foveal.step import PAGE_TOKENS, Chunk, HeadCall, Pool, PromptLogprobs, RankedToken, Readout, slots_of
+from foveal.step import (
+    PAGE_TOKENS,
+    Chunk,
+    HeadCall,
+    Pool,
+    PromptLogprobs,
+    RankedToken,
+    Readout,
+    Verdict,
+    slots_of,
+)
 from foveal.worker.sampler import ranked
 
 _LOGIT_ROWS = 96  # at a time: a row is as long as the vocabulary
@@ -38,9 +48,14 @@ class HiddenStates:
         first, end = 0, chunk.end
         if isinstance(readout, Pool) and readout.kind in ("LAST", "CLS"):
             first, end = (end - 1, end) if readout.kind == "LAST" else (0, 1)
+        elif isinstance(readout, Verdict):
+            first = end - 1
         states = self._ops.take_rows(self._rows, torch.tensor(slots_of(chunk.pages, first, end)))
         if isinstance(readout, Pool):
             return _pooled(states, readout)
+        if isinstance(readout, Verdict):
+            logits = decoder.logits(states)[0].float().cpu()
+            return torch.sigmoid(logits[readout.yes] - logits[readout.no])
         if isinstance(readout, PromptLogprobs):
             return self._logprobs(decoder, states, readout)
         return self._call_head(decoder, states, readout)

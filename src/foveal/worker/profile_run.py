@@ -1,6 +1,7 @@
 """Runs the largest work that a step can bring, to see how much of a GPU's memory is left for the caches."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from foveal.ops.backend import Backend, Batch
 from foveal.ops.cuda.vision_graphs import MOST_PATCHES
 from foveal.prompt.items import MediaOptions
 from foveal.prompt.processor import MediaPlan, Processor
-from foveal.step import PAGE_TOKENS
+from foveal.step import PAGE_TOKENS, StateSlots
 from foveal.units import Unit
 
 _SMALLEST_SIDE = 256
@@ -51,9 +52,12 @@ def profile_run(model: Model, backend: Backend, processor: Processor, config: En
     pages = range(-(-rows // PAGE_TOKENS))
     axes = 1 + max(int(table.axes.max()) for table in decoder.rotary_tables)
     batch = Batch.of(decoder.rotations(torch.zeros(axes, rows).long()), [0], [rows], [pages])
-    caches = {spec: spec and spec.new_cache(backend, len(pages)) for spec in set(decoder.cache_specs)}
     x = torch.zeros(rows, sizes.width, dtype=backend.dtype, device=backend.device)
-    x = decoder.forward(x, batch, [caches[spec] for spec in decoder.cache_specs])
+    inputs = (
+        decoder.layer_inputs(torch.zeros(rows).long(), torch.arange(0), x) if decoder.layer_inputs else ()
+    )
+    batch = replace(batch, states=[StateSlots(-1, ())], layer_inputs=inputs)
+    x = decoder.forward(x, batch, decoder.new_caches(len(pages), 1))
     if decoder.shard.samples and not decoder.missing_head:
         decoder.logits(x[: config.max_num_seqs]).float().repeat(_SAMPLING_COPIES, 1)
 

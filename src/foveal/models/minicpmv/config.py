@@ -8,7 +8,7 @@ from foveal.errors import CheckpointError
 from foveal.layers.siglip import SiglipConfig
 
 # Where SigLIP's own defaults differ from those that `SiglipConfig` assumes.
-_TOWER_DEFAULTS = {"hidden_size": 768, "num_attention_heads": 12, "patch_size": 16}
+TOWER_DEFAULTS = {"hidden_size": 768, "num_attention_heads": 12, "patch_size": 16}
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,14 @@ class VisionConfig:
         # All versions share one architecture name, but not a tower, a decoder or a prompt format.
         if str(config.get("version")) != "2.6":
             version = config.get("version") or "(no version stated)"
-            raise CheckpointError(f"{checkpoint.name} is MiniCPM-V {version}. Only version 2.6 is supported.")
+            raise CheckpointError(
+                f"{checkpoint.name} is MiniCPM-V {version}. Only 2.6 and 4.6 are supported."
+            )
         if not config.get("vision_config"):
             raise CheckpointError(f"config.json of {checkpoint.name} has no vision_config.")
         if not (config.get("slice_mode", True) and settings.get("slice_mode", True)):
             raise CheckpointError("slice_mode=false is not supported; max_slice_nums=1 turns slicing off.")
-        tower = SiglipConfig.parse({**_TOWER_DEFAULTS, **config["vision_config"]})
+        tower = SiglipConfig.parse({**TOWER_DEFAULTS, **config["vision_config"]})
         queries, drops = config.get("query_num", 64), config.get("drop_vision_last_layer", True)
         for name, value in (("patch_size", tower.patch_size), ("image_feature_size", queries)):
             if settings.get(name, value) != value:

@@ -5,12 +5,12 @@ from typing import ClassVar
 
 from foveal import checks
 from foveal.checkpoint import Checkpoint
-from foveal.errors import CheckpointError, MediaError
+from foveal.errors import CheckpointError
 from foveal.media.image import Image
 from foveal.media.resize import resize_with_pillow
 from foveal.models.minicpmv.config import VisionConfig
 from foveal.models.minicpmv.slicing import Size, Slicer, Slicing
-from foveal.prompt.processor import WHOLE, Box, Clip, MediaPlan, Options, Processor, Slot, Timeline
+from foveal.prompt.processor import Box, Clip, MediaPlan, Options, Processor, Slot, Timeline
 from foveal.units import Modality, Pixels
 
 _TOKENS = {  # by their names in the processor's settings
@@ -24,8 +24,6 @@ _TOKENS = {  # by their names in the processor's settings
 }
 _VIDEO_DEFAULTS = {"max_slice_nums": 2, "use_image_id": False}
 _MAX_FRAMES = 64
-# A slice is never thinner than a patch, so a hairline's has no natural bound, and attention is quadratic.
-_MAX_PATCHES = 16_384
 
 
 class MiniCpmVProcessor(Processor):
@@ -54,7 +52,9 @@ class MiniCpmVProcessor(Processor):
     def plan_image(self, image: Image, options: Options, ordinal: int) -> MediaPlan:
         slicing, numbered = self._read(image.width, image.height, {**self._image_defaults, **options})
         pieces = self._picture(slicing, ordinal if numbered else None)
-        return MediaPlan(pieces, _canvas(slicing), lambda: _cut(image.decode(), slicing), recipe=slicing)
+        return MediaPlan(
+            pieces, slicing.canvas, lambda: slicing.cut(image.decode(), _resized), recipe=slicing
+        )
 
     def plan_video(self, clip: Clip, options: Options) -> MediaPlan:
         slicing, numbered = self._read(clip.video.width, clip.video.height, {**_VIDEO_DEFAULTS, **options})
@@ -63,9 +63,9 @@ class MiniCpmVProcessor(Processor):
             pieces += ["\n", *self._picture(slicing, index if numbered else None)]
 
         def cut() -> Iterator[Pixels]:
-            return (unit for frame in clip.decode() for unit in _cut(frame, slicing))
+            return (unit for frame in clip.decode() for unit in slicing.cut(frame, _resized))
 
-        return MediaPlan(pieces[1:], _canvas(slicing), cut, recipe=slicing)
+        return MediaPlan(pieces[1:], slicing.canvas, cut, recipe=slicing)
 
     def count_frames(self, timeline: Timeline, fps: float) -> int:
         return min(len(_ticks(timeline, fps)), _MAX_FRAMES)
@@ -80,21 +80,11 @@ class MiniCpmVProcessor(Processor):
     def _read(self, width: int, height: int, options: Options) -> tuple[Slicing, bool]:
         max_slices = checks.integer("max_slice_nums", options["max_slice_nums"], 1)
         slicing = self._slicer.slice(width, height, max_slices)
-        if self._patches(slicing.overview) > _MAX_PATCHES:
-            raise MediaError(f"at {width}x{height} it is too thin for this model")
+        slicing.check_size(width, height, self._slicer.patch)
         return slicing, checks.boolean("use_image_id", options["use_image_id"])
 
     def _picture(self, slicing: Slicing, number: int | None) -> list[str | Slot]:
-        pieces: list[str | Slot] = [] if number is None else [f"<image_id>{number}</image_id>"]
-        pieces += ["<image>", self._slot(slicing.overview, WHOLE), "</image>"]
-        if slicing.grid and slicing.cell:
-            columns, rows = slicing.grid
-            for row in range(rows):
-                pieces += ["\n"] if row else []
-                for column in range(columns):
-                    box = (column / columns, row / rows, (column + 1) / columns, (row + 1) / rows)
-                    pieces += ["<slice>", self._slot(slicing.cell, box), "</slice>"]
-        return pieces
+        return [*([] if number is None else [f"<image_id>{number}</image_id>"]), *slicing.pieces(self._slot)]
 
     def _slot(self, size: Size, box: Box) -> Slot:
         # Every query looks at the whole slice, so the tokens form no grid.
@@ -106,22 +96,6 @@ class MiniCpmVProcessor(Processor):
 
 def _ticks(timeline: Timeline, fps: float) -> range:
     return range(0, timeline.frames, max(1, round(timeline.fps / fps)))
-
-
-def _canvas(slicing: Slicing) -> Size:
-    """The size of all slices together."""
-    if slicing.grid and slicing.cell:
-        return slicing.cell[0] * slicing.grid[0], slicing.cell[1] * slicing.grid[1]
-    return slicing.overview
-
-
-def _cut(pixels: Pixels, slicing: Slicing) -> Iterator[Pixels]:
-    yield _resized(pixels, slicing.overview)[None]
-    if slicing.cell:
-        canvas, (width, height) = _resized(pixels, _canvas(slicing)), slicing.cell
-        for top in range(0, canvas.shape[0], height):
-            for left in range(0, canvas.shape[1], width):
-                yield canvas[None, top : top + height, left : left + width]
 
 
 def _resized(pixels: Pixels, size: Size) -> Pixels:

@@ -7,10 +7,10 @@ from foveal.models.qwen_vl.model import load
 from foveal.models.qwen_vl.processor import Qwen2VlProcessor, Qwen3VlProcessor, Qwen25VlProcessor
 
 # Qwen3-VL is published under the longer names, and transformers can save the others so.
-_RENAMES = {"model.visual.": "visual.", "model.language_model.": "model."}
+RENAMES = {"model.visual.": "visual.", "model.language_model.": "model."}
 
 FAMILIES = {
-    architecture: Family(processor, partial(load, processor.generation), _RENAMES)
+    architecture: Family(processor, partial(load, processor.generation), RENAMES)
     for architecture, processor in (
         ("Qwen2VLForConditionalGeneration", Qwen2VlProcessor),
         ("Qwen2_5_VLForConditionalGeneration", Qwen25VlProcessor),

@@ -4,13 +4,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeAlias
 
-import torch
-
 from foveal.checkpoint import Json
 from foveal.errors import CheckpointError
 from foveal.layers.activations import activation_named
-from foveal.layers.decoder import DecoderConfig
-from foveal.layers.rotary import rope_settings
+from foveal.layers.decoder import DecoderConfig, text_settings
+from foveal.layers.rotary import interleaved_axes, rope_settings, sectioned_axes
 from foveal.models.qwen.config import qwen2_config, qwen3_config
 from foveal.ops.backend import Activation
 
@@ -123,20 +121,12 @@ class TowerConfig:
 
 def decoder_config(generation: Generation, config: Json) -> DecoderConfig:
     """Its rotary table deals the frequencies out to time, row and column."""
-    text = config.get("text_config") or config  # older configs are flat
-    tied = {"tie_word_embeddings": any(level.get("tie_word_embeddings") for level in (config, text))}
+    text = text_settings(config)
     if generation == "3":
-        decoder = qwen3_config({**_QWEN3_TEXT_DEFAULTS, **text, **tied})
+        decoder = qwen3_config({**_QWEN3_TEXT_DEFAULTS, **text})
         sections = rope_settings(text).get("mrope_section", (24, 20, 20))
-        axes = torch.zeros_like(decoder.rotary.axes)
-        for axis in (1, 2):  # in turn, and time takes what is left
-            axes[axis : 3 * sections[axis] : 3] = axis
+        axes = interleaved_axes(decoder.heads.dim // 2, sections)
     else:
-        decoder = qwen2_config({**_QWEN2_TEXT_DEFAULTS, **text, **tied})
-        sections = rope_settings(text).get("mrope_section", (16, 24, 24))
-        axes = (torch.arange(len(sections)) % 3).repeat_interleave(torch.tensor(sections))
-        if 2 * len(axes) != decoder.heads.dim:
-            raise CheckpointError(
-                f"mrope_section={list(sections)} must add up to half the head size, {decoder.heads.dim}."
-            )
+        decoder = qwen2_config({**_QWEN2_TEXT_DEFAULTS, **text})
+        axes = sectioned_axes(decoder.heads.dim // 2, rope_settings(text).get("mrope_section", (16, 24, 24)))
     return replace(decoder, rotary=replace(decoder.rotary, axes=axes))

@@ -1,6 +1,6 @@
 """A tower with 2-D rotary positions over a picture of any size, a merger, and a Qwen decoder."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -10,19 +10,19 @@ from torch.nn import functional
 
 from foveal.checkpoint import Checkpoint
 from foveal.errors import CheckpointError
-from foveal.layers.decoder import Decoder
+from foveal.layers.decoder import Decoder, DecoderConfig
+from foveal.layers.layer import Layer
 from foveal.layers.mlp import Mlp
-from foveal.layers.rotary import rotary_frequencies
-from foveal.layers.vision import PixelScale, VisionBlock, capture_method
+from foveal.layers.rotary import axial_rotary
+from foveal.layers.vision import CLIP_SCALE, PixelScale, VisionBlock, capture_method, patch_places
 from foveal.layers.weights import Weights
 from foveal.models.family import Model
 from foveal.models.qwen_vl.config import PAIR, Generation, TowerConfig, decoder_config
 from foveal.models.qwen_vl.processor import video_settings
-from foveal.ops.backend import Lengths, Norm, RotaryTable
+from foveal.ops.backend import Lengths, Norm
 from foveal.units import Unit
 
 _EPS = 1e-6
-_CLIP_SCALE = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
 
 class _Ordered(NamedTuple):
@@ -35,17 +35,16 @@ class _Ordered(NamedTuple):
     windows: Tensor  # the patches in each
 
 
-class _Encoder:
+class Encoder:
     def __init__(self, config: TowerConfig, checkpoint: Checkpoint, weights: Weights) -> None:
         self._config, self._ops = config, weights.backend
         is_third, width = config.generation == "3", config.width
-        self._image_scale = PixelScale.parse(checkpoint.processor_settings(), *_CLIP_SCALE)
-        self._video_scale = PixelScale.parse(video_settings(checkpoint), *(() if is_third else _CLIP_SCALE))
+        self._image_scale = PixelScale.parse(checkpoint.processor_settings(), *CLIP_SCALE)
+        self._video_scale = PixelScale.parse(video_settings(checkpoint), *(() if is_third else CLIP_SCALE))
         kernel = (3, PAIR, config.patch_size, config.patch_size)
         self._patch = weights.linear("patch_embed.proj", width, kernel, bias=is_third)
         self._table = weights.tensor("pos_embed.weight", config.table_side**2, width) if is_third else None
-        frequencies = rotary_frequencies(width // config.heads // 2, config.theta)
-        self._rotary = RotaryTable(frequencies.repeat(2), torch.arange(2).repeat_interleave(len(frequencies)))
+        self._rotary = axial_rotary(width // config.heads, config.theta)
         self._blocks = [
             _block(config, weights[f"blocks.{index}"].of_block()) for index in range(config.depth)
         ]
@@ -90,7 +89,7 @@ class _Encoder:
         rows, columns = (side // config.token_side for side in unit.pixels.shape[1:3])
         tokens, windows = _window_order(rows, columns, config.window or max(rows, columns))
         order = (tokens[:, None] * group + torch.arange(group)).flatten()
-        places = _patch_places(rows, columns, config.merge)[:, order]
+        places = patch_places(rows, columns, config.merge)[:, order]
         patches = self._ops.take_rows(self._patches(unit), order)
         return _Ordered(patches, places, self._learned(places), tokens, windows * group)
 
@@ -110,12 +109,6 @@ class _Encoder:
         stretched = functional.interpolate(table, (height, width), mode="bilinear", align_corners=True)
         by_place = stretched[0].flatten(1).T.to(self._ops.dtype)
         return self._ops.take_rows(by_place, places[0] * width + places[1])
-
-
-def _patch_places(rows: int, columns: int, merge: int) -> Tensor:
-    """[2, patches]: each patch's row and column, token by token."""
-    places = torch.meshgrid(torch.arange(rows * merge), torch.arange(columns * merge), indexing="ij")
-    return torch.stack(places).view(2, rows, merge, columns, merge).transpose(2, 3).flatten(1)
 
 
 def _window_order(rows: int, columns: int, side: int) -> tuple[Tensor, Tensor]:
@@ -165,7 +158,16 @@ def _merger(config: TowerConfig, weights: Weights, norm: Norm | None) -> Mlp:
 
 def load(generation: Generation, checkpoint: Checkpoint, weights: Weights) -> Model:
     tower = TowerConfig.parse(generation, checkpoint.config)
-    text = decoder_config(generation, checkpoint.config)
+    return assemble(tower, decoder_config(generation, checkpoint.config), None, checkpoint, weights)
+
+
+def assemble(
+    tower: TowerConfig,
+    text: DecoderConfig,
+    layers: Sequence[Callable[[Weights], Layer]] | None,
+    checkpoint: Checkpoint,
+    weights: Weights,
+) -> Model:
     if tower.output_width != text.width:
         raise CheckpointError(f"The tower gives {tower.output_width} values a token, not {text.width}.")
     taps = tower.deepstack_blocks
@@ -174,5 +176,5 @@ def load(generation: Generation, checkpoint: Checkpoint, weights: Weights) -> Mo
             f"deepstack_visual_indexes={list(taps)} must name distinct blocks of the tower's {tower.depth}, "
             f"and no more than the decoder's {text.depth} layers."
         )
-    decoder = Decoder(text, weights["model"], weights["lm_head"])
-    return Model(decoder, _Encoder(tower, checkpoint, weights["visual"]), planes=1 + len(taps))
+    decoder = Decoder(text, weights["model"], weights["lm_head"], layers)
+    return Model(decoder, Encoder(tower, checkpoint, weights["visual"]), planes=1 + len(taps))

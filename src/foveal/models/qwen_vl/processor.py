@@ -14,6 +14,7 @@ from foveal.media.image import Image
 from foveal.media.resize import filter_of, resize
 from foveal.media.video import Video
 from foveal.models.qwen_vl.config import PAIR, Generation, TowerConfig
+from foveal.models.qwen_vl.positions import grid_positions
 from foveal.models.qwen_vl.sizes import Limits, fitted
 from foveal.prompt.processor import Clip, MediaPlan, Options, Placed, Processor, Slot, Timeline
 from foveal.units import Modality, Pixels, Positions
@@ -97,20 +98,7 @@ class Qwen2VlProcessor(Processor):
         return torch.linspace(0, timeline.frames - 1, count, dtype=torch.float32).round().long().tolist()
 
     def positions(self, length: int, items: Sequence[Sequence[Placed]]) -> Positions:
-        """Text counts on all three axes, from one past the largest position before it."""
-        positions = np.empty((3, length), np.int64)
-        done = upcoming = origin = 0
-        for item in items:
-            for index, (start, slot) in enumerate(item):
-                if index == 0 or start > done:  # pairs that follow each other directly share their origin
-                    origin = upcoming + start - done
-                    positions[:, done:start] = np.arange(upcoming, origin)
-                done = start + slot.rows
-                positions[0, start:done] = origin + slot.time
-                positions[1:, start:done] = origin + np.indices(slot.grid).reshape(2, -1)
-                upcoming = origin + max(slot.time + 1, *slot.grid)
-        positions[:, done:] = upcoming + np.arange(length - done)
-        return positions
+        return grid_positions(length, items)
 
     def _frames_at_rate(self, timeline: Timeline, fps: float) -> int:
         wanted = max(int(timeline.frames / timeline.fps * fps), self._fewest_frames)

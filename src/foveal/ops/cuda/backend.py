@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from foveal.ops.backend import (
+    CAUSAL,
     Activation,
+    AttentionKind,
     Batch,
     Forward,
     Heads,
@@ -119,7 +121,12 @@ class CudaBackend(TorchBackend):
         batch: Batch,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        kind: AttentionKind = CAUSAL,
     ) -> Tensor:
+        if kind is not CAUSAL:
+            raise NotImplementedError(
+                "The CUDA kernels lack this kind of attention. Set has_cuda_kernels=False."
+            )
         layout = batch.layout or Layout.of(
             upload(lay_out(batch.starts, batch.counts, batch.pages, heads), self.device)
         )
@@ -130,7 +137,11 @@ class CudaBackend(TorchBackend):
             )
             return attend(queries, cache, heads, layout)
 
-    def capture(self, forward: Forward, width: int, tables: Sequence[RotaryTable]) -> Forward:
+    def capture(
+        self, forward: Forward, width: int, tables: Sequence[RotaryTable], input_widths: Sequence[int] = ()
+    ) -> Forward:
+        if input_widths:
+            return forward
         graphs = DecoderGraphs(self, forward, width, tables)
         if self.device.type == "cuda":
             graphs.capture_all()

@@ -1,0 +1,25 @@
+"""Gemma 4: E2B, E4B, 26B-A4B and 31B. Their audio tower is not loaded."""
+
+from foveal.checkpoint import Checkpoint
+from foveal.layers.weights import Weights
+from foveal.models.family import Family, Model
+from foveal.models.gemma4.decoder import load_decoder
+from foveal.models.gemma4.processor import Gemma4Processor
+from foveal.models.gemma4.tower import Encoder
+
+_AUDIO = ("model.audio_tower", "model.embed_audio")
+
+
+def _load(checkpoint: Checkpoint, weights: Weights) -> Model:
+    for name in _AUDIO:
+        weights[name].leave_out()
+    decoder = load_decoder(checkpoint.config, weights["model.language_model"], weights["lm_head"])
+    return Model(decoder, Encoder(checkpoint.config, weights["model"], decoder.config.width))
+
+
+_UNLOADED = (*_AUDIO, "model.language_model.embed_tokens_per_layer")
+FAMILIES = {
+    "Gemma4ForConditionalGeneration": Family(
+        Gemma4Processor, _load, has_cuda_kernels=False, unloaded=_UNLOADED
+    )
+}

@@ -1,0 +1,7 @@
+"""GLM-OCR."""
+
+from foveal.models.family import Family
+from foveal.models.glm_ocr.model import load
+from foveal.models.glm_ocr.processor import GlmOcrProcessor
+
+FAMILIES = {"GlmOcrForConditionalGeneration": Family(GlmOcrProcessor, load, has_cuda_kernels=False)}

@@ -1,0 +1,36 @@
+"""Qwen3.5, 3.6 and 3.8, dense and with experts: Qwen3-VL's tower, and a mostly recurrent decoder."""
+
+from dataclasses import replace
+from functools import partial
+
+from foveal.checkpoint import Checkpoint
+from foveal.layers.weights import Weights
+from foveal.models.family import Family, Model
+from foveal.models.qwen3_5.chat import Qwen35Chat
+from foveal.models.qwen3_5.decoder import DRAFT_HEAD, hybrid_decoder
+from foveal.models.qwen_vl import RENAMES
+from foveal.models.qwen_vl.config import TowerConfig
+from foveal.models.qwen_vl.model import assemble
+from foveal.models.qwen_vl.processor import Qwen3VlProcessor
+
+
+class Qwen35Processor(Qwen35Chat, Qwen3VlProcessor):
+    pass
+
+
+def _load(checkpoint: Checkpoint, weights: Weights, *, has_experts: bool) -> Model:
+    weights[DRAFT_HEAD].leave_out()
+    tower = replace(TowerConfig.parse("3", checkpoint.config), deepstack_blocks=())
+    return assemble(tower, *hybrid_decoder(checkpoint.config, has_experts=has_experts), checkpoint, weights)
+
+
+FAMILIES = {
+    f"Qwen3_5{kind}ForConditionalGeneration": Family(
+        Qwen35Processor,
+        partial(_load, has_experts=bool(kind)),
+        RENAMES,
+        has_cuda_kernels=False,
+        unloaded=(DRAFT_HEAD,),
+    )
+    for kind in ("", "Moe")
+}
