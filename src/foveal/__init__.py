@@ -32,6 +32,8 @@ if TYPE_CHECKING:
         PoolingRequestOutput,
         RequestMetrics,
         RequestOutput,
+        ScoringOutput,
+        ScoringRequestOutput,
     )
     from foveal.pooling_params import PoolerConfig, PoolingParams
     from foveal.sampling_params import SamplingParams
@@ -64,6 +66,8 @@ __all__ = [
     "RequestMetrics",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "convert",
     "run_batch",

@@ -67,6 +67,14 @@ class AnswerOptions(Options):
     media_io_kwargs: Annotated[AnyDict | None, 'Say how media is read, as in {"video": {"end": 20}}.'] = None
     pooler_config: Annotated[_Pooler | None, 'Set how to embed, as in {"pooling_type": "MEAN"}.'] = None
     heads: Annotated[AnyDict | None, 'Add heads by import path, as in {"pointer": "my_package:head"}.'] = None
+    reasoning_parser: Annotated[
+        Literal["qwen3", "deepseek_r1", "gemma4"] | None,
+        "Read thoughts in this syntax, not the family's own.",
+    ] = None
+    tool_call_parser: Annotated[
+        Literal["hermes", "qwen3_xml", "qwen3_coder", "gemma4"] | None,
+        "Read and enforce tool calls in this syntax, not the family's own.",
+    ] = None
 
 
 @dataclass(kw_only=True)

@@ -99,6 +99,11 @@ class EmbeddingOutput:
 
 
 @dataclass
+class ScoringOutput:
+    score: float  # from 0 to 1
+
+
+@dataclass
 class _PooledRequest:
     request_id: str
     prompt_token_ids: list[int]
@@ -116,3 +121,8 @@ class PoolingRequestOutput(_PooledRequest):
 @dataclass
 class EmbeddingRequestOutput(_PooledRequest):
     outputs: EmbeddingOutput
+
+
+@dataclass
+class ScoringRequestOutput(_PooledRequest):
+    outputs: ScoringOutput

@@ -6,10 +6,11 @@ import pytest
 import torch
 import transformers
 
-from foveal import LLM, LoRARequest
+from foveal import LLM, ConfigError, LoRARequest
 from tests.support.adapters import linear_names, save_adapter
 from tests.support.checkpoints import save_idefics3, save_llama
 from tests.support.engines import ledger, noise, user
+from tests.support.families import save_family
 from tests.support.minicpmv import save_minicpmv
 from tests.support.qwen import save_qwen, save_qwen_vl
 from tests.support.ranks import BOTH, PIPELINE, SMOLVLM, TENSOR, UNSPLIT, Yardstick, logprobs
@@ -52,6 +53,35 @@ def prepare(tmp_path_factory):
         return folder, Yardstick(folder, measure, **OPTIONS, **options)
 
     return prepare
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("qwen3.5", PIPELINE),
+        ("qwen3.5-moe", BOTH),
+        ("gemma-e", TENSOR),
+        ("gemma-moe", BOTH),
+        ("glm-ocr", TENSOR),
+    ],
+    ids=str,
+)
+def test_recurrent_windowed_and_sparse_layers(tmp_path, name, sizes):
+    model = transformers.AutoModelForImageTextToText.from_pretrained(save_family(tmp_path, name))
+    save_adapter(
+        model, tmp_path / "adapter", [each for each in linear_names(model) if "language_model" in each]
+    )
+    adapters = [None, *[LoRARequest("decoder", 1, tmp_path / "adapter")] * 2]
+    options = OPTIONS | {"max_model_len": 512}
+    yardstick = Yardstick(
+        tmp_path, partial(logprobs, conversations=PICTURES, lora_request=adapters), **options
+    )
+    with LLM(tmp_path, **options, **sizes) as llm:
+        yardstick.check(llm)
+        yardstick.check(llm)  # from its caches
+    if name == "gemma-e":
+        with pytest.raises(ConfigError, match="pipeline_parallel_size must be 1"):
+            LLM(tmp_path, **options, **PIPELINE)
 
 
 @pytest.mark.parametrize("sizes", [TENSOR, PIPELINE, BOTH], ids=["tensor", "pipeline", "both"])

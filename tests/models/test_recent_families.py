@@ -202,7 +202,7 @@ def test_experts_load_from_each_layout(engine, tmp_path, layout):
         if layout == "apart":
             parts = {"gate": gate_up[:, :24], "up": gate_up[:, 24:], "down": down}
             tensors |= {
-                f"{prefix}{i}.{n}_proj.weight": part[i] for n, part in parts.items() for i in range(6)
+                f"{prefix}{i}.{n}_proj.weight": part[i] for n, part in parts.items() for i in range(8)
             }
         else:
             pair = (gate_up, down) if layout == "fused" else (gate_up.mT, down.mT)

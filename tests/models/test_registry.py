@@ -96,3 +96,9 @@ def test_an_unknown_architecture_gets_the_known_ones(tiny_llama, install, archit
         "MiniCPMV",
         "SmolVLMForConditionalGeneration",
     }
+
+
+def test_an_unsupported_architecture_is_told_what_is_near_it(tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": ["Gemma3ForConditionalGeneration"]}')
+    with pytest.raises(CheckpointError, match=r"The nearest by name: Gemma4ForConditionalGeneration\. Known"):
+        LLM(tmp_path)

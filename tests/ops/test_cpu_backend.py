@@ -132,7 +132,7 @@ def test_shapes_that_would_leave_a_buffer_are_refused(backend):
         ("outside the matrix", lambda: backend.embed(layer.weight, torch.tensor([-1]))),
         ("overruns the rows", lambda: backend.attention(x, x, x, 2, [3], [4])),
         ("divide the width", lambda: backend.attention(x, x, x, 3, [3], [3])),
-        ("at most 256", lambda: backend.attention(*torch.ones(3, 1, 258), 1, [1], [1])),
+        ("at most 512", lambda: backend.attention(*torch.ones(3, 1, 514), 1, [1], [1])),
         ("does not fit", lambda: adapted(shrink=(2, 9))),
         ("agree on a rank", lambda: adapted(expand=(4, 3))),
         ("must ascend", lambda: adapted(runs=2)),

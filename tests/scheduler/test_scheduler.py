@@ -39,7 +39,7 @@ events = st.lists(
 )
 
 
-@settings(max_examples=600)
+@settings(max_examples=900)
 @given(
     events=events,
     pages=st.integers(8, 12),
@@ -50,6 +50,8 @@ events = st.lists(
     cache=st.booleans(),
     depth=st.sampled_from([1, 2, 2, 3]),
     ahead=st.booleans(),
+    states=st.sampled_from([0, 0, 0, 4, 9, 40]),
+    whole=st.sampled_from([False, False, True]),
     drafts=st.none() | st.tuples(st.integers(1, 40), st.integers(0, 40)),
 )
 def test_every_request_ends_once_with_its_own_answer_and_nothing_leaks(events, drafts, **limits):
@@ -75,7 +77,10 @@ def test_every_request_ends_once_with_its_own_answer_and_nothing_leaks(events, d
         )
         is_idle = not (scheduler.running or scheduler.waiting)
         assert planned.chunks or planned.encode or in_flight or is_idle, "stalled"
-        assert sum(len(chunk.token_ids) for chunk in planned.chunks) <= limits["tokens"]
+        beyond = max(unit.rows for unit in UNITS) - 1 if limits["whole"] else 0
+        assert sum(len(chunk.token_ids) for chunk in planned.chunks) <= limits["tokens"] + beyond
+        for digest, offset, length, _ in (rows for chunk in planned.chunks for rows in chunk.unit_rows):
+            assert not limits["whole"] or (digest, offset + length) in {(u.digest, u.rows) for u in UNITS}
         assert len(planned.encode) <= 1 or sum(unit.cost for unit in planned.encode) <= limits["encode_cost"]
         assert len(scheduler.running) <= limits["sequences"]
         in_flight.append(planned)
@@ -123,6 +128,11 @@ def test_every_request_ends_once_with_its_own_answer_and_nothing_leaks(events, d
     assert [endings[sequence.id] for sequence in arrived] == [1] * len(arrived)
     assert (scheduler.pages.held, scheduler.units.pinned, scheduler.units.unfinished) == (0, 0, {})
     assert sorted(scheduler.pages.allocate() for _ in range(limits["pages"])) == list(range(limits["pages"]))
+    if states := scheduler.states:
+        assert (states.slots.held, states.spare) == (0, limits["states"] - 2 * states.most_sequences)
+        assert sorted(states.slots.allocate() for _ in range(limits["states"])) == list(
+            range(limits["states"])
+        )
     assert set(worker.units.values()) == {unit for unit in UNITS if scheduler.units.has(unit)}
     assert sum(unit.rows for unit in worker.units.values()) <= limits["rows"]
     for sequence in completed:

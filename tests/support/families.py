@@ -24,7 +24,7 @@ _HYBRID = _SIZES | {
     "linear_num_value_heads": 6,
 }
 _SMALL_HEADS = {"head_dim": 32, "linear_key_head_dim": 12, "linear_value_head_dim": 20}
-_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 5, "moe_intermediate_size": 24}
 _THINKING = TEMPLATE.replace(
     "<|im_start|>assistant\n",
     "<|im_start|>assistant\n<think>\n{{ '' if enable_thinking else '\n</think>\n\n' }}",
@@ -131,8 +131,8 @@ def _gemma_with_embeddings():
 def _gemma_with_experts():
     text = {"num_hidden_layers": 3, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
     text |= {
-        "num_experts": 6,
-        "top_k_experts": 2,
+        "num_experts": 8,
+        "top_k_experts": 5,
         "moe_intermediate_size": 24,
         "num_global_key_value_heads": 1,
     }
@@ -270,6 +270,9 @@ def save_family(folder, name, *, published=False):
 def _varied(model):
     """So that states last, experts count, and every buffer moves the logits."""
     generator = torch.Generator().manual_seed(1)
+    for module in model.modules():
+        if type(module).__name__ in ("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm"):  # which add 1 themselves
+            module.weight -= 1
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         noise = torch.rand(tensor.shape, generator=generator)
         if name.endswith("A_log"):
@@ -278,8 +281,11 @@ def _varied(model):
             tensor *= tensor.shape[1] ** 0.5
         elif name.endswith(("layer_scalar", "std_scale", "std_bias", "per_expert_scale")):
             tensor.copy_(0.5 + noise)
+        # Rounding can swap the last chosen expert for the next. In a real model, that one has a small share.
+        elif name.endswith("mlp.gate.weight"):
+            tensor *= 4
         elif name.endswith("router.scale"):
-            tensor.copy_(5 + 5 * noise)
+            tensor.copy_(20 + 10 * noise)
         elif name.endswith(("put_min", "put_max")):
             tensor.copy_((1.5 + noise) * (1 if name.endswith("max") else -1))
         elif model.config.model_type == "gemma4" and name.endswith("q_norm.weight"):

@@ -13,6 +13,7 @@ from foveal.scheduler.encoder_cache import EncoderCache
 from foveal.scheduler.prefix_cache import PrefixCache
 from foveal.scheduler.scheduler import Scheduler
 from foveal.scheduler.sequence import Sequence
+from foveal.scheduler.state_cache import StateCache
 from foveal.scheduler.step_plan import Budgets
 from foveal.step import PAGE_TOKENS, Sample, Sampling, StepResult
 from foveal.units import Prompt, Span, Unit
@@ -35,7 +36,9 @@ def prompt_of(*pieces, salt=b""):
         if isinstance(piece, Unit):
             spans.append(Span(len(ids), piece))
         ids += [PAD] * piece.rows if isinstance(piece, Unit) else piece
-    return Prompt(tuple(ids), np.arange(len(ids))[None], tuple(spans), salt)
+    return Prompt(
+        tuple(ids), np.arange(len(ids))[None], tuple(spans), salt, None, tuple(span.end for span in spans)
+    )
 
 
 def sequence_of(sequence_id, prompt, new_tokens=1, call=None, priority=0):
@@ -43,15 +46,25 @@ def sequence_of(sequence_id, prompt, new_tokens=1, call=None, priority=0):
 
 
 def scheduler_of(
-    pages=64, rows=100, sequences=8, tokens=1000, encode_cost=1000, cache=True, depth=1, ahead=False
+    pages=64,
+    rows=100,
+    sequences=8,
+    tokens=1000,
+    encode_cost=1000,
+    cache=True,
+    depth=1,
+    ahead=False,
+    states=0,
+    whole=False,
 ):
-    budgets = Budgets(sequences, tokens, encode_cost, depth, ahead)
-    return Scheduler(budgets, PrefixCache(pages), EncoderCache(rows), cache)
+    budgets = Budgets(sequences, tokens, encode_cost, depth, ahead and not states, whole)
+    slots = StateCache(states, cache) if states else None
+    return Scheduler(budgets, PrefixCache(pages), EncoderCache(rows), cache, slots)
 
 
 class HashingWorker:
     def __init__(self):
-        self.slots, self.units, self.drawn = {}, {}, {}
+        self.slots, self.units, self.drawn, self.states = {}, {}, {}, {}
 
     def execute(self, step, failing_units=(), failing_sequences=(), out_of_time=False):
         result = StepResult()
@@ -81,11 +94,16 @@ class HashingWorker:
                 (chunk.pages[i // PAGE_TOKENS], i % PAGE_TOKENS) for i in range(chunk.start + len(inputs))
             ]
             state = zlib.crc32(b"".join(self.slots[slot] for slot in slots[: chunk.start]))
-            tokens = []
+            tokens, saves = [], dict(chunk.states.saves if chunk.states else ())
+            if chunk.states:
+                assert chunk.states.source not in saves.values()
+                assert state == (self.states[chunk.states.source] if chunk.start else 0)
             for slot, value, position in zip(slots[chunk.start :], inputs, chunk.positions[0], strict=True):
                 self.slots[slot] = repr((state, value, int(position))).encode()
                 state = zlib.crc32(self.slots[slot], state)
                 tokens.append(state % 1000)
+                if chunk.start + len(tokens) in saves:
+                    self.states[saves[chunk.start + len(tokens)]] = state
             if chunk.metadata:
                 rows = [Sample(tokens[len(row.token_ids) - 1]) for row in chunk.to_sample()]
                 result.samples[chunk.sequence_id] = chunk.kept(rows)

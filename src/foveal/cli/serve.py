@@ -40,14 +40,13 @@ def _keys(_: click.Context, __: click.Parameter, keys: tuple[str, ...]) -> tuple
 @lora_flag
 @replica_flags
 @click.option("--enable-auto-tool-choice", is_flag=True, hidden=True)
-@click.option("--tool-call-parser", type=click.Choice(["hermes"]), hidden=True)
 @engine_flags
 def serve(
     model: str, host: str, port: int, data_parallel_size: int, ray_address: str | None, **options: Any
 ) -> None:
     """Serves a model to OpenAI, vLLM and SGLang clients, with a page to try it."""
-    if any([options.pop("enable_auto_tool_choice"), options.pop("tool_call_parser")]):
-        notice_once("Tool calls are always read, in the Hermes form; they need no flag.")
+    if options.pop("enable_auto_tool_choice"):
+        notice_once("Tool calls are always read; they need no flag.")
     options["model_names"] = options["model_names"] or (model,)
     settings = ServerSettings(**{field.name: options.pop(field.name) for field in fields(ServerSettings)})
     tune_allocator(options.get("dtype"))

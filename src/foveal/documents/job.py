@@ -97,14 +97,18 @@ def convert(
     return results
 
 
+_PROMPTS = {"glm_ocr": "Text Recognition:"}  # by model_type, for models that were trained on fixed ones
+
+
 def _reading(config: EngineConfig, prompt: str | None, max_tokens: int | None) -> Reading:
-    source = Checkpoint.of(config).vocabulary
-    markup = DocTags() if is_document_model(Tokenizer(source).id_of) else Markdown()
+    checkpoint = Checkpoint.of(config)
+    markup = DocTags() if is_document_model(Tokenizer(checkpoint.vocabulary).id_of) else Markdown()
     if prompt is not None and not checks.text("prompt", prompt).strip():
         checks.refuse("prompt", "some text", prompt)
     if max_tokens is None:
         max_tokens = (config.override_generation_config or {}).get("max_new_tokens") or MAX_TOKENS
-    return Reading(markup, prompt or markup.prompt, checks.integer("max_tokens", max_tokens, 1))
+    prompt = prompt or _PROMPTS.get(str(checkpoint.config.get("model_type")), markup.prompt)
+    return Reading(markup, prompt, checks.integer("max_tokens", max_tokens, 1))
 
 
 class _Job:

@@ -51,7 +51,7 @@ class Detokenizer:
         is_eos = token_id in self._eos_ids
         stops = is_eos or token_id in (params.stop_token_ids or ())
         hidden = (stops and not params.include_stop_str_in_output) or (
-            params.skip_special_tokens and tokenizer.is_control(token_id)
+            params.skip_special_tokens and tokenizer.is_skipped(token_id)
         )
         if hidden and tokenizer.token_of(token_id) == DOCUMENT_TAG:
             notice_once(

@@ -22,10 +22,14 @@ from foveal.media.image import Image
 from foveal.models.family import Family
 from foveal.prompt.layout import Room
 from foveal.prompt.planner import Opened
+from foveal.prompt.retrieval import to_embed
+from foveal.prompt.thoughts import Phase
 from foveal.sampling_params import SamplingParams
 from foveal.speculative.sources import Reference
+from foveal.step import HeadCall, Pool, Verdict
 from foveal.structured_outputs.bans import Bans, Constraint
-from foveal.structured_outputs.matcher import Grammars
+from foveal.structured_outputs.matcher import Grammars, Matcher
+from foveal.structured_outputs.thoughts import AfterThoughts, all_tokens_but
 from foveal.worker.in_process import InProcess
 
 CLOSED = "This engine has been closed."
@@ -60,29 +64,40 @@ class Engine:
                 checks.integer("priority", job.priority, -(2**63), 2**63 - 1)
                 is_shared = index and job.params is jobs[index - 1].params  # and so checked and held once
                 params = requests[-1].params if is_shared else self._checked(job)
-                readout = None if job.pooling is None else self._pooler.readout(job.pooling, job.task)
-                inputs = self._planner.reader.read(job.prompt, job.options).fetching(downloads, job.place)
+                readout, prompt, options = self._readout(job), job.prompt, job.options
+                instruction = self._pooler.published.instruction
+                if instruction and isinstance(readout, Pool) and readout.kind != "ALL":
+                    prompt, options = to_embed(prompt, options, instruction)
+                inputs = self._planner.reader.read(prompt, options).fetching(downloads, job.place)
             requests.append(Request(job, call, index, inputs, params, readout))
         return requests, downloads
 
     def plan(self, requests: Sequence[Request]) -> None:
         """Lays out each prompt's exact tokens from probed sizes, so that a refusal wastes no work."""
         opened: Opened = {}
-        constraints: dict[int, Constraint | None] = {}  # by their params, which prompts may share
+        grammars: dict[int, Matcher | None] = {}  # by their params, which prompts may share
+        constraints: dict[tuple[int, Phase], Constraint | None] = {}
         for request in requests:
             job, params = request.job, request.params
             is_counted = job.params is None and job.pooling is None
             max_tokens = None if is_counted else params.max_tokens
             room = Room(max_tokens, job.options.drop_oldest_media, is_counted, job.options.truncation)
             with at(job.place):
-                if id(params) not in constraints:
-                    constraints[id(params)] = self._constraint(params)
-                request.constraint = constraints[id(params)]
+                if id(params) not in grammars:
+                    structure = params.structured_outputs
+                    grammars[id(params)] = self._grammars.start(structure) if structure else None
                 if job.lora is not None:
                     request.adapter = self.adapters.get(job.lora)
                 request.planned = self._planner.plan(request.inputs, room, opened)
+                token_ids, grammar = request.planned.layout.token_ids, grammars[id(params)]
                 if job.check_length:
-                    job.check_length(len(request.planned.layout.token_ids))
+                    job.check_length(len(token_ids))
+                phase = (
+                    self.info.thoughts.phase_after(token_ids) if self.info.thoughts and grammar else "over"
+                )
+                if (id(params), phase) not in constraints:
+                    constraints[id(params), phase] = self._constraint(params, grammar, phase)
+                request.constraint = constraints[id(params), phase]
 
     def read_and_plan(self, jobs: Sequence[Job]) -> deque[Request]:
         """Both, with the downloads between them, for a caller that may block. The most urgent come first."""
@@ -165,11 +180,17 @@ class Engine:
             raise EngineError(CLOSED)
         return core
 
-    def _constraint(self, params: SamplingParams) -> Constraint | None:
-        grammar = self._grammars.start(params.structured_outputs) if params.structured_outputs else None
-        if not params._has_bans:
-            return grammar
-        return Bans.of(params, grammar, self.info.tokenizer, self.info.vocab_size)
+    def _readout(self, job: Job) -> Pool | HeadCall | Verdict | None:
+        if job.scores:
+            return self._pooler.scoring()
+        return None if job.pooling is None else self._pooler.readout(job.pooling, job.task)
+
+    def _constraint(self, params: SamplingParams, grammar: Matcher | None, phase: Phase) -> Constraint | None:
+        info = self.info
+        held: Matcher | AfterThoughts | None = grammar
+        if grammar and info.thoughts and phase != "over":
+            held = AfterThoughts(grammar, info.thoughts, phase, all_tokens_but(info.eos_ids, info.vocab_size))
+        return Bans.of(params, held, info.tokenizer, info.vocab_size) if params._has_bans else held
 
     def _checked(self, job: Job) -> SamplingParams:
         """The engine's own copy, held against this model's vocabulary."""

@@ -19,10 +19,11 @@ from foveal.engine.request import Delta, Job, Request
 from foveal.engine.tokenizer import PublicTokenizer
 from foveal.errors import FovealError, RequestError, places_in
 from foveal.lora.request import LoRARequest
-from foveal.outputs import EmbeddingRequestOutput, PoolingRequestOutput, RequestOutput
+from foveal.outputs import EmbeddingRequestOutput, PoolingRequestOutput, RequestOutput, ScoringRequestOutput
 from foveal.pooling_params import PoolingParams
 from foveal.prompt.chat_template import ChatOptions
 from foveal.prompt.inputs import Chat, PromptOptions
+from foveal.prompt.retrieval import to_score
 from foveal.sampling_params import SamplingParams
 
 PromptInput: TypeAlias = str | Mapping[str, Any]
@@ -173,6 +174,25 @@ class LLM:
             prompts, pooling_params, "embed", lora_request, mm_processor_kwargs, add_generation_prompt
         )
         return self._collect(jobs, use_tqdm, Delta.embedding_output)
+
+    def score(
+        self,
+        query: PromptInput | Sequence[PromptInput],
+        documents: PromptInput | Sequence[PromptInput],
+        *,
+        instruction: str | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: _Adapters = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Has a reranker say how well each document answers the query, or its own one of several."""
+        pairs, options = to_score(query, documents, instruction), PromptOptions(mm_processor_kwargs)
+        adapters = _one_each("lora_request", lora_request, len(pairs))
+        jobs = [
+            Job(pair, None, options, adapter, place, PoolingParams(), scores=True)
+            for pair, adapter, place in zip(pairs, adapters, places_in("documents", len(pairs)), strict=True)
+        ]
+        return self._collect(jobs, use_tqdm, Delta.scoring_output)
 
     def image_embeds(
         self,

@@ -8,7 +8,9 @@ from foveal import checks
 from foveal.checkpoint import Checkpoint
 from foveal.errors import RequestError
 from foveal.pooling_params import PoolerConfig, PoolingParams
-from foveal.step import HeadCall, Pool
+from foveal.prompt.retrieval import EMBEDDING_INSTRUCTION
+from foveal.prompt.tokenizer import Tokenizer
+from foveal.step import HeadCall, Pool, Verdict
 from foveal.worker.heads import BUILT_IN_TASKS
 
 _MODES = {
@@ -28,13 +30,22 @@ class Published:
     pooling_type: str = "LAST"
     normalize: bool = True
     unsupported: str | None = None
+    instruction: str | None = None  # of Qwen3-VL-Embedding, whose inputs are laid out by its recipe
 
 
-def published_pooling(checkpoint: Checkpoint) -> Published:
+def published_pooling(checkpoint: Checkpoint, template: str | None) -> Published:
+    """Qwen3-VL-Embedding declares a chat model's architecture, and is known by its default instruction."""
+    wrapper = checkpoint.json("config_sentence_transformers.json")
+    prompt = wrapper.get("default_prompt_name")
+    default = (wrapper.get("prompts") or {}).get(prompt)
+    has_recipe = _is_qwen3_vl(checkpoint) and any(
+        "Represent the user" in (t or "") for t in (template, default)
+    )
+    instruction = (default or EMBEDDING_INSTRUCTION) if has_recipe else None
     modules = checkpoint.json_list("modules.json")
     paths = {str(module.get("type")).rpartition(".")[2]: module.get("path") for module in modules}
     if "Pooling" not in paths and not (checkpoint.folder / "1_Pooling/config.json").is_file():
-        return Published()
+        return Published(instruction=instruction)
     file = f"{paths.get('Pooling', '1_Pooling')}/config.json"
     checkpoint.file(file)
     settings = checkpoint.json(file)
@@ -45,13 +56,28 @@ def published_pooling(checkpoint: Checkpoint) -> Published:
     ]
     mode = named if isinstance(named, str) else " and ".join(named)
     others = [f"the module {kind}" for kind in paths if kind not in ("Transformer", "Pooling", "Normalize")]
-    if prompt := checkpoint.json("config_sentence_transformers.json").get("default_prompt_name"):
+    if prompt and not (has_recipe and _MODES.get(mode) == "LAST"):
         applied = "leaving out" if settings.get("include_prompt") is False else "adding"
         others += [f"{applied} the default prompt {prompt!r}"]
     others += [] if mode in _MODES else [f"the pooling mode {mode}"]
     return Published(
-        _MODES.get(mode, "LAST"), "Normalize" in paths or not modules, " and ".join(others) or None
+        _MODES.get(mode, "LAST"),
+        "Normalize" in paths or not modules,
+        " and ".join(others) or None,
+        instruction,
     )
+
+
+def published_verdict(checkpoint: Checkpoint, tokenizer: Tokenizer, pooling: Published) -> Verdict | None:
+    """Nothing in its files need tell Qwen3-VL-Reranker from the chat model, so that is let score too."""
+    yes, no = tokenizer.id_of("yes"), tokenizer.id_of("no")
+    if not _is_qwen3_vl(checkpoint) or pooling.instruction or yes is None or no is None:
+        return None
+    return Verdict(yes, no)
+
+
+def _is_qwen3_vl(checkpoint: Checkpoint) -> bool:
+    return checkpoint.config.get("model_type") == "qwen3_vl"
 
 
 def pooler_config_of(value: object) -> PoolerConfig:
@@ -69,6 +95,16 @@ class Pooler:
     published: Published
     heads: Collection[str]
     width: int
+    verdict: Verdict | None = None
+
+    def scoring(self) -> Verdict:
+        if self.verdict is None:
+            raise RequestError(
+                "This model cannot score. Load a Qwen3-VL-Reranker, or with an embedding model, "
+                "embed both sides and take their dot product.",
+                "model",
+            )
+        return self.verdict
 
     def readout(self, params: object, task: str | None) -> Pool | HeadCall:
         if not isinstance(params, PoolingParams):

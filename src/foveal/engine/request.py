@@ -19,6 +19,8 @@ from foveal.outputs import (
     PoolingRequestOutput,
     RequestMetrics,
     RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
 )
 from foveal.pooling_params import PoolingParams
 from foveal.prompt.inputs import Inputs, PromptOptions
@@ -26,7 +28,7 @@ from foveal.prompt.planner import Planned, Prepared
 from foveal.sampling_params import SamplingParams
 from foveal.scheduler.sequence import Sequence
 from foveal.speculative.sources import Reference
-from foveal.step import HeadCall, Pool
+from foveal.step import HeadCall, Pool, Verdict
 from foveal.structured_outputs.bans import Constraint
 
 
@@ -44,6 +46,7 @@ class Job:
     answers: bool = True  # if not, `params` ask only for the prompt's logprobs
     check_length: Callable[[int], object] | None = None  # may refuse it, given its tokens' number
     priority: int = 0  # lower is sooner
+    scores: bool = False  # with `pooling`: the prompt is a query and a document, for a reranker
 
 
 @dataclass
@@ -80,6 +83,9 @@ class Delta(RequestOutput):
     def embedding_output(self) -> EmbeddingRequestOutput:
         return EmbeddingRequestOutput(*self._about_prompt(), EmbeddingOutput(self.tensors[0].tolist()))
 
+    def scoring_output(self) -> ScoringRequestOutput:
+        return ScoringRequestOutput(*self._about_prompt(), ScoringOutput(float(self.tensors[0])))
+
     def _about_prompt(self) -> tuple[str, list[int], int, bool, RequestMetrics, list[MediaReport]]:
         return self.request_id, self.prompt_token_ids, self.num_cached_tokens, True, self.metrics, self.media
 
@@ -97,7 +103,7 @@ class Request:
         index: int,
         inputs: Inputs,
         params: SamplingParams,
-        readout: Pool | HeadCall | None,
+        readout: Pool | HeadCall | Verdict | None,
     ) -> None:
         self.id = ""
         self.job, self.index = job, index  # among the jobs of its call

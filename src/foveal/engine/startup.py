@@ -11,7 +11,7 @@ from foveal.config import EngineConfig
 from foveal.distributed.startup import start_ranks
 from foveal.engine.core import EngineCore
 from foveal.engine.generation_config import default_params
-from foveal.engine.pooler import Pooler, pooler_config_of, published_pooling
+from foveal.engine.pooler import Pooler, pooler_config_of, published_pooling, published_verdict
 from foveal.errors import CheckpointError, ConfigError, RequestError
 from foveal.lora.store import AdapterStore
 from foveal.media.limits import MediaLimits
@@ -24,6 +24,7 @@ from foveal.prompt.inputs import PromptSettings
 from foveal.prompt.items import MediaOptions
 from foveal.prompt.planner import Planner
 from foveal.prompt.processor import Processor
+from foveal.prompt.thoughts import Thoughts
 from foveal.prompt.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
 from foveal.scheduler.encoder_cache import EncoderCache
@@ -47,6 +48,8 @@ class ModelInfo(PromptSettings):
     default_params: SamplingParams
     eos_ids: frozenset[int]
     missing_head: str | None  # the tensor without which it cannot generate
+    thoughts: Thoughts | None
+    tool_call_parser: str
 
 
 def build(
@@ -62,7 +65,7 @@ def build(
     heads = HeadSet(config.heads or {}, checkpoint)
     family = family or family_of(checkpoint, heads.architectures)
     processor = family.processor(checkpoint)
-    tokenizer = Tokenizer(checkpoint.vocabulary, processor.control_tokens)
+    tokenizer = Tokenizer(checkpoint.vocabulary, processor.control_tokens, processor.shown_tokens)
     try:
         media_options = MediaOptions.checked(processor, config.mm_processor_kwargs, config.media_io_kwargs)
         access = media_access(config, trusted)
@@ -78,9 +81,11 @@ def build(
             "override_generation_config: max_new_tokens does not apply to requests; "
             "send max_tokens in each, or set max_model_len."
         )
-    with reading("modules.json or the pooling's config.json"):
-        pooling = published_pooling(checkpoint)
     template = template or _published_template(checkpoint)
+    with reading("modules.json or the pooling's config.json"):
+        pooling = published_pooling(checkpoint, template)
+    syntax = config.reasoning_parser or processor.reasoning_parser
+    thoughts = Thoughts.named(syntax, tokenizer) if syntax else None
     eos_ids = _eos_ids(checkpoint, tokenizer, processor)
 
     executor, facts, capacity = (
@@ -110,6 +115,8 @@ def build(
         default_params=defaults,
         eos_ids=frozenset(token_id for token_id in eos_ids if token_id < facts.vocab_size),
         missing_head=facts.missing_head,
+        thoughts=thoughts,
+        tool_call_parser=config.tool_call_parser or processor.tool_call_parser,
     )
     encode_budget = config.ranks * (_CPU_ENCODE_BUDGET if facts.on_cpu else MOST_PATCHES)
     speculative = config.speculative_config or (SpeculativeConfig() if facts.is_native else None)
@@ -122,10 +129,11 @@ def build(
     caches = PrefixCache(capacity.pages), EncoderCache(capacity.unit_rows)
     states = StateCache(capacity.states, config.enable_prefix_caching) if capacity.states else None
     scheduler = Scheduler(budgets, *caches, config.enable_prefix_caching, states)
+    verdict = None if facts.missing_head else published_verdict(checkpoint, tokenizer, pooling)
     return (
         info,
         Planner(tokenizer, processor, info),
-        Pooler(pooler_config, pooling, facts.head_names, facts.width),
+        Pooler(pooler_config, pooling, facts.head_names, facts.width, verdict),
         AdapterStore(config, facts.sites, checkpoint),
         EngineCore(scheduler, executor, tokenizer, info.eos_ids, info.max_length, config.seed, most_drafts),
     )

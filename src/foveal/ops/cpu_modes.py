@@ -45,9 +45,9 @@ class Eager:
         batch: Batch | None = None,
         adapted: Sequence[AdapterRows] = (),
     ) -> None:
-        sequences = batch and _native.Sequences(
-            batch.starts, batch.counts, batch.pages, batch.spans, batch.states
-        )
+        sequences = None
+        if batch:
+            sequences = _native.Sequences(batch.starts, batch.counts, batch.pages, batch.spans, batch.states)
         runs = [(first, min(length, rows - first), own) for first, length, own in adapted if first < rows]
         program.run(rows, sequences, runs, torch.get_num_threads())
 

@@ -215,7 +215,7 @@ class TorchBackend(Backend):
         shares, chosen = best[:, : experts.chosen].softmax(dim=1), chosen[:, : experts.chosen]
         shares = shares if experts.scales is None else shares * experts.scales[chosen]
         x, total = self.norm(x, experts.norm), torch.zeros_like(x, dtype=torch.float32)
-        for expert in chosen.unique().tolist():
+        for expert in sorted(set(chosen.flatten().tolist())):
             rows, ranks = torch.where(chosen == expert)
             gate, up, down = map(Linear, experts.weights[expert])
             inner = _ACTIVATIONS[experts.activation](self._matmul(x[rows], gate)) * self._matmul(x[rows], up)

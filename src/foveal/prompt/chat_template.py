@@ -133,7 +133,10 @@ class ChatTemplate:
     def _message(self, message: Message) -> dict[str, Any]:
         if "tool_calls" in message.extras and not self.shows("tool_calls"):
             raise RequestError("This model's chat template has no place for tool_calls.", "messages")
-        for field in message.extras:
+        extras = dict(message.extras)
+        if "reasoning" in extras and self.shows("reasoning_content"):  # one field, under two names
+            extras.setdefault("reasoning_content", extras.pop("reasoning"))
+        for field in extras:
             if not self.shows(str(field)):
                 notice_for_client(f"The chat template does not show a message's {str(field)[:60]!a}.")
         texts = [self._text(part) for part in message.parts]
@@ -146,7 +149,7 @@ class ChatTemplate:
                 else {"type": "text", "text": text}
                 for part, text in zip(message.parts, texts, strict=True)
             ]
-        return {**self._escaped(message.extras), "role": message.role, "content": content}
+        return {**self._escaped(extras), "role": message.role, "content": content}
 
     def _text(self, part: str | Attachment) -> str:
         if isinstance(part, str):
@@ -206,7 +209,11 @@ class ChatTemplate:
     def _shows_between(self, role: str, before: Sequence[str], after: Sequence[str]) -> bool | None:
         """None if the template refuses such a conversation."""
         turns = [*((other, "x") for other in before), (role, "[probe]"), *((other, "x") for other in after)]
-        text = self._try([self._message(Message(who, [said], {})) for who, said in turns])
+        extras: dict[str, dict[str, Any]] = {}
+        if role == "tool" and self.shows("tool_calls"):  # some show a result only after its call
+            call = {"id": "x", "type": "function", "function": {"name": "x", "arguments": {}}}
+            extras["assistant"] = {"tool_calls": [call]}
+        text = self._try([self._message(Message(who, [said], extras.get(who, {}))) for who, said in turns])
         return None if text is None else "[probe]" in text
 
     def _probe(self, content: object) -> str:

@@ -78,6 +78,9 @@ class PromptOptions:
     cache_salt: object = None
     add_special_tokens: bool | None = None  # by default, where no chat template lays the text out
     truncation: Truncation | None = None
+    frame: tuple[str, str, str] | None = (
+        None  # before a raw text that has no turns, for an empty one, and after
+    )
 
 
 @dataclass(frozen=True)
@@ -120,7 +123,7 @@ class InputReader:
             given = checks.mapping(
                 "prompt", {"prompt": prompt} if isinstance(prompt, str) else prompt, _PROMPT_KEYS
             )
-            attachments, outline = self._raw(given, adds is not False)
+            attachments, outline = self._raw(given, adds is not False, options.frame)
             own = given.get("mm_processor_kwargs"), given.get("media_io_kwargs")
             media.append(MediaOptions.checked(self._processor, *own))
             salt = given.get("cache_salt", salt)
@@ -194,7 +197,7 @@ class InputReader:
         return [part for part in parts if not isinstance(part, str)], outline
 
     def _raw(
-        self, given: Mapping[str, object], add_special_tokens: bool
+        self, given: Mapping[str, object], add_special_tokens: bool, frame: tuple[str, str, str] | None
     ) -> tuple[list[Attachment], Outliner]:
         data = checks.mapping("multi_modal_data", given.get("multi_modal_data"))
         check_values(
@@ -210,11 +213,24 @@ class InputReader:
                 return Outline.of_ids(ids, self._processor, self.tokenizer)
             text = given.get("prompt")
             markers = "".join(self._processor.chat_marker(each.modality) for each in attachments)
-            text = checks.text("prompt", markers if text is None and markers else text) or markers
+            text = checks.text("prompt", "" if text is None and markers else text)
+            text = self._framed(text, attachments, frame) if frame else text or markers
             check_characters(len(text), self._settings.max_length)
             return Outline.of_text(escape_marks(text), self._processor, add_special_tokens=add_special_tokens)
 
         return attachments, outline
+
+    def _framed(self, text: str, attachments: Sequence[Attachment], frame: tuple[str, str, str]) -> str:
+        """Unless the text marks its own media, videos come first and then images."""
+        before, nothing, after = frame
+        if any(
+            text.startswith(token) and before.startswith(token) for token in self.tokenizer.control_tokens
+        ):
+            return text
+        if not any(marker in text for markers in self._processor.markers.values() for marker in markers):
+            kinds = sorted((each.modality for each in attachments), reverse=True)
+            text = "".join(map(self._processor.chat_marker, kinds)) + text
+        return before + (text or nothing) + after
 
 
 def _repeated(parts: Sequence[str | Attachment], counts: Iterator[int]) -> list[str | Attachment]:

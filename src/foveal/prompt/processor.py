@@ -84,16 +84,6 @@ class Placed(NamedTuple):
     slot: Slot
 
 
-@dataclass(frozen=True)
-class Thoughts:
-    """How a model marks what it thinks before it answers. The first two are single tokens."""
-
-    open: str
-    close: str
-    label: str = ""  # that follows `open`
-    switch: str = ""  # a token whose presence in the prompt lets the model open its thoughts itself
-
-
 class Processor:
     """This base serves text models. A family overrides what it has."""
 
@@ -114,13 +104,11 @@ class Processor:
     """Those of its expansions that a tokenizer may not mark as special. Users' text cannot spell them."""
     stop_tokens: ClassVar[Sequence[str]] = ()
     """Those that end an answer although the generation config omits them."""
-    page_prompt: ClassVar[str] = ""
-    """What a model that was trained on one prompt must be asked for the text of a page."""
     turn_token: ClassVar[str] = ""
     """That which opens each turn of a chat."""
-    thoughts: ClassVar[Thoughts | None] = None
-    call_syntax: ClassVar[str] = "hermes"
-    """In which the model writes tool calls: a module of `server/parsers`."""
+    reasoning_parser: ClassVar[str | None] = None
+    tool_call_parser: ClassVar[str] = "hermes"
+    """The defaults of the engine's options of these names."""
     shown_tokens: ClassVar[Sequence[str]] = ()
     """Special tokens that mark an answer's thoughts and calls, and so stay in its text."""
     frames_per_unit: int = 1

@@ -27,7 +27,9 @@ _BYTE_OF = _byte_level_alphabet()
 
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint, control_tokens: Sequence[str] = ()) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, control_tokens: Sequence[str] = (), shown_tokens: Sequence[str] = ()
+    ) -> None:
         source = checkpoint.text("tokenizer.json")
         if source is None:
             raise CheckpointError(
@@ -53,6 +55,7 @@ class Tokenizer:
         controls = [token for token in added.values() if token.special or token.content in reserved]
         self.control_tokens = [token.content for token in controls]
         self._control_ids = frozenset(map(core.token_to_id, self.control_tokens))
+        self._skipped_ids = self._control_ids - set(map(core.token_to_id, shown_tokens))
         # Matched before normalising, or the breaks that hide them in users' text would be gone.
         core.add_special_tokens(
             [AddedToken(t.content, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False) for t in controls]
@@ -78,6 +81,10 @@ class Tokenizer:
 
     def is_control(self, token_id: int) -> bool:
         return token_id in self._control_ids
+
+    def is_skipped(self, token_id: int) -> bool:
+        """Whether `skip_special_tokens` takes it out of an answer."""
+        return token_id in self._skipped_ids
 
     def bytes_of(self, token_id: int) -> bytes:
         token = self.token_of(token_id) or ""

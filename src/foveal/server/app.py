@@ -23,6 +23,7 @@ from foveal.server.routes import (
     page,
     pooling,
     responses,
+    scoring,
     status,
     tokens,
 )
@@ -30,7 +31,19 @@ from foveal.server.routes.sglang import encode, generate
 from foveal.server.service import Service
 from foveal.server.settings import ServerSettings
 
-_ROUTE_GROUPS = (chat, completions, responses, pooling, generate, encode, tokens, adapters, status, page)
+_ROUTE_GROUPS = (
+    chat,
+    completions,
+    responses,
+    pooling,
+    scoring,
+    generate,
+    encode,
+    tokens,
+    adapters,
+    status,
+    page,
+)
 
 
 def guarded_app(settings: ServerSettings, openapi_url: str | None = "/openapi.json") -> FastAPI:

@@ -18,6 +18,7 @@ from foveal.prompt.bulk import check_bulk
 from foveal.prompt.chat_template import ChatOptions
 from foveal.prompt.inputs import Chat
 from foveal.server.adapters import ServedAdapters
+from foveal.server.parsers.answers import syntax_named
 from foveal.server.parsers.hermes_prompt import present_tools
 from foveal.server.protocol.replies import BYTES_PER_VALUE, Encoding
 from foveal.server.protocol.requests import TemplateFields
@@ -50,11 +51,15 @@ class Service:
         self.info = self.llm.info
         self.adapters = ServedAdapters(self.llm, settings.model_names)
         try:
+            self.call_syntax = syntax_named(self.info.tool_call_parser, self.info.tokenizer)
             for name, path in settings.lora_modules.items():
                 self.adapters.by_name[name] = self.adapters.read(name, path)
         except RequestError as error:
             self.close()
             raise ConfigError(f"--lora-modules: {error}") from None
+        except ConfigError:
+            self.close()
+            raise
 
     def close(self) -> None:
         self.llm.close()

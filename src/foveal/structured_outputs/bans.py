@@ -11,6 +11,7 @@ from foveal.prompt.escapes import escape_marks
 from foveal.prompt.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
 from foveal.structured_outputs.matcher import GrammarError, Matcher
+from foveal.structured_outputs.thoughts import AfterThoughts
 
 # A run of tokens is known by a polynomial hash, so that a long one costs no more than a short one.
 _BASE, _PRIME = 0x5851F42D4C957F2D14057B7EF767814F, 2**127 - 1
@@ -22,7 +23,7 @@ class Bans:
 
     def __init__(
         self,
-        grammar: Matcher | None,
+        grammar: Matcher | AfterThoughts | None,
         words: Mapping[int, Mapping[int, _Followers]],
         ngram_size: int,
         vocab_size: int,
@@ -35,7 +36,11 @@ class Bans:
 
     @classmethod
     def of(
-        cls, params: SamplingParams, grammar: Matcher | None, tokenizer: Tokenizer, vocab_size: int
+        cls,
+        params: SamplingParams,
+        grammar: Matcher | AfterThoughts | None,
+        tokenizer: Tokenizer,
+        vocab_size: int,
     ) -> Self:
         words: dict[int, dict[int, _Followers]] = {}
         for text in _spellings(params.bad_words or ()):
@@ -99,7 +104,7 @@ class Bans:
         return bits.tobytes()
 
 
-Constraint: TypeAlias = Matcher | Bans
+Constraint: TypeAlias = Matcher | AfterThoughts | Bans
 """Says which tokens may come next in one answer, and must see each before the next is drawn."""
 
 

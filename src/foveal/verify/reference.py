@@ -23,7 +23,7 @@ from foveal.units import Pixels
 from foveal.verify.trace import Decoded, Trace
 
 _hf: Any = transformers  # its automatic classes are untyped
-_LEVELS = {"do_rescale": False, "do_normalize": False}  # pixels stay 0..255
+_LEVELS = {"do_rescale": True, "rescale_factor": 1.0, "do_normalize": False}  # pixels stay 0..255, as floats
 _PIXEL_KEYS = ("pixel_values", "pixel_values_videos")
 
 

@@ -13,7 +13,7 @@ from foveal.layers.vision import PixelScale
 from foveal.media.image import Image
 from foveal.media.resize import filter_of, resize
 from foveal.models.gemma4.tower import tower_settings
-from foveal.prompt.processor import Clip, MediaPlan, Options, Processor, Slot, Thoughts, Timeline
+from foveal.prompt.processor import Clip, MediaPlan, Options, Processor, Slot, Timeline
 from foveal.units import Modality, Pixels
 
 _START, _END, _IMAGE, _VIDEO = "<|image>", "<image|>", "<|image|>", "<|video|>"
@@ -26,8 +26,7 @@ class Gemma4Processor(Processor):
     size_hint = "max_soft_tokens"
     low_detail: ClassVar[Options] = {"max_soft_tokens": 70}
     turn_token = "<|turn>"
-    thoughts = Thoughts("<|channel>", "<channel|>", label="thought\n", switch="<|think|>")
-    call_syntax = "gemma"
+    reasoning_parser = tool_call_parser = "gemma4"
     shown_tokens = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>')
     control_tokens = (_START, _END, _IMAGE, _VIDEO, *shown_tokens)
     stop_tokens = ("<turn|>", "<|tool_response>")

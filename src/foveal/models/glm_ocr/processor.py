@@ -40,7 +40,6 @@ class GlmOcrProcessor(Processor):
     low_detail: ClassVar[Options] = {"max_pixels": PAIR * 448 * 448}
     control_tokens = (_START, _END, _IMAGE)
     stop_tokens = ("<|endoftext|>", "<|user|>")
-    page_prompt = "Text Recognition:"
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         tower, settings = tower_settings(checkpoint.config), checkpoint.processor_settings(required=True)

@@ -1,1 +1,1 @@
-"""The syntaxes in which models write tool calls."""
+"""The syntaxes in which models write their thoughts and tool calls."""

@@ -22,6 +22,7 @@ from foveal.unknown_fields import Unsupported, known_fields
 _Fields = TypeVar("_Fields", bound="Fields")
 _GUIDED = {f"guided_{form}": form for form in ("json", "regex", "choice", "grammar")}  # vLLM's older names
 _COMMON_SPELLINGS = (("extra_args", "vllm_xargs"), *(("structured_outputs", name) for name in _GUIDED))
+_NEAREST_EFFORT = {"minimal": "low", "high": "xhigh", "max": "xhigh"}
 _MAY_BE_NUMBERS = ("int_type", "float_type", "literal_error", "value_error")  # of pydantic's complaints
 
 
@@ -170,6 +171,8 @@ class TemplateFields(Fields):
         thinks = self.reasoning.enabled if self.enable_thinking is None else self.enable_thinking
         if effort and thinks is None and "enable_thinking" in template:  # as in vLLM
             thinks = effort != "none"
+        if effort and _names(template, "xhigh"):  # it refuses the levels that it does not name
+            effort = effort if _names(template, effort) else _NEAREST_EFFORT.get(effort, effort)
         own = {"reasoning_effort": effort, "enable_thinking": thinks, "documents": self.documents}
         sent = {name: value for name, value in own.items() if value is not None}
         return sent | (self.chat_template_kwargs or {})
@@ -186,6 +189,10 @@ class BookkeepingFields(Fields):
     prompt_cache_key: str | None = None
     prompt_cache_options: Json | None = None
     prompt_cache_retention: str | None = None
+
+
+def _names(template: str, value: str) -> bool:
+    return f"'{value}'" in template or f'"{value}"' in template
 
 
 def name_in(error: RequestError) -> str:

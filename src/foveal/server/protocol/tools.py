@@ -1,6 +1,6 @@
 """Turns `response_format`, `tools` and `tool_choice` into the grammar that an answer must follow."""
 
-import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from pydantic import Field
 
 from foveal.errors import RequestError
 from foveal.sampling_params import SamplingParams
-from foveal.server.parsers.hermes import CLOSE, OPEN, ToolCallParser
+from foveal.server.parsers.calls import Syntax, ToolCallParser, quoted
 from foveal.server.protocol.requests import Fields, SamplingFields
 from foveal.server.protocol.types import Listed
 from foveal.server.protocol.wire import Json
@@ -20,7 +20,6 @@ from foveal.unknown_fields import instead
 
 MAX_TOOLS = 512
 _OF_NO_ARGUMENTS = {"type", "properties", "required", "title", "description"}
-_CALL_END = f"}}\n{CLOSE}"
 
 
 class Function(Fields):
@@ -82,9 +81,12 @@ class ToolUse:
     callable: Sequence[Function]
     must_call: bool
     only_one: bool
+    syntax: Syntax
 
     @classmethod
-    def of(cls, functions: Sequence[Function], mode: str, name: str | None, parallel: bool) -> "ToolUse":
+    def of(
+        cls, functions: Sequence[Function], mode: str, name: str | None, parallel: bool, syntax: Syntax
+    ) -> "ToolUse":
         """`mode` is auto, none or required. With `name`, that function is called once."""
         if len({function.name for function in functions}) < len(functions):
             raise RequestError("tools must be functions with distinct names.", "tools")
@@ -93,7 +95,7 @@ class ToolUse:
         if mode == "required" and not allowed:
             missing = "has none" if name is None else f"has no function {name!r:.130}"
             raise RequestError(f"tool_choice asks for a call, but tools {missing}.", "tool_choice")
-        return cls(offered, allowed, mode == "required", name is not None or not parallel)
+        return cls(offered, allowed, mode == "required", name is not None or not parallel, syntax)
 
     def definitions(self) -> list[Json]:
         return [
@@ -105,14 +107,17 @@ class ToolUse:
         ]
 
     def parser(self) -> ToolCallParser:
-        names = {function.name for function in self.callable}
-        return ToolCallParser(names, only_first=self.only_one, only_calls=self.must_call)
+        schemas = {function.name: function.parameters for function in self.callable}
+        return ToolCallParser(self.syntax, schemas, only_first=self.only_one, only_calls=self.must_call)
 
     def constraint(self, for_text: Json | None) -> Json | None:
         """`for_text` holds for an answer that calls nothing."""
         if not self.callable:
             return for_text
-        calls = f"{_quoted(OPEN)} call" + ("" if self.only_one else f" ({_quoted(chr(10) + OPEN)} call)*")
+        syntax = self.syntax
+        opening = syntax.tag(syntax.open)
+        again = syntax.tag(syntax.separator + syntax.open)
+        calls = f"{opening} call" + ("" if self.only_one else f" ({again} call)*")
         if for_text is not None:
             answer = _answer_rule(for_text)
             start = calls if self.must_call else f"{calls} | answer\n{answer}"
@@ -120,7 +125,7 @@ class ToolUse:
             start = calls
         elif any(function.strict for function in self.callable):
             start = "TEXT | lead call" if self.only_one else "(lead call)* TEXT"
-            start += f"\nlead[lazy]: TEXT {_quoted(OPEN)}\nTEXT: /(?s:.*)/"
+            start += f"\n{syntax.lead_rule()}\nTEXT: /(?s:.*)/"
         else:
             return None
         return {"grammar": "\n".join([f"start: {start}", *self._call_rules()])}
@@ -142,9 +147,11 @@ class ToolUse:
         """A call that the server forces must not be cut in the text that the server forces."""
         if not self.must_call:
             return
-        framing = [*(OPEN + _head(function) + "{" for function in self.callable), "}" + _CALL_END]
+        framing = [text for function in self.callable for text in self.syntax.forced_text(function.name)]
         for stop in stops:
-            is_after_call = stop.removeprefix("\n") == CLOSE  # a call is read without its closing tag too
+            is_after_call = (
+                stop.removeprefix("\n") == self.syntax.close
+            )  # a call is read without its closing tag too
             if not is_after_call and any(stop in text for text in framing):
                 raise RequestError(
                     f"stop has {stop!r}, which would cut the call that tool_choice asks for.", "stop"
@@ -165,9 +172,8 @@ class ToolUse:
         cause = error.cause
         if rule == "answer":
             return RequestError(f"The answer's schema: {cause}", "structured_outputs")
-        if rule.startswith("arguments"):
-            name = self.callable[int(rule.removeprefix("arguments"))].name
-            return RequestError(f"tools: the parameters of {name!r}: {cause}", "tools")
+        if found := re.match(r"arguments(\d+)", rule, re.IGNORECASE):
+            return _refusal(self.callable[int(found[1])], cause)
         both = ", together with the answer's schema" if "\nanswer: " in grammar else ""
         return RequestError(f"tools{both}: {cause}", "tools")
 
@@ -180,13 +186,17 @@ class ToolUse:
                 schema.get("properties") == {} and schema.keys() <= _OF_NO_ARGUMENTS
             ):
                 schema.setdefault("additionalProperties", False)
-            heads.append(f"{_quoted(_head(function))} arguments{index}")
-            rules.append(json_rule(f"arguments{index}", schema, strict=function.strict))
-        return [f"call: ({' | '.join(heads)}) {_quoted(_CALL_END)}", *rules]
+            head, tail = self.syntax.framing(function.name)
+            heads.append(f"{quoted(head)} arguments{index}")
+            try:
+                rules += self.syntax.argument_rules(f"arguments{index}", schema, strict=function.strict)
+            except (ValueError, RecursionError) as error:
+                raise _refusal(function, str(error)) from None
+        return [f"call: ({' | '.join(heads)}) {self.syntax.tag(tail + self.syntax.close)}", *rules]
 
 
-def _head(function: Function) -> str:
-    return f'\n{{"name": {_quoted(function.name)}, "arguments": '
+def _refusal(function: Function, cause: str) -> RequestError:
+    return RequestError(f"tools: the parameters of {function.name!r}: {cause}", "tools")
 
 
 def _answer_rule(constraint: Json) -> str:
@@ -197,7 +207,3 @@ def _answer_rule(constraint: Json) -> str:
         "Beside tools, structured_outputs may only be json (as an object) or json_object.",
         "structured_outputs",
     )
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

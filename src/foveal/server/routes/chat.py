@@ -13,7 +13,8 @@ from foveal.errors import RequestError
 from foveal.notices import notice_once
 from foveal.outputs import CompletionOutput, RequestOutput
 from foveal.server.exchange import Reply, post
-from foveal.server.parsers.hermes import ToolCall
+from foveal.server.parsers.answers import AnswerParser, Thought
+from foveal.server.parsers.calls import Syntax, ToolCall
 from foveal.server.protocol import types
 from foveal.server.protocol.replies import answer_scores, media_field, new_id, token_logprobs, usage
 from foveal.server.protocol.requests import (
@@ -97,10 +98,12 @@ class ChatBody(Body, SamplingFields, MediaFields, TemplateFields, BookkeepingFie
                 notice_once('prediction has no effect unless it is {"type": "content", "content": TEXT}.')
         return None
 
-    def tool_use(self) -> ToolUse:
+    def tool_use(self, syntax: Syntax) -> ToolUse:
         choice = self.tool_choice
         mode, name = (choice, None) if isinstance(choice, str) else ("required", choice.function.name)
-        return ToolUse.of([tool.function for tool in self.tools], mode, name, self.parallel_tool_calls)
+        return ToolUse.of(
+            [tool.function for tool in self.tools], mode, name, self.parallel_tool_calls, syntax
+        )
 
 
 def _whole_characters(text: str) -> str:
@@ -122,7 +125,7 @@ class _ChatCompletion:
     def __init__(self, service: Service, body: ChatBody) -> None:
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        self.tools = tools = body.tool_use()
+        self.tools = tools = body.tool_use(service.call_syntax)
         self.params = params = tools.sampling(
             body,
             service.info.default_params,
@@ -141,11 +144,11 @@ class _ChatCompletion:
             "created": int(time.time()),
             "model": service.name_for(body.model),
         }
-        self._parsers = [tools.parser() for _ in range(params.n)]
+        self._thoughts, self._parsers = service.info.thoughts, dict[int, AnswerParser]()
 
     def whole(self, outputs: Sequence[Delta]) -> Json:
         (output,) = outputs
-        choices = [choice for answer in output.outputs if (choice := self._choice(answer))]
+        choices = [choice for answer in output.outputs if (choice := self._choice(answer, output))]
         for choice in choices:
             message = choice["message"] = {"role": "assistant", **choice.pop("delta")}
             message.setdefault("content", None if "tool_calls" in message else "")
@@ -156,7 +159,7 @@ class _ChatCompletion:
 
     def chunks(self, _: int, new: Delta, so_far: Delta) -> bytes:
         head, options = {**self._head, "object": "chat.completion.chunk"}, self._body.stream_options
-        chunks = [{**head, "choices": [c]} for answer in new.outputs if (c := self._choice(answer))]
+        chunks = [{**head, "choices": [c]} for answer in new.outputs if (c := self._choice(answer, new))]
         if new is so_far:  # the first
             chunks[:0] = [{**head, "choices": [_opening(answer.index)]} for answer in new.outputs]
             chunks[0] |= self._about_prompt(new)
@@ -172,11 +175,17 @@ class _ChatCompletion:
         scores = {"prompt_logprobs": output.prompt_logprobs} if output.prompt_logprobs else {}
         return {**ids, **scores, **media_field(output)}
 
-    def _choice(self, answer: CompletionOutput) -> Json | None:
+    def _choice(self, answer: CompletionOutput, output: RequestOutput) -> Json | None:
         """For what is new in an answer, if there is anything to tell."""
+        if answer.index not in self._parsers:
+            self._parsers[answer.index] = AnswerParser(
+                self.tools.parser(), self._thoughts, output.prompt_token_ids
+            )
         parser, scores = self._parsers[answer.index], answer_scores(answer, self.params.logprobs)
         calls_before, delta = parser.calls, dict[str, object]()
         pieces = parser.push(answer.text, is_last=answer.finished(), is_cut=answer.finish_reason != "stop")
+        if thought := "".join(piece.text for piece in pieces if isinstance(piece, Thought)):
+            delta["reasoning"] = delta["reasoning_content"] = thought  # clients read one name or the other
         if text := "".join(piece for piece in pieces if isinstance(piece, str)):
             delta["content"] = text
         if calls := [piece for piece in pieces if isinstance(piece, ToolCall)]:

@@ -80,5 +80,7 @@ def _job(service: Service, body: TokenizeBody, messages: list[Json]) -> Job:
     if body.prompt is not None:
         raise RequestError("Send either prompt or messages, not both.", "prompt")
     mode = "none" if body.tool_choice == "none" else "auto"  # no other choice changes the prompt
-    tools = ToolUse.of([tool.function for tool in body.tools], mode, None, parallel=True)
+    tools = ToolUse.of(
+        [tool.function for tool in body.tools], mode, None, parallel=True, syntax=service.call_syntax
+    )
     return Job(service.chat(messages, body, tools.definitions()), options=body.prompt_options())

@@ -33,7 +33,10 @@ async def responses(service: Service, ticket: Ticket, body: ResponseBody) -> Rep
 def _job_and_reply(service: Service, body: ResponseBody) -> tuple[Job, ResponseReply]:
     if body.n not in (None, 1):
         raise RequestError("n must be 1: a response holds one answer.", "n")
-    tools, has_logprobs = body.tool_use(), body.top_logprobs or "message.output_text.logprobs" in body.include
+    tools, has_logprobs = (
+        body.tool_use(service.call_syntax),
+        body.top_logprobs or "message.output_text.logprobs" in body.include,
+    )
     params = tools.sampling(
         body,
         service.info.default_params,

@@ -11,6 +11,7 @@ from foveal.notices import notice_for_client
 from foveal.prompt.conversation import TEXT_FIELDS
 from foveal.prompt.inputs import PromptOptions
 from foveal.prompt.truncation import Truncation
+from foveal.server.parsers.calls import Syntax
 from foveal.server.protocol import types
 from foveal.server.protocol.requests import (
     Body,
@@ -106,10 +107,10 @@ class ResponseBody(Body, SamplingFields, MediaFields, TemplateFields, Bookkeepin
         fitting = Truncation(-1, self.truncation_side or "left") if self.truncation == "auto" else None
         return replace(options, truncation=options.truncation or fitting)
 
-    def tool_use(self) -> ToolUse:
+    def tool_use(self, syntax: Syntax) -> ToolUse:
         choice = self.tool_choice
         mode, name = (choice, None) if isinstance(choice, str) else ("required", choice.name)
-        return ToolUse.of(self.tools, mode, name, self.parallel_tool_calls)
+        return ToolUse.of(self.tools, mode, name, self.parallel_tool_calls, syntax)
 
     def response_format(self) -> ResponseFormat:
         given = self.text.format
@@ -123,17 +124,32 @@ class ResponseBody(Body, SamplingFields, MediaFields, TemplateFields, Bookkeepin
         if isinstance(self.input, str):
             return {**messages, Place("input"): {"role": "user", "content": self.input}}
         last: Json = {}
+        thought = ""
         for index, item in enumerate(self.input):
-            if item.get("type") == "reasoning":
-                notice_for_client("A reasoning item of an earlier response is not shown to the model.")
-                continue
             with naming("input", index):
+                if item.get("type") == "reasoning":
+                    thought += _thought(item)
+                    continue
                 message = _message(item)
             if "tool_calls" in message and last.get("role") == "assistant":
                 last.setdefault("tool_calls", []).extend(message["tool_calls"])  # one turn made them
             else:
                 messages[Place("input", index)] = last = message
+            if thought and last["role"] == "assistant":
+                last["reasoning"] = last.get("reasoning", "") + thought
+            elif thought:
+                notice_for_client("A reasoning item that no answer follows is not shown to the model.")
+            thought = ""
         return messages
+
+
+def _thought(item: Json) -> str:
+    parts = [
+        checks.mapping("a content part", part) for part in checks.items("content", item.get("content") or [])
+    ]
+    if not parts:
+        notice_for_client("A reasoning item without content is not shown to the model.")
+    return "".join(checks.text("text", part.get("text")) for part in parts)
 
 
 def _message(item: Json) -> Json:

@@ -7,8 +7,10 @@ from contextlib import aclosing
 
 from foveal.engine.request import Delta
 from foveal.outputs import RequestOutput
+from foveal.prompt.thoughts import Thoughts
 from foveal.sampling_params import SamplingParams
-from foveal.server.parsers.hermes import ToolCall
+from foveal.server.parsers.answers import AnswerParser, Thought
+from foveal.server.parsers.calls import ToolCall
 from foveal.server.protocol.replies import answer_scores, media_field, new_id, token_logprobs
 from foveal.server.protocol.tools import ToolUse
 from foveal.server.protocol.wire import Events, Json, describe, event
@@ -22,7 +24,8 @@ _ECHOED_AS_SENT = {"text", "tools", "tool_choice", "user"}
 class ResponseReply:
     def __init__(self, service: Service, body: ResponseBody, params: SamplingParams, tools: ToolUse) -> None:
         self._tokenizer = service.info.tokenizer
-        self.params, self.tools, self._parser = params, tools, tools.parser()
+        self.params, self.tools, self._thoughts = params, tools, service.info.thoughts
+        self._parser: AnswerParser | None = None  # once the prompt is known
         self._events_sent = 0
         self._items: list[Json] = []
         self._open_part: Json | None = None  # of the last item, while text is being added to it
@@ -77,23 +80,44 @@ class ResponseReply:
         """Each event must be spelt before the next is asked for, since they share the items."""
         (answer,) = new.outputs
         self._unsent_logprobs += token_logprobs(answer_scores(answer, self.params.logprobs), self._tokenizer)
+        self._parser = self._parser or AnswerParser(self.tools.parser(), self._thoughts, new.prompt_token_ids)
         for piece in self._parser.push(
             answer.text, is_last=new.finished, is_cut=answer.finish_reason != "stop"
         ):
-            yield from self._add_call(piece) if isinstance(piece, ToolCall) else self._add_text(piece)
+            if isinstance(piece, ToolCall):
+                yield from self._add_call(piece)
+            else:
+                yield from (
+                    self._add_thought(piece.text) if isinstance(piece, Thought) else self._add_text(piece)
+                )
         if not new.finished:
             return
-        if not self._items or (self._open_part and self._unsent_logprobs):
+        if not self._items or (self._open_part and self._unsent_logprobs and not self._is_thinking):
             yield from self._add_text("")
         status = "completed" if answer.finish_reason == "stop" else "incomplete"
         yield from self._close_message(status)
         if status == "incomplete":
             reason = "max_output_tokens" if answer.finish_reason == "length" else answer.finish_reason
             self._response["incomplete_details"] = {"reason": reason}
-        self._response["usage"] = _usage(so_far)
+        self._response["usage"] = _usage(so_far, self._thoughts)
         yield self._state(status)
 
+    @property
+    def _is_thinking(self) -> bool:
+        return self._open_part is not None and self._open_part["type"] == "reasoning_text"
+
+    def _add_thought(self, text: str) -> Iterator[Json]:
+        if self._open_part is None:
+            yield self._add_item({"type": "reasoning", "id": new_id("rs_"), "summary": [], "content": []})
+            self._open_part = {"type": "reasoning_text", "text": ""}
+            self._items[-1]["content"].append(self._open_part)
+            yield self._in_item("content_part.added", content_index=0, part=self._open_part)
+        self._open_part["text"] += text
+        yield self._in_item("reasoning_text.delta", content_index=0, delta=text)
+
     def _add_text(self, text: str) -> Iterator[Json]:
+        if self._is_thinking:
+            yield from self._close_message("completed")
         if self._open_part is None:
             yield self._add_item(
                 {"type": "message", "id": new_id("msg_"), "role": "assistant", "content": []}
@@ -109,9 +133,8 @@ class ResponseReply:
     def _close_message(self, status: str) -> Iterator[Json]:
         if (part := self._open_part) is not None:
             self._open_part = None
-            yield self._in_item(
-                "output_text.done", content_index=0, text=part["text"], logprobs=part["logprobs"]
-            )
+            whole = {name: part[name] for name in ("text", "logprobs") if name in part}
+            yield self._in_item(f"{part['type']}.done", content_index=0, **whole)
             yield self._in_item("content_part.done", content_index=0, part=part)
             yield self._close_item(status)
 
@@ -159,13 +182,14 @@ def _failure(error: Exception) -> Json:
     return {"code": "server_error", "message": describe(error)["message"]}
 
 
-def _usage(output: RequestOutput) -> Json:
+def _usage(output: RequestOutput, thoughts: Thoughts | None) -> Json:
+    thought = thoughts.count(output.prompt_token_ids, output.outputs[0].token_ids) if thoughts else 0
     read, written = len(output.prompt_token_ids), len(output.outputs[0].token_ids)
     return {
         "input_tokens": read,
         # The second counts writes that are charged for.
         "input_tokens_details": {"cached_tokens": output.num_cached_tokens, "cache_write_tokens": 0},
         "output_tokens": written,
-        "output_tokens_details": {"reasoning_tokens": 0},
+        "output_tokens_details": {"reasoning_tokens": thought},
         "total_tokens": read + written,
     }
