@@ -28,7 +28,7 @@ FOR_PLUG_INS = [
     *(f"foveal.layers.{name}" for name in ("vision.VisionBlock", "siglip.Siglip", "mlp.Mlp")),
     "foveal.layers.weights.Weights",
     *(f"foveal.layers.layer.{name}" for name in ("Layer", "FullAttentionSpec", "Attention", "GatedMlp")),
-    *(f"foveal.ops.backend.{name}" for name in ("Heads", "RotaryTable")),
+    *(f"foveal.ops.backend.{name}" for name in ("Heads", "RotaryTable", "AttentionKind")),
     *(f"foveal.ops.backend.Backend.{name}" for name in ("linear", "norm", "paged_attention")),
 ]
 # The server and batch jobs reach the engine through these. They are not offered to users, and may change.

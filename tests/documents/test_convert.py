@@ -14,6 +14,7 @@ from foveal.media.image import open_image
 from foveal.media.pages import pages_of
 from foveal.media.sources import MediaAccess
 from tests.support.engines import noise
+from tests.support.families import save_family
 from tests.support.processes import before_call, finished
 from tests.support.shared import shared_file
 
@@ -216,3 +217,17 @@ def test_pages_that_loop_end_with_their_words(name, out):
     markdown = result.output.read_text()
     assert share_read(markdown, layer) >= 0.9
     assert len(markdown) < 2 * len(layer)
+
+
+def test_glm_ocr_is_asked_in_its_own_words(tmp_path, write_pdf, monkeypatch):
+    asked, chat = [], foveal.AsyncLLM.chat
+    monkeypatch.setattr(
+        foveal.AsyncLLM,
+        "chat",
+        lambda llm, turns, params: asked.append(turns[0]["content"][1]["text"]) or chat(llm, turns, params),
+    )
+    model = save_family(tmp_path / "model", "glm-ocr")
+    [result] = foveal.convert(
+        write_pdf("a.pdf", "A page"), tmp_path / "out", model=model, max_tokens=4, max_model_len=1024
+    )
+    assert (asked, result.output.suffix) == (["Text Recognition:"], ".md")

@@ -17,6 +17,7 @@ void test_linear(const InstructionSet&);
 void test_rotated(const InstructionSet&);
 void test_attention(const InstructionSet&);
 void test_paged_attention(const InstructionSet&);
+void test_layer_kinds(const InstructionSet&);
 
 // Counts a check, and prints it if it fails.
 void expect(bool holds, const std::string& what);

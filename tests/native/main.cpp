@@ -54,6 +54,7 @@ int main(int count, char** arguments) {
       test_linear(kernels);
       test_attention(kernels);
       test_paged_attention(kernels);
+      test_layer_kinds(kernels);
     }
     generator.seed();
     test_rotated(kernels);

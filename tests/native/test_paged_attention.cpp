@@ -6,7 +6,7 @@ namespace foveal::testing {
 namespace {
 
 struct Shape {
-  int heads, kv_heads, dim, tokens;
+  int heads, kv_heads, dim, tokens, window = 0;
 };
 
 // One sequence.
@@ -42,7 +42,7 @@ struct Paged : Shape {
     Table output(tokens, heads * dim);
     const PagedAttentionOp op{
         qkv.in(), rotation.in(), output.out(), {cache.get(), page_bytes}, norm(query_norm), norm(key_norm),
-        heads,    kv_heads,      dim};
+        heads,    kv_heads,      dim,          {.window = window}};
     const Threads team(threads, kernels.paged_attention_scratch(op));
     for (int first = 0, end = prompt; first < tokens; first = end, end = std::min(tokens, end + chunk)) {
       std::vector<TokenRun> runs;
@@ -65,8 +65,9 @@ struct Paged : Shape {
       std::vector<Doubles> keys;
       for (int row = 0; row < tokens; ++row) keys.push_back(prepared(row, key_head, key_norm));
       for (int row = tokens - 1; row >= 0; row -= stride) {
-        check.add(prepared(row, head, query_norm), std::span(keys).first(row + 1),
-                  {qkv[0] + (key_head + kv_heads) * dim, qkv.width}, output[row] + head * dim);
+        const int first = window ? std::max(0, row + 1 - window) : 0;
+        check.add(prepared(row, head, query_norm), std::span(keys).subspan(first, row + 1 - first),
+                  {qkv[first] + (key_head + kv_heads) * dim, qkv.width}, output[row] + head * dim);
       }
     }
     return check.passed();
@@ -76,8 +77,8 @@ struct Paged : Shape {
 }  // namespace
 
 void test_paged_attention(const InstructionSet& kernels) {
-  constexpr Shape kShapes[] = {
-      {1, 1, 2, 263}, {6, 2, 64, 19}, {7, 1, 22, 35}, {1, 1, 256, 17}, {2, 2, 16, 131}};
+  constexpr Shape kShapes[] = {{1, 1, 2, 263},  {6, 2, 64, 19},  {7, 1, 22, 35},
+                               {1, 1, 512, 17}, {2, 2, 16, 131}, {1, 1, 4, 150, 9}};
   for (Kind kind : kKinds) {
     for (Shape shape : kShapes) {
       const Paged paged(shape, kind, shape.kv_heads == 2);
@@ -90,7 +91,7 @@ void test_paged_attention(const InstructionSet& kernels) {
   // On several threads, the small steps past 128 tokens give each block of keys a task of its own.
   constexpr int kSchedules[][4] = {
       {1, 1, 1, 0}, {3, 250, 1, 0}, {8, 120, 5, 2}, {7, 100, 53, 0}, {2, 127, 127, 3}};
-  for (Shape shape : {Shape{4, 2, 10, 270}, Shape{13, 1, 6, 135}}) {
+  for (Shape shape : {Shape{4, 2, 10, 270}, Shape{13, 1, 6, 135}, Shape{2, 1, 4, 270, 131}}) {
     const Paged paged(shape, kHeavyTailed, true);
     const Table whole = paged.run(kernels, 1, shape.tokens);
     for (auto [threads, prompt, chunk, guests] : kSchedules) {

@@ -210,3 +210,14 @@ def test_without_the_extra_one_line_says_what_to_install(monkeypatch, package):
     result, _ = verify("any-model")
     assert result.exit_code == 1
     assert result.output == f'Error: verify needs {package}: pip install "foveal[verify]"\n'
+
+
+@pytest.mark.slow
+@pytest.mark.real_weights
+@pytest.mark.parametrize(
+    "model", ["HuggingFaceTB/SmolVLM2-500M-Video-Instruct", "ibm-granite/granite-docling-258M"]
+)
+def test_more_published_checkpoints_pass(model):
+    flags = ["--mm-processor-kwargs", '{"do_image_splitting": false}']
+    result = CliRunner().invoke(cli, ["verify", model, *flags], catch_exceptions=False)
+    assert (result.exit_code, "vision features" in result.output) == (0, True), result.output

@@ -68,9 +68,7 @@ class Peer:
                     if "error" in chunk:
                         raise ConfigError(f"{self._url} failed: {excerpt(json.dumps(chunk['error']), 500)}")
                     usage = chunk.get("usage") or usage
-                    if any(
-                        c["delta"].get("content") or c.get("finish_reason") for c in chunk.get("choices", ())
-                    ):
+                    if any(map(_has_token, chunk.get("choices", ()))):
                         arrivals.append(time.perf_counter())
         except OSError as error:
             raise ConfigError(f"{self._url} failed: {_cause(error)}") from None
@@ -79,6 +77,11 @@ class Peer:
         ):
             raise ConfigError(f"{self._url} was asked for {question.tokens} tokens, but reported {usage}.")
         return Timing(arrivals[0], arrivals[-1], usage["prompt_tokens"], tokens=usage["completion_tokens"])
+
+
+def _has_token(choice: dict[str, Any]) -> bool:
+    texts = map(choice["delta"].get, ("content", "reasoning", "reasoning_content"))
+    return any(texts) or bool(choice.get("finish_reason"))
 
 
 def _cause(error: Exception) -> str:

@@ -1,13 +1,14 @@
 """Counts the arithmetic in a request, by running the model on tensors that have only shapes."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from foveal.bench.workloads import Work
 from foveal.checkpoint import Checkpoint
+from foveal.layers.decoder import text_settings
 from foveal.layers.weights import Weights
 from foveal.models.registry import family_of
 from foveal.ops.backend import Linear
@@ -19,6 +20,10 @@ from foveal.units import Unit
 
 class _Counter(TorchBackend):
     products = 0
+    expert_shapes: Sequence[tuple[int, int]] = ()  # of one expert in each layer
+
+    def pack_experts(self, experts: Iterable[tuple[Tensor, Tensor, Tensor]]) -> None:
+        self.expert_shapes = [*self.expert_shapes, *((len(x), x.shape[1]) for x in next(iter(experts)))]
 
     def linear(self, x: Tensor, layer: Linear, **fused: Any) -> Tensor:
         self.products += len(x) * layer.weight.numel() * (2 if fused.get("up") else 1)
@@ -45,6 +50,10 @@ class WorkCounter:
         self._model = family.model(checkpoint, weights)
         config, sites = self._model.decoder.config, weights.sites
         shapes = [(s.outputs, s.inputs) for s in sites.by_name.values() if s.index in sites.of_decoder]
+        text = text_settings(checkpoint.config)
+        shapes += [*self._ops.expert_shapes] * (
+            text.get("num_experts_per_tok") or text.get("top_k_experts") or 0
+        )
         native = select_backend("cpu", "auto", quantization)
         self._bytes = sum(native.quantized_bytes(*shape) for shape in shapes)
         self._weights = sum(outputs * inputs for outputs, inputs in shapes)

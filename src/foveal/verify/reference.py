@@ -156,6 +156,7 @@ class Reference:
             lambda *call: seen.update(call[2]), with_kwargs=True
         ):
             logits = model(**arguments, use_cache=False, logits_to_keep=len(trace.answer)).logits[0]
+        logits = logits[-len(trace.answer) :]  # some models give every row all the same
         spans = trace.prompt.spans
         if not spans:
             return Outputs([], logits)
