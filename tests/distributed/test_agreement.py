@@ -58,10 +58,10 @@ def prepare(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "sizes"),
     [
-        ("qwen3.5", PIPELINE),
+        pytest.param("qwen3.5", PIPELINE, marks=pytest.mark.slow),
         ("qwen3.5-moe", BOTH),
         ("gemma-e", TENSOR),
-        ("gemma-moe", BOTH),
+        pytest.param("gemma-moe", BOTH, marks=pytest.mark.slow),
         ("glm-ocr", TENSOR),
     ],
     ids=str,

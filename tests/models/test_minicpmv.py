@@ -214,8 +214,8 @@ def test_a_hairline_is_refused_before_it_is_decoded(tmp_path, folder):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"version": 2.5}, "is MiniCPM-V 2.5. Only version 2.6"),
-        ({"version": "4.0"}, "is MiniCPM-V 4.0. Only version 2.6"),
+        ({"version": 2.5}, "is MiniCPM-V 2.5. Only 2.6"),
+        ({"version": "4.0"}, "is MiniCPM-V 4.0. Only 2.6"),
         ({"version": None}, "is MiniCPM-V (no version stated)"),
         ({"slice_mode": False}, "slice_mode=false is not supported"),
         ({"vision_config": None}, "has no vision_config"),

@@ -249,8 +249,8 @@ def test_the_published_models_warn_about_a_photo_and_a_minute_of_video(name):
 
 def test_the_warning_comes_before_any_encoding(folder_of, caplog, monkeypatch):
     monkeypatch.setattr("foveal.models.qwen_vl.processor._CPU_OPERATIONS_A_MINUTE", 1e5)
-    encode, heard = model._Encoder.__call__, []
-    monkeypatch.setattr(model._Encoder, "__call__", lambda *a: heard.append(caplog.text) or encode(*a))
+    encode, heard = model.Encoder.__call__, []
+    monkeypatch.setattr(model.Encoder, "__call__", lambda *a: heard.append(caplog.text) or encode(*a))
     [output] = LLM(folder_of("2")).chat(user(noise()), greedy(1))
     [note] = output.media[0].notes
     assert "on a CPU" in note

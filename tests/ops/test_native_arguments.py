@@ -207,7 +207,7 @@ def test_numbers_that_would_overflow_or_leave_an_array_are_refused(kernels):
         "divide the query heads": [lambda n=n: paged(kv_heads=n) for n in (-1, 0, 3)],
         "do not overlap": [lambda: paged(stride=lambda size: size - 4)],
         "misaligned": [lambda: paged(stride=lambda size: size + 1)],
-        "256 dimensions": [lambda n=n: kernels.head_page_bytes(n) for n in (-16, 0, 257)],
+        "512 dimensions": [lambda n=n: kernels.head_page_bytes(n) for n in (-16, 0, 513)],
         "2.24 rows and columns": [lambda n=n: _native.Matrix.bytes(kernels, n, n, 16) for n in (-1, 0, top)],
         "outside the matrix": [lambda n=n: weight.write_rows(n, x, 1) for n in (-1, 3, top)],
         "threads must": [lambda n=n: weight.write_rows(0, x, n) for n in (-1, 0, 2**31 - 1)],

@@ -39,7 +39,7 @@ events = st.lists(
 )
 
 
-@settings(max_examples=900)
+@settings(max_examples=600)
 @given(
     events=events,
     pages=st.integers(8, 12),

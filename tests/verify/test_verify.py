@@ -172,7 +172,7 @@ def test_one_bad_unit_among_many_fails_and_so_does_nan():
 
 def test_foveals_weights_are_gone_before_transformers_loads_its_own(tiny_smolvlm, monkeypatch):
     layers, alive, load_model = [], [], Reference.load_model
-    for owner, name in ((decoder, "llama_layer"), (siglip, "_block")):
+    for owner, name in ((decoder, "llama_layer"), (siglip, "siglip_block")):
         wrap(monkeypatch, owner, name, lambda layer: layers.append(weakref.ref(layer)) or layer)
 
     def load_when_counted(reference):

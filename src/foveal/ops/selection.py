@@ -31,7 +31,7 @@ def select_backend(
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ConfigError(f"device={device!r} cannot be used: {str(error).splitlines()[0]}") from error
     backend = (_for_cpu if target.type == "cpu" else _for_accelerator)(target, dtype, quantization)
-    if backend.is_asynchronous and not has_cuda_kernels:
+    if not has_cuda_kernels and backend.is_asynchronous:
         notice_once("This model's layers have no CUDA kernels, so the slower torch back end stands in.")
         backend = TorchBackend(backend.device, backend.dtype)
     if quantization and backend.name == "torch":

@@ -105,9 +105,7 @@ def _typed(given: object) -> tuple[str, dict[str, Any]]:
     part = {key: value for key, value in checks.mapping("a content part", given).items() if value is not None}
     kind = part.pop("type", next((kind for kind in _PART_TYPES if kind in part), None))
     if kind in ("audio", "audio_url", "input_audio"):
-        raise RequestError(
-            "Audio is not supported, even by a model that has it. Send a transcript.", "messages"
-        )
+        raise RequestError(f"Audio is not supported, so send a transcript in place of {kind}.", "messages")
     if kind not in _PART_TYPES:
         checks.refuse("a content part's type", f"one of {', '.join(_PART_TYPES)}", kind)
     return "image_url" if kind == "input_image" else kind, part

@@ -31,8 +31,8 @@ class Schema:
             match node:
                 case True:
                     return {}
-                case {"$ref": str(path), **rest} if path.startswith("#"):
-                    node = {**self._at(path), **rest}
+                case dict({"$ref": str(path)}) if path.startswith("#"):
+                    node = self._at(path) | {key: value for key, value in node.items() if key != "$ref"}
                 case {"allOf": [dict(only)], **rest}:
                     node = {**only, **rest}
                 case dict():
