@@ -71,6 +71,8 @@ class AttentionCheck {
   void add(const Doubles& query, std::span<const Doubles> keys, Rows<const float> values,
            const float* actual) {
     const int dim = query.size();
+    // A cached value has one scale, so beside a spike its rounding errors grow with the root of its size.
+    usual_ = 4e-4 * std::sqrt(std::max(1., dim / 256.));
     Doubles scores, mixed(dim);
     double longest_key = 0, largest_value = 0, total = 0;
     for (const Doubles& key : keys) {
@@ -98,11 +100,11 @@ class AttentionCheck {
   }
 
   // The worst-case bound is loose for random inputs, so they are also held to the usual error.
-  bool passed() const { return within_bounds_ && std::sqrt(errors_) < 4e-4 * std::sqrt(squares_); }
+  bool passed() const { return within_bounds_ && std::sqrt(errors_) < usual_ * std::sqrt(squares_); }
 
  private:
   bool within_bounds_ = true;
-  double errors_ = 0, squares_ = 0;
+  double errors_ = 0, squares_ = 0, usual_ = 0;
 };
 
 }  // namespace foveal::testing

@@ -77,7 +77,7 @@ struct Paged : Shape {
 }  // namespace
 
 void test_paged_attention(const InstructionSet& kernels) {
-  constexpr Shape kShapes[] = {{1, 1, 2, 263},  {6, 2, 64, 19},  {7, 1, 22, 35},
+  constexpr Shape kShapes[] = {{1, 1, 2, 263},  {6, 2, 64, 19},  {7, 1, 22, 35},   {1, 1, 256, 17},
                                {1, 1, 512, 17}, {2, 2, 16, 131}, {1, 1, 4, 150, 9}};
   for (Kind kind : kKinds) {
     for (Shape shape : kShapes) {
