@@ -52,8 +52,8 @@ function(add_kernels name base sources headers)
 endfunction()
 
 function(add_instruction_set name)
-  set(sources attention.cpp bytes.cpp experts.cpp gated_delta.cpp linear.cpp peak.cpp pack.cpp paged_attention.cpp
-              rowwise.cpp table.cpp)
+  set(sources attention.cpp bytes.cpp experts.cpp gated_delta.cpp linear.cpp peak.cpp pack.cpp pack_codes.cpp
+              paged_attention.cpp rowwise.cpp table.cpp)
   add_kernels(${name} ${name} "${sources}" "" ${ARGN})
 endfunction()
 

@@ -43,11 +43,13 @@ NB_MODULE(_native, module) {
   nb::class_<Slabs>(module, "Slabs").def(nb::init<>());
 
   nb::class_<Matrix>(module, "Matrix")
-      .def(nb::init<const InstructionSet&, Slabs&, int64_t, int64_t, int, bool>(), "kernels"_a, "slabs"_a,
-           "outputs"_a, "inputs"_a, "bits"_a, "rotated"_a = false)
+      .def(nb::init<const InstructionSet&, Slabs&, int64_t, int64_t, int, bool, bool>(), "kernels"_a,
+           "slabs"_a, "outputs"_a, "inputs"_a, "bits"_a, "rotated"_a = false, "coded"_a = false)
       .def_static("bytes", &Matrix::bytes, "kernels"_a, "outputs"_a, "inputs"_a, "bits"_a,
-                  "rotated"_a = false)
+                  "rotated"_a = false, "coded"_a = false)
       .def("write_rows", &Matrix::write_rows)
+      .def("write_codes", &Matrix::write_codes, "first"_a, "codes"_a, "scales"_a, "offsets"_a.none(),
+           "threads"_a)
       .def("read_rows", &Matrix::read_rows, "indices"_a, output);
 
   nb::class_<Sequences>(module, "Sequences")
@@ -86,7 +88,7 @@ NB_MODULE(_native, module) {
            "factor"_a.none(), "residual"_a.none(), "scale"_a, "cap"_a)
       .def("experts", &Program::experts, "input"_a, output, "scores"_a, "experts"_a, "chosen"_a, "norm"_a,
            "activation"_a, "expert_scales"_a.none(), "shared"_a.none(), "residual"_a.none())
-      .def("gated_delta", &Program::gated_delta, "input"_a, output, "states"_a.noconvert(), "shape"_a,
-           "filter"_a, "rates"_a, "step_biases"_a, "norm"_a)
+      .def("gated_delta", &Program::gated_delta, "input"_a, "steps"_a, output, "states"_a.noconvert(),
+           "shape"_a, "filter"_a, "rates"_a, "step_biases"_a, "norm"_a)
       .def("run", &Program::run, "rows"_a, "sequences"_a.none(), "adapters"_a, "threads"_a);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "arrays.h"
 
@@ -20,13 +21,16 @@ class Slabs {
 
 class Matrix {
  public:
-  Matrix(const InstructionSet& kernels, Slabs& slabs, int64_t outputs, int64_t inputs, int bits,
-         bool rotated);
+  Matrix(const InstructionSet& kernels, Slabs& slabs, int64_t outputs, int64_t inputs, int bits, bool rotated,
+         bool coded);
 
-  static size_t bytes(const InstructionSet& kernels, int64_t outputs, int64_t inputs, int bits, bool rotated);
+  static size_t bytes(const InstructionSet& kernels, int64_t outputs, int64_t inputs, int bits, bool rotated,
+                      bool coded);
 
   // Rows arrive in pieces, so that a large matrix is never held in float32. Narrow ones come in whole bands.
   void write_rows(int64_t first, const Array2<const float>& rows, int threads);
+  void write_codes(int64_t first, const Array2<const int8_t>& codes, const Array2<const float>& scales,
+                   const std::optional<Array2<const float>>& offsets, int threads);
   void read_rows(const Array1<const int64_t>& indices, const Array2<float>& output) const;
 
   const InstructionSet& kernels() const { return kernels_; }

@@ -39,6 +39,19 @@ constexpr int kBand = 128;  // outputs whose 4-bit weights share a gain for each
 
 constexpr int span_lines(int bits) { return 1 + kSpan * bits / 16; }
 
+constexpr int kCodeBlock = 32;  // inputs whose codes follow one pair of headers
+
+constexpr int block_lines(int bits) { return 2 + kCodeBlock * bits / 16; }
+
+// Codes that a checkpoint holds, and what restores them: code * scale + offset.
+struct CodedRows {
+  Rows<const int8_t> codes;   // [rows, inputs], signed
+  Rows<const float> scales;   // [rows, inputs / code_run(bits)]
+  Rows<const float> offsets;  // the same at 4 bits, and none at 8
+};
+
+constexpr int code_run(int bits) { return bits == 4 ? kCodeBlock : kChunk; }  // inputs that share a scale
+
 struct Packed;
 
 // Rows that were rotated and rounded to 8 bits, as the left operand of a matmul.
@@ -76,6 +89,10 @@ struct ByteKernels {
 //
 // A rotated matrix has 8 bits, and meets inputs of 8 bits. Its panel is [padded inputs / 4, columns, 4]
 // bytes.
+//
+// A coded matrix keeps a quantised checkpoint's own codes of 4 or 8 bits, in the same fields. Its panel is
+// [blocks, block_lines, columns] words. A block's first two lines have a pair of words for each column: a
+// multiplier and an offset at 4 bits, and a multiplier for each chunk at 8.
 struct Packed {
   int16_t* values = nullptr;  // at 16 bits, [panels, padded inputs / 2, columns, 2]
   float* scales = nullptr;    // [panels, groups, columns]
@@ -83,6 +100,7 @@ struct Packed {
   int64_t outputs = 0, inputs = 0, columns = 0;
   int bits = 16;
   const ByteKernels* rotated = nullptr;
+  bool coded = false;
 
   int64_t panels() const { return ceil_div(outputs, columns); }
   int64_t groups() const { return ceil_div(inputs, kGroup); }
@@ -91,12 +109,16 @@ struct Packed {
   int64_t scales_a_column() const { return rotated ? ceil_div(inputs, rotated->group) : groups(); }
   int64_t panel_words() const {
     if (rotated) return padded_inputs() * columns / 2;
+    if (coded) return ceil_div(inputs, kCodeBlock) * block_lines(bits) * columns;
     return (bits == 16 ? padded_inputs() : ceil_div(inputs, kSpan) * span_lines(bits)) * columns;
   }
   int16_t* panel_values(int64_t panel) const { return values + panel * panel_words(); }
   int8_t* panel_bytes(int64_t panel) const { return reinterpret_cast<int8_t*>(panel_values(panel)); }
   int16_t* span_values(int64_t panel, int64_t input) const {
     return panel_values(panel) + input / kSpan * span_lines(bits) * columns;
+  }
+  int16_t* block_values(int64_t panel, int64_t input) const {
+    return panel_values(panel) + input / kCodeBlock * block_lines(bits) * columns;
   }
   float* panel_scales(int64_t panel) const { return scales + panel * scales_a_column() * columns; }
   int16_t* band_gains(int64_t output) const { return gains + output / kBand * padded_inputs(); }
@@ -243,7 +265,7 @@ struct DeltaShape {
   int key_heads, value_heads, key_dim, value_dim, taps;
 
   int64_t channels() const { return int64_t{2} * key_heads * key_dim + int64_t{value_heads} * value_dim; }
-  int64_t input_width() const { return channels() + int64_t{value_heads} * (value_dim + 2); }
+  int64_t input_width() const { return channels() + int64_t{value_heads} * value_dim; }
   int head_channels() const { return 2 * key_dim + value_dim; }
   int64_t matrix_floats() const { return key_dim * round_up(value_dim, 64); }
   // A value head's state: its matrix, then the last inputs of the channels that it reads.
@@ -251,10 +273,11 @@ struct DeltaShape {
 };
 
 struct GatedDeltaOp : DeltaShape {
-  Rows<const float> input;   // queries, keys and values; the output's gates; each head's beta; its step
-  Rows<const float> filter;  // [taps, channels], the oldest tap first
-  Rows<float> output;        // [rows, value_heads * value_dim]
-  Rows<float> states;        // [slots, value_heads * head_floats]
+  Rows<const float> input;           // queries, keys and values; then the output's gates
+  Rows<const float> steps;           // [rows, 2 * value_heads]: each head's beta; then its step
+  Rows<const float> filter;          // [taps, channels], the oldest tap first
+  Rows<float> output;                // [rows, value_heads * value_dim]
+  Rows<float> states;                // [slots, value_heads * head_floats]
   const float *rates, *step_biases;  // [value_heads]
   Norm norm;                         // of each head's output
 };
@@ -267,6 +290,7 @@ struct InstructionSet {
   const char* name;
   int columns;  // of a weight panel
   void (*pack)(const Packed&, Rows<const float> source, int64_t first, int64_t count, Member&);
+  void (*pack_codes)(const Packed&, const CodedRows&, int64_t first, int64_t count, Member&);
   void (*norm)(const NormOp&, int64_t rows, Member&);
   void (*linear)(const LinearOp&, int64_t rows, std::span<const AdapterRun>, Member&);
   void (*attention)(const AttentionOp&, Member&);

@@ -28,16 +28,17 @@ class Counted {
 
 Experts::Experts(std::vector<std::tuple<Matrix, Matrix, Matrix>> matrices) : matrices_(std::move(matrices)) {
   require(!matrices_.empty() && matrices_.size() <= kMaxHeads, "there must be between 1 and 4096 experts");
-  const Packed& first = std::get<0>(matrices_.front()).packed();
-  const auto fits = [&](const Matrix& matrix, int64_t outputs, int64_t inputs) {
+  const auto& [first_gate, first_up, first_down] = matrices_.front();
+  const auto fits = [&](const Matrix& matrix, const Packed& like, int64_t outputs, int64_t inputs) {
     const Packed& own = matrix.packed();
-    return own.outputs == outputs && own.inputs == inputs && own.bits == first.bits &&
-           own.rotated == first.rotated && &matrix.kernels() == &kernels();
+    return own.outputs == outputs && own.inputs == inputs && own.rotated == like.rotated &&
+           &matrix.kernels() == &kernels();
   };
+  const Packed& first = first_gate.packed();
   for (const auto& [gate, up, down] : matrices_) {
-    require(fits(gate, first.outputs, first.inputs) && fits(up, first.outputs, first.inputs) &&
-                fits(down, first.inputs, first.outputs),
-            "all experts must have one shape, and be packed alike");
+    require(fits(gate, first, first.outputs, first.inputs) && fits(up, first, first.outputs, first.inputs) &&
+                fits(down, first_down.packed(), first.inputs, first.outputs),
+            "all experts must have one shape, and be rotated alike");
     packed_.push_back({gate.packed(), up.packed(), down.packed()});
   }
 }
@@ -277,12 +278,13 @@ void Program::experts(const Input& input, const Output& output, const Input& sco
       [op, kernel = kernels_.experts](const Step& step, Member& member) { kernel(op, step.rows, member); });
 }
 
-void Program::gated_delta(const Input& input, const Output& output, const Output& states,
+void Program::gated_delta(const Input& input, const Input& steps, const Output& output, const Output& states,
                           const DeltaShape& shape, const Input& filter, const Vector& rates,
                           const Vector& step_biases, const NormArguments& norm) {
   const int64_t rows = length(input), heads = shape.value_heads;
   const GatedDeltaOp op{shape,
                         hold(input, rows, shape.input_width(), "input"),
+                        hold(steps, rows, 2 * heads, "steps"),
                         hold(filter, shape.taps, shape.channels(), "filter"),
                         hold(output, rows, heads * shape.value_dim, "output"),
                         hold(states, length(states), heads * shape.head_floats(), "states"),

@@ -74,9 +74,9 @@ class Program {
                const std::shared_ptr<const Experts>& experts, int chosen, const NormArguments& norm,
                Activation activation, const std::optional<Vector>& expert_scales,
                const std::optional<Input>& shared, const std::optional<Input>& residual);
-  void gated_delta(const Input& input, const Output& output, const Output& states, const DeltaShape& shape,
-                   const Input& filter, const Vector& rates, const Vector& step_biases,
-                   const NormArguments& norm);
+  void gated_delta(const Input& input, const Input& steps, const Output& output, const Output& states,
+                   const DeltaShape& shape, const Input& filter, const Vector& rates,
+                   const Vector& step_biases, const NormArguments& norm);
 
   // Runs each op on its first `rows` rows. `attention` always covers all of its segments.
   void run(int64_t rows, const Sequences* sequences, const std::vector<AdapterRows>& adapters, int threads);

@@ -65,4 +65,7 @@ inline void add_pair_products(Ints& sum, Ints a, Ints b) {
   asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b));
 }
 
+// a * b / 2^15 for each int16, rounded.
+inline Ints multiply_fractions(Ints a, Ints b) { return (Ints)_mm256_mulhrs_epi16((__m256i)a, (__m256i)b); }
+
 }  // namespace foveal::avx2

@@ -50,4 +50,7 @@ inline void add_pair_products(Ints& sum, Ints a, Ints b) {
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 }
 
+// a * b / 2^15 for each int16, rounded.
+inline Ints multiply_fractions(Ints a, Ints b) { return (Ints)_mm512_mulhrs_epi16((__m512i)a, (__m512i)b); }
+
 }  // namespace foveal::avx512

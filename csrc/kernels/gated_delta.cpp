@@ -39,7 +39,7 @@ class Head {
     convolve(first_row, count);
     float decays[kTokens], betas[kTokens];
     for (int i = 0; i < count; ++i) {
-      const float* own = op_.input[first_row + i] + op_.input_width() - 2 * op_.value_heads + head_;
+      const float* own = op_.steps[first_row + i] + head_;
       const float step = own[op_.value_heads] + op_.step_biases[head_];
       betas[i] = 1.f / (1.f + std::exp(-own[0]));
       // The floor keeps the state clear of subnormal numbers, which are slow.

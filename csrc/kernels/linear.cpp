@@ -100,7 +100,7 @@ struct StreamedPanel {
 // Widening in registers takes some from the sums.
 constexpr int kNarrowTileRows = kTileRows * 2 / 3;
 
-template <int Bits>
+template <int Bits, template <int> class Narrow = NarrowPanel>
 void add_groups(const Packed& weight, int64_t panel, const Rounded& left, Pass pass, Rows<float> sums) {
   alignas(64) int16_t widened[Bits < 16 ? kGroup * kColumns : 1];
   const Prefetcher prefetcher(pass, kGroup * kColumns * 2, weight.panel_words() * 2);
@@ -115,11 +115,11 @@ void add_groups(const Packed& weight, int64_t panel, const Rounded& left, Pass p
       if constexpr (Bits == 16) {
         const Panel right{weight.panel_values(panel) + group * kGroup * kColumns};
         multiply_tile(rows, inputs, chunks, StreamedPanel{right, prefetcher.of_tile(first)}, add);
-      } else if (const NarrowPanel<Bits> narrow(weight, panel, group);
+      } else if (const Narrow<Bits> narrow(weight, panel, group);
                  first == pass.begin && first + rows == pass.end && rows <= kNarrowTileRows) {
         multiply_tile<kNarrowTileRows>(rows, inputs, chunks, narrow, add);
       } else {
-        if (first == pass.begin) narrow.widen(chunks, widened);  // the other tiles find it in L1
+        if (first == pass.begin) widen(narrow, chunks, widened);  // the other tiles find it in L1
         multiply_tile(rows, inputs, chunks, Panel{widened}, add);
       }
     }
@@ -129,7 +129,8 @@ void add_groups(const Packed& weight, int64_t panel, const Rounded& left, Pass p
 // Adds the products of some rows with one panel to `sums`.
 void add_panel(const Packed& weight, int64_t panel, const Rounded& left, Pass pass, Rows<float> sums) {
   const auto add = weight.bits == 4 ? add_groups<4> : weight.bits == 8 ? add_groups<8> : add_groups<16>;
-  add(weight, panel, left, pass, sums);
+  const auto add_coded = weight.bits == 4 ? add_groups<4, CodedPanel> : add_groups<8, CodedPanel>;
+  (weight.coded ? add_coded : add)(weight, panel, left, pass, sums);
 }
 
 // A pass's stores miss the cache, and few enough of them drain while the next pass multiplies. Short passes

@@ -11,6 +11,7 @@ constinit const InstructionSet kInstructionSet = {
     .name = FOVEAL_NAME(FOVEAL_ISA),
     .columns = kColumns,
     .pack = pack,
+    .pack_codes = pack_codes,
     .norm = norm,
     .linear = linear,
     .attention = attention,

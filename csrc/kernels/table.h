@@ -6,6 +6,7 @@
 namespace foveal::FOVEAL_ISA {
 
 void pack(const Packed&, Rows<const float> source, int64_t first, int64_t count, Member&);
+void pack_codes(const Packed&, const CodedRows&, int64_t first, int64_t count, Member&);
 void norm(const NormOp&, int64_t rows, Member&);
 void linear(const LinearOp&, int64_t rows, std::span<const AdapterRun>, Member&);
 void attention(const AttentionOp&, Member&);

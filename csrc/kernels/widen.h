@@ -54,22 +54,68 @@ class NarrowPanel {
             field<8>(multipliers, 1)};
   }
 
-  // Writes the first chunks as a `Panel` reads them.
-  void widen(int chunks, int16_t* out) const {
-    const NarrowPanel panel = *this;  // a copy, which the stores cannot alias
-    for (int chunk = 0; chunk < chunks; ++chunk) {
-      const NarrowStrips<Bits> strips = panel(chunk);
-#pragma GCC unroll 8
-      for (int pair = 0; pair < kChunk / 2; ++pair, out += 2 * kColumns) {
-        const PairWeights weights = strips[pair];
-        store(out, weights.low);
-        store(out + kColumns, weights.high);
-      }
-    }
-  }
-
  private:
   const int16_t *spans_, *gains_;
 };
+
+// One chunk of a coded panel, widened in registers. A code stands at the top of its word, as a fraction.
+template <int Bits>
+struct CodedStrips {
+  const int16_t* codes;
+  Ints multipliers[2], offsets[2];  // for each half of the columns
+
+  PairWeights operator[](int pair) const {
+    constexpr int kPairsInWord = 8 / Bits;
+    const Words words = load<Words>(codes + pair / kPairsInWord * kColumns);
+    const auto widened = [&](int half) {
+      const int index = pair % kPairsInWord * 2 + half;
+      Words code = words << (16 - Bits * (index + 1));
+      if (index > 0) code &= static_cast<uint16_t>(0xffff << (16 - Bits));
+      const Words scaled = (Words)multiply_fractions((Ints)code, multipliers[half]);
+      return (Ints)(Bits == 4 ? scaled + (Words)offsets[half] : scaled);
+    };
+    return {widened(0), widened(1)};
+  }
+};
+
+// The chunks of one group of a coded panel.
+template <int Bits>
+class CodedPanel {
+ public:
+  CodedPanel(const Packed& weight, int64_t panel, int64_t group)
+      : blocks_(weight.block_values(panel, group * kGroup)) {}
+
+  CodedStrips<Bits> operator()(unsigned chunk) const {
+    using Pairs = uint32_t __attribute__((vector_size(sizeof(Ints))));
+    constexpr int kChunkWords = kChunk * kColumns * Bits / 16;
+    const int16_t* block = blocks_ + chunk / 2 * block_lines(Bits) * kColumns;
+    prefetch_ahead<(kChunkWords + kColumns) * 2>(block + chunk % 2 * (kChunkWords + kColumns));
+    const auto word = [&](int half, int index) {
+      const Pairs own = load<Pairs>(block + half * kColumns) >> 16 * index & 0xffff;
+      return (Ints)(own | own << 16);
+    };
+    const int multiplier = Bits == 4 ? 0 : chunk % 2;
+    return {block + 2 * kColumns + chunk % 2 * kChunkWords,
+            {word(0, multiplier), word(1, multiplier)},
+            {word(0, 1), word(1, 1)}};
+  }
+
+ private:
+  const int16_t* blocks_;
+};
+
+// Writes the first chunks as a `Panel` reads them. It takes a copy, which the stores cannot alias.
+template <class Narrow>
+void widen(const Narrow panel, int chunks, int16_t* out) {
+  for (int chunk = 0; chunk < chunks; ++chunk) {
+    const auto strips = panel(chunk);
+#pragma GCC unroll 8
+    for (int pair = 0; pair < kChunk / 2; ++pair, out += 2 * kColumns) {
+      const PairWeights weights = strips[pair];
+      store(out, weights.low);
+      store(out + kColumns, weights.high);
+    }
+  }
+}
 
 }  // namespace foveal::FOVEAL_ISA

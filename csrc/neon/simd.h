@@ -61,4 +61,9 @@ inline void add_pair_products(Ints& sum, Ints a, Ints b) {
   asm("smlal %0.4s, %2.4h, %1.h[0]\n\tsmlal2 %0.4s, %2.8h, %1.h[1]" : "+w"(sum) : "x"(a), "w"(sorted));
 }
 
+// a * b / 2^15 for each int16, rounded.
+inline Ints multiply_fractions(Ints a, Ints b) {
+  return vreinterpretq_s32_s16(vqrdmulhq_s16(vreinterpretq_s16_s32(a), vreinterpretq_s16_s32(b)));
+}
+
 }  // namespace foveal::neon

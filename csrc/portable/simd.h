@@ -75,4 +75,11 @@ inline void add_pair_products(Ints& sum, Ints a, Ints b) {
 #endif
 }
 
+// a * b / 2^15 for each int16, rounded.
+inline Ints multiply_fractions(Ints a, Ints b) {
+  const auto low = [](Ints x) { return (Ints)((Wrapping)x << 16) >> 16; };
+  const Ints lows = (low(a) * low(b) + 0x4000) >> 15, highs = ((a >> 16) * (b >> 16) + 0x4000) >> 15;
+  return (lows & 0xffff) | (Ints)((Wrapping)highs << 16);
+}
+
 }  // namespace foveal::portable

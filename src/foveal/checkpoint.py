@@ -54,6 +54,8 @@ class Checkpoint:
         self.name = name
         self._overrides, self._tokenizer = overrides or {}, tokenizer
         local = Path(os.path.expanduser(name))  # noqa: PTH111 - Path fails on an unknown user
+        if not local.is_dir() and name.lower().endswith(".gguf"):
+            raise CheckpointError(f"{name} is a GGUF file, which is not read. Use the model's safetensors.")
         if local.is_dir() and revision is not None:
             raise CheckpointError(f"revision={revision!r} applies to a hub model, but {name} is a folder.")
         self._hub = None if local.is_dir() else _on_hub(name, revision)

@@ -12,6 +12,7 @@ from tests.support.checkpoints import save_idefics3, save_llama
 from tests.support.engines import ledger, noise, user
 from tests.support.families import save_family
 from tests.support.minicpmv import save_minicpmv
+from tests.support.quantized import by_layout
 from tests.support.qwen import save_qwen, save_qwen_vl
 from tests.support.ranks import BOTH, PIPELINE, SMOLVLM, TENSOR, UNSPLIT, Yardstick, logprobs
 
@@ -82,6 +83,14 @@ def test_recurrent_windowed_and_sparse_layers(tmp_path, name, sizes):
     if name == "gemma-e":
         with pytest.raises(ConfigError, match="pipeline_parallel_size must be 1"):
             LLM(tmp_path, **options, **PIPELINE)
+
+
+def test_a_quantised_checkpoint(tmp_path):
+    """The ranks' parts of the inner width start at a run of codes, and those of the heads do not."""
+    source = save_llama(tmp_path / "source", intermediate_size=128)
+    folder, _ = by_layout(source, tmp_path, {"quant_method": "awq", "bits": 4, "group_size": 32})
+    with LLM(folder, **BOTH) as llm:
+        Yardstick(folder, partial(logprobs, conversations=TEXTS)).check(llm)
 
 
 @pytest.mark.parametrize("sizes", [TENSOR, PIPELINE, BOTH], ids=["tensor", "pipeline", "both"])

@@ -1,4 +1,4 @@
-// The kernels of recurrent and sparse layers, against sums in double precision.
+// The kernels of recurrent, sparse and quantised layers, against sums in double precision.
 #include <numeric>
 
 #include "harness.h"
@@ -14,12 +14,13 @@ struct Recurrence : DeltaShape {
   static constexpr int kRows = 41;
   Table input = draw(kNormal, kRows, input_width()), filter = draw(kNormal, taps, channels());
   Table rates = draw(kAllEqual, 1, value_heads, 0.1f), biases = draw(kNormal, 1, value_heads);
-  Table gains = draw(kNormal, 1, value_dim);
+  Table gains = draw(kNormal, 1, value_dim), steps = draw(kNormal, kRows, 2 * value_heads);
 
   Table run(const InstructionSet& kernels, int threads, int chunk) const {
     Table output(kRows, value_heads * value_dim), states(2, value_heads * head_floats());
-    const GatedDeltaOp op{*this,        input.in(), filter.in(), output.out(),
-                          states.out(), rates[0],   biases[0],   {gains[0], nullptr, 1e-6f, false}};
+    const GatedDeltaOp op{*this,       input.in(),   steps.in(),
+                          filter.in(), output.out(), states.out(),
+                          rates[0],    biases[0],    {gains[0], nullptr, 1e-6f, false}};
     const Threads team(threads, kernels.gated_delta_scratch(op));
     for (int first = 0, source = -1; first < kRows; first += chunk, source = source == 0) {
       const StateSave save{std::min(chunk, kRows - first), source == 0};
@@ -48,8 +49,7 @@ struct Recurrence : DeltaShape {
       const Doubles query = mixed(row, key_head * key_dim, key_dim, true);
       const Doubles key = mixed(row, (key_heads + key_head) * key_dim, key_dim, true);
       const Doubles value = mixed(row, 2 * key_heads * key_dim + head * value_dim, value_dim, false);
-      const float *gates = input[row] + channels() + head * value_dim,
-                  *own = input[row + 1] - 2 * value_heads + head;
+      const float *gates = input[row] + channels() + head * value_dim, *own = steps[row] + head;
       const double decay = std::pow(1 + std::exp(own[value_heads] + biases[0][head]), -rates[0][head]);
       Doubles read(value_dim);
       for (int j = 0; j < value_dim; ++j) {
@@ -70,15 +70,13 @@ struct Recurrence : DeltaShape {
   }
 };
 
-// A matrix at 16 bits, in memory of its own.
+// A matrix in memory of its own.
 struct Weights {
   Table source;
   Packed packed;
   std::shared_ptr<std::byte> values, scales;
 
-  Weights(const InstructionSet& kernels, int outputs, int inputs)
-      : source(draw(kNormal, outputs, inputs, 0.2f)),
-        packed{.outputs = outputs, .inputs = inputs, .columns = kernels.columns} {
+  explicit Weights(Packed shape) : packed(shape) {
     const auto zeroed = [](size_t bytes) {
       const auto memory = stale_memory(bytes);
       std::memset(memory.get(), 0, bytes);
@@ -88,6 +86,11 @@ struct Weights {
     scales = zeroed(4 * packed.panels() * packed.groups() * packed.columns);
     packed.values = reinterpret_cast<int16_t*>(values.get());
     packed.scales = reinterpret_cast<float*>(scales.get());
+  }
+
+  Weights(const InstructionSet& kernels, int outputs, int inputs)
+      : Weights({.outputs = outputs, .inputs = inputs, .columns = kernels.columns}) {
+    source = draw(kNormal, outputs, inputs, 0.2f);
     Threads(1, {}).run([&](Member& member) { kernels.pack(packed, source.in(), 0, outputs, member); });
   }
 
@@ -95,6 +98,42 @@ struct Weights {
     return std::inner_product(x.begin(), x.end(), source[output], 0.0);
   }
 };
+
+void test_codes(const InstructionSet& kernels, int bits) {
+  constexpr int kRows = 9, kOutputs = 35, kInputs = 300;
+  const int run = code_run(bits);
+  const Table scales = draw(kNormal, kOutputs, ceil_div(kInputs, run)),
+              offsets = draw(kNormal, kOutputs, scales.width);
+  std::vector<int8_t> codes(kOutputs * kInputs);
+  for (int8_t& code : codes) code = static_cast<int>(generator() % (1 << bits)) - (1 << (bits - 1));
+  const Weights weights(
+      {.outputs = kOutputs, .inputs = kInputs, .columns = kernels.columns, .bits = bits, .coded = true});
+  const CodedRows source{
+      {codes.data(), kInputs}, scales.in(), bits == 4 ? offsets.in() : Rows<const float>{}};
+  Threads(2, {}).run(
+      [&](Member& member) { kernels.pack_codes(weights.packed, source, 0, kOutputs, member); });
+  const Table input = draw(kNormal, kRows, kInputs);
+  Table output(kRows, kOutputs), alone(1, kOutputs);
+  for (Table* out : {&output, &alone}) {
+    const LinearOp op{input.in(),        {}, out->out(), {}, weights.packed, {}, nullptr, nullptr,
+                      Activation::kNone, -1, -1};
+    Threads(2, kernels.linear_scratch(op)).run([&](Member& member) {
+      kernels.linear(op, out->rows, {}, member);
+    });
+  }
+  bool is_right = same_bits(output, alone, 0, 1);
+  for (int column = 0; column < kOutputs; ++column) {
+    Doubles weight(kInputs);
+    for (int i = 0; i < kInputs; ++i)
+      weight[i] = double{scales[column][i / run]} * codes[column * kInputs + i] +
+                  (bits == 4 ? offsets[column][i / run] : 0);
+    for (int row = 0; row < kRows; ++row) {
+      is_right &= std::abs(output[row][column] - dot(weight.data(), input[row], kInputs)) <
+                  kRounding * length(weight.data(), kInputs) * length(input[row], kInputs);
+    }
+  }
+  expect(is_right, label("a product with codes of bits", {bits}));
+}
 
 void test_experts(const InstructionSet& kernels) {
   constexpr int kRows = 520, kWidth = 11, kInner = 5, kExperts = 3;  // more rows than are sorted at a time
@@ -142,6 +181,7 @@ void test_layer_kinds(const InstructionSet& kernels) {
       expect(same_bits(recurrence.run(kernels, 3, chunk), whole), label("the delta rule in chunks", {chunk}));
   }
   test_experts(kernels);
+  for (int bits : {4, 8}) test_codes(kernels, bits);
 }
 
 }  // namespace foveal::testing

@@ -71,6 +71,10 @@ def delta_rule(shape):
     )
 
 
+def apart(rows, shape):
+    return rows[:, : -2 * shape.value_heads], rows[:, -2 * shape.value_heads :]
+
+
 def delta_rows(rows, shape):
     return torch.randn(rows, shape.channels + shape.value_heads * (shape.value_dim + 2))
 
@@ -85,7 +89,7 @@ def test_the_gated_delta_rule(backend, shape):
         for start, end in pairwise([0, *cuts, 75]):
             rows, slots = x[start : end + 2], StateSlots(source, [(end, source := int(source == 0))])
             batch = Batch([start], [len(rows)], [range(5)], rows, states=[slots])
-            outputs.append(ops.gated_delta(rows, states, rule, batch)[: end - start])
+            outputs.append(ops.gated_delta(*apart(rows, shape), states, rule, batch)[: end - start])
         return torch.cat(outputs)
 
     assert_right_however_cut(backend, run, [range(1, 75), (2, 40), (33,)], 1e-3)
@@ -108,7 +112,7 @@ def test_wrong_state_slots_are_refused(backend, states, start, cause):
     rule, x = delta_rule(shape := DeltaShape(1, 1, 2, 2, 2)), delta_rows(3, shape)
     with pytest.raises(ValueError, match=cause):
         backend.gated_delta(
-            x, backend.new_states(2, shape), rule, Batch([start], [3], [[0]], x, states=states)
+            *apart(x, shape), backend.new_states(2, shape), rule, Batch([start], [3], [[0]], x, states=states)
         )
 
 

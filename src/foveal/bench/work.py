@@ -12,9 +12,11 @@ from foveal.layers.decoder import text_settings
 from foveal.layers.weights import Weights
 from foveal.models.registry import family_of
 from foveal.ops.backend import Linear
+from foveal.ops.coded import Matrix, as_floats
 from foveal.ops.selection import select_backend
 from foveal.ops.torch_backend import TorchBackend
 from foveal.outputs import RequestOutput
+from foveal.quantized.methods import quantization_of
 from foveal.units import Unit
 
 
@@ -22,8 +24,11 @@ class _Counter(TorchBackend):
     products = 0
     expert_shapes: Sequence[tuple[int, int]] = ()  # of one expert in each layer
 
-    def pack_experts(self, experts: Iterable[tuple[Tensor, Tensor, Tensor]]) -> None:
-        self.expert_shapes = [*self.expert_shapes, *((len(x), x.shape[1]) for x in next(iter(experts)))]
+    def pack_experts(self, experts: Iterable[tuple[Matrix, Matrix, Matrix]]) -> None:
+        self.expert_shapes = [
+            *self.expert_shapes,
+            *((len(x), x.shape[1]) for x in map(as_floats, next(iter(experts)))),
+        ]
 
     def linear(self, x: Tensor, layer: Linear, **fused: Any) -> Tensor:
         self.products += len(x) * layer.weight.numel() * (2 if fused.get("up") else 1)
@@ -46,16 +51,29 @@ class _Counter(TorchBackend):
 class WorkCounter:
     def __init__(self, checkpoint: Checkpoint, quantization: str | None) -> None:
         family, self._ops = family_of(checkpoint), _Counter("meta")
-        weights = Weights(checkpoint.weight_files(), self._ops, family.renames)
+        weights = Weights(
+            checkpoint.weight_files(),
+            self._ops,
+            family.renames,
+            quantization=quantization_of(checkpoint.config),
+        )
         self._model = family.model(checkpoint, weights)
         config, sites = self._model.decoder.config, weights.sites
-        shapes = [(s.outputs, s.inputs) for s in sites.by_name.values() if s.index in sites.of_decoder]
+        layers = {name: site for name, site in sites.by_name.items() if site.index in sites.of_decoder}
+        shapes, coded = [(s.outputs, s.inputs) for s in layers.values()], weights.coded_bits()
         text = text_settings(checkpoint.config)
         shapes += [*self._ops.expert_shapes] * (
             text.get("num_experts_per_tok") or text.get("top_k_experts") or 0
         )
         native = select_backend("cpu", "auto", quantization)
-        self._bytes = sum(native.quantized_bytes(*shape) for shape in shapes)
+        bits = [coded.get(f"{name}.weight") for name in layers]
+        bits += [next((own for name, own in coded.items() if ".experts." in name), None)] * (
+            len(shapes) - len(bits)
+        )
+        self._bytes = sum(
+            native.coded_bytes(*shape, own) if own else native.quantized_bytes(*shape)
+            for shape, own in zip(shapes, bits, strict=True)
+        )
         self._weights = sum(outputs * inputs for outputs, inputs in shapes)
         self._head = config.vocab_size * config.width
         self._per_key = sum(2 * s.heads.query * s.heads.dim for s in self._model.decoder.attention_specs)

@@ -10,6 +10,7 @@ from foveal.layers.decoder import DecoderConfig
 from foveal.layers.layer import GatedMlp
 from foveal.layers.weights import Weights
 from foveal.ops.backend import Backend, Experts, Packed
+from foveal.ops.coded import Matrix
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,10 @@ def read_experts(weights: Weights, sizes: ExpertSizes, width: int) -> Packed:
     scope, count, inner = weights["experts"], sizes.count, sizes.inner_width
     own = weights.shard.part(inner)
 
-    def whole(index: int) -> tuple[Tensor, ...]:
+    def whole(index: int) -> tuple[Matrix, ...]:
         if "gate_up_proj" not in scope:
             shapes = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
-            return tuple(scope.stored(f"{index}.{name}_proj.weight", *shapes[name]) for name in shapes)
+            return tuple(scope.weight(f"{index}.{name}_proj.weight", *shapes[name]) for name in shapes)
         shapes = {"gate_up_proj": (2 * inner, width), "down_proj": (width, inner)}
         # Qwen3-VL's are published with their last two axes swapped. At most one of the two is square.
         is_swapped = any(scope.shape_of(name)[1:] == (b, a) != (a, b) for name, (a, b) in shapes.items())
@@ -42,10 +43,10 @@ def read_experts(weights: Weights, sizes: ExpertSizes, width: int) -> Packed:
         )
         return gate_up[:inner], gate_up[inner:], down
 
-    def read() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    def read() -> Iterator[tuple[Matrix, Matrix, Matrix]]:
         """One at a time, so that the file's pages do not stay resident."""
         for gate, up, down in map(whole, range(count)):
-            yield gate[own], up[own], down[:, own]
+            yield gate[own, :], up[own, :], down[:, own]
 
     return weights.experts(read)
 

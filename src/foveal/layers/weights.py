@@ -3,19 +3,22 @@
 import copy
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from foveal.checkpoint import Json
 from foveal.errors import CheckpointError
 from foveal.layers.shard import WHOLE, Shard
-from foveal.lora.sites import Cut, Sites, Source
+from foveal.lora.sites import Cut, Sites
+from foveal.notices import notice_once
 from foveal.ops.backend import Backend, Linear, Norm, Packed
+from foveal.ops.coded import Matrix, as_floats
+from foveal.quantized.methods import joined
+from foveal.quantized.sources import Source, sources_in
 
 # Buffers that some exporters save, and that are computed from the config.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_pos_emb.inv_freq", "embeddings.position_ids")
@@ -33,24 +36,26 @@ class Weights:
         *,
         bare: bool = False,
         shard: Shard = WHOLE,
+        quantization: Json | None = None,
     ) -> None:
         """`renames` maps other prefixes that a checkpoint may use to those that the model asks for.
 
         A `bare` checkpoint was saved from beneath a language head, and so lacks the prefix "model.".
+        `quantization` is its `quantization_config`.
         """
         self.backend = backend
         self.shard = shard
         self.sites = Sites(renames or {})
         self._prefix, self._pack, self._held = "", backend.pack, True
-        self._sources: dict[str, Source] = {}
-        for path in files:
-            # PyTorch's mapping is writable, so the system refuses it for a file larger than the memory.
-            with _opened(path, "numpy") as file:
-                for stored in file.keys():  # noqa: SIM118 - not a dict
-                    name = self.sites.canonical(f"model.{stored.removeprefix('model.')}" if bare else stored)
-                    if name in self._sources:
-                        raise CheckpointError(f"The checkpoint holds the tensor {name} twice.")
-                    self._sources[name] = Source(path, stored, file.get_slice(stored).get_shape())
+        sources: dict[str, Source] = {}
+        for source in (source for path in files for source in sources_in(path)):
+            name = self.sites.canonical(
+                f"model.{source.name.removeprefix('model.')}" if bare else source.name
+            )
+            if name in sources:
+                raise CheckpointError(f"The checkpoint holds the tensor {name} twice.")
+            sources[name] = source
+        self._sources = joined(sources, quantization)
         self._unread = {name for name in self._sources if not name.endswith(_DERIVED)}
         self._replaced: Mapping[str, Tensor] = {}
         self._made: dict[object, Any] = {}
@@ -121,23 +126,43 @@ class Weights:
 
     def stored(self, name: str, *shape: int, floats: bool = True) -> Tensor:
         """As the file has it, on the CPU. It maps the file, so pack it or copy it."""
+        tensor = as_floats(self._matrix(name, *shape))
+        if floats and not tensor.is_floating_point():
+            raise CheckpointError(
+                f"The tensor {self.name_of(name)} is {tensor.dtype}, but no quantization_config covers it."
+            )
+        return tensor
+
+    def _matrix(self, name: str, *shape: int) -> Matrix:
+        """A quantised one keeps its codes if the kernels can."""
         name = self._prefix + name
-        if name not in self._sources:
+        if (source := self._sources.get(name)) is None:
             raise CheckpointError(f"The checkpoint lacks the tensor {name}.")
         if name in self._replaced:
             return self._replaced[name]
-        # Opened for each tensor: mapped pages count as resident memory until their mapping goes.
-        with _opened(self._sources[name].path) as file:
-            tensor: Tensor = file.get_tensor(self._sources[name].name)
-        if tensor.shape != shape:
+        if tuple(source.shape) != shape:
             raise CheckpointError(
-                f"The tensor {name} is {list(tensor.shape)}, but the config implies {list(shape)}."
+                f"The tensor {name} is {list(source.shape)}, but the config implies {list(shape)}."
             )
-        if floats and not tensor.is_floating_point():
-            raise CheckpointError(f"The tensor {name} is {tensor.dtype}. Quantised checkpoints are not read.")
+        if reason := source.encoding and source.encoding.reason_to_widen:
+            notice_once(
+                f"{reason} are widened as they load, and take as much memory as a float checkpoint's."
+            )
         self._unread.discard(name)
-        self.sites.tensors[name] = self._sources[name]
-        return tensor
+        self.sites.tensors[name] = source
+        return source.read()
+
+    def weight(self, name: str, outputs: int, *inputs: int) -> Matrix:
+        """A linear layer's or a convolution's, as [outputs, inputs]."""
+        source = self._sources.get(self.name_of(name))
+        if source and source.encoding:
+            return self._matrix(name, outputs, *inputs)
+        return self.stored(name, outputs, *inputs).flatten(1)
+
+    def coded_bits(self) -> dict[str, int]:
+        """Of the matrices that keep their codes."""
+        encodings = ((name, source.encoding) for name, source in self._sources.items())
+        return {name: each.bits for name, each in encodings if each and not each.reason_to_widen}
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """On the device, in the type of activations."""
@@ -161,7 +186,7 @@ class Weights:
         self.sites.cuts.setdefault(layer.site, cut)
         return layer
 
-    def experts(self, read: Callable[[], Iterable[tuple[Tensor, Tensor, Tensor]]]) -> Packed:
+    def experts(self, read: Callable[[], Iterable[tuple[Matrix, Matrix, Matrix]]]) -> Packed:
         """Packs the gate, up and down projections that `read` takes from the tensors under "experts"."""
 
         def make() -> Packed:
@@ -209,22 +234,14 @@ class Weights:
     def _packed(
         self, outputs: Mapping[str, int], shape: Sequence[int], cut: Cut, site: int, *, bias: bool
     ) -> Linear:
-        parts = [self.stored(f"{name}.weight", size, *shape).flatten(1) for name, size in outputs.items()]
+        parts = [self.weight(f"{name}.weight", size, *shape) for name, size in outputs.items()]
         biases = [self.tensor(f"{name}.bias", size) for name, size in outputs.items() if bias]
         if not self._held:
             self.sites.cuts[site] = None
             return Linear(None, site=site)
-        weight = self._pack(*(part[rows, cut.inputs] for part, rows in zip(parts, cut.outputs, strict=True)))
+        parts = [part[rows, cut.inputs] for part, rows in zip(parts, cut.outputs, strict=True)]
+        weight = self.backend.pack_by(self._pack, *parts)
         if not bias or cut.inputs.start:  # ranks that divide the inputs sum their results
             return Linear(weight, None, site)
         own = [vector[rows] for vector, rows in zip(biases, cut.outputs, strict=True)]
         return Linear(weight, torch.cat(own), site)
-
-
-@contextmanager
-def _opened(path: Path, framework: str = "pt") -> Iterator[Any]:
-    try:
-        with safe_open(path, framework) as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise CheckpointError(f"{path} is damaged or cut short: {error}") from error

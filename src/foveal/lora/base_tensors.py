@@ -1,10 +1,10 @@
 """The base model's tensors as its files hold them, which some adapters are measured against."""
 
-from safetensors import safe_open
 from torch import Tensor
 
 from foveal.checkpoint import Checkpoint
 from foveal.lora.sites import Sites
+from foveal.ops.coded import as_floats
 
 
 class BaseTensors:
@@ -14,7 +14,4 @@ class BaseTensors:
 
     def get(self, name: str) -> Tensor:
         self._check_unchanged()
-        source = self._sites.tensors[name]
-        with safe_open(self._paths[source.path.name], "pt") as file:
-            tensor: Tensor = file.get_tensor(source.name)
-        return tensor
+        return as_floats(self._sites.tensors[name].read(lambda path: self._paths[path.name]))

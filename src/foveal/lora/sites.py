@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from foveal.ops.backend import LowRank
+from foveal.quantized.sources import Source
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,6 @@ class Cut(NamedTuple):
 
     outputs: Sequence[slice | torch.Tensor]  # one for each of the layers that are fused
     inputs: slice = slice(None)
-
-
-class Source(NamedTuple):
-    path: Path
-    name: str  # within the file
-    shape: Sequence[int]
 
 
 @dataclass

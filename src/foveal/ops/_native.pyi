@@ -38,12 +38,21 @@ class Matrix:
         inputs: int,
         bits: int,
         rotated: bool = False,
+        coded: bool = False,
     ) -> None: ...
     @staticmethod
     def bytes(
-        kernels: InstructionSet, outputs: int, inputs: int, bits: int, rotated: bool = False
+        kernels: InstructionSet,
+        outputs: int,
+        inputs: int,
+        bits: int,
+        rotated: bool = False,
+        coded: bool = False,
     ) -> int: ...
     def write_rows(self, first: int, rows: _Array, threads: int, /) -> None: ...
+    def write_codes(
+        self, first: int, codes: _Array, scales: _Array, offsets: _Array | None, threads: int
+    ) -> None: ...
     def read_rows(self, indices: _Array, output: _Array) -> None: ...
 
 class Sequences:
@@ -151,6 +160,7 @@ class Program:
     def gated_delta(
         self,
         input: _Array,
+        steps: _Array,
         output: _Array,
         states: _Array,
         shape: DeltaShape,

@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 import torch
 from torch import Tensor
 
+from foveal.notices import notice_once
+from foveal.ops.coded import Coded, Matrix, as_floats
 from foveal.step import StateSlots
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
@@ -175,9 +177,28 @@ class Backend(ABC):
         """As `pack`, for a tower's block. Only `linear` can read it, and may round it and its inputs."""
         return self.pack(*parts)
 
-    def pack_experts(self, experts: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Packed:
+    def pack_coded(self, *parts: Coded) -> Packed:
+        """As `pack`, for codes of one width. They are not rounded again; by default they are widened."""
+        return self.pack(*(part.widened() for part in parts))
+
+    def coded_bytes(self, outputs: int, inputs: int, bits: int) -> int:
+        """The size of what `pack_coded` makes."""
+        return outputs * inputs * self.weight_bytes
+
+    def pack_by(self, pack: Callable[..., Packed], *parts: Matrix) -> Packed:
+        """`pack` takes parts that are floats. Parts that differ in their form are all widened."""
+        coded = [part for part in parts if isinstance(part, Coded)]
+        if len(coded) == len(parts) and len({part.bits for part in coded}) == 1:
+            return self.pack_coded(*coded)
+        if coded:
+            notice_once(
+                "Some quantised layers are fused with layers of another type, and so take 16 bits a weight."
+            )
+        return (self.pack if coded else pack)(*map(as_floats, parts))
+
+    def pack_experts(self, experts: Iterable[tuple[Matrix, Matrix, Matrix]]) -> Packed:
         """From each one's gate, up and down projections."""
-        return [tuple(map(self.pack_for_decoder, matrices)) for matrices in experts]
+        return [tuple(self.pack_by(self.pack_for_decoder, each) for each in matrices) for matrices in experts]
 
     def quantized_bytes(self, outputs: int, inputs: int) -> int:
         """The size of what `pack_quantized` makes."""
@@ -301,10 +322,11 @@ class Backend(ABC):
         """Normalises and rotates queries and keys, caches keys and values, and attends causally."""
 
     @abstractmethod
-    def gated_delta(self, x: Tensor, states: Packed, rule: DeltaRule, batch: Batch) -> Tensor:
+    def gated_delta(self, x: Tensor, steps: Tensor, states: Packed, rule: DeltaRule, batch: Batch) -> Tensor:
         """A causal convolution and SiLU, the gated delta rule, and a norm that a SiLU gates.
 
-        A row of `x` is the convolution's channels, the output's gates, each head's beta, and its step.
+        A row of `x` is the convolution's channels and the output's gates. One of `steps` is each head's beta,
+        and then each one's step.
         """
 
     @abstractmethod

@@ -27,6 +27,7 @@ from foveal.ops.backend import (
     Norm,
     RotaryTable,
 )
+from foveal.ops.coded import Coded, Matrix
 from foveal.ops.cpu_modes import Array, Eager, Recorder
 
 # Beyond this many rows the kernels dwarf the cost of calling them one by one.
@@ -76,7 +77,20 @@ class CpuBackend(Backend):
     def pack_for_tower(self, *parts: Tensor) -> _Matrix:
         return self._pack(self._slabs, *parts, bits=8, rotated=True) if self._rotates else self.pack(*parts)
 
-    def pack_experts(self, experts: Iterable[tuple[Tensor, Tensor, Tensor]]) -> _native.Experts:
+    def pack_coded(self, *parts: Coded) -> _Matrix:
+        outputs, inputs, first = sum(len(part.codes) for part in parts), parts[0].codes.shape[1], 0
+        matrix = _native.Matrix(self._kernels, self._slabs, outputs, inputs, parts[0].bits, coded=True)
+        for part in parts:
+            codes, scales = part.codes.contiguous().numpy(), part.scales.contiguous().numpy()
+            offsets = None if part.offsets is None else part.offsets.contiguous().numpy()
+            matrix.write_codes(first, codes, scales, offsets, torch.get_num_threads())
+            first += len(codes)
+        return _Matrix(matrix, outputs, inputs)
+
+    def coded_bytes(self, outputs: int, inputs: int, bits: int) -> int:
+        return _native.Matrix.bytes(self._kernels, outputs, inputs, bits, coded=True)
+
+    def pack_experts(self, experts: Iterable[tuple[Matrix, Matrix, Matrix]]) -> _native.Experts:
         packed = super().pack_experts(experts)
         return _native.Experts([(gate.native, up.native, down.native) for gate, up, down in packed])
 
@@ -262,11 +276,13 @@ class CpuBackend(Backend):
         mode.run(program, len(qkv), batch)
         return mode.result(output)
 
-    def gated_delta(self, x: Tensor, states: Array, rule: DeltaRule, batch: Batch) -> Tensor:
+    def gated_delta(self, x: Tensor, steps: Tensor, states: Array, rule: DeltaRule, batch: Batch) -> Tensor:
         mode, shape = self._mode, _native.DeltaShape(*rule.shape)
         program, output = mode.program(), mode.new_rows(len(x), rule.shape.value_heads * rule.shape.value_dim)
         weights = rule.filter.numpy(), rule.rates.numpy(), rule.step_biases.numpy()
-        program.gated_delta(mode.read(x), output, states, shape, *weights, _norm_arguments(rule.norm))
+        program.gated_delta(
+            mode.read(x), mode.read(steps), output, states, shape, *weights, _norm_arguments(rule.norm)
+        )
         mode.run(program, len(x), batch)
         return mode.result(output)
 

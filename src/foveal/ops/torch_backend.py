@@ -200,12 +200,13 @@ class TorchBackend(Backend):
         output = torch.cat(outputs)
         return output * torch.sigmoid(queries[:, 1::2]).flatten(1) if kind.gated else output
 
-    def gated_delta(self, x: Tensor, states: Tensor, rule: DeltaRule, batch: Batch) -> Tensor:
-        sequences = zip(torch.split(x.float(), list(batch.counts)), batch.starts, batch.states, strict=True)
+    def gated_delta(self, x: Tensor, steps: Tensor, states: Tensor, rule: DeltaRule, batch: Batch) -> Tensor:
+        both = torch.cat([x, steps], dim=1).float()
+        sequences = zip(torch.split(both, list(batch.counts)), batch.starts, batch.states, strict=True)
         read = torch.cat(
             [torch_delta.advance(rows, start, slots, states, rule) for rows, start, slots in sequences]
         )
-        gates = x[:, rule.shape.channels : -2 * rule.shape.value_heads]
+        gates = x[:, rule.shape.channels :]
         return (self.norm(read, rule.norm).flatten(1) * functional.silu(gates.float())).to(x.dtype)
 
     def moe(

@@ -14,7 +14,7 @@ def state_floats(shape: DeltaShape) -> int:
 
 
 def advance(x: Tensor, start: int, slots: StateSlots, states: Tensor, rule: DeltaRule) -> Tensor:
-    """From one sequence's rows to what they read from its state: [rows, value_heads, value_dim]."""
+    """From one sequence's rows, with their steps last, to what they read: [rows, value_heads, value_dim]."""
     key_heads, heads, key_dim, value_dim, taps = shape = rule.shape
     state = states[slots.source] if start else states.new_zeros(states.shape[1])
     matrices = state[: heads * key_dim * value_dim].view(heads, key_dim, value_dim)

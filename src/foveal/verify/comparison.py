@@ -26,6 +26,10 @@ _HEADINGS = ("case", "stage", "measure", "measured", "bound", "verdict")
 def compare(config: EngineConfig, given: Sequence[Case]) -> list[tuple[Case, Finding]]:
     """A text case comes first: if it passes, a later fault lies with the media."""
     checkpoint = Checkpoint.of(config)
+    if checkpoint.config.get("quantization_config"):
+        raise ConfigError(
+            f"{checkpoint.name} is quantised. Verify the float checkpoint that it was made from."
+        )
     family = family_of(checkpoint)
     processor = family.processor(checkpoint)
     reference = Reference(config, checkpoint, processor)

@@ -19,6 +19,7 @@ from foveal.ops.cpu_backend import CpuBackend
 from foveal.ops.selection import select_backend
 from foveal.platform import fit_threads_to_cores
 from foveal.prompt.processor import Processor
+from foveal.quantized.methods import quantization_of
 from foveal.step import PAGE_TOKENS
 from foveal.worker.adapted_models import Rebuild
 from foveal.worker.cuda_runner import CudaRunner
@@ -51,13 +52,20 @@ def load_model(
     checkpoint: Checkpoint, family: Family, backend: Backend, shard: Shard = WHOLE, memory_share: float = 1
 ) -> tuple[Model, Weights]:
     """`memory_share` is the part of the weights that all the ranks on this back end's device hold."""
-    if checkpoint.config.get("quantization_config"):
-        raise CheckpointError(
-            f"{checkpoint.name} has a quantization_config. Only float checkpoints are read."
-        )
-    weights = Weights(checkpoint.weight_files(), backend, family.renames, bare=family.bare, shard=shard)
+    quantization = quantization_of(checkpoint.config)
+    weights = Weights(
+        checkpoint.weight_files(),
+        backend,
+        family.renames,
+        bare=family.bare,
+        shard=shard,
+        quantization=quantization,
+    )
     shapes = {name: shape for name, shape in weights.shapes().items() if not name.startswith(family.unloaded)}
-    needed, free = packed_bytes(shapes, backend) * memory_share, available_bytes(backend.device)
+    needed, free = (
+        packed_bytes(shapes, backend, weights.coded_bits()) * memory_share,
+        available_bytes(backend.device),
+    )
     if needed > free:
         raise ConfigError(
             f"{checkpoint.name} needs {needed / 1e9:.2f} GB, but only {free / 1e9:.2f} GB are free."

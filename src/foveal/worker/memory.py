@@ -54,8 +54,11 @@ def _field(path: Path, name: str) -> int:
     return next((int(row[1]) for row in rows if row[:1] == [name]), 0)
 
 
-def packed_bytes(shapes: Mapping[str, Sequence[int]], backend: Backend) -> int:
+def packed_bytes(
+    shapes: Mapping[str, Sequence[int]], backend: Backend, coded_bits: Mapping[str, int] | None = None
+) -> int:
     """An estimate for a checkpoint's weights, before any is read."""
+    coded_bits = coded_bits or {}
     # Outside Gemma's tower, only the decoder's layers have a norm of this name.
     marker = "input_layernorm.weight"
     layers = tuple(
@@ -64,7 +67,9 @@ def packed_bytes(shapes: Mapping[str, Sequence[int]], backend: Backend) -> int:
     has_own_head = any(name.endswith("lm_head.weight") for name in shapes)
     head = "lm_head.weight" if has_own_head else "embed_tokens.weight"
     return sum(
-        backend.quantized_bytes(math.prod(shape[:-1]), shape[-1])
+        backend.coded_bytes(shape[0], shape[1], coded_bits[name])
+        if name in coded_bits
+        else backend.quantized_bytes(math.prod(shape[:-1]), shape[-1])
         if (len(shape) == 2 or (len(shape) == 3 and ".experts." in name))
         and all(shape)
         and (name.startswith(layers) or name.endswith(head))

@@ -69,9 +69,11 @@ class GatedDeltaNet:
 
         width, value_width, scope = config.width, value_heads * value_dim, weights["linear_attn"]
         self._norm = weights.rms_norm("input_layernorm", width, config.eps, config.norm_offset)
-        sizes = {"qkv": whole.channels, "z": value_width, "b": value_heads, "a": value_heads}
-        inputs = {f"in_proj_{name}": size for name, size in sizes.items()}
-        self._input = scope.cut(inputs, width, Cut([channels, values, heads, heads]), bias=False)
+        inputs = {"in_proj_qkv": whole.channels, "in_proj_z": value_width}
+        self._input = scope.cut(inputs, width, Cut([channels, values]), bias=False)
+        # Quantised checkpoints leave these small ones in floats too.
+        steps = dict.fromkeys(("in_proj_b", "in_proj_a"), value_heads)
+        self._steps = scope.unquantized().cut(steps, width, Cut([heads, heads]), bias=False)
         self._rule = DeltaRule(
             self.cache_spec,
             filter=scope.float32("conv1d.weight", whole.channels, 1, taps)[channels, 0].T.contiguous(),
@@ -84,7 +86,8 @@ class GatedDeltaNet:
     def __call__(
         self, ops: Backend, x: Tensor, batch: Batch, cache: Packed, residual: Tensor | None
     ) -> Tensor:
-        read = ops.gated_delta(ops.linear(x, self._input, norm=self._norm), cache, self._rule, batch)
+        inputs, steps = (ops.linear(x, layer, norm=self._norm) for layer in (self._input, self._steps))
+        read = ops.gated_delta(inputs, steps, cache, self._rule, batch)
         return self._shard.summed(ops.linear(read, self._output, residual=self._shard.once(residual)))
 
 

@@ -1,0 +1,1 @@
+"""Checkpoints that were quantised before they were published."""

@@ -1,0 +1,52 @@
+"""Where a checkpoint's tensors lie in its files. The several of a quantised matrix count as one."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from foveal.errors import CheckpointError
+from foveal.ops.coded import Matrix
+from foveal.quantized.encodings import Encoding
+
+
+class Source(NamedTuple):
+    path: Path
+    name: str  # within the file
+    shape: Sequence[int]
+    dtype: str = ""  # as safetensors names it
+    encoding: Encoding | None = None
+    parts: Mapping[str, "Source"] | None = None  # by their role in the encoding
+
+    def read(self, locate: Callable[[Path], Path] = Path) -> Matrix:
+        """The file is opened for each tensor: mapped pages count as resident until their mapping goes."""
+        if self.encoding and self.parts:
+            tensors: dict[str, Any] = {role: part.read(locate) for role, part in self.parts.items()}
+            return self.encoding.decode(tensors)
+        with _opened(locate(self.path), "pt") as file:
+            tensor: Matrix = file.get_tensor(self.name)
+        return tensor
+
+
+def sources_in(path: Path) -> list[Source]:
+    # PyTorch's mapping is writable, so the system refuses it for a file larger than the memory.
+    with _opened(path, "numpy") as file:
+        slices = ((name, file.get_slice(name)) for name in file.keys())  # noqa: SIM118 - not a dict
+        return [Source(path, name, each.get_shape(), each.get_dtype()) for name, each in slices]
+
+
+def small_list(source: Source) -> list[int]:
+    with _opened(source.path, "numpy") as file:
+        values: list[int] = file.get_tensor(source.name).tolist()
+    return values
+
+
+@contextmanager
+def _opened(path: Path, framework: str) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework) as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(f"{path} is damaged or cut short: {error}") from error
