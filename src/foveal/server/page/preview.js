@@ -3,6 +3,7 @@
 const IMAGE_EDGE = 1024;
 const FRAME_EDGE = 256;
 const PATIENCE_MS = 15_000; // a decoder may give up on a clip without any event
+const SHOWN_MS = 1000; // a hidden tab announces no frames
 const INTO_FRAME_SECONDS = 0.001; // a seek to a frame's exact start may round to the one before
 
 export class ImagePreview {
@@ -46,8 +47,11 @@ export class ClipPreview {
 
   async #capture(seconds) {
     const video = this.#video;
+    // "seeked" can come while the element still holds the frame before.
+    const shown = new Promise((resolve) => video.requestVideoFrameCallback?.(resolve));
     video.currentTime = seconds + INTO_FRAME_SECONDS;
     const arrived = await reaches(video, "seeked");
+    await Promise.race([shown, new Promise((resolve) => setTimeout(resolve, SHOWN_MS))]);
     return arrived ? shrunk(video, video.videoWidth, video.videoHeight, FRAME_EDGE) : null;
   }
 }
