@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 
 from foveal.engine import memory_budget, watchdog
+from foveal.engine.admission import Ticket
 from foveal.media import image as image_module
 from foveal.media.limits import DecodeClock
 from foveal.server import exchange
@@ -163,6 +164,16 @@ def test_a_full_queue_says_when_to_come_back(tiny_smolvlm):
         refusal(turned_away, 429)
         assert turned_away.headers["retry-after"] == "1"
         assert admitted[0].result() == admitted[1].result() == server.text(question())
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_place_in_the_queue_is_free_once_its_reply_is_sent(tiny_smolvlm, stream):
+    with served(tiny_smolvlm, {"max_num_queued_reqs": 1}) as server:
+        with mock.patch.object(Ticket, "__exit__", return_value=None):
+            statuses = [server.post(CHAT, json=question(stream=stream)).status_code for _ in range(2)]
+        for ticket in list(server.service.llm.admission.tickets):
+            ticket.loop.call_soon_threadsafe(ticket.__exit__)
+        assert statuses == [200, 200]
 
 
 def test_waiting_requests_hold_compressed_bytes_and_those_are_bounded(tiny_smolvlm):

@@ -61,7 +61,9 @@ class Admission:
                 ticket.fail(EngineError(message))
 
     def _check_room(self, max_requests: int | None) -> None:
-        if max_requests is not None and len(self.tickets) >= max_requests:
+        if max_requests is None or len(self.tickets) < max_requests:
+            return
+        if sum(not ticket.is_delivered for ticket in list(self.tickets)) >= max_requests:
             raise OverloadedError(
                 f"{max_requests} requests are in progress (max-num-queued-reqs). Try again shortly."
             )
@@ -78,6 +80,7 @@ class Ticket:
         self.is_waiting = True  # until the engine has one of its prompts
         self.is_wanted = True  # once it is not, the engine aborts its prompts before the next step
         self.is_answered = False  # all of its answers have ended, though they may be unread
+        self.is_delivered = False  # its client may ask again before it has left
         self.changed = asyncio.Event()  # for `until`
         self.claims: dict[int, Claim] = {}  # by the prompt's index
         self.budget = admission.budget

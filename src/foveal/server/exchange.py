@@ -9,7 +9,7 @@ from typing import TypeAlias, TypeVar
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from foveal.engine.admission import Admission, Ticket
 from foveal.errors import RequestError
@@ -78,7 +78,9 @@ class Exchange(Response):
             with admission.admit(max_requests) as ticket:
                 with admission.uploading(ticket, max_requests):
                     data = await self._upload(ticket)
-                await self._while_connected(self._answer(ticket, data, send), receive)
+                await self._while_connected(
+                    self._answer(ticket, data, partial(_deliver, ticket, send)), receive
+                )
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -124,6 +126,11 @@ class Exchange(Response):
             await asyncio.wait([working])
         if not working.cancelled():
             working.result()
+
+
+async def _deliver(ticket: Ticket, send: Send, message: Message) -> None:
+    await send(message)
+    ticket.is_delivered = message["type"] == "http.response.body" and not message.get("more_body")
 
 
 async def _answer(
