@@ -22,7 +22,7 @@ pytestmark = pytest.mark.real_weights
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 UNSPLIT = {"do_image_splitting": False}
 CASES = [
-    "photo",
+    pytest.param("photo", marks=pytest.mark.slow),
     pytest.param("scan", marks=pytest.mark.slow),
     "screenshot",
     "unsplit",
@@ -110,6 +110,7 @@ def test_hidden_states_equal_transformers_and_warm_equals_cold(load, oracle, sam
     assert torch.cosine_similarity(cold.outputs.data, expected, dim=1).mean() >= 0.9999
 
 
+@pytest.mark.slow
 def test_mean_kl_of_quantized_weights(load, sample):
     """From the default format, which lies a hundred times closer to float32 than any bound."""
     fractal = PIL.Image.effect_mandelbrot((640, 480), (-2, -1, 1, 1), 40).convert("RGB")

@@ -19,6 +19,7 @@ def replica_ids():
     return sorted(actor["Pid"] for actor in alive if "_Replica" in actor["ActorClassName"])
 
 
+@pytest.mark.slow
 def test_every_row_appears_once_though_a_replica_is_killed(job, output, tmp_path):
     source = save_requests(tmp_path / "in.jsonl", 150)
     list(job(source, tmp_path / "alone.jsonl"))

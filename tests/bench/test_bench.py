@@ -28,6 +28,7 @@ from tests.support.minicpmv import prompt_of
 from tests.support.server import serving, serving_here
 
 
+@pytest.mark.slow
 def test_all_engines_get_the_same_prompts(tiny_smolvlm, caplog):
     with serving(tiny_smolvlm) as url:
         flags = [

@@ -134,6 +134,7 @@ def test_float32_differs_only_by_the_order_of_its_sums(prepare):
 
 
 @pytest.mark.real_weights
+@pytest.mark.slow
 def test_smolvlm(smolvlm_yardstick):
     for sizes in ({"tensor_parallel_size": 3}, PIPELINE):
         with LLM(SMOLVLM, **UNSPLIT, **sizes) as llm:
