@@ -100,6 +100,7 @@ class Encoder:
             vision["patch_size"],
             vision["pooling_kernel_size"],
         )
+        self._scale = PixelScale.parse({})
         self._patch = tower.linear("patch_embedder.input_proj", width, 3 * self._patch_size**2, bias=False)
         self._tables = tower.tensor(
             "patch_embedder.position_embedding_table", 2, vision["position_embedding_size"], width
@@ -116,7 +117,7 @@ class Encoder:
 
     def __call__(self, units: Sequence[Unit]) -> Tensor:
         ops, size, pool = self._ops, self._patch_size, self._pool
-        patches = torch.cat([PixelScale.parse({}).patches(ops, unit, size, pool) for unit in units])
+        patches = torch.cat([self._scale.patches(ops, unit, size, pool) for unit in units])
         patches = patches.view(-1, 3, size * size).mT.flatten(1)  # with the channel last
         grids = [[side // (size * pool) for side in unit.pixels.shape[1:3]] for unit in units]
         places = torch.cat([patch_places(rows, columns, pool) for rows, columns in grids], dim=1).flip(0)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from foveal.prompt.thoughts import Phase, Thoughts
 from foveal.prompt.tokenizer import Tokenizer
-from foveal.server.parsers.calls import Syntax, ToolCall, ToolCallParser
+from foveal.server.parsers.calls import Syntax, ToolCall, ToolCallParser, without_start_of
 from foveal.server.parsers.gemma import Gemma
 from foveal.server.parsers.hermes import Hermes
 from foveal.server.parsers.qwen import Qwen
@@ -61,9 +61,7 @@ class AnswerParser:
             if closed:
                 thought, self._phase = thought.rstrip("\n"), "closed"
             else:
-                start = held.rfind("<")
-                may_close = start >= 0 and not is_last and marks.close.startswith(held[start:])
-                thought = (held[:start] if may_close else held).rstrip("\n")
+                thought = (held if is_last else without_start_of(marks.close, held)).rstrip("\n")
                 self._held = held[len(thought) :]
             self._has_thought |= bool(thought)
         if self._phase == "closed":

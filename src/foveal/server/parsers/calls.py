@@ -95,7 +95,7 @@ class ToolCallParser:
                 self._give_call(match[1], match.end(), pieces)
             elif is_last:  # models often stop without closing
                 self._give_call(
-                    _without_start_of(closing, self._held[len(opening) :]), len(self._held), pieces, is_cut
+                    without_start_of(closing, self._held[len(opening) :]), len(self._held), pieces, is_cut
                 )
             else:
                 break
@@ -108,8 +108,7 @@ class ToolCallParser:
         held, opening = self._held, self._syntax.open
         if (start := held.find(opening)) >= 0:
             return start
-        start = held.rfind("<")
-        return start if start >= 0 and not is_last and opening.startswith(held[start:]) else len(held)
+        return len(held if is_last else without_start_of(opening, held))
 
     def _give_text(self, end: int, pieces: list[str | ToolCall]) -> None:
         text, self._held = self._space + self._held[:end], self._held[end:]
@@ -137,6 +136,7 @@ class ToolCallParser:
         return None
 
 
-def _without_start_of(tag: str, text: str) -> str:
+def without_start_of(tag: str, text: str) -> str:
+    """Leaves off an end of the text that may grow into the tag."""
     start = text.rfind("<")
     return text[:start] if start >= 0 and tag.startswith(text[start:]) else text
