@@ -27,6 +27,7 @@ NB_MODULE(_native, module) {
 
   nb::class_<InstructionSet>(module, "InstructionSet")
       .def_prop_ro("name", [](const InstructionSet& kernels) { return kernels.name; })
+      .def_ro("columns", &InstructionSet::columns)
       .def("multiplies_bytes_rightly", multiplies_bytes_rightly)
       .def("head_page_bytes", [](const InstructionSet& kernels, int dim) {
         require(dim >= 1 && dim <= kMaxHeadDim, "a head has at least 1 and at most 512 dimensions");
@@ -43,10 +44,11 @@ NB_MODULE(_native, module) {
   nb::class_<Slabs>(module, "Slabs").def(nb::init<>());
 
   nb::class_<Matrix>(module, "Matrix")
-      .def(nb::init<const InstructionSet&, Slabs&, int64_t, int64_t, int, bool, bool>(), "kernels"_a,
-           "slabs"_a, "outputs"_a, "inputs"_a, "bits"_a, "rotated"_a = false, "coded"_a = false)
+      .def(nb::init<const InstructionSet&, Slabs&, int64_t, int64_t, int, bool, int>(), "kernels"_a,
+           "slabs"_a, "outputs"_a, "inputs"_a, "bits"_a, "rotated"_a = false, "code_run"_a = 0)
+      .def(nb::init<const std::vector<Matrix>&>(), "parts"_a)
       .def_static("bytes", &Matrix::bytes, "kernels"_a, "outputs"_a, "inputs"_a, "bits"_a,
-                  "rotated"_a = false, "coded"_a = false)
+                  "rotated"_a = false, "code_run"_a = 0)
       .def("write_rows", &Matrix::write_rows)
       .def("write_codes", &Matrix::write_codes, "first"_a, "codes"_a, "scales"_a, "offsets"_a.none(),
            "threads"_a)

@@ -10,23 +10,24 @@ namespace foveal {
 namespace {
 
 Packed unplaced(const InstructionSet& kernels, int64_t outputs, int64_t inputs, int bits, bool rotated,
-                bool coded) {
+                int code_run) {
   require(std::min(outputs, inputs) >= 1 && std::max(outputs, inputs) <= 1 << 24,
           "a matrix has between 1 and 2^24 rows and columns");
   require(bits == 16 || bits == 8 || bits == 4, "a weight has 16, 8 or 4 bits");
   require(!rotated || bits == 8, "a rotated weight has 8 bits");
-  require(!coded || (bits < 16 && !rotated), "a coded weight has 4 or 8 bits, and is not rotated");
+  require(code_run == 0 || code_run == kChunk || code_run == kCodeBlock, "codes come in runs of 16 or 32");
+  require(!code_run || (bits < 16 && !rotated), "a coded weight has 4 or 8 bits, and is not rotated");
   return {.outputs = outputs,
           .inputs = inputs,
           .columns = kernels.columns,
           .bits = bits,
           .rotated = rotated ? kernels.bytes : nullptr,
-          .coded = coded};
+          .code_run = code_run};
 }
 
 size_t lay_out(Packed& packed, Carver carver) {
   packed.scales = carver.take<float>(packed.panels() * packed.scales_a_column() * packed.columns);
-  if (packed.bits == 4 && !packed.coded)
+  if (packed.bits == 4 && !packed.code_run)
     packed.gains = carver.take<int16_t>(ceil_div(packed.outputs, kBand) * packed.padded_inputs());
   packed.values = carver.take<int16_t>(packed.panels() * packed.panel_words());
   return carver.used();
@@ -39,14 +40,14 @@ int signed_field(int16_t word, int bits, int index) {
 // The integer that a narrow matrix holds at one place.
 int widened(const Packed& packed, int64_t output, int64_t input) {
   const int lanes = packed.columns / 2, half = output / lanes % 2, fields = 16 / packed.bits;
-  if (packed.coded) {
+  if (packed.code_run) {
     const int16_t* words = packed.block_values(output / packed.columns, input) + output % lanes * 2;
     const int16_t* header = words + half * packed.columns;
     const int index = input % kCodeBlock / 2 * 2 + half, bits = packed.bits;
     const int code =
         signed_field(words[(2 + index / fields) * packed.columns + input % 2], bits, index % fields);
-    const int multiplier = header[bits == 4 ? 0 : input / kChunk % 2];
-    return ((code * (1 << (16 - bits)) * multiplier + 0x4000) >> 15) + (bits == 4 ? header[1] : 0);
+    const int multiplier = header[packed.has_offsets() ? 0 : input / kChunk % 2];
+    return ((code * (1 << (16 - bits)) * multiplier + 0x4000) >> 15) + (packed.has_offsets() ? header[1] : 0);
   }
   const int16_t* words = packed.span_values(output / packed.columns, input) + output % lanes * 2 + input % 2;
   const int index = input % kSpan / 2 * 2 + half;
@@ -75,15 +76,35 @@ std::shared_ptr<std::byte> Slabs::take(size_t bytes) {
 }
 
 Matrix::Matrix(const InstructionSet& kernels, Slabs& slabs, int64_t outputs, int64_t inputs, int bits,
-               bool rotated, bool coded)
-    : kernels_(kernels), packed_(unplaced(kernels, outputs, inputs, bits, rotated, coded)) {
+               bool rotated, int code_run)
+    : kernels_(kernels), packed_(unplaced(kernels, outputs, inputs, bits, rotated, code_run)) {
   memory_ = slabs.take(lay_out(packed_, Carver()));
   lay_out(packed_, Carver(memory_.get()));
 }
 
+Matrix::Matrix(const std::vector<Matrix>& parts) : kernels_(parts.at(0).kernels_) {
+  struct Stack {
+    std::vector<Matrix> matrices;
+    std::vector<Packed> packed;
+  };
+  const auto stack = std::make_shared<Stack>(Stack{parts, {}});
+  int64_t outputs = 0;
+  for (const Matrix& part : parts) {
+    const Packed& own = part.packed_;
+    require(&part.kernels_ == &kernels_ && own.inputs == parts[0].packed_.inputs && !own.rotated &&
+                !own.parts && outputs % own.columns == 0,
+            "a stack takes plain or coded parts of one width, each of which starts a panel");
+    outputs += own.outputs;
+    stack->packed.push_back(own);
+  }
+  packed_ = unplaced(kernels_, outputs, parts[0].packed_.inputs, 8, false, 0);  // it runs as a narrow one
+  packed_.parts = stack->packed.data();
+  memory_ = {stack, nullptr};
+}
+
 size_t Matrix::bytes(const InstructionSet& kernels, int64_t outputs, int64_t inputs, int bits, bool rotated,
-                     bool coded) {
-  Packed packed = unplaced(kernels, outputs, inputs, bits, rotated, coded);
+                     int code_run) {
+  Packed packed = unplaced(kernels, outputs, inputs, bits, rotated, code_run);
   return lay_out(packed, Carver());
 }
 
@@ -93,16 +114,16 @@ void Matrix::write_rows(int64_t first, const Array2<const float>& rows, int thre
   require(
       packed_.bits == 16 || (first % kBand == 0 && (count % kBand == 0 || first + count == packed_.outputs)),
       "narrow rows must come in whole bands");
-  require(!packed_.coded, "a coded matrix takes codes");
+  require(!packed_.code_run && !packed_.parts, "a coded or stacked matrix takes no floats");
   const Rows<const float> source = rows_of(rows, count, packed_.inputs, "rows");
   run_team(threads, {}, [&](Member& member) { kernels_.pack(packed_, source, first, count, member); });
 }
 
 void Matrix::write_codes(int64_t first, const Array2<const int8_t>& codes, const Array2<const float>& scales,
                          const std::optional<Array2<const float>>& offsets, int threads) {
-  const int64_t count = length(codes), runs = ceil_div(packed_.inputs, code_run(packed_.bits));
-  require(packed_.coded && offsets.has_value() == (packed_.bits == 4),
-          "only a coded matrix takes codes, and offsets just at 4 bits");
+  require(packed_.code_run && offsets.has_value() == packed_.has_offsets(),
+          "only a coded matrix takes codes, and offsets just for runs of 32");
+  const int64_t count = length(codes), runs = ceil_div(packed_.inputs, packed_.code_run);
   require(first >= 0 && first <= packed_.outputs - count, "the rows lie outside the matrix");
   const CodedRows source{rows_of(codes, count, packed_.inputs, "codes"),
                          rows_of(scales, count, runs, "scales"),
@@ -113,7 +134,7 @@ void Matrix::write_codes(int64_t first, const Array2<const int8_t>& codes, const
 void Matrix::read_rows(const Array1<const int64_t>& indices, const Array2<float>& output) const {
   const Rows<float> out = rows_of(output, length(indices), packed_.inputs, "output");
   require_aligned(indices, "indices");
-  require(!packed_.rotated, "a rotated matrix can only be multiplied");
+  require(!packed_.rotated && !packed_.parts, "a rotated or stacked matrix can only be multiplied");
   const int64_t columns = packed_.columns;
   for (int64_t row = 0; row < length(indices); ++row) {
     const int64_t index = indices(row);

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "arrays.h"
 
@@ -22,10 +23,12 @@ class Slabs {
 class Matrix {
  public:
   Matrix(const InstructionSet& kernels, Slabs& slabs, int64_t outputs, int64_t inputs, int bits, bool rotated,
-         bool coded);
+         int code_run);
+  // One part below another, sharing their memory. All but the last must end with a panel.
+  explicit Matrix(const std::vector<Matrix>& parts);
 
   static size_t bytes(const InstructionSet& kernels, int64_t outputs, int64_t inputs, int bits, bool rotated,
-                      bool coded);
+                      int code_run);
 
   // Rows arrive in pieces, so that a large matrix is never held in float32. Narrow ones come in whole bands.
   void write_rows(int64_t first, const Array2<const float>& rows, int threads);

@@ -46,11 +46,9 @@ constexpr int block_lines(int bits) { return 2 + kCodeBlock * bits / 16; }
 // Codes that a checkpoint holds, and what restores them: code * scale + offset.
 struct CodedRows {
   Rows<const int8_t> codes;   // [rows, inputs], signed
-  Rows<const float> scales;   // [rows, inputs / code_run(bits)]
-  Rows<const float> offsets;  // the same at 4 bits, and none at 8
+  Rows<const float> scales;   // [rows, inputs / run]
+  Rows<const float> offsets;  // the same where a run is a block, and none where it is a chunk
 };
-
-constexpr int code_run(int bits) { return bits == 4 ? kCodeBlock : kChunk; }  // inputs that share a scale
 
 struct Packed;
 
@@ -92,7 +90,9 @@ struct ByteKernels {
 //
 // A coded matrix keeps a quantised checkpoint's own codes of 4 or 8 bits, in the same fields. Its panel is
 // [blocks, block_lines, columns] words. A block's first two lines have a pair of words for each column: a
-// multiplier and an offset at 4 bits, and a multiplier for each chunk at 8.
+// multiplier and an offset, or else a multiplier for each of its two chunks.
+//
+// A stacked matrix has no values of its own. Its panels are those of its parts, which may differ in form.
 struct Packed {
   int16_t* values = nullptr;  // at 16 bits, [panels, padded inputs / 2, columns, 2]
   float* scales = nullptr;    // [panels, groups, columns]
@@ -100,8 +100,10 @@ struct Packed {
   int64_t outputs = 0, inputs = 0, columns = 0;
   int bits = 16;
   const ByteKernels* rotated = nullptr;
-  bool coded = false;
+  int code_run = 0;               // inputs that share a multiplier, if it is coded: a block or a chunk
+  const Packed* parts = nullptr;  // if it is stacked
 
+  bool has_offsets() const { return code_run == kCodeBlock; }
   int64_t panels() const { return ceil_div(outputs, columns); }
   int64_t groups() const { return ceil_div(inputs, kGroup); }
   int group_size(int64_t group) const { return std::min<int64_t>(kGroup, inputs - group * kGroup); }
@@ -109,7 +111,7 @@ struct Packed {
   int64_t scales_a_column() const { return rotated ? ceil_div(inputs, rotated->group) : groups(); }
   int64_t panel_words() const {
     if (rotated) return padded_inputs() * columns / 2;
-    if (coded) return ceil_div(inputs, kCodeBlock) * block_lines(bits) * columns;
+    if (code_run) return ceil_div(inputs, kCodeBlock) * block_lines(bits) * columns;
     return (bits == 16 ? padded_inputs() : ceil_div(inputs, kSpan) * span_lines(bits)) * columns;
   }
   int16_t* panel_values(int64_t panel) const { return values + panel * panel_words(); }

@@ -100,7 +100,7 @@ struct StreamedPanel {
 // Widening in registers takes some from the sums.
 constexpr int kNarrowTileRows = kTileRows * 2 / 3;
 
-template <int Bits, template <int> class Narrow = NarrowPanel>
+template <int Bits, class Narrow = NarrowPanel<Bits>>
 void add_groups(const Packed& weight, int64_t panel, const Rounded& left, Pass pass, Rows<float> sums) {
   alignas(64) int16_t widened[Bits < 16 ? kGroup * kColumns : 1];
   const Prefetcher prefetcher(pass, kGroup * kColumns * 2, weight.panel_words() * 2);
@@ -115,7 +115,7 @@ void add_groups(const Packed& weight, int64_t panel, const Rounded& left, Pass p
       if constexpr (Bits == 16) {
         const Panel right{weight.panel_values(panel) + group * kGroup * kColumns};
         multiply_tile(rows, inputs, chunks, StreamedPanel{right, prefetcher.of_tile(first)}, add);
-      } else if (const Narrow<Bits> narrow(weight, panel, group);
+      } else if (const Narrow narrow(weight, panel, group);
                  first == pass.begin && first + rows == pass.end && rows <= kNarrowTileRows) {
         multiply_tile<kNarrowTileRows>(rows, inputs, chunks, narrow, add);
       } else {
@@ -126,11 +126,21 @@ void add_groups(const Packed& weight, int64_t panel, const Rounded& left, Pass p
   }
 }
 
+template <int Bits>
+auto narrow_adder(const Packed& weight) {
+  return !weight.code_run       ? add_groups<Bits>
+         : weight.has_offsets() ? add_groups<Bits, CodedPanel<Bits, true>>
+                                : add_groups<Bits, CodedPanel<Bits, false>>;
+}
+
 // Adds the products of some rows with one panel to `sums`.
 void add_panel(const Packed& weight, int64_t panel, const Rounded& left, Pass pass, Rows<float> sums) {
-  const auto add = weight.bits == 4 ? add_groups<4> : weight.bits == 8 ? add_groups<8> : add_groups<16>;
-  const auto add_coded = weight.bits == 4 ? add_groups<4, CodedPanel> : add_groups<8, CodedPanel>;
-  (weight.coded ? add_coded : add)(weight, panel, left, pass, sums);
+  const Packed* part = weight.parts ? weight.parts : &weight;
+  for (; panel >= part->panels(); ++part) panel -= part->panels();
+  const auto add = part->bits == 4   ? narrow_adder<4>(*part)
+                   : part->bits == 8 ? narrow_adder<8>(*part)
+                                     : add_groups<16>;
+  add(*part, panel, left, pass, sums);
 }
 
 // A pass's stores miss the cache, and few enough of them drain while the next pass multiplies. Short passes

@@ -10,7 +10,7 @@ constexpr float kMaxCodedNorm = kMaxNorm - 24, kMaxCodedElement = kMaxElement - 
 
 // One group of one row.
 void pack_group(const Packed& weight, const CodedRows& source, int64_t row, int64_t output, int64_t group) {
-  const int bits = weight.bits, run = code_run(bits), count = weight.group_size(group), fields = 16 / bits;
+  const int bits = weight.bits, run = weight.code_run, count = weight.group_size(group), fields = 16 / bits;
   const int64_t first = group * kGroup, panel = output / kColumns;
   const int8_t* codes = source.codes[row] + first;
   const float *scales = source.scales[row] + first / run, top = 1 << (bits - 1);
@@ -37,7 +37,7 @@ void pack_group(const Packed& weight, const CodedRows& source, int64_t row, int6
     int16_t* lines = weight.block_values(panel, first + start) + 2 * lane;
     const int index = start / run;
     lines[half * kColumns] = rounded(scales[index] * top);
-    lines[half * kColumns + 1] = rounded(bits == 4             ? offset(index)
+    lines[half * kColumns + 1] = rounded(weight.has_offsets()  ? offset(index)
                                          : start + run < count ? scales[index + 1] * top
                                                                : 0);
     for (int i = 0; i < std::min(kCodeBlock, count - start); ++i) {

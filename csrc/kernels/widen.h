@@ -59,7 +59,7 @@ class NarrowPanel {
 };
 
 // One chunk of a coded panel, widened in registers. A code stands at the top of its word, as a fraction.
-template <int Bits>
+template <int Bits, bool HasOffsets>
 struct CodedStrips {
   const int16_t* codes;
   Ints multipliers[2], offsets[2];  // for each half of the columns
@@ -72,20 +72,20 @@ struct CodedStrips {
       Words code = words << (16 - Bits * (index + 1));
       if (index > 0) code &= static_cast<uint16_t>(0xffff << (16 - Bits));
       const Words scaled = (Words)multiply_fractions((Ints)code, multipliers[half]);
-      return (Ints)(Bits == 4 ? scaled + (Words)offsets[half] : scaled);
+      return (Ints)(HasOffsets ? scaled + (Words)offsets[half] : scaled);
     };
     return {widened(0), widened(1)};
   }
 };
 
 // The chunks of one group of a coded panel.
-template <int Bits>
+template <int Bits, bool HasOffsets>
 class CodedPanel {
  public:
   CodedPanel(const Packed& weight, int64_t panel, int64_t group)
       : blocks_(weight.block_values(panel, group * kGroup)) {}
 
-  CodedStrips<Bits> operator()(unsigned chunk) const {
+  CodedStrips<Bits, HasOffsets> operator()(unsigned chunk) const {
     using Pairs = uint32_t __attribute__((vector_size(sizeof(Ints))));
     constexpr int kChunkWords = kChunk * kColumns * Bits / 16;
     const int16_t* block = blocks_ + chunk / 2 * block_lines(Bits) * kColumns;
@@ -94,7 +94,7 @@ class CodedPanel {
       const Pairs own = load<Pairs>(block + half * kColumns) >> 16 * index & 0xffff;
       return (Ints)(own | own << 16);
     };
-    const int multiplier = Bits == 4 ? 0 : chunk % 2;
+    const int multiplier = HasOffsets ? 0 : chunk % 2;
     return {block + 2 * kColumns + chunk % 2 * kChunkWords,
             {word(0, multiplier), word(1, multiplier)},
             {word(0, 1), word(1, 1)}};

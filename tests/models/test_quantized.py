@@ -27,12 +27,13 @@ FORMATS = {
     "gptq": (by_layout, [GPTQ], True),
     "gptq_v2, by row": (by_layout, [GPTQ | {"checkpoint_format": "gptq_v2", "group_size": -1}], True),
     "gptq, 8 bits": (by_layout, [GPTQ | {"bits": 8, "sym": True}], True),
-    "gptq, 8 bits with zeros": (by_layout, [GPTQ | {"bits": 8}], False),
+    "gptq, 8 bits with zeros": (by_layout, [GPTQ | {"bits": 8}], True),
     "gptq, reordered": (by_layout, [GPTQ | {"desc_act": True}], False),
     "block fp8": (by_layout, [{"quant_method": "fp8", "weight_block_size": [48, 128]}], False),
     "w4a16": (by_compressed_tensors, [GROUPS], True),
     "w4a16 with zeros": (by_compressed_tensors, [GROUPS | {"symmetric": False}], True),
-    "w4a16, small groups": (by_compressed_tensors, [GROUPS | {"group_size": 16}], False),
+    "w4a16, small groups": (by_compressed_tensors, [GROUPS | {"group_size": 16}], True),
+    "w4a16, smaller groups": (by_compressed_tensors, [GROUPS | {"group_size": 8}], False),
     "w8a16": (by_compressed_tensors, [GROUPS | {"num_bits": 8}], True),
     "w8a8": (by_compressed_tensors, [{"num_bits": 8, "strategy": "channel"}, PER_TOKEN], True),
     "fp8": (
@@ -154,8 +155,3 @@ def test_a_mismatch_is_refused_before_anything_is_packed(awq, settings, changes,
         pytest.raises(CheckpointError, match=cause),
     ):
         LLM(folder)
-
-
-def test_a_gguf_file_is_refused_by_name():
-    with pytest.raises(CheckpointError, match="is a GGUF file"):
-        LLM("models/model-Q4_K_M.gguf")

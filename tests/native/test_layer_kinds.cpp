@@ -99,17 +99,16 @@ struct Weights {
   }
 };
 
-void test_codes(const InstructionSet& kernels, int bits) {
+void test_codes(const InstructionSet& kernels, int bits, int run) {
   constexpr int kRows = 9, kOutputs = 35, kInputs = 300;
-  const int run = code_run(bits);
   const Table scales = draw(kNormal, kOutputs, ceil_div(kInputs, run)),
               offsets = draw(kNormal, kOutputs, scales.width);
   std::vector<int8_t> codes(kOutputs * kInputs);
   for (int8_t& code : codes) code = static_cast<int>(generator() % (1 << bits)) - (1 << (bits - 1));
   const Weights weights(
-      {.outputs = kOutputs, .inputs = kInputs, .columns = kernels.columns, .bits = bits, .coded = true});
+      {.outputs = kOutputs, .inputs = kInputs, .columns = kernels.columns, .bits = bits, .code_run = run});
   const CodedRows source{
-      {codes.data(), kInputs}, scales.in(), bits == 4 ? offsets.in() : Rows<const float>{}};
+      {codes.data(), kInputs}, scales.in(), run == kCodeBlock ? offsets.in() : Rows<const float>{}};
   Threads(2, {}).run(
       [&](Member& member) { kernels.pack_codes(weights.packed, source, 0, kOutputs, member); });
   const Table input = draw(kNormal, kRows, kInputs);
@@ -126,13 +125,13 @@ void test_codes(const InstructionSet& kernels, int bits) {
     Doubles weight(kInputs);
     for (int i = 0; i < kInputs; ++i)
       weight[i] = double{scales[column][i / run]} * codes[column * kInputs + i] +
-                  (bits == 4 ? offsets[column][i / run] : 0);
+                  (run == kCodeBlock ? offsets[column][i / run] : 0);
     for (int row = 0; row < kRows; ++row) {
       is_right &= std::abs(output[row][column] - dot(weight.data(), input[row], kInputs)) <
                   kRounding * length(weight.data(), kInputs) * length(input[row], kInputs);
     }
   }
-  expect(is_right, label("a product with codes of bits", {bits}));
+  expect(is_right, label("a product with codes of bits, in runs of", {bits, run}));
 }
 
 void test_experts(const InstructionSet& kernels) {
@@ -181,7 +180,9 @@ void test_layer_kinds(const InstructionSet& kernels) {
       expect(same_bits(recurrence.run(kernels, 3, chunk), whole), label("the delta rule in chunks", {chunk}));
   }
   test_experts(kernels);
-  for (int bits : {4, 8}) test_codes(kernels, bits);
+  for (int bits : {4, 8}) {
+    for (int run : {kChunk, kCodeBlock}) test_codes(kernels, bits, run);
+  }
 }
 
 }  // namespace foveal::testing

@@ -12,7 +12,7 @@ from foveal.layers.decoder import text_settings
 from foveal.layers.weights import Weights
 from foveal.models.registry import family_of
 from foveal.ops.backend import Linear
-from foveal.ops.coded import Matrix, as_floats
+from foveal.ops.coded import Matrix
 from foveal.ops.selection import select_backend
 from foveal.ops.torch_backend import TorchBackend
 from foveal.outputs import RequestOutput
@@ -27,7 +27,7 @@ class _Counter(TorchBackend):
     def pack_experts(self, experts: Iterable[tuple[Matrix, Matrix, Matrix]]) -> None:
         self.expert_shapes = [
             *self.expert_shapes,
-            *((len(x), x.shape[1]) for x in map(as_floats, next(iter(experts)))),
+            *((len(x), x.shape[1]) for x in next(iter(experts))),
         ]
 
     def linear(self, x: Tensor, layer: Linear, **fused: Any) -> Tensor:
@@ -60,19 +60,19 @@ class WorkCounter:
         self._model = family.model(checkpoint, weights)
         config, sites = self._model.decoder.config, weights.sites
         layers = {name: site for name, site in sites.by_name.items() if site.index in sites.of_decoder}
-        shapes, coded = [(s.outputs, s.inputs) for s in layers.values()], weights.coded_bits()
+        shapes, coded = [(s.outputs, s.inputs) for s in layers.values()], weights.coded_forms()
         text = text_settings(checkpoint.config)
         shapes += [*self._ops.expert_shapes] * (
             text.get("num_experts_per_tok") or text.get("top_k_experts") or 0
         )
         native = select_backend("cpu", "auto", quantization)
-        bits = [coded.get(f"{name}.weight") for name in layers]
-        bits += [next((own for name, own in coded.items() if ".experts." in name), None)] * (
-            len(shapes) - len(bits)
+        forms = [coded.get(f"{name}.weight") for name in layers]
+        forms += [next((own for name, own in coded.items() if ".experts." in name), None)] * (
+            len(shapes) - len(forms)
         )
         self._bytes = sum(
             native.coded_bytes(*shape, own) if own else native.quantized_bytes(*shape)
-            for shape, own in zip(shapes, bits, strict=True)
+            for shape, own in zip(shapes, forms, strict=True)
         )
         self._weights = sum(outputs * inputs for outputs, inputs in shapes)
         self._head = config.vocab_size * config.width

@@ -25,6 +25,7 @@ from foveal.ops.backend import (
     Packed,
     RotaryTable,
 )
+from foveal.ops.coded import as_floats
 
 
 @dataclass(frozen=True)
@@ -228,16 +229,19 @@ def _embeddings(
     sites.embeddings |= zip(names, ("inputs", "outputs"), strict=True)
     if config.tied:
         # A tied matrix may be saved under either name, or both. Two that differ are two matrices.
-        saved = [scope.stored("weight", *shape) for scope in (inputs, outputs) if "weight" in scope]
-        first, last = (saved[0], saved[-1]) if saved else (inputs.stored("weight", *shape),) * 2
+        saved = [scope.weight("weight", *shape) for scope in (inputs, outputs) if "weight" in scope]
+        first, last = (saved[0], saved[-1]) if saved else (inputs.weight("weight", *shape),) * 2
         for name, twin in (names, reversed(names)):
             sites.tensors[name] = sites.tensors.get(name) or sites.tensors[twin]
-        if shard.embeds and (first is last or torch.equal(first, last)):
-            both = ops.pack_quantized(last)
+        if shard.embeds and (first is last or torch.equal(as_floats(first), as_floats(last))):
+            both = ops.pack_by(ops.pack_quantized, last)
             return both, both if shard.samples else None
     else:
-        first = inputs.stored("weight", *shape)
+        first = inputs.weight("weight", *shape)
         if "weight" not in outputs:
-            return ops.pack(first) if shard.embeds else None, None
-        last = outputs.stored("weight", *shape)
-    return ops.pack(first) if shard.embeds else None, ops.pack_quantized(last) if shard.samples else None
+            return ops.pack_by(ops.pack, first) if shard.embeds else None, None
+        last = outputs.weight("weight", *shape)
+    return (
+        ops.pack_by(ops.pack, first) if shard.embeds else None,
+        ops.pack_by(ops.pack_quantized, last) if shard.samples else None,
+    )

@@ -16,9 +16,9 @@ from foveal.layers.shard import WHOLE, Shard
 from foveal.lora.sites import Cut, Sites
 from foveal.notices import notice_once
 from foveal.ops.backend import Backend, Linear, Norm, Packed
-from foveal.ops.coded import Matrix, as_floats
+from foveal.ops.coded import Form, Matrix, as_floats
 from foveal.quantized.methods import joined
-from foveal.quantized.sources import Source, sources_in
+from foveal.quantized.sources import Safetensor, Source, sources_in
 
 # Buffers that some exporters save, and that are computed from the config.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_pos_emb.inv_freq", "embeddings.position_ids")
@@ -30,7 +30,7 @@ class Weights:
 
     def __init__(
         self,
-        files: Sequence[Path],
+        files: Sequence[Path] | Mapping[str, Source],
         backend: Backend,
         renames: Mapping[str, str] | None = None,
         *,
@@ -41,13 +41,22 @@ class Weights:
         """`renames` maps other prefixes that a checkpoint may use to those that the model asks for.
 
         A `bare` checkpoint was saved from beneath a language head, and so lacks the prefix "model.".
-        `quantization` is its `quantization_config`.
+        `quantization` is its `quantization_config`. In place of safetensors files, the tensors of another
+        format may be given by the model's names.
         """
         self.backend = backend
         self.shard = shard
         self.sites = Sites(renames or {})
         self._prefix, self._pack, self._held = "", backend.pack, True
-        sources: dict[str, Source] = {}
+        self._sources: Mapping[str, Source] = (
+            files if isinstance(files, Mapping) else joined(self._named(files, bare=bare), quantization)
+        )
+        self._unread = {name for name in self._sources if not name.endswith(_DERIVED)}
+        self._replaced: Mapping[str, Tensor] = {}
+        self._made: dict[object, Any] = {}
+
+    def _named(self, files: Sequence[Path], *, bare: bool) -> dict[str, Safetensor]:
+        sources = {}
         for source in (source for path in files for source in sources_in(path)):
             name = self.sites.canonical(
                 f"model.{source.name.removeprefix('model.')}" if bare else source.name
@@ -55,10 +64,7 @@ class Weights:
             if name in sources:
                 raise CheckpointError(f"The checkpoint holds the tensor {name} twice.")
             sources[name] = source
-        self._sources = joined(sources, quantization)
-        self._unread = {name for name in self._sources if not name.endswith(_DERIVED)}
-        self._replaced: Mapping[str, Tensor] = {}
-        self._made: dict[object, Any] = {}
+        return sources
 
     def __getitem__(self, name: str) -> Self:
         scope = copy.copy(self)
@@ -144,7 +150,7 @@ class Weights:
             raise CheckpointError(
                 f"The tensor {name} is {list(source.shape)}, but the config implies {list(shape)}."
             )
-        if reason := source.encoding and source.encoding.reason_to_widen:
+        if reason := source.reason_to_widen:
             notice_once(
                 f"{reason} are widened as they load, and take as much memory as a float checkpoint's."
             )
@@ -155,14 +161,13 @@ class Weights:
     def weight(self, name: str, outputs: int, *inputs: int) -> Matrix:
         """A linear layer's or a convolution's, as [outputs, inputs]."""
         source = self._sources.get(self.name_of(name))
-        if source and source.encoding:
+        if source and source.form and len(inputs) == 1:
             return self._matrix(name, outputs, *inputs)
         return self.stored(name, outputs, *inputs).flatten(1)
 
-    def coded_bits(self) -> dict[str, int]:
+    def coded_forms(self) -> dict[str, Form]:
         """Of the matrices that keep their codes."""
-        encodings = ((name, source.encoding) for name, source in self._sources.items())
-        return {name: each.bits for name, each in encodings if each and not each.reason_to_widen}
+        return {name: form for name, source in self._sources.items() if (form := source.form)}
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """On the device, in the type of activations."""

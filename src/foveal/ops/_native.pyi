@@ -1,6 +1,6 @@
 import enum
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 from numpy.typing import NDArray
 
@@ -20,6 +20,8 @@ class Activation(enum.Enum):
 class InstructionSet:
     @property
     def name(self) -> str: ...
+    @property
+    def columns(self) -> int: ...
     def multiplies_bytes_rightly(self) -> bool: ...
     def head_page_bytes(self, head_dim: int, /) -> int: ...
 
@@ -30,6 +32,9 @@ def rotation(positions: _Array, frequencies: _Array, axes: _Array, output: _Arra
 class Slabs: ...
 
 class Matrix:
+    @overload
+    def __init__(self, parts: Sequence[Matrix]) -> None: ...
+    @overload
     def __init__(
         self,
         kernels: InstructionSet,
@@ -38,7 +43,7 @@ class Matrix:
         inputs: int,
         bits: int,
         rotated: bool = False,
-        coded: bool = False,
+        code_run: int = 0,
     ) -> None: ...
     @staticmethod
     def bytes(
@@ -47,7 +52,7 @@ class Matrix:
         inputs: int,
         bits: int,
         rotated: bool = False,
-        coded: bool = False,
+        code_run: int = 0,
     ) -> int: ...
     def write_rows(self, first: int, rows: _Array, threads: int, /) -> None: ...
     def write_codes(

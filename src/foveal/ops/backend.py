@@ -9,8 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 import torch
 from torch import Tensor
 
-from foveal.notices import notice_once
-from foveal.ops.coded import Coded, Matrix, as_floats
+from foveal.ops.coded import Form, Matrix, as_floats, form_of
 from foveal.step import StateSlots
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
@@ -177,24 +176,17 @@ class Backend(ABC):
         """As `pack`, for a tower's block. Only `linear` can read it, and may round it and its inputs."""
         return self.pack(*parts)
 
-    def pack_coded(self, *parts: Coded) -> Packed:
-        """As `pack`, for codes of one width. They are not rounded again; by default they are widened."""
-        return self.pack(*(part.widened() for part in parts))
+    def pack_coded(self, *parts: Matrix) -> Packed:
+        """As `pack`, where a part is coded. Codes are not rounded again; by default they are widened."""
+        return self.pack(*map(as_floats, parts))
 
-    def coded_bytes(self, outputs: int, inputs: int, bits: int) -> int:
+    def coded_bytes(self, outputs: int, inputs: int, form: Form) -> int:
         """The size of what `pack_coded` makes."""
         return outputs * inputs * self.weight_bytes
 
     def pack_by(self, pack: Callable[..., Packed], *parts: Matrix) -> Packed:
-        """`pack` takes parts that are floats. Parts that differ in their form are all widened."""
-        coded = [part for part in parts if isinstance(part, Coded)]
-        if len(coded) == len(parts) and len({part.bits for part in coded}) == 1:
-            return self.pack_coded(*coded)
-        if coded:
-            notice_once(
-                "Some quantised layers are fused with layers of another type, and so take 16 bits a weight."
-            )
-        return (self.pack if coded else pack)(*map(as_floats, parts))
+        """`pack` takes the parts if all are floats."""
+        return self.pack_coded(*parts) if any(map(form_of, parts)) else pack(*parts)
 
     def pack_experts(self, experts: Iterable[tuple[Matrix, Matrix, Matrix]]) -> Packed:
         """From each one's gate, up and down projections."""

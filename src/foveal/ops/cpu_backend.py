@@ -3,10 +3,13 @@
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from foveal.notices import notice_once
 
 # After torch, so that the kernels bind to the OpenMP runtime that torch has loaded.
 from foveal.ops import _native
@@ -27,7 +30,7 @@ from foveal.ops.backend import (
     Norm,
     RotaryTable,
 )
-from foveal.ops.coded import Coded, Matrix
+from foveal.ops.coded import Coded, Form, Matrix, as_floats, form_of
 from foveal.ops.cpu_modes import Array, Eager, Recorder
 
 # Beyond this many rows the kernels dwarf the cost of calling them one by one.
@@ -77,18 +80,35 @@ class CpuBackend(Backend):
     def pack_for_tower(self, *parts: Tensor) -> _Matrix:
         return self._pack(self._slabs, *parts, bits=8, rotated=True) if self._rotates else self.pack(*parts)
 
-    def pack_coded(self, *parts: Coded) -> _Matrix:
-        outputs, inputs, first = sum(len(part.codes) for part in parts), parts[0].codes.shape[1], 0
-        matrix = _native.Matrix(self._kernels, self._slabs, outputs, inputs, parts[0].bits, coded=True)
-        for part in parts:
-            codes, scales = part.codes.contiguous().numpy(), part.scales.contiguous().numpy()
-            offsets = None if part.offsets is None else part.offsets.contiguous().numpy()
-            matrix.write_codes(first, codes, scales, offsets, torch.get_num_threads())
+    def pack_coded(self, *parts: Matrix) -> _Matrix:
+        alike = [list(run) for _, run in groupby(parts, form_of)]
+        if any(sum(map(len, run)) % self._kernels.columns for run in alike[:-1]):
+            notice_once(
+                "Some quantised layers are fused with layers of another type, and so take 16 bits a weight."
+            )
+            return self.pack(*map(as_floats, parts))
+        matrices = [self._pack_alike(run).native for run in alike]
+        native = _native.Matrix(matrices) if matrices[1:] else matrices[0]
+        return _Matrix(native, sum(map(len, parts)), parts[0].shape[1])
+
+    def _pack_alike(self, parts: Sequence[Matrix]) -> _Matrix:
+        if not (coded := [part for part in parts if isinstance(part, Coded)]):
+            return self.pack(*map(as_floats, parts))
+        outputs, inputs, form, first = sum(map(len, coded)), coded[0].shape[1], coded[0].form, 0
+        matrix = _native.Matrix(self._kernels, self._slabs, outputs, inputs, form.bits, code_run=form.run)
+        for codes, scales, offsets in (part.read(rows) for part in coded for rows in part.pieces()):
+            matrix.write_codes(
+                first,
+                codes.contiguous().numpy(),
+                scales.contiguous().numpy(),
+                None if offsets is None else offsets.contiguous().numpy(),
+                torch.get_num_threads(),
+            )
             first += len(codes)
         return _Matrix(matrix, outputs, inputs)
 
-    def coded_bytes(self, outputs: int, inputs: int, bits: int) -> int:
-        return _native.Matrix.bytes(self._kernels, outputs, inputs, bits, coded=True)
+    def coded_bytes(self, outputs: int, inputs: int, form: Form) -> int:
+        return _native.Matrix.bytes(self._kernels, outputs, inputs, form.bits, code_run=form.run)
 
     def pack_experts(self, experts: Iterable[tuple[Matrix, Matrix, Matrix]]) -> _native.Experts:
         packed = super().pack_experts(experts)

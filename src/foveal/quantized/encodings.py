@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from foveal.errors import CheckpointError
-from foveal.ops.coded import RUNS, Coded, Matrix
+from foveal.ops.coded import Coded, Codes, Form, Matrix
 
 Layout = Literal["awq", "gptq", "gptq_v2", "packed", "int8", "fp8"]
 
@@ -31,15 +31,17 @@ class Encoding:
         return -(-self.shape[0] // self.block[0]), -(-self.shape[1] // self.block[1])
 
     @property
+    def form(self) -> Form:
+        return Form(self.bits, self.has_zeros)
+
+    @property
     def reason_to_widen(self) -> str | None:
         """Why the kernels cannot keep its codes, if so."""
         if self.layout == "fp8":
             return "FP8 weights"
         if self.is_scattered:
             return "Weights with reordered groups"
-        if self.bits == 8 and self.has_zeros:
-            return "8-bit weights with zero points"
-        if self.block[1] < self.shape[1] and self.block[1] % RUNS[self.bits]:
+        if self.block[1] < self.shape[1] and self.block[1] % self.form.run:
             return f"Weights in groups of {self.block[1]}"
         return None
 
@@ -71,7 +73,7 @@ class Encoding:
     def decode(self, tensors: Mapping[str, Tensor]) -> Matrix:
         """From its tensors, by their role."""
         (outputs, inputs), (codes, scales, zeros) = self.shape, self._unpacked(tensors)
-        if self.bits == 8 and not self.has_zeros and zeros.any():
+        if not self.has_zeros and zeros.any():
             raise CheckpointError(
                 "quantization_config says that the weights are symmetric, but they are not."
             )
@@ -83,8 +85,8 @@ class Encoding:
             raise CheckpointError("A layer's g_idx does not agree with quantization_config's groups.")
         if self.reason_to_widen:
             return codes.float().sub_(zeros[rows][:, columns]).mul_(scales[rows][:, columns])
-        scales, zeros = (each[rows][:, columns[:: RUNS[self.bits]]] for each in (scales, zeros))
-        return Coded(self.bits, codes, scales, -zeros * scales if self.bits == 4 else None)
+        scales, zeros = (each[rows][:, columns[:: self.form.run]] for each in (scales, zeros))
+        return Coded.of(self.form, Codes(codes, scales, -zeros * scales if self.has_zeros else None))
 
     def _unpacked(self, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """Signed codes [outputs, inputs], and the blocks' scales and zeros in float32."""

@@ -10,7 +10,7 @@ from typing import Any
 from foveal.checkpoint import Json, reading
 from foveal.errors import CheckpointError
 from foveal.quantized.encodings import Encoding, Layout
-from foveal.quantized.sources import Source, small_list
+from foveal.quantized.sources import Safetensor, small_list
 
 _OF_AWQ_AND_GPTQ = {"qweight": "codes", "scales": "scales", "qzeros": "zeros", "g_idx": "groups"}
 _OF_OTHERS = {
@@ -58,7 +58,7 @@ def quantization_of(config: Json) -> Json | None:
     return dict(settings)
 
 
-def joined(sources: Mapping[str, Source], settings: Json | None) -> dict[str, Source]:
+def joined(sources: Mapping[str, Safetensor], settings: Json | None) -> dict[str, Safetensor]:
     """With the tensors of each quantised module as one, under the name of its `weight`."""
     result = dict(sources)
     if settings:
@@ -91,7 +91,7 @@ def _gptq_format(settings: Json) -> Any:
     return settings.get("checkpoint_format") or settings.get("format") or "gptq"
 
 
-def _source(module: str, parts: dict[str, Source], settings: Json) -> Source:
+def _source(module: str, parts: dict[str, Safetensor], settings: Json) -> Safetensor:
     needed = {"codes", "scales", *["zeros"] * (settings["quant_method"] in ("awq", "gptq"))}
     if missing := needed - parts.keys():
         raise CheckpointError(f"The quantised layer {module} lacks its {' and '.join(sorted(missing))}.")
@@ -108,10 +108,10 @@ def _source(module: str, parts: dict[str, Source], settings: Json) -> Source:
     codes = parts["codes"]
     if codes.dtype != (dtype := {"int8": "I8", "fp8": "F8_E4M3"}.get(encoding.layout, "I32")):
         raise CheckpointError(f"The tensor {codes.name} is {codes.dtype}, but its format has {dtype}.")
-    return Source(codes.path, codes.name, encoding.shape, encoding=encoding, parts=parts)
+    return Safetensor(codes.path, codes.name, encoding.shape, encoding=encoding, parts=parts)
 
 
-def _encoding(parts: Mapping[str, Source], settings: Json) -> Encoding:
+def _encoding(parts: Mapping[str, Safetensor], settings: Json) -> Encoding:
     (rows, columns), method = parts["codes"].shape, settings["quant_method"]
     layout: Layout
     if method in ("awq", "gptq"):

@@ -3,22 +3,52 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from safetensors import SafetensorError, safe_open
 
 from foveal.errors import CheckpointError
-from foveal.ops.coded import Matrix
+from foveal.ops.coded import Form, Matrix
 from foveal.quantized.encodings import Encoding
 
 
-class Source(NamedTuple):
+class Source(Protocol):
+    """A tensor that has not been read yet."""
+
+    @property
+    def name(self) -> str:
+        """Within its file."""
+
+    @property
+    def shape(self) -> Sequence[int]: ...
+
+    @property
+    def form(self) -> Form | None:
+        """If it keeps its codes."""
+
+    @property
+    def reason_to_widen(self) -> str | None:
+        """If it is quantised, but comes as floats."""
+
+    def read(self, locate: Callable[[Path], Path] = Path) -> Matrix:
+        """`locate` gives a file's place on this machine."""
+
+
+class Safetensor(NamedTuple):
     path: Path
-    name: str  # within the file
+    name: str
     shape: Sequence[int]
     dtype: str = ""  # as safetensors names it
     encoding: Encoding | None = None
-    parts: Mapping[str, "Source"] | None = None  # by their role in the encoding
+    parts: Mapping[str, "Safetensor"] | None = None  # by their role in the encoding
+
+    @property
+    def form(self) -> Form | None:
+        return self.encoding.form if self.encoding and not self.reason_to_widen else None
+
+    @property
+    def reason_to_widen(self) -> str | None:
+        return self.encoding.reason_to_widen if self.encoding else None
 
     def read(self, locate: Callable[[Path], Path] = Path) -> Matrix:
         """The file is opened for each tensor: mapped pages count as resident until their mapping goes."""
@@ -30,14 +60,14 @@ class Source(NamedTuple):
         return tensor
 
 
-def sources_in(path: Path) -> list[Source]:
+def sources_in(path: Path) -> list[Safetensor]:
     # PyTorch's mapping is writable, so the system refuses it for a file larger than the memory.
     with _opened(path, "numpy") as file:
         slices = ((name, file.get_slice(name)) for name in file.keys())  # noqa: SIM118 - not a dict
-        return [Source(path, name, each.get_shape(), each.get_dtype()) for name, each in slices]
+        return [Safetensor(path, name, each.get_shape(), each.get_dtype()) for name, each in slices]
 
 
-def small_list(source: Source) -> list[int]:
+def small_list(source: Safetensor) -> list[int]:
     with _opened(source.path, "numpy") as file:
         values: list[int] = file.get_tensor(source.name).tolist()
     return values

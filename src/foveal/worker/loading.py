@@ -63,7 +63,7 @@ def load_model(
     )
     shapes = {name: shape for name, shape in weights.shapes().items() if not name.startswith(family.unloaded)}
     needed, free = (
-        packed_bytes(shapes, backend, weights.coded_bits()) * memory_share,
+        packed_bytes(shapes, backend, weights.coded_forms()) * memory_share,
         available_bytes(backend.device),
     )
     if needed > free:

@@ -12,6 +12,7 @@ from foveal.errors import ConfigError
 from foveal.lora.sites import Sites
 from foveal.notices import notice_once
 from foveal.ops.backend import Backend
+from foveal.ops.coded import Form
 from foveal.platform import cgroup_folders, read_or_empty
 from foveal.step import PAGE_TOKENS
 
@@ -55,10 +56,10 @@ def _field(path: Path, name: str) -> int:
 
 
 def packed_bytes(
-    shapes: Mapping[str, Sequence[int]], backend: Backend, coded_bits: Mapping[str, int] | None = None
+    shapes: Mapping[str, Sequence[int]], backend: Backend, coded: Mapping[str, Form] | None = None
 ) -> int:
     """An estimate for a checkpoint's weights, before any is read."""
-    coded_bits = coded_bits or {}
+    coded = coded or {}
     # Outside Gemma's tower, only the decoder's layers have a norm of this name.
     marker = "input_layernorm.weight"
     layers = tuple(
@@ -67,8 +68,8 @@ def packed_bytes(
     has_own_head = any(name.endswith("lm_head.weight") for name in shapes)
     head = "lm_head.weight" if has_own_head else "embed_tokens.weight"
     return sum(
-        backend.coded_bytes(shape[0], shape[1], coded_bits[name])
-        if name in coded_bits
+        backend.coded_bytes(shape[0], shape[1], coded[name])
+        if name in coded
         else backend.quantized_bytes(math.prod(shape[:-1]), shape[-1])
         if (len(shape) == 2 or (len(shape) == 3 and ".experts." in name))
         and all(shape)

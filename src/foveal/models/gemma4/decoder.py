@@ -18,6 +18,7 @@ from foveal.layers.rotary import rotary_frequencies, text_rotary
 from foveal.layers.vision import norm_heads
 from foveal.layers.weights import Weights
 from foveal.ops.backend import AttentionKind, Backend, Experts, Heads, Norm, RotaryTable
+from foveal.ops.coded import as_floats
 
 _WINDOWED, _GLOBAL = "sliding_attention", "full_attention"
 _DEFAULTS = {
@@ -104,7 +105,7 @@ class _LayerEmbeddings:
         )
         if text["vocab_size_per_layer_input"] < config.vocab_size:
             raise CheckpointError("vocab_size_per_layer_input may not be less than vocab_size.")
-        self._table = weights.stored(
+        self._table = weights.weight(
             "embed_tokens_per_layer.weight", text["vocab_size_per_layer_input"], total
         )
         self._projection = weights.quantized().linear(
@@ -114,7 +115,8 @@ class _LayerEmbeddings:
 
     def __call__(self, token_ids: Tensor, unit_rows: Tensor, x: Tensor) -> Sequence[Tensor]:
         ops = self._ops
-        looked_up = self._table[token_ids.index_fill(0, unit_rows, self._pad)].to(ops.device, ops.dtype)
+        rows = token_ids.index_fill(0, unit_rows, self._pad)
+        looked_up = as_floats(self._table[rows, :]).to(ops.device, ops.dtype)
         projected = norm_heads(ops, ops.linear(x, self._projection) * x.shape[1] ** -0.5, self._norm)
         return torch.split(
             (projected + looked_up * math.sqrt(self.width)) * math.sqrt(0.5), self.width, dim=1
