@@ -2,18 +2,18 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from foveal.errors import CheckpointError, FovealError
 from foveal.notices import notice_once
 
 if TYPE_CHECKING:
-    from foveal.config import EngineConfig
     from foveal.hub import HubModel
+    from foveal.quantized.sources import Source
 
 Json: TypeAlias = Mapping[str, Any]
 
@@ -54,16 +54,24 @@ class Checkpoint:
         self.name = name
         self._overrides, self._tokenizer = overrides or {}, tokenizer
         local = Path(os.path.expanduser(name))  # noqa: PTH111 - Path fails on an unknown user
-        if not local.is_dir() and name.lower().endswith(".gguf"):
-            raise CheckpointError(f"{name} is a GGUF file, which is not read. Use the model's safetensors.")
         if local.is_dir() and revision is not None:
             raise CheckpointError(f"revision={revision!r} applies to a hub model, but {name} is a folder.")
         self._hub = None if local.is_dir() else _on_hub(name, revision)
         self.folder = self._hub.folder if self._hub else local
+        self.commit = self.folder.name if self._hub else None
 
-    @classmethod
-    def of(cls, config: "EngineConfig", commit: str | None = None) -> Self:
-        return cls(config.model, commit or config.revision, config.hf_overrides, config.tokenizer)
+    @property
+    def is_here(self) -> bool:
+        """It may have been opened on another machine."""
+        return self.folder.is_dir() and self.vocabulary.folder.is_dir()
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.config.get("quantization_config"))
+
+    @property
+    def has_safetensors(self) -> bool:
+        return self.has(_WEIGHTS) or self.has(_WEIGHT_INDEX)
 
     @cached_property
     def vocabulary(self) -> "Checkpoint":
@@ -87,6 +95,14 @@ class Checkpoint:
 
     def has(self, file: str) -> bool:
         return (self.folder / file).is_file() or (self._hub is not None and file in self._hub.files)
+
+    def listed(self, suffix: str) -> list[str]:
+        """The files that end so, at the top or one folder down."""
+        paths = (path for pattern in ("*", "*/*") for path in self.folder.glob(pattern + suffix))
+        names = (self._hub and self._hub.files) or [
+            str(path.relative_to(self.folder)) for path in paths if path.is_file()
+        ]
+        return sorted(name for name in names if name.endswith(suffix) and name.count("/") < 2)
 
     def json(self, file: str) -> Json:
         """Empty if there is no such file."""
@@ -139,6 +155,10 @@ class Checkpoint:
                 notice_once(f"{self.name} has both {_WEIGHTS} and shards. The shards are not read.")
         return [self.file(_WEIGHTS)]
 
+    def tensors(self) -> "Sequence[Path] | Mapping[str, Source]":
+        """As `Weights` takes them."""
+        return self.weight_files()
+
     def watch_weights(self) -> Callable[[], None]:
         """Gives a check for those who read the weights again later, and must find the same ones."""
         # Without the last field, which a new link or mode changes too.
@@ -157,7 +177,7 @@ class Checkpoint:
         if self._hub:
             self._hub.provide(name)
         elif not (self.folder / name).is_file():
-            hint = " Only safetensors weights are read." if name.endswith(".safetensors") else ""
+            hint = " Only safetensors and GGUF weights are read." if name.endswith(".safetensors") else ""
             raise CheckpointError(f"{self.name} has no {name}.{hint}")
         return self.folder / name
 

@@ -47,7 +47,7 @@ class AnswerOptions(Options):
     """Those that can change an answer. A batch job stores them, and resumes only under the same."""
 
     tokenizer: Annotated[
-        Text | None, "Take the tokenizer, and any missing processor settings, from another model."
+        Text | None, "Take the tokenizer, and any settings that the model lacks, from another model."
     ] = None
     hf_overrides: Annotated[AnyDict | None, "Replace these values of config.json."] = None
     chat_template: Annotated[Text | None, "Use this Jinja template, or the one in this file."] = None
@@ -83,7 +83,10 @@ class EngineConfig(AnswerOptions):
 
     _is_config = True
 
-    model: Annotated[Text, "The model is a hub name or a folder."]
+    model: Annotated[Text, "The model is a hub name, a folder, a GGUF file, or REPO:TYPE for GGUF."]
+    mmproj: Annotated[Text | None, "Take a GGUF model's tower from this file; an empty name takes none."] = (
+        None
+    )
     revision: Annotated[Text | None, "Load this branch, tag or commit from the hub."] = None
     trust_remote_code: Annotated[bool, "This is accepted, but no remote code is ever run."] = False
     device: Annotated[str, BeforeValidator(str), "Run on auto, cpu or another PyTorch device."] = "auto"

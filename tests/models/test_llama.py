@@ -103,7 +103,7 @@ def test_a_truncated_or_missing_file_is_named(folder, name):
 def test_pickled_weights_are_never_read(folder):
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
-    with pytest.raises(CheckpointError, match="Only safetensors weights are read"):
+    with pytest.raises(CheckpointError, match="Only safetensors and GGUF weights are read"):
         LLM(folder)
     (folder / "model.safetensors.index.json").write_text('{"weight_map": {"all": "pytorch_model.bin"}}')
     with pytest.raises(CheckpointError, match=r"pytorch_model\.bin is damaged"):

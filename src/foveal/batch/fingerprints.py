@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 
 from foveal.checkpoint import Checkpoint
+from foveal.config import EngineConfig
+from foveal.gguf.files import Files, find_files
 from foveal.lora.request import ADAPTER_SETTINGS, ADAPTER_TENSORS
 
 _BLOCK = 4096
@@ -42,13 +44,15 @@ def close_fingerprint(path: Path) -> str | None:
         return None
 
 
-def model_fingerprint(model: str, revision: str | None = None) -> str:
-    """A hub model is known by its commit, and a folder by its files, so that it may be moved."""
-    folder = Checkpoint(model, revision).folder
-    if not Path(model).expanduser().is_dir():
-        return f"revision {folder.name}"
+def model_fingerprint(config: EngineConfig) -> str:
+    """A hub model is known by its commit, and a folder or a GGUF model by its files, so that it may move."""
+    if isinstance(found := find_files(config), Files):
+        parts = (file_fingerprint(path, MANY_BLOCKS) for path in (*found.decoder, *found.tower))
+        return f"files {hashlib.sha256(b''.join(parts)).hexdigest()}"
+    if found.commit:
+        return f"revision {found.commit}"
     sha = hashlib.sha256()
-    for path in sorted(folder.iterdir()):
+    for path in sorted(found.folder.iterdir()):
         if path.suffix in _MODEL_SUFFIXES and path.is_file():
             sha.update(os.fsencode(path.name) + b"\0" + file_fingerprint(path, MANY_BLOCKS))
     return f"files {sha.hexdigest()}"

@@ -40,7 +40,7 @@ class State:
         options["media_io_kwargs"] = _without_password(config.media_io_kwargs)
         settings = {**options, **own}
         stored = json.loads(json.dumps({k: v for k, v in settings.items() if v is not None}, default=_plain))
-        fingerprint = model_fingerprint(config.model, config.revision)
+        fingerprint = model_fingerprint(config)
         return cls(config.model, fingerprint, stored, rows, input_digest)
 
     @classmethod

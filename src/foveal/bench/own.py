@@ -8,9 +8,10 @@ from typing import Any
 
 from foveal.bench.work import WorkCounter
 from foveal.bench.workloads import Question, Timing, Work
-from foveal.checkpoint import Checkpoint
+from foveal.config import EngineConfig
 from foveal.engine.async_llm import AsyncLLM
 from foveal.engine.request import Job
+from foveal.gguf.files import open_checkpoint
 from foveal.outputs import RequestOutput
 from foveal.prompt.inputs import Chat
 from foveal.sampling_params import SamplingParams
@@ -41,9 +42,7 @@ class Foveal:
         encoded = [
             unit for unit, flag in zip(asyncio.run(self._units(question)), cached, strict=True) if not flag
         ]
-        checkpoint = Checkpoint(
-            self._model, *map(self._options.get, ("revision", "hf_overrides", "tokenizer"))
-        )
+        checkpoint = open_checkpoint(EngineConfig.from_options(self._model, self._options))
         return WorkCounter(checkpoint, self._options.get("quantization")).work(outputs, encoded)
 
     async def _units(self, question: Question) -> list[Unit]:

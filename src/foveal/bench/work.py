@@ -9,15 +9,14 @@ from torch import Tensor
 from foveal.bench.workloads import Work
 from foveal.checkpoint import Checkpoint
 from foveal.layers.decoder import text_settings
-from foveal.layers.weights import Weights
 from foveal.models.registry import family_of
 from foveal.ops.backend import Linear
 from foveal.ops.coded import Matrix
 from foveal.ops.selection import select_backend
 from foveal.ops.torch_backend import TorchBackend
 from foveal.outputs import RequestOutput
-from foveal.quantized.methods import quantization_of
 from foveal.units import Unit
+from foveal.worker.loading import weights_of
 
 
 class _Counter(TorchBackend):
@@ -51,12 +50,7 @@ class _Counter(TorchBackend):
 class WorkCounter:
     def __init__(self, checkpoint: Checkpoint, quantization: str | None) -> None:
         family, self._ops = family_of(checkpoint), _Counter("meta")
-        weights = Weights(
-            checkpoint.weight_files(),
-            self._ops,
-            family.renames,
-            quantization=quantization_of(checkpoint.config),
-        )
+        weights = weights_of(checkpoint, family, self._ops)
         self._model = family.model(checkpoint, weights)
         config, sites = self._model.decoder.config, weights.sites
         layers = {name: site for name, site in sites.by_name.items() if site.index in sites.of_decoder}

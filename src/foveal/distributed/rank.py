@@ -5,7 +5,6 @@ import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from logging.handlers import BufferingHandler
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from foveal.config import EngineConfig
 from foveal.distributed.collectives import Collectives, open_store
 from foveal.distributed.rpc import AdapterChanges, Order, Placement, Reply, Report, convert_heads
 from foveal.errors import EngineError, FovealError
+from foveal.gguf.files import open_checkpoint
 from foveal.layers.decoder import Deepstack
 from foveal.layers.shard import Shard
 from foveal.lora.request import Adapter
@@ -122,11 +122,8 @@ class Rank:
 
 
 def _on_this_machine(checkpoint: Checkpoint, config: EngineConfig) -> Checkpoint:
-    """A hub model is taken at the engine's commit, which names its folder: a branch may have moved."""
-    if checkpoint.folder.is_dir() and checkpoint.vocabulary.folder.is_dir():
-        return checkpoint
-    is_from_hub = checkpoint.folder.parent.name == "snapshots" and not Path(config.model).is_dir()
-    return Checkpoint.of(config, checkpoint.folder.name if is_from_hub else None)
+    """A hub model is taken at the engine's commit: a branch may have moved."""
+    return checkpoint if checkpoint.is_here else open_checkpoint(config, checkpoint.commit)
 
 
 class RankRunner(ModelRunner):

@@ -21,7 +21,6 @@ from foveal.batch.pdf_options import pages_and_password, with_pdf_options
 from foveal.batch.rows import Row, number_of
 from foveal.batch.state import State
 from foveal.batch.workers import workers
-from foveal.checkpoint import Checkpoint
 from foveal.config import EngineConfig
 from foveal.documents import DEFAULT_MODEL, FORMATS, MAX_TOKENS
 from foveal.documents.inputs import Document, find_documents
@@ -31,6 +30,7 @@ from foveal.documents.reader import PageReader, Reading
 from foveal.engine.generation_config import is_document_model
 from foveal.engine.startup import media_access
 from foveal.errors import FovealError, MediaError
+from foveal.gguf.files import open_checkpoint
 from foveal.media.errors import excerpt
 from foveal.media.image import Image, open_image
 from foveal.notices import logger
@@ -101,7 +101,7 @@ _PROMPTS = {"glm_ocr": "Text Recognition:"}  # by model_type, for models that we
 
 
 def _reading(config: EngineConfig, prompt: str | None, max_tokens: int | None) -> Reading:
-    checkpoint = Checkpoint.of(config)
+    checkpoint = open_checkpoint(config)
     markup = DocTags() if is_document_model(Tokenizer(checkpoint.vocabulary).id_of) else Markdown()
     if prompt is not None and not checks.text("prompt", prompt).strip():
         checks.refuse("prompt", "some text", prompt)

@@ -13,6 +13,7 @@ from foveal.engine.core import EngineCore
 from foveal.engine.generation_config import default_params
 from foveal.engine.pooler import Pooler, pooler_config_of, published_pooling, published_verdict
 from foveal.errors import CheckpointError, ConfigError, RequestError
+from foveal.gguf.files import open_checkpoint
 from foveal.lora.store import AdapterStore
 from foveal.media.limits import MediaLimits
 from foveal.media.sources import MediaAccess
@@ -61,7 +62,7 @@ def build(
             "A model is inspected in one process, so tensor_parallel_size, pipeline_parallel_size and "
             "distributed_executor_backend cannot be used here."
         )
-    checkpoint = Checkpoint.of(config)
+    checkpoint = open_checkpoint(config)
     heads = HeadSet(config.heads or {}, checkpoint)
     family = family or family_of(checkpoint, heads.architectures)
     processor = family.processor(checkpoint)

@@ -41,7 +41,7 @@ def family_of(checkpoint: Checkpoint, aliases: Mapping[str, str] | None = None) 
             return family
         if name in built_in:
             return built_in[name]
-        for suffix in ("ForCausalLM", "ForConditionalGeneration"):
+        for suffix in ("ForConditionalGeneration", "ForCausalLM"):
             if name.endswith("Model") and (whole := built_in.get(name.removesuffix("Model") + suffix)):
                 return replace(whole, bare=True)
     known = sorted({*built_in, *plug_ins.names})

@@ -9,6 +9,7 @@ import torch
 from foveal.checkpoint import Checkpoint
 from foveal.config import EngineConfig
 from foveal.errors import ConfigError
+from foveal.gguf.files import open_checkpoint
 from foveal.layers.weights import Weights
 from foveal.models.registry import family_of
 from foveal.ops.selection import resolved_device
@@ -25,10 +26,10 @@ _HEADINGS = ("case", "stage", "measure", "measured", "bound", "verdict")
 
 def compare(config: EngineConfig, given: Sequence[Case]) -> list[tuple[Case, Finding]]:
     """A text case comes first: if it passes, a later fault lies with the media."""
-    checkpoint = Checkpoint.of(config)
-    if checkpoint.config.get("quantization_config"):
+    checkpoint = open_checkpoint(config)
+    if checkpoint.is_quantized:
         raise ConfigError(
-            f"{checkpoint.name} is quantised. Verify the float checkpoint that it was made from."
+            f"{checkpoint.name} is quantised or converted. Verify the float checkpoint that it was made from."
         )
     family = family_of(checkpoint)
     processor = family.processor(checkpoint)

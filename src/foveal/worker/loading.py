@@ -23,6 +23,7 @@ from foveal.quantized.methods import quantization_of
 from foveal.step import PAGE_TOKENS
 from foveal.worker.adapted_models import Rebuild
 from foveal.worker.cuda_runner import CudaRunner
+from foveal.worker.dry_run import check_shapes
 from foveal.worker.heads import HeadSet
 from foveal.worker.memory import ModelFacts, available_bytes, packed_bytes
 from foveal.worker.profile_run import working_bytes
@@ -48,19 +49,25 @@ class Loaded:
         return available_bytes(device, config.gpu_memory_utilization or 0.9) - working
 
 
-def load_model(
-    checkpoint: Checkpoint, family: Family, backend: Backend, shard: Shard = WHOLE, memory_share: float = 1
-) -> tuple[Model, Weights]:
-    """`memory_share` is the part of the weights that all the ranks on this back end's device hold."""
-    quantization = quantization_of(checkpoint.config)
-    weights = Weights(
-        checkpoint.weight_files(),
+def weights_of(checkpoint: Checkpoint, family: Family, backend: Backend, shard: Shard = WHOLE) -> Weights:
+    quantization = quantization_of(checkpoint.config)  # refused before any weights are fetched
+    return Weights(
+        checkpoint.tensors(),
         backend,
         family.renames,
         bare=family.bare,
         shard=shard,
         quantization=quantization,
     )
+
+
+def load_model(
+    checkpoint: Checkpoint, family: Family, backend: Backend, shard: Shard = WHOLE, memory_share: float = 1
+) -> tuple[Model, Weights]:
+    """`memory_share` is the part of the weights that all the ranks on this back end's device hold."""
+    weights = weights_of(checkpoint, family, backend, shard)
+    if isinstance(tensors := checkpoint.tensors(), Mapping):
+        check_shapes(checkpoint, family, tensors)
     shapes = {name: shape for name, shape in weights.shapes().items() if not name.startswith(family.unloaded)}
     needed, free = (
         packed_bytes(shapes, backend, weights.coded_forms()) * memory_share,

@@ -4,7 +4,7 @@ from foveal.checkpoint import Checkpoint
 from foveal.layers.weights import Weights
 from foveal.models.family import Family, Model
 from foveal.models.gemma4.decoder import load_decoder
-from foveal.models.gemma4.processor import Gemma4Processor
+from foveal.models.gemma4.processor import Gemma4Chat, Gemma4Processor
 from foveal.models.gemma4.tower import Encoder
 
 _AUDIO = ("model.audio_tower", "model.embed_audio")
@@ -17,9 +17,20 @@ def _load(checkpoint: Checkpoint, weights: Weights) -> Model:
     return Model(decoder, Encoder(checkpoint.config, weights["model"], decoder.config.width))
 
 
+def _load_text(checkpoint: Checkpoint, weights: Weights) -> Model:
+    return Model(load_decoder(checkpoint.config, weights["model"], weights["lm_head"]))
+
+
 _UNLOADED = (*_AUDIO, "model.language_model.embed_tokens_per_layer")
 FAMILIES = {
     "Gemma4ForConditionalGeneration": Family(
         Gemma4Processor, _load, has_cuda_kernels=False, unloaded=_UNLOADED
-    )
+    ),
+    "Gemma4ForCausalLM": Family(
+        Gemma4Chat,
+        _load_text,
+        {"model.language_model.": "model."},
+        has_cuda_kernels=False,
+        unloaded=("model.embed_tokens_per_layer",),
+    ),
 }

@@ -20,16 +20,20 @@ _START, _END, _IMAGE, _VIDEO = "<|image>", "<image|>", "<|image|>", "<|video|>"
 _BUDGETS = (70, 140, 280, 560, 1120)
 
 
-class Gemma4Processor(Processor):
+class Gemma4Chat(Processor):
+    turn_token = "<|turn>"
+    reasoning_parser = tool_call_parser = "gemma4"
+    shown_tokens = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>')
+    control_tokens: ClassVar[Sequence[str]] = shown_tokens
+    stop_tokens = ("<turn|>", "<|tool_response>")
+
+
+class Gemma4Processor(Gemma4Chat):
     markers: ClassVar[Mapping[Modality, Sequence[str]]] = {"image": [_IMAGE], "video": [_VIDEO]}
     options = frozenset({"max_soft_tokens"})
     size_hint = "max_soft_tokens"
     low_detail: ClassVar[Options] = {"max_soft_tokens": 70}
-    turn_token = "<|turn>"
-    reasoning_parser = tool_call_parser = "gemma4"
-    shown_tokens = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>')
-    control_tokens = (_START, _END, _IMAGE, _VIDEO, *shown_tokens)
-    stop_tokens = ("<turn|>", "<|tool_response>")
+    control_tokens = (_START, _END, _IMAGE, _VIDEO, *Gemma4Chat.shown_tokens)
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         tower = tower_settings(checkpoint.config)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from foveal.checkpoint import Checkpoint
+from foveal.layers.decoder import Decoder
 from foveal.layers.weights import Weights
 from foveal.models.family import Family, Model
 from foveal.models.qwen3_5.chat import Qwen35Chat
@@ -24,13 +25,21 @@ def _load(checkpoint: Checkpoint, weights: Weights, *, has_experts: bool) -> Mod
     return assemble(tower, *hybrid_decoder(checkpoint.config, has_experts=has_experts), checkpoint, weights)
 
 
+def _load_text(checkpoint: Checkpoint, weights: Weights, *, has_experts: bool) -> Model:
+    weights[DRAFT_HEAD].leave_out()
+    config, layers = hybrid_decoder(checkpoint.config, has_experts=has_experts, has_axes=False)
+    return Model(Decoder(config, weights["model"], weights["lm_head"], layers))
+
+
+_TASKS = ("ConditionalGeneration", Qwen35Processor, _load), ("CausalLM", Qwen35Chat, _load_text)
 FAMILIES = {
-    f"Qwen3_5{kind}ForConditionalGeneration": Family(
-        Qwen35Processor,
-        partial(_load, has_experts=bool(kind)),
+    f"Qwen3_5{kind}For{task}": Family(
+        processor,
+        partial(load, has_experts=bool(kind)),
         RENAMES,
         has_cuda_kernels=False,
         unloaded=(DRAFT_HEAD,),
     )
     for kind in ("", "Moe")
+    for task, processor, load in _TASKS
 }

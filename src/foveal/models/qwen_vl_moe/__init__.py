@@ -1,17 +1,21 @@
-"""Qwen3-VL with experts."""
+"""Qwen3-VL with experts, and Qwen3 with experts, which is its decoder."""
 
+from collections.abc import Callable
 from functools import partial
 
-from foveal.checkpoint import Checkpoint
-from foveal.layers.decoder import DecoderConfig, text_settings
+from foveal.checkpoint import Checkpoint, Json
+from foveal.errors import CheckpointError
+from foveal.layers.decoder import Decoder, DecoderConfig, text_settings
 from foveal.layers.experts import ExpertSizes, SparseMlp
 from foveal.layers.layer import Attention, Layer, llama_layer
 from foveal.layers.weights import Weights
 from foveal.models.family import Family, Model
+from foveal.models.qwen.config import qwen3_config
 from foveal.models.qwen_vl import RENAMES
 from foveal.models.qwen_vl.config import TowerConfig, decoder_config
 from foveal.models.qwen_vl.model import assemble
 from foveal.models.qwen_vl.processor import Qwen3VlProcessor
+from foveal.prompt.processor import Processor
 
 _DEFAULTS = {
     "hidden_size": 2048,
@@ -25,6 +29,14 @@ _DEFAULTS = {
     "moe_intermediate_size": 1408,
     "decoder_sparse_step": 1,
 }
+_TEXT_DEFAULTS = {
+    "intermediate_size": 6144,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+}
 
 
 def _sparse_layer(config: DecoderConfig, sizes: ExpertSizes, weights: Weights) -> Layer:
@@ -32,21 +44,35 @@ def _sparse_layer(config: DecoderConfig, sizes: ExpertSizes, weights: Weights) -
     return Layer(attention, SparseMlp(config, sizes, weights), attention.cache_spec)
 
 
-def _load(checkpoint: Checkpoint, weights: Weights) -> Model:
-    text = {**_DEFAULTS, **text_settings(checkpoint.config)}
-    config = decoder_config("3", text)
+def _layers(config: DecoderConfig, text: Json) -> list[Callable[[Weights], Layer]]:
     count = text.get("num_local_experts") or text["num_experts"]
     sizes = ExpertSizes(count, text["num_experts_per_tok"], text["moe_intermediate_size"])
     step, dense = text["decoder_sparse_step"], text.get("mlp_only_layers") or ()
-    layers = [
+    return [
         partial(llama_layer, config)
         if index in dense or (index + 1) % step
         else partial(_sparse_layer, config, sizes)
         for index in range(config.depth)
     ]
-    return assemble(TowerConfig.parse("3", checkpoint.config), config, layers, checkpoint, weights)
+
+
+def _load(checkpoint: Checkpoint, weights: Weights) -> Model:
+    text = {**_DEFAULTS, **text_settings(checkpoint.config)}
+    config = decoder_config("3", text)
+    return assemble(
+        TowerConfig.parse("3", checkpoint.config), config, _layers(config, text), checkpoint, weights
+    )
+
+
+def _load_text(checkpoint: Checkpoint, weights: Weights) -> Model:
+    text = {**_DEFAULTS, **_TEXT_DEFAULTS, **checkpoint.config}
+    if not text.get("norm_topk_prob"):
+        raise CheckpointError("norm_topk_prob=false is not supported.")
+    config = qwen3_config(text)
+    return Model(Decoder(config, weights["model"], weights["lm_head"], _layers(config, text)))
 
 
 FAMILIES = {
-    "Qwen3VLMoeForConditionalGeneration": Family(Qwen3VlProcessor, _load, RENAMES, has_cuda_kernels=False)
+    "Qwen3VLMoeForConditionalGeneration": Family(Qwen3VlProcessor, _load, RENAMES, has_cuda_kernels=False),
+    "Qwen3MoeForCausalLM": Family(Processor, _load_text, RENAMES, has_cuda_kernels=False),
 }

@@ -1,0 +1,123 @@
+"""Tells a GGUF model from other checkpoints, and finds its files by their names."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, NamedTuple
+
+from foveal.checkpoint import Checkpoint
+from foveal.errors import CheckpointError, ConfigError
+
+if TYPE_CHECKING:
+    from foveal.config import EngineConfig
+
+_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_TYPE = re.compile(r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d\w*|B?FP?(?:16|32)|MXFP4\w*))$", re.IGNORECASE)
+_TOWER_TYPES = ("BF16", "F16", "F32", "Q8_0")  # the best first: a tower's floats all take 16 bits
+
+
+class Files(NamedTuple):
+    place: Checkpoint  # the folder or the repository
+    decoder: Sequence[Path]  # several if it is split
+    tower: Sequence[Path]
+
+
+def open_checkpoint(config: "EngineConfig", commit: str | None = None) -> Checkpoint:
+    found = find_files(config, commit)
+    if isinstance(found, Checkpoint):
+        return found
+    from foveal.gguf.checkpoint import GgufCheckpoint  # other models do without the gguf package
+
+    return GgufCheckpoint(config, found)
+
+
+def find_files(config: "EngineConfig", commit: str | None = None) -> Checkpoint | Files:
+    """A GGUF model's files are fetched now, as its settings are in them."""
+    name, wanted = _place_and_choice(config.model)
+    place = Checkpoint(name, commit or config.revision, config.hf_overrides, config.tokenizer)
+    if wanted is None and (place.has_safetensors or not place.listed(".gguf")):
+        if config.mmproj is not None:
+            raise ConfigError(f"mmproj applies to a GGUF model, which {config.model} is not.")
+        return place
+    names = [_first_part(name) for name in place.listed(".gguf")]
+    towers = sorted({name for name in names if "mmproj" in _stem(name)})
+    models = sorted({name for name in names if not re.search("mmproj|^mtp-|imatrix$", _stem(name))})
+    model = _chosen(place, models, wanted)
+    if config.mmproj is None:
+        tower = _tower_of(model, models, towers)
+        return Files(place, _fetched(place, model), _fetched(place, tower) if tower else [])
+    if not config.mmproj:
+        return Files(place, _fetched(place, model), [])
+    path = Path(os.path.expanduser(config.mmproj))  # noqa: PTH111 - Path fails on an unknown user
+    if path.is_file():
+        tower_files = _fetched(Checkpoint(str(path.parent)), path.name)
+    else:
+        tower_files = _fetched(place, _chosen(place, towers, config.mmproj))
+    return Files(place, _fetched(place, model), tower_files)
+
+
+def _place_and_choice(model: str) -> tuple[str, str | None]:
+    path = Path(os.path.expanduser(model))  # noqa: PTH111
+    if path.is_file():
+        return str(path.parent), path.name
+    if not path.is_dir() and ":" in model:
+        place, _, wanted = model.rpartition(":")
+        return place, wanted
+    # Repositories' names may end in GGUF too, but nobody writes it in lower case there.
+    if not path.is_dir() and model.endswith(".gguf"):
+        raise CheckpointError(f"There is no file {model}. A GGUF model on the hub is named as REPO:Q4_K_M.")
+    return model, None
+
+
+def _first_part(name: str) -> str:
+    return _PART.sub(r"-00001-of-\2", name)
+
+
+def _stem(name: str) -> str:
+    return PurePosixPath(_PART.sub("", name)).stem.lower()
+
+
+def _type_of(name: str) -> str:
+    return match[1].upper() if (match := _TYPE.search(_stem(name))) else ""
+
+
+def _model_of(name: str) -> str:
+    """Its name without the type, and without the words that only mark a tower."""
+    words = re.split("[-._]", _TYPE.sub("", _stem(name).removesuffix("mmproj").rstrip("-._")))
+    return "-".join(word for word in words if word not in ("", "mmproj", "model", "ggml"))
+
+
+def _chosen(place: Checkpoint, names: Sequence[str], wanted: str | None) -> str:
+    if wanted and place.has(wanted):
+        return wanted
+    fitting = [name for name in names if wanted is None or _type_of(name) == wanted.upper()]
+    fitting = fitting or [name for name in names if _type_of(name) == f"UD-{wanted}".upper()]
+    if len(fitting) == 1:
+        return fitting[0]
+    types = [_type_of(name) for name in names]
+    choices = [
+        kind if kind and types.count(kind) == 1 else name for kind, name in zip(types, names, strict=True)
+    ]
+    problem = "several GGUF files" if fitting else "no GGUF file"
+    offer = f" Choose one of {', '.join(choices)}." if choices else ""
+    how = f" Name it as in {place.name}:{choices[0]}." if choices and wanted is None else ""
+    raise CheckpointError(f"{place.name} has {problem}{f' for {wanted!r}' if wanted else ''}.{offer}{how}")
+
+
+def _tower_of(model: str, models: Sequence[str], towers: Sequence[str]) -> str | None:
+    """One that is named for the model. Any will do where all files are of one model and one tower."""
+    own = [name for name in towers if _model_of(name) == _model_of(model)]
+    if not own and len({*map(_model_of, (model, *models))}) == len({*map(_model_of, towers)}) == 1:
+        own = list(towers)
+
+    def rank(name: str) -> int:
+        return (*_TOWER_TYPES, _type_of(name)).index(_type_of(name))
+
+    return min(own, key=rank, default=None)
+
+
+def _fetched(place: Checkpoint, name: str) -> list[Path]:
+    match = _PART.search(name)
+    numbers = range(1, int(match[2]) + 1) if match else ()
+    return [place.file(part) for part in [_PART.sub(rf"-{n:05}-of-\2", name) for n in numbers] or [name]]
