@@ -13,10 +13,11 @@ Packed unplaced(const InstructionSet& kernels, int64_t outputs, int64_t inputs, 
                 int code_run) {
   require(std::min(outputs, inputs) >= 1 && std::max(outputs, inputs) <= 1 << 24,
           "a matrix has between 1 and 2^24 rows and columns");
-  require(bits == 16 || bits == 8 || bits == 4, "a weight has 16, 8 or 4 bits");
+  require(bits == 16 || bits == 8 || bits == 4 || (bits == 6 && code_run),
+          "a weight has 16, 8 or 4 bits, or 6 if it is coded");
   require(!rotated || bits == 8, "a rotated weight has 8 bits");
   require(code_run == 0 || code_run == kChunk || code_run == kCodeBlock, "codes come in runs of 16 or 32");
-  require(!code_run || (bits < 16 && !rotated), "a coded weight has 4 or 8 bits, and is not rotated");
+  require(!code_run || (bits < 16 && !rotated), "a coded weight has at most 8 bits, and is not rotated");
   return {.outputs = outputs,
           .inputs = inputs,
           .columns = kernels.columns,
@@ -43,11 +44,11 @@ int widened(const Packed& packed, int64_t output, int64_t input) {
   if (packed.code_run) {
     const int16_t* words = packed.block_values(output / packed.columns, input) + output % lanes * 2;
     const int16_t* header = words + half * packed.columns;
-    const int index = input % kCodeBlock / 2 * 2 + half, bits = packed.bits;
-    const int code =
-        signed_field(words[(2 + index / fields) * packed.columns + input % 2], bits, index % fields);
+    int16_t code = 0;
+    for (const auto [line, shift, mask] : code_pieces(packed.bits, input % kCodeBlock / 2 * 2 + half))
+      code |= static_cast<uint16_t>(words[line * packed.columns + input % 2]) << shift & mask;
     const int multiplier = header[packed.has_offsets() ? 0 : input / kChunk % 2];
-    return ((code * (1 << (16 - bits)) * multiplier + 0x4000) >> 15) + (packed.has_offsets() ? header[1] : 0);
+    return ((code * multiplier + 0x4000) >> 15) + (packed.has_offsets() ? header[1] : 0);
   }
   const int16_t* words = packed.span_values(output / packed.columns, input) + output % lanes * 2 + input % 2;
   const int index = input % kSpan / 2 * 2 + half;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -42,6 +43,22 @@ constexpr int span_lines(int bits) { return 1 + kSpan * bits / 16; }
 constexpr int kCodeBlock = 32;  // inputs whose codes follow one pair of headers
 
 constexpr int block_lines(int bits) { return 2 + kCodeBlock * bits / 16; }
+
+// Some bits of a code. Shifted left and masked, their word has them where they stand in code << (16 - bits).
+struct CodePiece {
+  int line, shift;
+  uint16_t mask;
+};
+
+// Of a block's code number 2 * pair + half. At 6 bits, three words hold a code at each end, and two more
+// codes between those.
+constexpr std::array<CodePiece, 2> code_pieces(int bits, int field) {
+  const uint16_t whole = 0xffff << (16 - bits);
+  if (bits != 6) return {{{2 + field / (16 / bits), field % (16 / bits) * bits, whole}}};
+  const int first = 2 + field / 8 * 3, index = field % 8;
+  if (index < 6) return {{{first + index / 2, index % 2 * 10, whole}}};
+  return {{{first + index - 6, 6, 0xf000}, {first + 2, 2 * (index - 5), 0x0c00}}};
+}
 
 // Codes that a checkpoint holds, and what restores them: code * scale + offset.
 struct CodedRows {
@@ -88,7 +105,7 @@ struct ByteKernels {
 // A rotated matrix has 8 bits, and meets inputs of 8 bits. Its panel is [padded inputs / 4, columns, 4]
 // bytes.
 //
-// A coded matrix keeps a quantised checkpoint's own codes of 4 or 8 bits, in the same fields. Its panel is
+// A coded matrix keeps a quantised checkpoint's own codes of 4, 6 or 8 bits, as `code_pieces`. Its panel is
 // [blocks, block_lines, columns] words. A block's first two lines have a pair of words for each column: a
 // multiplier and an offset, or else a multiplier for each of its two chunks.
 //

@@ -12,6 +12,10 @@ namespace {
 constexpr int kTokens = 32;  // that pass one strip of the matrix while it is in L1
 constexpr int kStripVectors = 4, kStrip = kStripVectors * kLanes;
 
+struct Strip {
+  Floats vectors[kStripVectors];
+};
+
 class Head {
  public:
   Head(Carver&& memory, const GatedDeltaOp& op)
@@ -47,7 +51,9 @@ class Head {
       decays[i] = std::exp(std::max(exponent, -40.f));
     }
     for (int column = 0; column < op_.value_dim; column += kStrip) {
-      for (int i = 0; i < count; ++i) update(i, column, decays[i], betas[i]);
+      Strip recalled = recall(column);
+      for (int i = 0; i < count - 1; ++i) recalled = update<true>(i, column, decays[i], betas[i], recalled);
+      update<false>(count - 1, column, decays[count - 1], betas[count - 1], recalled);
     }
     for (int i = 0; i < count; ++i) write(first_row + i, read_ + i * padded_dim_);
   }
@@ -91,35 +97,50 @@ class Head {
     for (int i = 0; i < dim; i += kLanes) store_some(x + i, load_some(x + i, dim - i) * scale, dim - i);
   }
 
-  // S = decay S + beta k (v - decay S'k)', and then S'q. The matrix is [strips, key_dim, kStrip].
-  void update(int token, int column, float decay, float beta) const {
+  // S'k for the first token. The matrix is [strips, key_dim, kStrip].
+  Strip recall(int column) const {
     const int dim = op_.key_dim;
-    const float *query = mixed_ + token * channels_, *key = query + dim, *value = key + dim + column;
-    float* strip = state_ + column * dim;
-    Floats change[kStripVectors] = {}, read[kStripVectors] = {};
+    const float *key = mixed_ + dim, *strip = state_ + column * dim;
+    Strip sums{};
     for (int row = 0; row < dim; ++row) {
 #pragma GCC unroll 4
       for (int i = 0; i < kStripVectors; ++i) {
-        change[i] = fma(load(strip + row * kStrip + i * kLanes), splat(key[row]), change[i]);
+        sums.vectors[i] = fma(load(strip + row * kStrip + i * kLanes), splat(key[row]), sums.vectors[i]);
       }
     }
+    return sums;
+  }
+
+  // S = decay S + beta k (v - decay S'k)', and then S'q. It gives the next token's S'k from the same pass.
+  template <bool HasNext>
+  Strip update(int token, int column, float decay, float beta, const Strip& recalled) const {
+    const int dim = op_.key_dim;
+    const float *query = mixed_ + token * channels_, *key = query + dim, *value = key + dim + column;
+    const float* next_key = HasNext ? key + channels_ : nullptr;
+    float* strip = state_ + column * dim;
+    Floats change[kStripVectors], read[kStripVectors] = {};
+    Strip next{};
 #pragma GCC unroll 4
     for (int i = 0; i < kStripVectors; ++i) {
       const int left = op_.value_dim - column - i * kLanes;
-      change[i] = ((left > 0 ? load_some(value + i * kLanes, left) : Floats{}) - change[i] * decay) * beta;
+      change[i] =
+          ((left > 0 ? load_some(value + i * kLanes, left) : Floats{}) - recalled.vectors[i] * decay) * beta;
     }
     for (int row = 0; row < dim; ++row) {
       const Floats key_part = splat(key[row]), query_part = splat(query[row]);
+      const Floats next_part = splat(HasNext ? next_key[row] : 0.f);
 #pragma GCC unroll 4
       for (int i = 0; i < kStripVectors; ++i) {
         float* at = strip + row * kStrip + i * kLanes;
         const Floats updated = fma(key_part, change[i], load(at) * decay);
         store(at, updated);
         read[i] = fma(updated, query_part, read[i]);
+        if constexpr (HasNext) next.vectors[i] = fma(updated, next_part, next.vectors[i]);
       }
     }
 #pragma GCC unroll 4
     for (int i = 0; i < kStripVectors; ++i) store(read_ + token * padded_dim_ + column + i * kLanes, read[i]);
+    return next;
   }
 
   void write(int64_t row, float* read) const {

@@ -127,20 +127,22 @@ void add_groups(const Packed& weight, int64_t panel, const Rounded& left, Pass p
 }
 
 template <int Bits>
-auto narrow_adder(const Packed& weight) {
-  return !weight.code_run       ? add_groups<Bits>
-         : weight.has_offsets() ? add_groups<Bits, CodedPanel<Bits, true>>
-                                : add_groups<Bits, CodedPanel<Bits, false>>;
+auto coded_adder(const Packed& weight) {
+  return weight.has_offsets() ? add_groups<Bits, CodedPanel<Bits, true>>
+                              : add_groups<Bits, CodedPanel<Bits, false>>;
+}
+
+auto adder(const Packed& weight) {
+  const int bits = weight.bits;
+  if (!weight.code_run) return bits == 4 ? add_groups<4> : bits == 8 ? add_groups<8> : add_groups<16>;
+  return (bits == 4 ? coded_adder<4> : bits == 6 ? coded_adder<6> : coded_adder<8>)(weight);
 }
 
 // Adds the products of some rows with one panel to `sums`.
 void add_panel(const Packed& weight, int64_t panel, const Rounded& left, Pass pass, Rows<float> sums) {
   const Packed* part = weight.parts ? weight.parts : &weight;
   for (; panel >= part->panels(); ++part) panel -= part->panels();
-  const auto add = part->bits == 4   ? narrow_adder<4>(*part)
-                   : part->bits == 8 ? narrow_adder<8>(*part)
-                                     : add_groups<16>;
-  add(*part, panel, left, pass, sums);
+  adder (*part)(*part, panel, left, pass, sums);
 }
 
 // A pass's stores miss the cache, and few enough of them drain while the next pass multiplies. Short passes

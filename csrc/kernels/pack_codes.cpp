@@ -8,12 +8,28 @@ namespace {
 // Widening leaves each weight within 1.5 of its scaled value, which lengthens a group by at most 24.
 constexpr float kMaxCodedNorm = kMaxNorm - 24, kMaxCodedElement = kMaxElement - 2;
 
+// Into one column's fields of a block.
+template <int Bits, int Half>
+void write_block(const int8_t* codes, int count, int16_t* lines) {
+#pragma GCC unroll 32
+  for (int i = 0; i < kCodeBlock; ++i) {
+    const uint16_t code = i < count ? static_cast<uint8_t>(codes[i]) << (16 - Bits) : 0;
+    const auto write = [&](CodePiece piece) {
+      int16_t& word = lines[piece.line * kColumns + i % 2];
+      if (piece.mask) word = (word & ~(piece.mask >> piece.shift)) | (code & piece.mask) >> piece.shift;
+    };
+    const auto [high, low] = code_pieces(Bits, i / 2 * 2 + Half);
+    write(high), write(low);
+  }
+}
+
 // One group of one row.
+template <int Bits>
 void pack_group(const Packed& weight, const CodedRows& source, int64_t row, int64_t output, int64_t group) {
-  const int bits = weight.bits, run = weight.code_run, count = weight.group_size(group), fields = 16 / bits;
+  const int run = weight.code_run, count = weight.group_size(group);
   const int64_t first = group * kGroup, panel = output / kColumns;
   const int8_t* codes = source.codes[row] + first;
-  const float *scales = source.scales[row] + first / run, top = 1 << (bits - 1);
+  const float *scales = source.scales[row] + first / run, top = 1 << (Bits - 1);
   const auto offset = [&](int index) {
     return source.offsets ? source.offsets[row][first / run + index] : 0.f;
   };
@@ -40,24 +56,21 @@ void pack_group(const Packed& weight, const CodedRows& source, int64_t row, int6
     lines[half * kColumns + 1] = rounded(weight.has_offsets()  ? offset(index)
                                          : start + run < count ? scales[index + 1] * top
                                                                : 0);
-    for (int i = 0; i < std::min(kCodeBlock, count - start); ++i) {
-      const int field = i / 2 * 2 + half, shift = field % fields * bits, mask = ((1 << bits) - 1) << shift;
-      int16_t& word = lines[(2 + field / fields) * kColumns + i % 2];
-      word = (word & ~mask) | (static_cast<uint8_t>(codes[start + i]) << shift & mask);
-    }
+    (half ? write_block<Bits, 1> : write_block<Bits, 0>)(codes + start, count - start, lines);
   }
 }
 
 }  // namespace
 
 void pack_codes(const Packed& weight, const CodedRows& source, int64_t first, int64_t count, Member& member) {
+  const auto pack = weight.bits == 4 ? pack_group<4> : weight.bits == 6 ? pack_group<6> : pack_group<8>;
   // By panel, as two of its columns share each word.
   const int64_t first_panel = first / kColumns;
   member.share(ceil_div(first + count, kColumns) - first_panel, [&](int64_t task) {
     const int64_t top = (first_panel + task) * kColumns, end = std::min(top + kColumns, first + count);
     for (int64_t output = std::max(top, first); output < end; ++output) {
       for (int64_t group = 0; group < weight.groups(); ++group)
-        pack_group(weight, source, output - first, output, group);
+        pack(weight, source, output - first, output, group);
     }
   });
 }

@@ -88,8 +88,10 @@ struct AddScaled {
   }
 };
 
+// By value, the arguments would be copied in wider pieces than they were just stored in, which stalls.
 template <int Height, class Right, class Finish>
-[[gnu::noinline]] void multiply_rows(const int16_t* left, int chunks, Right right, Finish finish) {
+[[gnu::noinline]] void multiply_rows(const int16_t* left, int chunks, const Right& right,
+                                     const Finish& given) {
   Ints low[Height] = {}, high[Height] = {};
   for (int chunk = 0; chunk < chunks; ++chunk, left += kTileChunk) {
     const auto strips = right(chunk);
@@ -104,13 +106,15 @@ template <int Height, class Right, class Finish>
       }
     }
   }
+  const Finish finish = given;  // which its stores cannot alias
 #pragma GCC unroll 16
   for (int row = 0; row < Height; ++row) finish(row, to_floats(low[row]), to_floats(high[row]));
 }
 
 // Calls finish(row, low columns, high columns) with the sums of each row.
 template <int Height = kTileRows, class Right, class Finish>
-inline void multiply_tile(int rows, const int16_t* left, int chunks, Right right, Finish finish) {
+inline void multiply_tile(int rows, const int16_t* left, int chunks, const Right& right,
+                          const Finish& finish) {
   if constexpr (Height > 1) {
     if (rows < Height) return multiply_tile<Height - 1>(rows, left, chunks, right, finish);
   }

@@ -1,4 +1,4 @@
-// Reading 8- and 4-bit weights as the int16 that the matmul tile multiplies. `Packed` gives the layout.
+// Reading narrow and coded weights as the int16 that the matmul tile multiplies. `Packed` gives the layout.
 #pragma once
 
 #include "kernels/tile.h"
@@ -61,16 +61,17 @@ class NarrowPanel {
 // One chunk of a coded panel, widened in registers. A code stands at the top of its word, as a fraction.
 template <int Bits, bool HasOffsets>
 struct CodedStrips {
-  const int16_t* codes;
+  const int16_t* lines;             // the block's, were this its first chunk
   Ints multipliers[2], offsets[2];  // for each half of the columns
 
-  PairWeights operator[](int pair) const {
-    constexpr int kPairsInWord = 8 / Bits;
-    const Words words = load<Words>(codes + pair / kPairsInWord * kColumns);
+  [[gnu::always_inline]] PairWeights operator[](int pair) const {
+    const auto part = [&](CodePiece piece) {
+      const Words shifted = load<Words>(lines + piece.line * kColumns) << piece.shift;
+      return piece.shift == 16 - Bits ? shifted : shifted & piece.mask;
+    };
     const auto widened = [&](int half) {
-      const int index = pair % kPairsInWord * 2 + half;
-      Words code = words << (16 - Bits * (index + 1));
-      if (index > 0) code &= static_cast<uint16_t>(0xffff << (16 - Bits));
+      const auto [high, low] = code_pieces(Bits, 2 * pair + half);
+      const Words code = low.mask ? part(high) | part(low) : part(high);
       const Words scaled = (Words)multiply_fractions((Ints)code, multipliers[half]);
       return (Ints)(HasOffsets ? scaled + (Words)offsets[half] : scaled);
     };
@@ -95,7 +96,7 @@ class CodedPanel {
       return (Ints)(own | own << 16);
     };
     const int multiplier = HasOffsets ? 0 : chunk % 2;
-    return {block + 2 * kColumns + chunk % 2 * kChunkWords,
+    return {block + chunk % 2 * kChunkWords,
             {word(0, multiplier), word(1, multiplier)},
             {word(0, 1), word(1, 1)}};
   }

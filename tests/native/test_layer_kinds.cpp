@@ -180,7 +180,7 @@ void test_layer_kinds(const InstructionSet& kernels) {
       expect(same_bits(recurrence.run(kernels, 3, chunk), whole), label("the delta rule in chunks", {chunk}));
   }
   test_experts(kernels);
-  for (int bits : {4, 8}) {
+  for (int bits : {4, 6, 8}) {
     for (int run : {kChunk, kCodeBlock}) test_codes(kernels, bits, run);
   }
 }

@@ -35,8 +35,8 @@ def _fields(data: _Array, bits: int, run: int) -> _Array:
 
 
 def _signed(codes: _Array, bits: int, scales: _Array, offsets: _Array | None = None) -> _Decoded:
-    """Centres the codes, and moves them to the top of 4 or 8 bits, where the kernels are most exact."""
-    middle, gain = 1 << (bits - 1), 1 << (-bits % 4)
+    """Centres the codes, and moves them to the top of 4 or 6 bits, where the kernels are most exact."""
+    middle, gain = 1 << (bits - 1), 1 << (bits % 2)
     centred = (codes.view(np.int8) - middle) * gain
     return centred, scales / gain, None if offsets is None else offsets + middle * scales
 
@@ -83,10 +83,10 @@ _CODED: dict[Type, tuple[Form, Callable[[_Array], _Decoded]]] = {
     Type.Q4_0: (Form(4, False), lambda b: _signed(_fields(b[:, 2:], 4, 16), 4, _half(b, 0))),
     Type.Q4_1: (Form(4, True), lambda b: _signed(_fields(b[:, 4:], 4, 16), 4, _half(b, 0), _half(b, 2))),
     Type.Q4_K: (Form(4, True), lambda b: _signed(_fields(b[:, 16:], 4, 32), 4, *_scales_and_offsets(b))),
-    Type.Q5_0: (Form(8, False), lambda b: _signed(_five_bits(b[:, 2:]), 5, _half(b, 0))),
-    Type.Q5_1: (Form(8, True), lambda b: _signed(_five_bits(b[:, 4:]), 5, _half(b, 0), _half(b, 2))),
-    Type.Q5_K: (Form(8, True), _q5_k),
-    Type.Q6_K: (Form(8, False), _q6_k),
+    Type.Q5_0: (Form(6, False), lambda b: _signed(_five_bits(b[:, 2:]), 5, _half(b, 0))),
+    Type.Q5_1: (Form(6, True), lambda b: _signed(_five_bits(b[:, 4:]), 5, _half(b, 0), _half(b, 2))),
+    Type.Q5_K: (Form(6, True), _q5_k),
+    Type.Q6_K: (Form(6, False), _q6_k),
     Type.Q8_0: (Form(8, False), lambda b: (b[:, 2:].view(np.int8), _half(b, 0), None)),
     Type.IQ4_NL: (Form(8, False), lambda b: (_looked_up(b[:, 2:]), _half(b, 0), None)),
     Type.IQ4_XS: (Form(8, False), _iq4_xs),

@@ -13,7 +13,7 @@ _READ_AT_ONCE = 1 << 20  # weights
 class Form(NamedTuple):
     """How the kernels hold codes. Each 32 have either a scale and an offset, or two scales."""
 
-    bits: int  # 4 or 8
+    bits: int  # 4, 6 or 8
     has_offsets: bool
 
     @property
@@ -25,7 +25,7 @@ class Form(NamedTuple):
 class Codes(NamedTuple):
     """A weight is code * scale + offset."""
 
-    codes: Tensor  # [rows, inputs], int8, signed at either width
+    codes: Tensor  # [rows, inputs], int8, signed at any width
     scales: Tensor  # [rows, inputs / run], float32
     offsets: Tensor | None  # the same
 
