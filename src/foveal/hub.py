@@ -65,6 +65,9 @@ class HubModel:
             names = (name for name in self.files if "/" not in name)
             if all((cached / name).is_file() for name in names if name.endswith(_SETTINGS)):
                 return cached
+        # A GGUF repository may have no settings, and the client warns where nothing matches.
+        if self.files and not any(name.endswith(_SETTINGS) for name in self.files):
+            download = partial(download, allow_patterns=["README.md", ".gitattributes"])
         # On a thread that can be left behind: the client holds up Ctrl-C until its own threads have ended.
         pool = ThreadPoolExecutor(1, "foveal-hub")
         try:

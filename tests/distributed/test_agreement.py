@@ -11,6 +11,7 @@ from tests.support.adapters import linear_names, save_adapter
 from tests.support.checkpoints import save_idefics3, save_llama
 from tests.support.engines import ledger, noise, user
 from tests.support.families import save_family
+from tests.support.gguf_files import Converted
 from tests.support.minicpmv import save_minicpmv
 from tests.support.quantized import by_layout
 from tests.support.qwen import save_qwen, save_qwen_vl
@@ -91,6 +92,13 @@ def test_a_quantised_checkpoint(tmp_path):
     folder, _ = by_layout(source, tmp_path, {"quant_method": "awq", "bits": 4, "group_size": 32})
     with LLM(folder, **BOTH) as llm:
         Yardstick(folder, partial(logprobs, conversations=TEXTS)).check(llm)
+
+
+def test_a_gguf_model(tmp_path):
+    source = save_idefics3(tmp_path / "source", hidden_size=64, intermediate_size=128)
+    path = Converted(source, lambda name: "Q8_0" if "v_proj" in name else "Q4_1").save(tmp_path)
+    with LLM(path, **BOTH) as llm:
+        Yardstick(path, partial(logprobs, conversations=PICTURES)).check(llm)
 
 
 @pytest.mark.parametrize("sizes", [TENSOR, PIPELINE, BOTH], ids=["tensor", "pipeline", "both"])

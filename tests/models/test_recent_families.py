@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from click.testing import CliRunner
 from safetensors.torch import load_file, save_file
 
@@ -232,3 +233,17 @@ def test_what_gemma_cannot_do_is_refused_by_name(engine):
 def test_a_cache_too_small_for_recurrent_states_is_refused(folder_of):
     with pytest.raises(ConfigError, match=r"kv_cache_memory_bytes leaves .* recurrent states"):
         LLM(folder_of("qwen3.5"), kv_cache_memory_bytes=100_000)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe", "qwen3-vl-moe", "gemma-e"])
+def test_a_decoder_that_was_saved_alone(folder_of, tmp_path, name):
+    config = transformers.AutoConfig.from_pretrained(source := folder_of(name)).text_config
+    if name == "qwen3-vl-moe":
+        config = transformers.Qwen3MoeConfig(**config.to_dict() | {"norm_topk_prob": True})
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    whole = transformers.AutoModelForImageTextToText.from_pretrained(source)
+    model.model.load_state_dict(whole.model.language_model.state_dict())
+    model.save_pretrained(tmp_path)
+    output, logits, _ = run(LLM(tmp_path, tokenizer=source, dtype="float32", max_model_len=1024), STORY)
+    token_ids = torch.tensor([[*output.prompt_token_ids, *output.outputs[0].token_ids[:-1]]])
+    torch.testing.assert_close(logits, model(token_ids).logits[0, -len(logits) :], atol=1e-4, rtol=0)

@@ -241,8 +241,9 @@ def _merged(base, changes):
     return base | changes | nested
 
 
-def save_family(folder, name, *, published=False):
+def save_family(folder, name, *, published=False, **changes):
     processor, sizes, small = _BUILDERS[name]()
+    sizes = _merged(sizes, changes)
     if published:
         source, template = (shared_file(f"checkpoints/{path}") for path in PUBLISHED[name])
         small, processor.chat_template = (

@@ -1,4 +1,4 @@
-"""A model hub on loopback, with one model."""
+"""A model hub on loopback, with one model, and any others that it names."""
 
 import hashlib
 import json
@@ -16,25 +16,26 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server, urlsplit(self.path).path
         hub.requests.append(path)
         name = path.rpartition("/")[2]
+        model, files = next((pair for pair in hub.others.items() if pair[0] in path), (MODEL, hub.files))
         with suppress(OSError):
             if hub.stalls_at in ("anything", name) and self.command == "GET":
                 hub.stalled.set()
                 self.rfile.read()  # until the other side hangs up
             elif hub.status != 200:
                 self._reply(b"", hub.status)
-            elif path in (f"/api/models/{MODEL}", f"/api/models/{MODEL}/revision/main"):
-                siblings = [{"rfilename": name} for name in hub.files]
-                self._reply(json.dumps({"id": MODEL, "sha": hub.commit, "siblings": siblings}).encode())
-            elif path.startswith(f"/api/models/{MODEL}/revision/"):
+            elif path in (f"/api/models/{model}", f"/api/models/{model}/revision/main"):
+                siblings = [{"rfilename": name} for name in files]
+                self._reply(json.dumps({"id": model, "sha": hub.commit, "siblings": siblings}).encode())
+            elif path.startswith(f"/api/models/{model}/revision/"):
                 self._reply(b"", 404, {"X-Error-Code": "RevisionNotFound"})
-            elif path == f"/api/models/{MODEL}/tree/{hub.commit}":
+            elif path == f"/api/models/{model}/tree/{hub.commit}":
                 tree = [
                     {"type": "file", "path": name, "size": len(data), "oid": _digest(data)}
-                    for name, data in hub.files.items()
+                    for name, data in files.items()
                 ]
                 self._reply(json.dumps(tree).encode())
-            elif path == f"/{MODEL}/resolve/{hub.commit}/{name}" and name in hub.files:
-                data = hub.files[name]
+            elif path == f"/{model}/resolve/{hub.commit}/{name}" and name in files:
+                data = files[name]
                 self._reply(data, 200, {"X-Repo-Commit": hub.commit, "ETag": _digest(data)})
             else:
                 self._reply(b"", 404, {"X-Error-Code": "RepoNotFound"})
@@ -57,8 +58,12 @@ def _digest(data):
     return hashlib.sha1(data).hexdigest()
 
 
+def _contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
 @contextmanager
-def mock_hub(folder):
+def mock_hub(folder, others=None):
     """Serves the folder as MODEL. A test may set `files`, `commit`, `status`, and `stalls_at` a file."""
 
     class Hub(ThreadingHTTPServer):
@@ -66,7 +71,8 @@ def mock_hub(folder):
 
     with Hub(("127.0.0.1", 0), _Handler) as hub:
         hub.url = f"http://127.0.0.1:{hub.server_port}"
-        hub.files, hub.commit = {path.name: path.read_bytes() for path in folder.iterdir()}, "a" * 40
+        hub.files, hub.commit = _contents(folder), "a" * 40
+        hub.others = {name: _contents(own) for name, own in (others or {}).items()}
         hub.status, hub.stalls_at, hub.stalled, hub.requests = 200, None, threading.Event(), []
         threading.Thread(target=hub.serve_forever, args=(0.005,), daemon=True).start()
         try:

@@ -78,6 +78,7 @@ _QWENS_SPELLINGS = {
     "num_hidden_layers": "depth",
     "num_attention_heads": "num_heads",
 }
+_LARGEST_SIZE = 1 << 20  # tables are made from some sizes before the tensors can confirm them
 _LAST_TOKEN = 3  # of GGUF's kinds of pooling, where 0 is none
 PIXELS = "preprocessor_config.json"
 
@@ -139,7 +140,15 @@ def _family(header: Header) -> _Family:
 
 
 def _under(fields: Json, prefix: str) -> dict[str, Any]:
-    return {key.removeprefix(prefix): value for key, value in fields.items() if key.startswith(prefix)}
+    own = {key.removeprefix(prefix): value for key, value in fields.items() if key.startswith(prefix)}
+    for key, value in own.items():
+        if (
+            isinstance(value, int)
+            and value > _LARGEST_SIZE
+            and not key.endswith(("context_length", "pixels"))
+        ):
+            raise ValueError(f"{prefix}{key} is {value}")
+    return own
 
 
 def _read_decoder(header: Header, stated: Stated) -> None:
@@ -163,19 +172,19 @@ def _read_decoder(header: Header, stated: Stated) -> None:
 
 def _read_layers(own: dict[str, Any], header: Header, stated: Stated) -> None:
     text, tensors = stated.text, header.tensors
-    layers = range(min(text["num_hidden_layers"], len(tensors)))
     text |= {"head_dim": text["hidden_size"] // text["num_attention_heads"]}
     text |= {"num_key_value_heads": text["num_attention_heads"]}
     text |= {field: own.pop(key) for key, field in _OPTIONAL.items() if key in own}
     text["attention_bias"] = "blk.0.attn_output.bias" in tensors
     text["mlp_bias"] = "blk.0.ffn_down.bias" in tensors
     if "num_experts" in text:
-        text["mlp_only_layers"] = [i for i in layers if f"blk.{i}.ffn_down.weight" in tensors]
-        text |= {"decoder_sparse_step": 1, "norm_topk_prob": True}
+        text |= {"mlp_only_layers": [], "decoder_sparse_step": 1, "norm_topk_prob": True}
     if "linear_num_value_heads" in text:
         own.pop("attention.recurrent_layers", None)
         text["linear_value_head_dim"] = own.pop("ssm.inner_size") // text["linear_num_value_heads"]
-        kinds = ("linear" if f"blk.{i}.ssm_a" in tensors else "full" for i in layers)
+        kinds = (
+            "linear" if f"blk.{i}.ssm_a" in tensors else "full" for i in range(text["num_hidden_layers"])
+        )
         text["layer_types"] = [f"{kind}_attention" for kind in kinds]
     rope = {
         "rope_theta": own.pop("rope.freq_base", 10_000.0),  # the format's default
