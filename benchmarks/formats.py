@@ -68,6 +68,12 @@ def answer(llm: LLM, content: Any, forced: Sequence[int], most: int) -> Tensor:
     return torch.stack(rows)
 
 
+def divergences(expected: Tensor, actual: Tensor) -> Tensor:
+    """The KL at each position, from logits."""
+    reference, ours = (logits.double().log_softmax(1) for logits in (expected, actual))
+    return (reference.exp() * (reference - ours)).sum(1)
+
+
 def decode_rate(llm: LLM) -> float:
     params = SamplingParams(temperature=0, max_tokens=TIMED_TOKENS + 1, ignore_eos=True)
     metrics = llm.chat([{"role": "user", "content": QUESTIONS[1]}], params, use_tqdm=False)[0].metrics
@@ -106,8 +112,8 @@ def main() -> None:
             answer(llm, content, forced, most) for content, forced in zip(contents, answers, strict=True)
         ]
         expected = expected or actual
-        reference, ours = (torch.cat(logits).double().log_softmax(1) for logits in (expected, actual))
-        divergence = (reference.exp() * (reference - ours)).sum(1)
+        reference, ours = torch.cat(expected), torch.cat(actual)
+        divergence = divergences(reference, ours)
         on_images = divergence[: sum(map(len, expected[: len(images)]))].mean()
         agreement = (reference.argmax(1) == ours.argmax(1)).double().mean()
         rate = max(decode_rate(llm) for _ in range(TIMED_RUNS))
