@@ -43,6 +43,8 @@ def reading(files: str) -> Iterator[None]:
 
 
 class Checkpoint:
+    has_own_template = False  # which then comes before that of a tokenizer that was named for its settings
+
     def __init__(
         self,
         name: str,

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from foveal import LLM, CheckpointError, ConfigError
 from foveal.batch.fingerprints import model_fingerprint
+from foveal.cluster.placement import anchored
 from foveal.config import EngineConfig
 from foveal.gguf.files import find_files, open_checkpoint
 from foveal.gguf.header import read_header
@@ -99,6 +100,23 @@ REPOSITORY = ["a-Q4_0", "mtp-a-Q4_0", "a-imatrix", "Q8_0/a-Q8_0", "mmproj-F32", 
         (REPOSITORY, "Q8_0", "mmproj-F32.gguf", ["a-Q8_0", "mmproj-F32"]),
         (REPOSITORY, "Q4_0", "", ["a-Q4_0"]),
         (["ggml-model-Q4_0", "mmproj-model-f16"], None, None, ["ggml-model-Q4_0", "mmproj-model-f16"]),
+        (
+            ["a-Q4_0", "mmproj-F16", "old/b-Q4_0", "old/mmproj-BF16"],
+            "a-Q4_0.gguf",
+            None,
+            ["a-Q4_0", "mmproj-F16"],
+        ),
+        (
+            ["a-Q4_0", "imatrix_unsloth", "MTP/a-Q4_0-MTP", "a-NVFP4", "mmproj-F16"],
+            "Q4_0",
+            None,
+            ["a-Q4_0", "mmproj-F16"],
+        ),
+        (["a.i1-IQ4_XS", "b.Q8_0", "a.mmproj-f16"], "IQ4_XS", None, ["a.i1-IQ4_XS", "a.mmproj-f16"]),
+        (["g-E2B_q4_0-it", "g-E2B-it-mmproj"], "Q4_0", None, ["g-E2B_q4_0-it", "g-E2B-it-mmproj"]),
+        (["a-F16-split-00001-of-00001", "a-Q8_0"], "F16", None, ["a-F16-split-00001-of-00001"]),
+        (["a-F16-00001-of-00001", "a-F16"], "F16", None, ["a-F16"]),
+        (REPOSITORY, "Q4_0", "absent.gguf", "there is no file absent.gguf"),
         (REPOSITORY, None, None, "several GGUF files. Choose one of Q8_0, Q4_0. Name it as in"),
         (REPOSITORY, "Q5_0", None, "no GGUF file for 'Q5_0'. Choose one of Q8_0, Q4_0."),
         (["a-Q4_0", "b-Q4_0"], "Q4_0", None, "Choose one of a-Q4_0.gguf, b-Q4_0.gguf."),
@@ -113,7 +131,7 @@ def test_files_are_chosen_by_their_names(tmp_path, names, choice, mmproj, expect
         with pytest.raises(CheckpointError, match=expected):
             find_files(config)
     else:
-        assert [path.stem for paths in find_files(config)[1:] for path in paths] == expected
+        assert [path.stem for paths in find_files(config)[1:3] for path in paths] == expected
 
 
 def test_safetensors_win_in_a_folder_that_has_both(smol, tiny_smolvlm, tmp_path):
@@ -154,6 +172,22 @@ def test_what_a_file_lacks_is_named_and_comes_from_the_original(qwen_source, tin
     vocabulary = tmp_path / "tokenizer.json"
     vocabulary.write_text(vocabulary.read_text().replace("<|video_pad|>", "<|clip|>"))
     assert "whose token '<|clip|>' has another id" in refusal(path)
+
+
+def test_a_fine_tuned_model_keeps_its_template_and_an_embedder_its_recipe(tmp_path):
+    converted = Converted(source := save_qwen_vl(tmp_path / "source", "3"))
+    converted.fields["tokenizer.chat_template"] += "Represent the user"
+    path = converted.save(tmp_path)
+    whole, text_only = (LLM(path, tokenizer=source, mmproj=tower) for tower in (None, ""))
+    assert whole.chat(user("Hi"), greedy(1))[0].prompt.endswith("Represent the user")
+    assert text_only.embed("Hi")[0].prompt_token_ids == whole.embed("Hi")[0].prompt_token_ids
+
+
+def test_a_text_model_leaves_another_models_tower_alone(smol, tiny_llama, tmp_path, monkeypatch):
+    smol.save(tmp_path).unlink()
+    assert LLM(Converted(tiny_llama).save(tmp_path))._engine.info.modalities == []
+    monkeypatch.chdir(tmp_path.parent)
+    assert anchored(f"{tmp_path.name}:Q8_0") == f"{tmp_path}:Q8_0"
 
 
 def test_video_takes_the_originals_settings(smol, tiny_smolvlm, tmp_path, caplog):

@@ -10,7 +10,9 @@ import PIL.Image
 import torch
 
 from foveal.bench.workloads import Question, Timing
+from foveal.config import EngineConfig
 from foveal.errors import ConfigError
+from foveal.gguf.files import Files, find_files
 from foveal.ops.selection import resolved_device
 
 
@@ -33,6 +35,8 @@ class Transformers:
             import transformers
         except ImportError as error:
             raise ConfigError('--transformers needs the extra "verify" of foveal.') from error
+        if isinstance(find_files(EngineConfig.from_options(model, options)), Files):
+            raise ConfigError("--transformers does not take a GGUF model. Time its original.")
         library: Any = transformers
         library.logging.set_verbosity_error()
         library.logging.disable_progress_bar()

@@ -14,7 +14,7 @@ from foveal.notices import logger
 from foveal.ops.selection import resolved_device
 from foveal.platform import usable_cores
 
-_PATH_OPTIONS = ("tokenizer", "chat_template", "allowed_local_media_path")
+_PATH_OPTIONS = ("tokenizer", "mmproj", "chat_template", "allowed_local_media_path")
 
 
 def cores_each(machines: Sequence[float], replicas: int) -> float:
@@ -51,6 +51,8 @@ def anchored(name: str) -> str:
     """A replica has another working directory. What is no path here may be a hub name, or a template."""
     with suppress(OSError, ValueError):
         if Path(name).exists():
+            return str(Path(name).absolute())
+        if (folder := name.rpartition(":")[0]) and Path(folder).is_dir():  # with a GGUF type
             return str(Path(name).absolute())
     return name
 

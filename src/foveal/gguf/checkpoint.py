@@ -34,6 +34,8 @@ class GgufCheckpoint(Checkpoint):
         decoder, tower = read_header(files.decoder), read_header(files.tower) if files.tower else None
         fields, template = decoder.fields, decoder.fields.get("tokenizer.chat_template")
         with reading(f"{decoder.name} or {tower.name}" if tower else decoder.name):
+            if tower and not files.is_its_tower and not has_towers(decoder):  # it is another model's
+                tower, self._files = None, files._replace(tower=[])
             self._stated = stated = stated_in(decoder, tower)
             if not tower and config.mmproj is None and has_towers(decoder):
                 notice_once(
@@ -55,6 +57,7 @@ class GgufCheckpoint(Checkpoint):
                 "generation_config.json": _completed(generation, original),
                 "chat_template.json": {"chat_template": template} if template else {},
             }
+            self.has_own_template = bool(template)
             self._has_vocabulary = _TOKENIZER not in stated.missing.values()
             if self._has_vocabulary:
                 self._own["tokenizer_config.json"] = vocabulary.tokenizer_settings(fields)
@@ -107,6 +110,8 @@ class GgufCheckpoint(Checkpoint):
         if file == _TOKENIZER and self._has_vocabulary:  # read again, so as not to keep it in memory
             with reading(f"The vocabulary of {self.name}"):
                 return vocabulary.tokenizer_file(read_header(self._files.decoder).fields)
+        if file == "processor_config.json" and self.has_own_template:  # whose template would come first
+            return None
         return self._original.text(file) if self._original else None
 
     def file(self, name: str) -> Path:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from foveal.checkpoint import Json
+from foveal.errors import CheckpointError
 from foveal.gguf.header import Header
 from foveal.gguf.sources import Part, transposed_order
 
@@ -77,6 +78,11 @@ def decoder_tensors(header: Header, text: Json, prefix: str) -> dict[str, Part]:
         elif name != ROTARY_FACTORS:
             own = "lm_head.weight" if name == "output.weight" else prefix + renamed(name, _OUTER)
             tensors[own] = Part.of(info)
+    table_name = f"{prefix}{_OUTER['per_layer_token_embd']}.weight"
+    if table_name in tensors and (
+        reason := tensors[table_name].reason_to_widen
+    ):  # it would be held in float32
+        raise CheckpointError(f"{reason} are not supported for per-layer embeddings. Take Q4_K_M or Q8_0.")
     drafting = header.fields.get(f"{architecture}.nextn_predict_layers", 0)
     for index in layers.keys() - range(text["num_hidden_layers"], text["num_hidden_layers"] + drafting):
         for key, part in _unfused(layers[index], is_gated=architecture.startswith("qwen35")):

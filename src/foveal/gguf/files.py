@@ -13,7 +13,11 @@ if TYPE_CHECKING:
     from foveal.config import EngineConfig
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
-_TYPE = re.compile(r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d\w*|B?FP?(?:16|32)|MXFP4\w*))$", re.IGNORECASE)
+_TYPE = re.compile(
+    r"(?<![a-z0-9])(?:ud-)?(?:[it]?q\d(?:_[a-z0-9]+)*|b?fp?(?:16|32)|(?:mx|nv)fp4(?:_moe)?)(?![a-z0-9])"
+)
+_NO_MODEL = re.compile(r"mmproj|imatrix(?:_[a-z]+)?\.gguf$|(?:^|/)mtp[-/]", re.IGNORECASE)  # nor a draft head
+_FILLERS = ("", "mmproj", "model", "ggml", "split", "i1")
 _TOWER_TYPES = ("BF16", "F16", "F32", "Q8_0")  # the best first: a tower's floats all take 16 bits
 
 
@@ -21,6 +25,7 @@ class Files(NamedTuple):
     place: Checkpoint  # the folder or the repository
     decoder: Sequence[Path]  # several if it is split
     tower: Sequence[Path]
+    is_its_tower: bool = True  # and not just the only one there
 
 
 def open_checkpoint(config: "EngineConfig", commit: str | None = None) -> Checkpoint:
@@ -40,18 +45,20 @@ def find_files(config: "EngineConfig", commit: str | None = None) -> Checkpoint 
         if config.mmproj is not None:
             raise ConfigError(f"mmproj applies to a GGUF model, which {config.model} is not.")
         return place
-    names = [_first_part(name) for name in place.listed(".gguf")]
-    towers = sorted({name for name in names if "mmproj" in _stem(name)})
-    models = sorted({name for name in names if not re.search("mmproj|^mtp-|imatrix$", _stem(name))})
+    names = sorted({_first_part(name) for name in place.listed(".gguf")})
+    towers = [name for name in names if "mmproj" in _stem(name)]
+    models = [name for name in names if not _NO_MODEL.search(name)]
     model = _chosen(place, models, wanted)
     if config.mmproj is None:
-        tower = _tower_of(model, models, towers)
-        return Files(place, _fetched(place, model), _fetched(place, tower) if tower else [])
-    if not config.mmproj:
-        return Files(place, _fetched(place, model), [])
+        tower, is_certain = _tower_of(model, models, towers, is_repository=place.commit is not None)
+        return Files(place, _fetched(place, model), _fetched(place, tower) if tower else [], is_certain)
     path = Path(os.path.expanduser(config.mmproj))  # noqa: PTH111 - Path fails on an unknown user
-    if path.is_file():
+    if not config.mmproj:
+        tower_files = []
+    elif path.is_file():
         tower_files = _fetched(Checkpoint(str(path.parent)), path.name)
+    elif path.suffix == ".gguf" and not place.has(config.mmproj):
+        raise CheckpointError(f"mmproj: there is no file {config.mmproj}.")
     else:
         tower_files = _fetched(place, _chosen(place, towers, config.mmproj))
     return Files(place, _fetched(place, model), tower_files)
@@ -60,8 +67,10 @@ def find_files(config: "EngineConfig", commit: str | None = None) -> Checkpoint 
 def _place_and_choice(model: str) -> tuple[str, str | None]:
     path = Path(os.path.expanduser(model))  # noqa: PTH111
     if path.is_file():
+        if path.suffix in (".safetensors", ".json"):
+            raise CheckpointError(f"{model} is one file of a checkpoint. Name its folder.")
         return str(path.parent), path.name
-    if not path.is_dir() and ":" in model:
+    if not path.is_dir() and ":" in model and "://" not in model:
         place, _, wanted = model.rpartition(":")
         return place, wanted
     # Repositories' names may end in GGUF too, but nobody writes it in lower case there.
@@ -79,13 +88,18 @@ def _stem(name: str) -> str:
 
 
 def _type_of(name: str) -> str:
-    return match[1].upper() if (match := _TYPE.search(_stem(name))) else ""
+    return str(["", *_TYPE.findall(_stem(name))][-1]).upper()
 
 
 def _model_of(name: str) -> str:
-    """Its name without the type, and without the words that only mark a tower."""
-    words = re.split("[-._]", _TYPE.sub("", _stem(name).removesuffix("mmproj").rstrip("-._")))
-    return "-".join(word for word in words if word not in ("", "mmproj", "model", "ggml"))
+    """Its name without the type, and without the words that many models' files have."""
+    return "-".join(word for word in re.split("[-._]", _TYPE.sub("", _stem(name))) if word not in _FILLERS)
+
+
+def _only(names: Sequence[str]) -> str | None:
+    """Some repositories have a file both whole and split."""
+    whole = [name for name in names if not _PART.search(name)] or names
+    return None if whole[1:] else whole[0]
 
 
 def _chosen(place: Checkpoint, names: Sequence[str], wanted: str | None) -> str:
@@ -93,8 +107,8 @@ def _chosen(place: Checkpoint, names: Sequence[str], wanted: str | None) -> str:
         return wanted
     fitting = [name for name in names if wanted is None or _type_of(name) == wanted.upper()]
     fitting = fitting or [name for name in names if _type_of(name) == f"UD-{wanted}".upper()]
-    if len(fitting) == 1:
-        return fitting[0]
+    if len({*map(_model_of, fitting)}) == len({*map(_type_of, fitting)}) == 1 and (only := _only(fitting)):
+        return only
     types = [_type_of(name) for name in names]
     choices = [
         kind if kind and types.count(kind) == 1 else name for kind, name in zip(types, names, strict=True)
@@ -105,16 +119,24 @@ def _chosen(place: Checkpoint, names: Sequence[str], wanted: str | None) -> str:
     raise CheckpointError(f"{place.name} has {problem}{f' for {wanted!r}' if wanted else ''}.{offer}{how}")
 
 
-def _tower_of(model: str, models: Sequence[str], towers: Sequence[str]) -> str | None:
-    """One that is named for the model. Any will do where all files are of one model and one tower."""
-    own = [name for name in towers if _model_of(name) == _model_of(model)]
-    if not own and len({*map(_model_of, (model, *models))}) == len({*map(_model_of, towers)}) == 1:
-        own = list(towers)
+def _tower_of(
+    model: str, models: Sequence[str], towers: Sequence[str], *, is_repository: bool
+) -> tuple[str | None, bool]:
+    """From the model's own folder, or else from the top. It also tells whether the names agree."""
+
+    def near(names: Sequence[str], folder: PurePosixPath) -> list[str]:
+        return [name for name in names if PurePosixPath(name).parent == folder]
 
     def rank(name: str) -> int:
         return (*_TOWER_TYPES, _type_of(name)).index(_type_of(name))
 
-    return min(own, key=rank, default=None)
+    folder = PurePosixPath(model).parent
+    folder = folder if near(towers, folder) else PurePosixPath()
+    towers, others = near(towers, folder), [] if is_repository else near(models, folder)
+    if own := [name for name in towers if _model_of(name) == _model_of(model)]:
+        return min(own, key=rank), True
+    is_alone = len({*map(_model_of, (model, *others))}) == len({*map(_model_of, towers)}) == 1
+    return min(towers, key=rank) if is_alone else None, False
 
 
 def _fetched(place: Checkpoint, name: str) -> list[Path]:

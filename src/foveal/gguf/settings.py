@@ -103,7 +103,7 @@ def has_towers(header: Header) -> bool:
     return (
         "<image>" in header.fields["tokenizer.ggml.tokens"]
         if name == "llama"
-        else bool(_FAMILIES[name].towers)
+        else bool(_family(header).towers)
     )
 
 
@@ -158,6 +158,8 @@ def _read_decoder(header: Header, stated: Stated) -> None:
     text["num_hidden_layers"] -= own.pop("nextn_predict_layers", 0)
     text["vocab_size"] = tensors["token_embd.weight"].shape[0]
     text["tie_word_embeddings"] = "output.weight" not in tensors
+    if name == "qwen3vl":  # by which its embedder and its reranker are known, with a tower or without
+        stated.outer["model_type"] = "qwen3_vl"
     if name == "gemma4":
         _read_gemma(own, stated)
     else:
@@ -227,6 +229,10 @@ def _read_tower(header: Header, decoder: Header, family: _Family, stated: Stated
     stated.prefix, stated.projector = family.prefix, projector
     stated.vision = {field: own[key] for key, field in _TOWER.items()}
     stated.pixels = {key: own[key] for key in ("image_mean", "image_std")}
+    if unread := sorted(own.keys() & {"image_min_pixels", "image_max_pixels"}):
+        notice_once(
+            f"{header.name} sets clip.vision.{unread[0]}, but the original's limits on pixels are used."
+        )
     if projector != "idefics3":
         stated.missing |= {
             "the sizes that images take": PIXELS,
@@ -266,7 +272,7 @@ def config_of(stated: Stated, original: Json) -> Json:
         rope = (outer.get("text_config") or outer)["rope_parameters"]
         text["rope_parameters"] = {kind: rope[kind] | own for kind, own in text["rope_parameters"].items()}
     if not stated.projector:
-        return {**text, "architectures": [stated.architecture]}
+        return {**text, **stated.outer, "architectures": [stated.architecture]}
     if stated.projector == "idefics3":
         text["model_type"] = "llama"
         outer["vision_config"] = {**outer.get("vision_config", {}), **stated.vision}
