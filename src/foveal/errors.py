@@ -60,6 +60,10 @@ class EngineError(FovealError, RuntimeError):
     """The engine failed while it ran a valid request, or is closed."""
 
 
+class OverloadedError(FovealError):
+    """There is no room for a request now, though there may be soon."""
+
+
 @contextmanager
 def at(place: Place | None) -> Iterator[None]:
     """Adds a step, if there is one, to the path of an error in the input."""

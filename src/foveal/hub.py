@@ -11,7 +11,7 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_
 from tqdm.auto import tqdm
 
 from foveal.errors import CheckpointError
-from foveal.notices import notice_once
+from foveal.notices import notice_once, stages
 
 _SETTINGS = (".json", ".jinja")  # at the top of the repository
 
@@ -32,6 +32,7 @@ class HubModel:
             advice = self._other_commit_with(file)
             if self._outage:  # the client would only keep trying
                 raise CheckpointError(f"The cached copy of {self._name} lacks {file}: {self._outage}{advice}")
+            stages.debug("Downloading %s of %s.", file, self._name)
             with _refusing(f"The hub did not give {file} of {self._name}", advice):
                 hf_hub_download(self._name, file, revision=self.folder.name)
         elif self._outage and not constants.HF_HUB_OFFLINE:

@@ -5,6 +5,8 @@ from functools import lru_cache
 
 MAX_CLIENT_NOTICES = 256
 logger = logging.getLogger("foveal")
+stages = logger.getChild("stages")  # of starting, at the level DEBUG, which a server shows
+stages.setLevel(logging.INFO)
 client_notices: set[str] = set()  # those that have been given
 
 

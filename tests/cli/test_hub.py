@@ -4,6 +4,7 @@ import shutil
 import signal
 import socket
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,7 +12,7 @@ import pytest
 
 from foveal import CheckpointError
 from tests.support.hub import MODEL, check_that_the_client_is_not_imported, hub_environment, mock_hub
-from tests.support.processes import INTERRUPTED, started
+from tests.support.processes import INTERRUPTED, finished, started
 
 CUT_OFF = "foveal: the answer was cut off by --max-tokens."
 
@@ -133,3 +134,26 @@ def test_ctrl_c_ends_a_download_and_leaves_no_part_of_the_weights(hub, dead_url,
     assert len(set(tmp_path.rglob("*.incomplete"))) == len(before) - 1
     status, _, [line] = ask(dead_url, tmp_path)
     assert (status, f"lacks model.safetensors: the connection to {dead_url} failed" in line) == (1, True)
+
+
+def test_a_download_is_all_that_offline_use_needs(hub, tmp_path):
+    options = {
+        "environment": hub_environment(hub.url, tmp_path),
+        "first": check_that_the_client_is_not_imported,
+    }
+    status, folder, _ = finished("download", MODEL, **options)
+    assert (status, Path(folder.strip(), "model.safetensors").is_file()) == (0, True)
+    hub.requests.clear()
+    status, answer, lines = ask(hub.url, tmp_path, HF_HUB_OFFLINE="1")
+    assert (status, bool(answer.strip()), lines, hub.requests) == (0, True, [], [])
+
+
+def test_a_model_that_would_not_load_is_not_downloaded(hub, tmp_path):
+    hub.files["config.json"] = hub.files["config.json"].replace(b"LlamaFor", b"OwlFor")
+    options = {
+        "environment": hub_environment(hub.url, tmp_path),
+        "first": check_that_the_client_is_not_imported,
+    }
+    status, _, [line] = finished("download", MODEL, **options)
+    assert (status, "OwlForCausalLM, which is not supported" in line) == (1, True)
+    assert not [path for path in hub.requests if path.endswith(".safetensors")]

@@ -11,7 +11,8 @@ from functools import partial
 import httpx
 import pytest
 
-from tests.server.client import Client, question
+from tests.server.client import question
+from tests.server.command import command_serving, notices
 from tests.support.batch import lines_in, records, save_requests
 from tests.support.engines import noise
 from tests.support.processes import (
@@ -22,7 +23,6 @@ from tests.support.processes import (
     press_ctrl_c_in_a_finaliser,
     press_ctrl_c_in_the_scheduler,
     press_ctrl_c_under_code_that_fails,
-    started,
 )
 from tests.support.server import wait_until
 
@@ -103,35 +103,34 @@ def test_a_batch_job_says_that_it_resumes_and_does(tiny_llama, tmp_path):
 
 
 def test_while_a_server_loads(tiny_llama):
-    assert finished("serve", tiny_llama, "--port", 0, first=at(LOADING, 5)) == (INTERRUPTED, "", [LINE])
-
-
-def url_of(server):
-    return re.search(r"http://\S+", wait_until(lambda: server.lines)[0])[0]
+    status, _, lines = finished("serve", tiny_llama, "--port", 0, first=at(LOADING, 5))
+    assert (status, [line.split()[1] for line in lines]) == (
+        INTERRUPTED,
+        ["Loading", "Reading", "interrupted."],
+    )
 
 
 def test_an_idle_server_stops_and_frees_its_port(tiny_llama):
-    with started("serve", tiny_llama, "--port", 0) as server, Client(url_of(server)) as client:
+    with command_serving(tiny_llama) as (server, client):
         client.ask(question())  # its connection stays open
         server.send(signal.SIGINT)
-        assert (server.wait(), server.lines[1:]) == (0, ["foveal: Stopping."])
+        assert (server.wait(), notices(server)) == (0, ["foveal: Stopping."])
         socket.create_server(("127.0.0.1", client.base_url.port)).close()
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
 def test_a_second_signal_drops_the_requests_that_the_first_waits_for(tiny_llama, number):
     with (
-        started("serve", tiny_llama, "--port", 0) as server,
-        Client(url_of(server)) as client,
+        command_serving(tiny_llama) as (server, client),
         client.connection(question(), withheld=10),
         ThreadPoolExecutor(1) as pool,
     ):
         reply = pool.submit(client.ask, ENDLESS)
         wait_until(lambda: client.metric("num_requests_running"))
         server.send(number)
-        wait_until(lambda: server.lines[1:])
+        wait_until(lambda: notices(server))
         server.send(number)
         assert server.wait() == 0
         assert isinstance(reply.exception(), httpx.TransportError)
-        [line] = server.lines[1:]
+        [line] = notices(server)
         assert re.fullmatch(r"foveal: Stopping after .* \(\d\)\. A second signal drops them\.", line)

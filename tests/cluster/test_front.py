@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import socket
 from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest import mock
@@ -25,11 +24,15 @@ def test_serve_is_stopped_in_a_cluster_however_it_was_named(monkeypatch, variabl
         "connected": nullcontext,
         "replica_resources": lambda *_: {"num_cpus": 1},
         "_deployed": mock.MagicMock(),
-        "_serve": mock.AsyncMock(),
+        "_front": mock.Mock(),
+        "asyncio": mock.Mock(),
         "_stop_idle_serve": (stop := mock.Mock()),
     }
-    with mock.patch.multiple(serving, **stand_ins), socket.socket() as listener:
-        serving.run_replicas("model", SETTINGS, {}, listener, 2, None)
+    with (
+        mock.patch.multiple(serving, **stand_ins),
+        serving.loaded_replicas("m", SETTINGS, {}, 0, 2, None, None),
+    ):
+        assert not stop.called
     assert stop.called == stops
 
 

@@ -11,6 +11,7 @@ import transformers
 from foveal import LLM, ConfigError, LoRARequest
 from foveal.cli.serve import serve as serve_command
 from tests.server.client import CHAT, Client, image, joined, picture, question, refusal, said
+from tests.server.command import entries
 from tests.support.adapters import save_adapter
 from tests.support.engines import greedy
 from tests.support.server import failure, server_process, wait_until
@@ -34,6 +35,14 @@ def pair(tiny_smolvlm, adapter):
         client.headers["Authorization"] = "Bearer none"
         client.process = process
         yield client
+
+
+def test_the_front_logs_what_a_replica_did(pair):
+    replies = [pair.post(CHAT, json=question(**fields)) for fields in ({"stream": True}, {"top_p": 2})]
+    by_id = {entry["id"]: entry for entry in entries(pair.process.read_log().splitlines())}
+    answered, refused = (by_id[reply.headers["x-request-id"]] for reply in replies)
+    assert (answered["completion_tokens"], refused["field"]) == ("6", "top_p")
+    assert pair.metric("http_requests_total", route=CHAT, status="400") >= 1
 
 
 def each(client, name, **labels):

@@ -6,15 +6,16 @@ import socket
 import sys
 import threading
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from unittest import mock
 
 import pytest
 
-from foveal.server import connections, draining, exchange
-from tests.server.client import CHAT, Client, question, refusal, served
-from tests.support.processes import before_call, started
+from foveal.server import connections, draining
+from tests.server.client import CHAT, question, refusal, served
+from tests.server.command import command_serving, notices
+from tests.support.processes import before_call
 from tests.support.server import latched, wait_until
 
 # Its reply is far larger than the sockets' buffers.
@@ -36,7 +37,7 @@ def rest_of(stream):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(exchange, "SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr(connections, "SILENCE_SECONDS", 0.2)
     monkeypatch.setattr(draining, "_SWEEP_SECONDS", 0.02)
 
 
@@ -45,7 +46,7 @@ def test_an_unread_reply_counts_as_memory_until_its_client_is_dropped(server, im
         head = stream.recv(200)
         length = int(head.partition(b"content-length: ")[2].split()[0])
         assert server.metric("request_memory_bytes") > length > 10**7
-        monkeypatch.setattr(exchange, "PATIENCE_SECONDS", 0.2)
+        monkeypatch.setattr(connections, "PATIENCE_SECONDS", 0.2)
         server.wait_until_idle()
         assert len(rest_of(stream)) < length - len(head)
 
@@ -57,7 +58,7 @@ def test_a_reader_is_late_only_if_it_takes_nothing():
     connection.connection_made(transport)
     sizes = [9000, 8000, 7000, 7000, 7500]
     transport.get_write_buffer_size.side_effect = sizes
-    times = [index * 0.6 * exchange.PATIENCE_SECONDS for index in range(len(sizes))]
+    times = [index * 0.6 * connections.PATIENCE_SECONDS for index in range(len(sizes))]
     assert list(map(connection.is_late, times)) == [False, False, False, False, True]
 
 
@@ -79,7 +80,7 @@ def test_a_request_that_never_arrives_times_out_and_a_slow_answer_does_not(serve
 
 
 def test_dripping_does_not_keep_a_connection(server, monkeypatch):
-    monkeypatch.setattr(exchange, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(connections, "PATIENCE_SECONDS", 0.2)
 
     def is_dropped():
         try:
@@ -130,14 +131,6 @@ def limit_descriptors(count, plain):
     resource.setrlimit(resource.RLIMIT_NOFILE, (count // 2, count))
 
 
-@contextmanager
-def command_serving(model, *flags, first=None):
-    with started("serve", model, "--port", 0, *flags, first=first) as command:
-        line = wait_until(lambda: [line for line in command.lines if " on http" in line])[0]
-        with Client(line.split()[-1]) as client:
-            yield command, client
-
-
 @pytest.mark.parametrize("plain", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_others_are_served_beside_more_stalled_clients_than_descriptors(tiny_llama, plain):
     first = partial(limit_descriptors, 256, plain)
@@ -150,7 +143,7 @@ def test_others_are_served_beside_more_stalled_clients_than_descriptors(tiny_lla
             stack.enter_context(client.connection(question(), withheld=10))
         time.sleep(connections._STALL_SECONDS)
         wait_until(lambda: client.post(CHAT, json=question()).status_code == 200, 15)
-        assert command.lines[1:] == []
+        assert notices(command) == []
 
 
 def test_the_drain_drops_an_unread_reply_at_its_deadline(tiny_llama):
@@ -164,7 +157,7 @@ def test_the_drain_drops_an_unread_reply_at_its_deadline(tiny_llama):
         assert stream.recv(100).startswith(b"HTTP/1.1 200")
         command.send(signal.SIGTERM)
         assert command.wait() == 0
-        assert command.lines[2:] == [
+        assert notices(command)[1:] == [
             "foveal: Dropping the requests in progress (1) after 0.2 s (shutdown-timeout)."
         ]
 

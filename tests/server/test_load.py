@@ -12,7 +12,7 @@ from foveal.engine import memory_budget, watchdog
 from foveal.engine.admission import Ticket
 from foveal.media import image as image_module
 from foveal.media.limits import DecodeClock
-from foveal.server import exchange
+from foveal.server import connections
 from foveal.units import Unit
 from tests.server.client import CHAT, data_url, image, joined, picture, question, refusal, served, video
 from tests.support.media_fixtures import card, counter_clip, image_bytes
@@ -109,7 +109,7 @@ def test_leaving_stops_the_scan_of_a_video(server):
 
 
 def test_a_client_that_stalls_is_let_go(server, monkeypatch):
-    monkeypatch.setattr(exchange, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(connections, "PATIENCE_SECONDS", 0.2)
     with server.connection(question(), withheld=10) as stream:
         assert stream.recv(100).startswith(b"HTTP/1.1 408")
     # This reply is far larger than the sockets' buffers, and is never read.

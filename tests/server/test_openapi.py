@@ -23,6 +23,7 @@ SERVED = {
     CHAT: question("Hi", max_tokens=1),
     "/v1/completions": {"prompt": "Hi", "max_tokens": 1},
     "/v1/responses": {"input": "Hi", "max_output_tokens": 1},
+    "/v1/messages": {"messages": said("Hi"), "max_tokens": 1},
     "/generate": {"text": "Hi", "sampling_params": {"max_new_tokens": 1}},
     "/encode": {"text": "Hi"},
     "/v1/embeddings": {"input": "Hi"},

@@ -5,6 +5,7 @@ from itertools import groupby, pairwise
 from typing import NamedTuple
 from unittest import mock
 
+import anthropic
 import jsonschema
 import pytest
 from hypothesis import given, settings
@@ -99,6 +100,23 @@ def test_thoughts_go_to_their_own_field(model):
     with model.server.scripted("A river."):
         plain = model.message(reasoning_effort="none", messages=said("<think>\n<|channel>"))
     assert plain == {"role": "assistant", "content": "A river."}
+
+
+def test_a_message_has_a_thinking_block_if_it_asks_for_one(model):
+    body = {"model": model.server.service.name, "messages": said("Hi"), "max_tokens": 99}
+    thinking = {"thinking": {"type": "enabled", "budget_tokens": 1024}}
+    with anthropic.Anthropic(base_url=str(model.server.base_url), api_key="none") as client:
+        with model.server.scripted(THOUGHTS[model.name] + "A river."):
+            with client.messages.stream(**body, **thinking) as stream:
+                streamed = stream.get_final_message()
+            whole = client.messages.create(**body, **thinking)
+        for thought, answer in (streamed.content, whole.content):
+            assert (thought.thinking, answer.text) == ("Let me\nsee.", "A river.")
+        del body["max_tokens"]
+        counts = [client.messages.count_tokens(**body, **own).input_tokens for own in (thinking, {})]
+    efforts = ({"messages": said("Hi"), "reasoning_effort": effort} for effort in ("low", "none"))
+    assert counts == [model.server.post("/tokenize", json=each).json()["count"] for each in efforts]
+    assert counts[0] != counts[1]
 
 
 def test_a_response_has_a_reasoning_item(model):

@@ -3,7 +3,7 @@ from tests.support.server import serving_here
 
 
 def test_a_short_soak(server, tiny_smolvlm, monkeypatch):
-    monkeypatch.setattr("foveal.server.exchange.PATIENCE_SECONDS", 3)
+    monkeypatch.setattr("foveal.server.connections.PATIENCE_SECONDS", 3)
     with serving_here(tiny_smolvlm, **SMALL_POOLS) as (_, url):
         soak = Soak(Server(url))
         checks = list(soak.run(requests=60, clients=24))

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -24,12 +25,19 @@ def wait_until(condition, seconds=60):
     return value
 
 
+def save_certificate(folder):
+    """As cert.pem and key.pem, for 127.0.0.1."""
+    words = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test"
+    words += " -keyout key.pem -out cert.pem -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(words.split(), cwd=folder, check=True, capture_output=True)
+
+
 def failure(*arguments):
-    """The one line of a `foveal serve` that does not start."""
+    """The last line of a `foveal serve` that does not start."""
     result = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120)
     assert result.returncode != 0
-    (line,) = result.stderr.splitlines()
-    return line
+    assert "Traceback" not in result.stderr
+    return result.stderr.splitlines()[-1]
 
 
 @contextmanager
@@ -44,8 +52,9 @@ def server_process(model, *flags, command=COMMAND):
 
         def announcement():
             assert process.poll() is None, f"the server ended: {log.read_text()}"
-            return re.search(r" on (http://\S+)\n", log.read_text())
+            return re.search(r" on (https?://\S+)\n", log.read_text())
 
+        process.read_log = log.read_text
         try:
             yield process, wait_until(announcement, 600)[1]
         finally:
@@ -68,14 +77,17 @@ def serving(model, *flags):
 @contextmanager
 def serving_here(model, settings=None, **options):
     """Yields the service and its base URL. It runs on a thread, so that a test can reach inside."""
-    from foveal.server.app import create_app, server_of
+    from foveal.server.app import create_app
+    from foveal.server.draining import DrainingServer
+    from foveal.server.edge import edge
     from foveal.server.listening import listen, url_of
     from foveal.server.service import Service
     from foveal.server.settings import ServerSettings
 
     service = Service(model, ServerSettings(**{"model_names": ("tiny",), **(settings or {})}), **options)
     with closing(service), listen("127.0.0.1", 0) as listener:
-        server, url = server_of(create_app(service)), url_of(listener)
+        (routes := Future()).set_result(create_app(service))
+        server, url = DrainingServer(edge(routes, service.settings), service.settings), url_of(listener)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:

@@ -10,8 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from foveal import checks
 from foveal.batch.answerer import Answerer
 from foveal.batch.fingerprints import adapter_fingerprint
@@ -30,6 +28,7 @@ from foveal.engine.startup import media_access
 from foveal.errors import ConfigError
 from foveal.media.errors import excerpt
 from foveal.notices import logger
+from foveal.progress import progress
 from foveal.server.protocol.wire import Json
 from foveal.server.settings import ServerSettings
 
@@ -165,9 +164,8 @@ def _adapters(given: object, question: Question | None) -> dict[str, str]:
 
 def _write(records: Iterator[Json], journal: Journal, total: int, use_tqdm: bool) -> Iterator[Json]:
     failed_before, cut_off = journal.failed, 0
-    hidden = None if use_tqdm else True  # None: unless stderr is a terminal
     postfix = {"errors": journal.failed}
-    with tqdm(total=total, initial=journal.written, unit="row", postfix=postfix, disable=hidden) as bar:
+    with progress("row", shown=use_tqdm, total=total, initial=journal.written, postfix=postfix) as bar:
         for record in records:
             journal.append(record)
             if record["error"] and journal.failed == failed_before + 1:  # it may be what all will say

@@ -12,12 +12,11 @@ from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any, NamedTuple, TypeVar
 
-from tqdm import tqdm
-
 from foveal.bench.inputs import Inputs
 from foveal.bench.workloads import WORKLOADS, Figure, Question, Work
 from foveal.errors import ConfigError
 from foveal.notices import logger
+from foveal.progress import progress
 
 # Each is imported only in its own process.
 _ENGINES = {"foveal": "own:Foveal", "transformers": "reference:Transformers", "peer": "peer:Peer"}
@@ -104,7 +103,9 @@ def run_workloads(
     local = {engine.name: starts[engine.name] for engine in engines if engine.is_local}
     results = Results(_measured_limits() if native else None, local)
 
-    for name in tqdm([name for name in names for _ in range(repeats)], leave=False, disable=None):
+    for name in progress(
+        "run", shown=True, iterable=[name for name in names for _ in range(repeats)], leave=False
+    ):
         figures = results.figures.setdefault(name, {engine.name: [] for engine in engines})
         inputs = inputs_for(random.getrandbits(64))  # each process gets its own copy
         for engine in engines:

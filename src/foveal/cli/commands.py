@@ -10,6 +10,7 @@ from foveal.cli.ask import ask
 from foveal.cli.bench import bench
 from foveal.cli.chat import chat
 from foveal.cli.convert import convert
+from foveal.cli.download import download
 from foveal.cli.run_batch import run_batch
 from foveal.cli.serve import serve
 from foveal.cli.verify import verify
@@ -26,9 +27,19 @@ class _Group(click.Group):
             raise click.Abort from interrupt
 
 
+class _Indenting(logging.Formatter):
+    """A traceback may quote a client, whose text must not pass for a line of the log, or steer a terminal."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        lines = super().format(record).split("\n")
+        return "\n    ".join(
+            "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines
+        )
+
+
 @click.group(
     cls=_Group,
-    commands=[ask, bench, chat, convert, run_batch, serve, verify],
+    commands=[ask, bench, chat, convert, download, run_batch, serve, verify],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="foveal")
@@ -40,7 +51,7 @@ def run() -> int:
     """Gives the exit status, or raises KeyboardInterrupt."""
     debugging = bool(os.environ.get("FOVEAL_DEBUG"))
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("foveal: %(message)s"))
+    handler.setFormatter(_Indenting("foveal: %(message)s"))
     logger.addHandler(handler)
     logger.setLevel(logging.DEBUG if debugging else logging.INFO)
     try:

@@ -39,10 +39,10 @@ def ending_on_interrupt() -> Iterator[None]:
 
 
 def _interrupt(_: int, frame: FrameType | None) -> None:
-    # An extension module that is starting up may swallow an exception, or abort. While there is only
-    # one thread, nothing has been started that would have to be stopped.
+    # An extension module that is starting up may swallow an exception, or abort. While there is no
+    # other thread than a server's, nothing has been started that would have to be stopped.
     is_importing = any(each.f_globals.get("__package__") == "importlib" for each, _ in walk_stack(frame))
-    if is_importing and threading.active_count() == 1:
+    if is_importing and sum(not each.name.startswith("foveal-http") for each in threading.enumerate()) == 1:
         _end()
     raise KeyboardInterrupt
 

@@ -1,16 +1,26 @@
 """`foveal serve`"""
 
+import logging
 import os
 from dataclasses import fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from foveal.cli.allocator import tune_allocator
-from foveal.cli.flags import EngineCommand, engine_flags, flag, flags, lora_flag, replica_flags
-from foveal.notices import notice_once
-from foveal.server.listening import listen
+from foveal.cli.config_file import config_flag
+from foveal.cli.flags import EngineCommand, engine_flags, flag, flags, lora_flag, parsed_json, replica_flags
+from foveal.notices import logger, notice_once, stages
+from foveal.server.listening import check_certificate, listen
 from foveal.server.settings import ServerSettings
+
+if TYPE_CHECKING:
+    import asyncio
+    from contextlib import AbstractContextManager
+
+    from starlette.types import ASGIApp
+
+_CHATTY = ("trace", "debug", "info")
 
 
 def _keys(_: click.Context, __: click.Parameter, keys: tuple[str, ...]) -> tuple[str, ...]:
@@ -23,8 +33,15 @@ def _keys(_: click.Context, __: click.Parameter, keys: tuple[str, ...]) -> tuple
     return keys
 
 
+def _origins(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+    """vLLM takes them as one JSON list."""
+    lists = (parsed_json(text) if text.lstrip().startswith("[") else [text] for text in given)
+    return tuple(str(origin) for origins in lists for origin in origins)
+
+
 @click.command(cls=EngineCommand, context_settings={"show_default": True})
 @click.argument("model")
+@config_flag
 @click.option("--host", default="127.0.0.1", help="Listen on this address.")
 @click.option("--port", default=8000, type=click.IntRange(0, 65535), help="Listen on this port; 0 takes any.")
 @click.option(
@@ -33,9 +50,16 @@ def _keys(_: click.Context, __: click.Parameter, keys: tuple[str, ...]) -> tuple
     multiple=True,
     metavar="KEY ...",
     callback=_keys,
-    help="Ask clients for one of these bearer tokens. Without the flag, FOVEAL_API_KEY is read.",
+    help="Ask clients for one of these keys. Without the flag, FOVEAL_API_KEY is read.",
 )
 @click.option("--served-model-name", "model_names", multiple=True, help="Give the model these names.")
+@click.option(
+    "--allowed-origins",
+    multiple=True,
+    metavar="JSON_LIST",
+    callback=_origins,
+    help='Let pages from these origins call the server, as in ["https://app.example.com"].',
+)
 @flags(*(flag(option, option.default) for option in ServerSettings._options.values()))
 @lora_flag
 @replica_flags
@@ -44,19 +68,29 @@ def _keys(_: click.Context, __: click.Parameter, keys: tuple[str, ...]) -> tuple
 def serve(
     model: str, host: str, port: int, data_parallel_size: int, ray_address: str | None, **options: Any
 ) -> None:
-    """Serves a model to OpenAI, vLLM and SGLang clients, with a page to try it."""
+    """Serves a model to OpenAI, Anthropic, vLLM and SGLang clients, with a page to try it."""
     if options.pop("enable_auto_tool_choice"):
         notice_once("Tool calls are always read; they need no flag.")
     options["model_names"] = options["model_names"] or (model,)
     settings = ServerSettings(**{field.name: options.pop(field.name) for field in fields(ServerSettings)})
     tune_allocator(options.get("dtype"))
+    check_certificate(settings.ssl_certfile, settings.ssl_keyfile)
+    has_replicas = data_parallel_size > 1 or ray_address is not None
+
+    def load(loop: "asyncio.AbstractEventLoop") -> "AbstractContextManager[ASGIApp]":
+        if has_replicas:
+            from foveal.cluster.serving import loaded_replicas
+
+            own_port = listener.getsockname()[1]
+            return loaded_replicas(model, settings, options, own_port, data_parallel_size, ray_address, loop)
+        from foveal.server.app import loaded
+
+        return loaded(model, settings, options)
+
     with listen(host, port) as listener:
-        if data_parallel_size > 1 or ray_address is not None:
-            from foveal.cluster.serving import run_replicas
+        from foveal.server.running import run
 
-            run_replicas(model, settings, options, listener, data_parallel_size, ray_address)
-            return
-        from foveal.server.app import run
-        from foveal.server.service import Service
-
-        run(Service(model, settings, **options), listener)
+        is_quiet = settings.disable_uvicorn_access_log or settings.uvicorn_log_level not in _CHATTY
+        logger.getChild("access").setLevel(logging.WARNING if is_quiet else logging.NOTSET)
+        stages.setLevel(logging.DEBUG)
+        run(load, settings, listener, owns_process=not has_replicas)

@@ -1,8 +1,8 @@
 """The one HTTP server before all replicas. It takes requests in under the usual limits, and relays them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import closing, suppress
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -16,14 +16,16 @@ from foveal.cluster.traces import Traces, traces_of
 from foveal.engine.admission import Admission, Ticket
 from foveal.errors import ConfigError
 from foveal.media.limits import MediaLimits
+from foveal.server.access_log import counts_in
 from foveal.server.app import guarded_app
 from foveal.server.exchange import Exchange
 from foveal.server.protocol.json_body import json_object
-from foveal.server.protocol.wire import Refusal, describe, event, json_response
+from foveal.server.protocol.wire import Refusal, error_event, json_response
 from foveal.server.routes.responses.reply import failed_event
 from foveal.server.settings import ServerSettings
 
 _ATTEMPTS = 2  # more would let a request that crashes a replica crash them all
+_KEY_HEADERS = (b"authorization", b"x-api-key")
 _SCOPE_KEYS = (
     "type",
     "asgi",
@@ -44,27 +46,24 @@ class Front:
         self._links = [ReplicaLink(i, handle, self._affinity.forget) for i, handle in enumerate(handles)]
         self._admission = Admission(settings.request_memory_bytes, MediaLimits())
 
-    @asynccontextmanager
-    async def started(self) -> AsyncIterator[FastAPI]:
-        """Waits until every replica has loaded the model."""
-        watchers = [asyncio.create_task(link.watch()) for link in self._links]
-        try:
-            for link in self._links:
-                await link.has_reported.wait()
-                if link.health_error:
-                    raise ConfigError(f"Replica {link.index} did not start: {link.health_error}")
-                if link.adapters != self._links[0].adapters:
-                    raise ConfigError("The files of --lora-modules differ between the replicas' machines.")
-            app = guarded_app(self._settings, openapi_url=None)
-            app.api_route("/health", methods=["GET", "HEAD"])(self._health)
-            app.get("/metrics")(self._metrics)
-            app.router.routes.append(Route("/{path:path}", self))
-            yield app
-        finally:
-            for watcher in watchers:
-                watcher.cancel()
-            await asyncio.wait(watchers)
-            self._admission.close()
+    async def start(self) -> FastAPI:
+        """Waits until every replica has loaded the model. It goes on watching them until its loop ends."""
+        self._watching = asyncio.create_task(self._watch())
+        for link in self._links:
+            await link.has_reported.wait()
+            if link.health_error:
+                raise ConfigError(f"Replica {link.index} did not start: {link.health_error}")
+            if link.adapters != self._links[0].adapters:
+                raise ConfigError("The files of --lora-modules differ between the replicas' machines.")
+        app = guarded_app(self._settings, openapi_url=None)
+        app.api_route("/health", methods=["GET", "HEAD"])(self._health)
+        app.get("/metrics")(self._metrics)
+        app.router.routes.append(Route("/{path:path}", self))
+        return app
+
+    async def _watch(self) -> None:
+        with closing(self._admission):
+            await asyncio.gather(*(link.watch() for link in self._links))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Answers all other routes."""
@@ -82,7 +81,7 @@ class Front:
 
     async def _relay(self, scope: Scope, body: bytes, traces: Traces, send: Send) -> None:
         """A request whose replica is lost goes to another, unless the client has part of the answer."""
-        headers = [(name, value) for name, value in scope["headers"] if name != b"authorization"]
+        headers = [(name, value) for name, value in scope["headers"] if name not in _KEY_HEADERS]
         portable = {key: scope[key] for key in _SCOPE_KEYS} | {"headers": headers}
         sent: Message | None = None
         opening = b""
@@ -104,7 +103,7 @@ class Front:
             if scope["path"] == "/v1/responses":
                 last = failed_event(opening, sent["body"], failure)
             else:
-                last = event({"error": describe(failure)})
+                last = error_event(failure, scope["path"])
             await send({"type": "http.response.body", "body": last})
         return None
 
@@ -118,10 +117,10 @@ class Front:
         replicas = [{"ready": not link.health_error, "trouble": link.health_error} for link in self._links]
         return json_response({"replicas": replicas})
 
-    async def _metrics(self) -> Response:
+    async def _metrics(self, request: Request) -> Response:
         reports = await asyncio.gather(*(link.metrics() for link in self._links))
         text = generate_latest(_Merged(self._settings.model_names[0], reports))
-        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(text + counts_in(request.scope), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 class _Merged:

@@ -15,6 +15,7 @@ from foveal.distributed.ray_cluster import bind_serve_to_this_node
 from foveal.errors import EngineError, FovealError
 from foveal.notices import logger
 from foveal.server.app import create_app
+from foveal.server.entries import IN_MESSAGE, Entry, current_entry
 from foveal.server.service import Service
 from foveal.server.settings import ServerSettings
 
@@ -65,12 +66,18 @@ class Replica:
         """The ASGI messages of a reply, as many at once as are ready. Cancelling this ends the request."""
         incoming, outgoing = asyncio.Queue[Message](), asyncio.Queue[Message | None]()
         incoming.put_nowait({"type": "http.request", "body": body})
-        serving = asyncio.ensure_future(self._app(scope, incoming.get, outgoing.put))
+        entry = Entry()
+
+        async def serve() -> None:
+            current_entry.set(entry)
+            await self._app(scope, incoming.get, outgoing.put)
+
+        serving = asyncio.ensure_future(serve())
         serving.add_done_callback(lambda _: outgoing.put_nowait(None))
         try:
             ready = []
             while message := await outgoing.get():
-                ready.append(message)
+                ready.append(message if message.get("more_body") else {**message, IN_MESSAGE: entry})
                 # A status travels with the first of its body, so that a death cannot come between them.
                 if message["type"] == "http.response.body" and (
                     outgoing.empty() or not message.get("more_body")

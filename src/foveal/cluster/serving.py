@@ -8,42 +8,47 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from starlette.types import ASGIApp
+
 from foveal.cluster.placement import anchored, anchored_options, replica_resources
 from foveal.cluster.replica import Replica, ReplicaSetup
 from foveal.config import EngineConfig
 from foveal.distributed.ray_cluster import connected, resolved_address
 from foveal.errors import ConfigError
-from foveal.server.app import announce, server_of
+from foveal.notices import stages
 from foveal.server.settings import ServerSettings
 
 _SPARE_CALLS = 256  # beside requests, which the front has already counted
 
 
-def run_replicas(
+@contextmanager
+def loaded_replicas(
     model: str,
     settings: ServerSettings,
     options: Mapping[str, Any],
-    listener: socket.socket,
+    port: int,
     replicas: int,
     address: str | None,
-) -> None:
-    """Ends as a single server does, and then takes the replicas away."""
+    loop: asyncio.AbstractEventLoop,
+) -> Iterator[ASGIApp]:
+    """Gives their front, which lives on the server's `loop`."""
     if settings.allow_runtime_lora_updating:
         raise ConfigError(
             "--allow-runtime-lora-updating cannot go with --data-parallel-size or --ray-address, "
             "since a replica that restarts would not have the adapters. Use --lora-modules."
         )
     config = EngineConfig.from_options(model, options)
+    stages.debug("Starting %d replicas on Ray, which each load the model.", replicas)
     with connected(address):
         resources = replica_resources(replicas, config)
         setups = [
             _setup(model, settings, options, i, max(1, int(resources["num_cpus"]))) for i in range(replicas)
         ]
         # Named for the port, so that a restart replaces whatever a killed server left in a cluster.
-        name = f"foveal-{socket.gethostname()}-{listener.getsockname()[1]}"
+        name = f"foveal-{socket.gethostname()}-{port}"
         try:
             with _deployed(name, setups, resources) as handles:
-                asyncio.run(_serve(settings, handles, listener))
+                yield asyncio.run_coroutine_threadsafe(_front(settings, handles), loop).result()
         finally:
             if resolved_address(address) != "local":  # a local Ray ends whole
                 _stop_idle_serve()
@@ -92,10 +97,7 @@ def _stop_idle_serve() -> None:
         serve.shutdown()  # type: ignore[no-untyped-call]
 
 
-async def _serve(settings: ServerSettings, handles: Sequence[Any], listener: socket.socket) -> None:
+async def _front(settings: ServerSettings, handles: Sequence[Any]) -> ASGIApp:
     from foveal.cluster.front import Front
 
-    async with Front(settings, handles).started() as app:
-        server = server_of(app)
-        announce(server, settings.model_names[0], listener)
-        await server.serve([listener])
+    return await Front(settings, handles).start()

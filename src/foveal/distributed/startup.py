@@ -10,7 +10,7 @@ from foveal.distributed.group import RankGroup, results
 from foveal.distributed.local import LocalProcesses
 from foveal.distributed.ray_actors import RayActors
 from foveal.distributed.rpc import Report, convert_heads
-from foveal.notices import notice_once
+from foveal.notices import notice_once, stages
 from foveal.ops.selection import resolved_device
 from foveal.step import Executor
 from foveal.worker.memory import Capacity, ModelFacts, plan_capacity
@@ -19,6 +19,7 @@ from foveal.worker.memory import Capacity, ModelFacts, plan_capacity
 def start_ranks(config: EngineConfig, checkpoint: Checkpoint) -> tuple[Executor, ModelFacts, Capacity]:
     heads, plain = convert_heads(config.heads or {}, pickle.dumps), replace(config, heads=None)
     checkpoint.weight_files()  # fetched once, and not by every rank
+    stages.debug("Starting %d ranks, which read the weights.", config.ranks)
     kind = RayActors if config.distributed_executor_backend == "ray" else LocalProcesses
     host = kind(config.ranks, on_gpus=resolved_device(config.device) == "cuda")
     group = RankGroup(host, config.ranks)

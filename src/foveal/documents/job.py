@@ -12,8 +12,6 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from foveal import checks
 from foveal.batch.fingerprints import MANY_BLOCKS, file_fingerprint
 from foveal.batch.journal import Journal
@@ -34,6 +32,7 @@ from foveal.gguf.files import open_checkpoint
 from foveal.media.errors import excerpt
 from foveal.media.image import Image, open_image
 from foveal.notices import logger
+from foveal.progress import progress
 from foveal.prompt.tokenizer import Tokenizer
 from foveal.server.protocol.wire import Json
 
@@ -80,11 +79,10 @@ def convert(
 
     state = State.of(config, {"prompt": reading.prompt, "max_tokens": reading.max_tokens})
     opener = partial(open_image, access=media_access(config, any_local_file=True))
-    hidden = None if use_tqdm else True  # None: unless stderr is a terminal
     with ExitStack() as stack:
         job = stack.enter_context(closing(_Job(folder, to, reading.markup, state, opener)))
         total = sum(len(document.pages) for document in documents)
-        bar = stack.enter_context(tqdm(total=total, unit="page", disable=hidden))
+        bar = stack.enter_context(progress("page", shown=use_tqdm, total=total))
         rows = job.rows(documents, passed=bar.update)
         if first := next(rows, None):  # a job that is finished loads no model
             start = partial(PageReader, reading)

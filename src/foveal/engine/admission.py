@@ -10,8 +10,9 @@ from typing import Any, Self, TypeVar
 from weakref import WeakKeyDictionary
 
 from foveal.engine.engine import CLOSED
-from foveal.engine.memory_budget import Claim, MemoryBudget, OverloadedError
-from foveal.errors import EngineError, MediaError, RequestError
+from foveal.engine.memory_budget import Claim, MemoryBudget
+from foveal.engine.tally import Tally
+from foveal.errors import EngineError, MediaError, OverloadedError, RequestError
 from foveal.media.cancellation import is_cancelled
 from foveal.media.limits import MediaLimits
 from foveal.platform import usable_cores
@@ -83,7 +84,7 @@ class Ticket:
         self.is_delivered = False  # its client may ask again before it has left
         self.changed = asyncio.Event()  # for `until`
         self.claims: dict[int, Claim] = {}  # by the prompt's index
-        self.budget = admission.budget
+        self.budget, self.tally = admission.budget, Tally()
         self._admission, self._pays_for_input = admission, pays_for_input
         self._seconds = admission.limits.fetch_seconds + admission.limits.decode_seconds
         self._input_bytes = 0

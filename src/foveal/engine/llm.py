@@ -10,7 +10,6 @@ from itertools import count
 from typing import Any, Self, TypeAlias, TypeVar
 
 import torch
-from tqdm.auto import tqdm
 
 from foveal.config import EngineConfig
 from foveal.engine.engine import Engine
@@ -21,6 +20,7 @@ from foveal.errors import FovealError, RequestError, places_in
 from foveal.lora.request import LoRARequest
 from foveal.outputs import EmbeddingRequestOutput, PoolingRequestOutput, RequestOutput, ScoringRequestOutput
 from foveal.pooling_params import PoolingParams
+from foveal.progress import progress
 from foveal.prompt.chat_template import ChatOptions
 from foveal.prompt.inputs import Chat, PromptOptions
 from foveal.prompt.retrieval import to_score
@@ -123,9 +123,9 @@ class LLM:
         options = PromptOptions(mm_processor_kwargs, drop_oldest_media, media_io_kwargs)
         jobs = self._generation_jobs([chat_or_raw(prompt, chat)], sampling_params, options, lora_request)
         requests = self._engine.read_and_plan(jobs)
-        hidden = None if use_tqdm and requests[0].planned.layout.items else True  # None: but on a terminal
+        is_shown = use_tqdm and bool(requests[0].planned.layout.items)
         with (
-            tqdm(desc="Encoding", unit="unit", leave=False, disable=hidden) as bar,
+            progress("unit", shown=is_shown, desc="Encoding", leave=False) as bar,
             closing(self._run(requests)) as steps,
         ):
             for request in steps:
@@ -247,9 +247,12 @@ class LLM:
         requests = self._engine.read_and_plan(jobs)
         outputs: dict[int, _Output] = {}
         errors: dict[int, FovealError] = {}
-        make_bar = use_tqdm if callable(use_tqdm) else tqdm
-        # With disable=None, the bar shows on a terminal only.
-        bar = make_bar(total=len(jobs), desc="Prompts", leave=False, disable=None if use_tqdm else True)
+        options: dict[str, Any] = {"total": len(jobs), "desc": "Prompts", "leave": False}
+        bar = (
+            use_tqdm(**options, disable=None)
+            if callable(use_tqdm)
+            else progress("prompt", shown=use_tqdm, **options)
+        )
         with closing(bar), self._call_lock, closing(self._run(requests)) as steps:
             for request in steps:
                 if request.error:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from foveal.engine.request import Request
-from foveal.errors import FovealError
+from foveal.errors import OverloadedError
 from foveal.prompt.layout import Layout
 from foveal.step import Pool
 
@@ -17,10 +17,6 @@ BYTES_PER_LOGPROB = 400  # as an object, and as text
 _BYTES_PER_TOKEN, _LISTS_PER_PROMPT = 8, 8  # each answer keeps one more list of its prompt's ids
 _BYTES_PER_ANSWER = 2048  # its sequence, its detokenizer and its part of the reply
 _DECODER_BYTES_PER_PIXEL = 12  # the decoder's buffer, an upright copy, and the array made of that
-
-
-class OverloadedError(FovealError):
-    """There is no room for a request now, though there may be soon."""
 
 
 @dataclass(eq=False)

@@ -45,6 +45,7 @@ class OutputCollector:
         if ticket.has_left:
             return
         ticket.is_waiting = False
+        ticket.tally.add(index, delta)
         if claim := ticket.claims.get(index):  # the engine drops the pixels, however slow the reader is
             (budget.release if delta.finished else budget.mark_read)(claim)
         logprobs = sum(len(row) for answer in delta.outputs for row in answer.logprobs or ())

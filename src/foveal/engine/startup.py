@@ -19,6 +19,7 @@ from foveal.media.limits import MediaLimits
 from foveal.media.sources import MediaAccess
 from foveal.models.family import Family
 from foveal.models.registry import family_of
+from foveal.notices import stages
 from foveal.ops.cuda.vision_graphs import MOST_PATCHES
 from foveal.prompt.chat_template import ChatTemplate, published_template
 from foveal.prompt.inputs import PromptSettings
@@ -34,6 +35,7 @@ from foveal.scheduler.scheduler import Scheduler
 from foveal.scheduler.state_cache import StateCache
 from foveal.scheduler.step_plan import Budgets
 from foveal.speculative.config import SpeculativeConfig
+from foveal.step import PAGE_TOKENS
 from foveal.worker.heads import HeadSet
 from foveal.worker.in_process import start_in_process
 
@@ -94,6 +96,8 @@ def build(
         if config.uses_ranks
         else start_in_process(config, checkpoint, family, heads)
     )
+    cached = capacity.pages * PAGE_TOKENS
+    stages.debug("The context has %d tokens, and the KV cache holds %d.", capacity.max_length, cached)
     if (dimensions := pooler_config.dimensions) and dimensions > facts.width:
         executor.close()
         raise ConfigError(f"pooler_config: dimensions={dimensions} exceeds the model's width, {facts.width}.")
@@ -159,7 +163,8 @@ def media_access(config: EngineConfig, any_local_file: bool) -> MediaAccess:
 @reading("The file that holds the chat template")
 def _published_template(checkpoint: Checkpoint) -> str | None:
     source = checkpoint.vocabulary
-    template = published_template(source) or published_template(checkpoint)
+    first, second = (checkpoint, source) if checkpoint.has_own_template else (source, checkpoint)
+    template = published_template(first) or published_template(second)
     names_tokens = source.has("tokenizer_config.json") or source.has("special_tokens_map.json")
     if not names_tokens and any(name in (template or "") for name in ("bos_token", "eos_token")):
         raise CheckpointError(

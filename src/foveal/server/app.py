@@ -1,25 +1,21 @@
-"""Puts the routes together, and runs them."""
+"""Puts the routes together."""
 
-import gc
-import signal
-import socket
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any
 
-import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from foveal import __version__
-from foveal.notices import logger
 from foveal.server.auth import KeyGuard
-from foveal.server.draining import DrainingServer
-from foveal.server.listening import url_of
 from foveal.server.protocol.openapi import complete_document
 from foveal.server.protocol.wire import Refusal, error_response
 from foveal.server.routes import (
     adapters,
     chat,
     completions,
+    messages,
     page,
     pooling,
     responses,
@@ -35,6 +31,7 @@ _ROUTE_GROUPS = (
     chat,
     completions,
     responses,
+    messages,
     pooling,
     scoring,
     generate,
@@ -64,32 +61,21 @@ def create_app(service: Service, *, front_has_keys: bool = False) -> FastAPI:
     for group in _ROUTE_GROUPS:
         app.include_router(group.router)
     complete_document(app, has_keys=front_has_keys or bool(service.settings.api_keys))
+    if prefix := (service.settings.root_path or "").rstrip("/"):
+        app.openapi()["servers"] = [{"url": prefix}]
     return app
 
 
-def server_of(app: FastAPI, *, owns_process: bool = False) -> DrainingServer:
-    return DrainingServer(app, app.state.settings, owns_process=owns_process)
-
-
-def run(service: Service, listener: socket.socket) -> None:
-    with closing(service):
-        server = server_of(create_app(service), owns_process=True)
-        announce(server, service.name, listener)
-        server.run([listener])
-
-
-def announce(server: uvicorn.Server, name: str, listener: socket.socket) -> None:
-    """From now on, SIGTERM or Ctrl-C closes the port, and ends `server` once its requests have ended."""
-    for stop in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(stop, server.handle_exit)
-    gc.freeze()  # or each full collection would walk all of PyTorch while every stream waits
-    logger.info("Serving %s on %s", name, url_of(listener))
+@contextmanager
+def loaded(model: str, settings: ServerSettings, options: Mapping[str, Any]) -> Iterator[FastAPI]:
+    with closing(Service(model, settings, **options)) as service:
+        yield create_app(service)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
-        return error_response(error)
+        return error_response(error, request.url.path)
     message = f"{request.method} {request.url.path[:200]}: {error.detail}."
-    response = error_response(Refusal(error.status_code, message))
+    response = error_response(Refusal(error.status_code, message), request.url.path)
     response.headers.update(error.headers or {})
     return response

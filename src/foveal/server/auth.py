@@ -20,21 +20,23 @@ def needs_key(path: str) -> bool:
 class KeyGuard:
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app = app
-        self._digests = [_digest(os.fsencode(key)) for key in keys]
+        self._digests = [_digest(os.fsencode(key)) for key in keys if key.strip()]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not needs_key(scope["path"]) or self._has_key(scope):
+        # A browser sends its preflight without the key, and no route takes that method.
+        if scope["method"] == "OPTIONS" or not needs_key(scope["path"]) or self._has_key(scope):
             await self._app(scope, receive, send)
         else:
-            refusal = Refusal(401, "Send the API key in the header Authorization, as Bearer KEY.")
-            await error_response(refusal)(scope, receive, send)
+            refusal = Refusal(
+                401, "Send the API key in the header Authorization, as Bearer KEY, or in X-Api-Key."
+            )
+            await error_response(refusal, scope["path"])(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        sent = _digest(token)
-        return sum(hmac.compare_digest(sent, known) for known in self._digests) > 0 and (
-            scheme.lower() == b"bearer"
-        )
+        headers = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        sent = map(_digest, (token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")))
+        return sum(hmac.compare_digest(each, known) for each in sent for known in self._digests) > 0
 
 
 def _digest(key: bytes) -> bytes:

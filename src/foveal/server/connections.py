@@ -11,12 +11,21 @@ from typing import Any, cast
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
-from foveal.server import exchange
 from foveal.server.protocol.wire import Refusal, describe, error_response
 
+PATIENCE_SECONDS = 120.0  # for a request to arrive, and for a client that has stopped reading
+SILENCE_SECONDS = 20.0  # for a request's next byte
 _STALL_SECONDS = 1.0  # after which an upload or a reader may have to make room for a new connection
 _LARGE_REPLY_BYTES = 2**16  # what a transport buffers without making its writer wait
 _FULL = "The server has as many connections as it can hold (ulimit -n). Try again shortly."
+
+
+async def unless_full(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """Goes inside the log, which `Connections` is outside of."""
+    if scope["method"] == "POST" and scope["state"]["is_full"]:
+        app = refusal = error_response(Refusal(503, _FULL), scope["path"])
+        refusal.headers["Connection"] = "close"
+    await app(scope, receive, send)
 
 
 class Connections:
@@ -46,12 +55,8 @@ class Connections:
 
         connection.requests += 1
         try:
-            if scope["method"] == "POST" and len(self.open) > self._limit:
-                refusal = error_response(Refusal(503, _FULL))
-                refusal.headers["Connection"] = "close"
-                await refusal(scope, receive, send)
-            else:
-                await self._app(scope, watched_receive, flushed_send)
+            scope["state"]["is_full"] = len(self.open) > self._limit
+            await self._app(scope, watched_receive, flushed_send)
         finally:
             connection.requests -= 1
             connection.awaits_body_since = None
@@ -111,10 +116,9 @@ class Connection(asyncio.Protocol):
     def is_late(self, now: float) -> bool:
         """A late upload is left to its `Exchange`, which answers 408."""
         if (unread := self._unread_for(now)) is not None:
-            return unread > exchange.PATIENCE_SECONDS
+            return unread > PATIENCE_SECONDS
         return not self.requests and (
-            now - self.heard_at > exchange.SILENCE_SECONDS
-            or now - self.idle_since > exchange.PATIENCE_SECONDS
+            now - self.heard_at > SILENCE_SECONDS or now - self.idle_since > PATIENCE_SECONDS
         )
 
     def wait_if_spare(self, now: float) -> float | None:

@@ -6,6 +6,7 @@ import signal
 import socket
 import threading
 import time
+from concurrent.futures import Future
 from functools import partial
 from types import FrameType
 
@@ -20,6 +21,7 @@ from foveal.server.settings import ServerSettings
 _POLL_SECONDS, _SWEEP_SECONDS = 0.05, 0.5
 _ACCEPTS_AT_ONCE = 8  # each holds a descriptor for a few turns of the loop before it is counted
 _CLEAN_UP_SECONDS = 10.0
+_LAST_SECONDS = 1.0  # to tell those who waited that there will be no model
 
 
 class DrainingServer(uvicorn.Server):
@@ -31,13 +33,18 @@ class DrainingServer(uvicorn.Server):
     def __init__(self, app: ASGIApp, settings: ServerSettings, *, owns_process: bool = False) -> None:
         self.connections = Connections(app, connection_limit(settings.max_num_queued_reqs))
         self._timeout, self._owns_process, self._signals = settings.shutdown_timeout, owns_process, 0
+        self._has_given_up = False
+        self.loop = Future[asyncio.AbstractEventLoop]()  # once it takes connections
         config = uvicorn.Config(
             self.connections,
             http=partial(Connection, self.connections),  # type: ignore[arg-type]
             backlog=_ACCEPTS_AT_ONCE,
             lifespan="off",
             ws="none",
-            log_level="warning",
+            ssl_certfile=settings.ssl_certfile,
+            ssl_keyfile=settings.ssl_keyfile,
+            # Its lines at the level info only repeat ours.
+            log_level="warning" if settings.uvicorn_log_level == "info" else settings.uvicorn_log_level,
             access_log=False,
             server_header=False,
         )
@@ -50,14 +57,26 @@ class DrainingServer(uvicorn.Server):
             signal.signal(sig, signal.SIG_DFL)
             signal.raise_signal(sig)
 
+    def give_up(self) -> None:
+        """Stops without a word, as the model did not load."""
+        self._has_given_up, self._owns_process, self._timeout, self.should_exit = (
+            True,
+            False,
+            _LAST_SECONDS,
+            True,
+        )
+
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         for listener in sockets or ():
             listener.listen(BACKLOG)  # asyncio has one number for this and for the accepts at once
         self._sweep()
+        self.loop.set_result(asyncio.get_running_loop())
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if count := self._in_progress():
+        if self._has_given_up:
+            logger.debug("Closing the port.")
+        elif count := self._in_progress():
             logger.info("Stopping after the requests in progress (%d). A second signal drops them.", count)
         else:
             logger.info("Stopping.")

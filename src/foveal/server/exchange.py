@@ -13,14 +13,15 @@ from starlette.types import Message, Receive, Scope, Send
 
 from foveal.engine.admission import Admission, Ticket
 from foveal.errors import RequestError
+from foveal.server import connections
+from foveal.server.access_log import ROUTES
+from foveal.server.entries import entry
 from foveal.server.protocol.json_body import count_values
 from foveal.server.protocol.requests import Body
-from foveal.server.protocol.wire import Events, Refusal, describe, error_response, event
+from foveal.server.protocol.wire import Events, Refusal, error_event, error_response
 from foveal.server.service import Service
 from foveal.server.settings import ServerSettings
 
-PATIENCE_SECONDS = 120.0  # for a request to arrive, and for a client that has stopped reading
-SILENCE_SECONDS = 20.0  # for a request's next byte
 _BODY_COPIES = 2  # the parsed text, and the media decoded from its base64
 _SMALL_BYTES, _SMALL_VALUES = 2**24, 2**12  # of a body that is read on the event loop
 _STREAM_HEADERS = [
@@ -59,6 +60,7 @@ def post(
             openapi_extra={"requestBody": {"required": True, "content": content}},
         )(endpoint)
         BODIES.append(body)
+        ROUTES.add(path)
         return handler
 
     return register
@@ -76,6 +78,7 @@ class Exchange(Response):
         try:
             self._check_headers()
             with admission.admit(max_requests) as ticket:
+                entry().tally = ticket.tally
                 with admission.uploading(ticket, max_requests):
                     data = await self._upload(ticket)
                 await self._while_connected(
@@ -84,7 +87,7 @@ class Exchange(Response):
         except ClientDisconnect:
             pass
         except Exception as error:
-            await error_response(error)(scope, receive, send)
+            await error_response(error, scope["path"])(scope, receive, send)
 
     def _check_headers(self) -> None:
         headers = self._request.headers
@@ -100,16 +103,16 @@ class Exchange(Response):
             raise Refusal(413, f"The body exceeds the limit of {limit:,} bytes (max-body-bytes).")
 
     async def _upload(self, ticket: Ticket) -> bytearray:
-        data = bytearray()
+        data, patience, pause = bytearray(), connections.PATIENCE_SECONDS, connections.SILENCE_SECONDS
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS), asyncio.timeout(SILENCE_SECONDS) as silence:
+            async with asyncio.timeout(patience), asyncio.timeout(pause) as silence:
                 async for piece in self._request.stream():
-                    silence.reschedule(ticket.loop.time() + SILENCE_SECONDS)
+                    silence.reschedule(ticket.loop.time() + pause)
                     self._check_size(len(data) + len(piece))
                     ticket.charge(_BODY_COPIES * len(piece))
                     data += piece
         except TimeoutError:
-            limits = f"{PATIENCE_SECONDS:g} s to arrive, or paused for {SILENCE_SECONDS:g} s"
+            limits = f"{patience:g} s to arrive, or paused for {pause:g} s"
             raise Refusal(408, f"The body took more than {limits}.") from None
         except RequestError as error:
             raise Refusal(413, str(error)) from None
@@ -145,7 +148,7 @@ async def _answer(
         if isinstance(reply, Response):
             await reply(request.scope, request.receive, send)
         else:
-            await _stream(reply, body, send)
+            await _stream(reply, body, request.scope["path"], send)
 
 
 @contextmanager
@@ -166,7 +169,7 @@ def _drained(data: bytearray) -> bytes:
     return whole
 
 
-async def _stream(events: Events, body: Body, send: Send) -> None:
+async def _stream(events: Events, body: Body, path: str, send: Send) -> None:
     """`events` has its first token by now, so media that will not decode has had its 400."""
     async with aclosing(events):
         first = await anext(events)
@@ -180,5 +183,5 @@ async def _stream(events: Events, body: Body, send: Send) -> None:
         except Exception as error:
             if isinstance(error, RequestError):  # such as a later prompt of a batch that will not decode
                 error.param = body.field_behind(error)
-            last = event({"error": describe(error)})
+            last = error_event(error, path)
         await send({"type": "http.response.body", "body": last})

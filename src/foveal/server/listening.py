@@ -1,9 +1,11 @@
-"""The port, and the descriptors that its connections may take."""
+"""The port, its certificate, and the descriptors that its connections may take."""
 
 import os
 import resource
 import socket
+import ssl
 from contextlib import suppress
+from typing import NoReturn
 
 from foveal.errors import ConfigError
 
@@ -39,6 +41,32 @@ def connection_limit(max_requests: int) -> int:
     return min(soft, wanted) * 3 // 4
 
 
-def url_of(listener: socket.socket) -> str:
+def address_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def url_of(listener: socket.socket, *, secure: bool = False) -> str:
+    return f"{'https' if secure else 'http'}://{address_of(listener)}"
+
+
+def check_certificate(certfile: str | None, keyfile: str | None) -> None:
+    """uvicorn would read them only once it runs, and would ask on the terminal for a password."""
+
+    def refuse_password() -> NoReturn:
+        raise ConfigError("The key for --ssl-certfile has a password. Take it off with `openssl pkey`.")
+
+    if certfile is None and keyfile is not None:
+        raise ConfigError("--ssl-keyfile needs --ssl-certfile.")
+    try:
+        if certfile is not None:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certfile, keyfile, refuse_password)
+    except OSError as error:
+        cause = (
+            "they must be a certificate and its own key, as PEM"
+            if isinstance(error, ssl.SSLError)
+            else error.strerror
+        )
+        raise ConfigError(
+            f"--ssl-certfile {certfile} and --ssl-keyfile {keyfile or '(none)'} cannot be used: {cause}."
+        ) from None

@@ -1,13 +1,19 @@
 """The server's own options, beside the engine's."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
+from foveal import checks
 from foveal.config import REQUEST_MEMORY_BYTES
-from foveal.options import Options, Positive
+from foveal.options import Options, Positive, Text
+
+# The first step of a prefix must differ from those of the routes, as it may or may not have been taken off.
+_PREFIX = re.compile(r"(?!/(v1|page|health|metrics|version)(/|$))(/\w[\w.~-]*)*/?", re.ASCII)
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,30 @@ class ServerSettings(Options):
     shutdown_timeout: Annotated[
         float, Field(ge=0), "After SIGTERM or Ctrl-C, drop the requests that take longer than these seconds."
     ] = 60.0
+    allowed_origins: tuple[str, ...] = ()
+    root_path: Annotated[Text | None, "Serve under this prefix too, as a reverse proxy does."] = None
+    ssl_certfile: Annotated[Text | None, "Speak HTTPS, with the certificate chain in this file."] = None
+    ssl_keyfile: Annotated[Text | None, "Take the certificate's key from this file."] = None
+    uvicorn_log_level: Annotated[
+        Literal["trace", "debug", "info", "warning", "error", "critical"],
+        "Above info, requests are not logged. Below it, uvicorn's own lines are too.",
+    ] = "info"
+    disable_uvicorn_access_log: Annotated[bool, "Log no line for each request."] = False
+    disable_access_log_for_endpoints: Annotated[
+        Text | None, "Log no line for these routes, as in /health,/metrics."
+    ] = None
     trust_request_chat_template: Annotated[bool, "Let requests bring a chat template."] = False
     lora_modules: Mapping[str, str] = field(default_factory=dict)  # a path for each name
     allow_runtime_lora_updating: Annotated[bool, "Let requests load and unload LoRA adapters."] = False
+
+    def _check(self) -> None:
+        super()._check()
+        if not _PREFIX.fullmatch(self.root_path or ""):
+            checks.refuse("root_path", "a path such as /foveal, which begins no route", self.root_path)
+        for origin in self.allowed_origins:
+            if not _ORIGIN.fullmatch(origin):
+                checks.refuse(
+                    "allowed_origins",
+                    "* or as https://app.example.com, in lower case and with no path",
+                    origin,
+                )

@@ -13,7 +13,7 @@ from foveal.heads import HeadFunction
 from foveal.layers.shard import WHOLE, Shard
 from foveal.layers.weights import Weights
 from foveal.models.family import Family, Model
-from foveal.notices import notice_once
+from foveal.notices import notice_once, stages
 from foveal.ops.backend import Backend
 from foveal.ops.cpu_backend import CpuBackend
 from foveal.ops.selection import select_backend
@@ -77,6 +77,7 @@ def load_model(
         raise ConfigError(
             f"{checkpoint.name} needs {needed / 1e9:.2f} GB, but only {free / 1e9:.2f} GB are free."
         )
+    stages.debug("Reading the weights, which take %.2f GB on the back end %s.", needed / 1e9, backend.name)
     return family.model(checkpoint, weights), weights
 
 

@@ -20,12 +20,13 @@ from foveal.unknown_fields import instead
 
 MAX_TOOLS = 512
 _OF_NO_ARGUMENTS = {"type", "properties", "required", "title", "description"}
+FunctionName = Annotated[str, Field(pattern=r"^[\w.:/ -]{1,128}$")]
 
 
 class Function(Fields):
     unsupported = instead("Send parameters.", "input_schema")
 
-    name: Annotated[str, Field(pattern=r"^[\w.:/ -]{1,128}$")]
+    name: FunctionName
     description: str | None = None
     parameters: Json | None = None
     strict: bool = False

@@ -8,17 +8,26 @@ from typing import Any, TypeAlias
 import numpy as np
 from fastapi import Response
 
-from foveal.engine.memory_budget import OverloadedError
-from foveal.errors import FovealError, RequestError
+from foveal.errors import FovealError, OverloadedError, RequestError
 from foveal.media.errors import excerpt
 from foveal.notices import logger
 from foveal.outputs import Logprob
+from foveal.server.entries import note_failure
 from foveal.shortages import shortage_behind
 
 Json: TypeAlias = dict[str, Any]
 Events: TypeAlias = AsyncGenerator[bytes, None]
 DONE = b"data: [DONE]\n\n"
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+ANTHROPIC_PATH = "/v1/messages"
+_ANTHROPIC_ERRORS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 _ERROR_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     408: {"Connection": "close"},
@@ -106,10 +115,26 @@ def describe(error: Exception) -> Json:
     else:
         logger.error("A request failed.", exc_info=error)
         status, message = 500, "The server failed; its log has the cause."
+    note_failure(error, status, message)
     kind = HTTPStatus(status).phrase.title().replace(" ", "").removesuffix("Error") + "Error"
     return {"message": message, "type": kind, "param": param, "code": status}
 
 
-def error_response(error: Exception) -> Response:
+def error_response(error: Exception, path: str) -> Response:
+    body = _error_body(error, path)
+    return json_response(body, body["error"]["code"], _ERROR_HEADERS.get(body["error"]["code"]))
+
+
+def error_event(error: Exception, path: str) -> bytes:
+    body = _error_body(error, path)
+    return event(body, body.get("type"))
+
+
+def _error_body(error: Exception, path: str) -> Json:
     described = describe(error)
-    return json_response({"error": described}, described["code"], _ERROR_HEADERS.get(described["code"]))
+    if not path.startswith(ANTHROPIC_PATH):
+        return {"error": described}
+    kind = _ANTHROPIC_ERRORS.get(
+        status := described["code"], "api_error" if status >= 500 else "invalid_request_error"
+    )
+    return {"type": "error", "error": {**described, "type": kind}}

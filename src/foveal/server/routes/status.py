@@ -5,6 +5,9 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from foveal import __version__
+from foveal.engine.generation_config import is_document_model
+from foveal.media import doctags
+from foveal.server.access_log import counts_in
 from foveal.server.protocol.wire import Json, Refusal, json_response
 from foveal.server.service import Service
 
@@ -29,7 +32,7 @@ async def version() -> Response:
 async def metrics(request: Request) -> Response:
     """In Prometheus's text form."""
     registry = _service(request).llm.metrics.registry
-    return Response(generate_latest(registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(generate_latest(registry) + counts_in(request.scope), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @router.get("/v1/models")
@@ -61,4 +64,5 @@ def _card(service: Service, name: str) -> Json:
         "max_model_len": service.info.max_length,
         "max_body_bytes": service.settings.max_body_bytes,
         "input_modalities": ["text", *service.info.modalities],
+        "document_prompt": doctags.PROMPT if is_document_model(service.info.tokenizer.id_of) else None,
     }

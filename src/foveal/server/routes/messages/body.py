@@ -1,0 +1,127 @@
+"""The fields of a request in Anthropic's form."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from foveal.errors import RequestError
+from foveal.notices import notice_for_client
+from foveal.server.parsers.calls import Syntax
+from foveal.server.protocol import types
+from foveal.server.protocol.requests import (
+    Body,
+    BookkeepingFields,
+    Fields,
+    MediaFields,
+    SamplingFields,
+    TemplateFields,
+)
+from foveal.server.protocol.tools import (
+    MAX_TOOLS,
+    Function,
+    FunctionName,
+    JsonSchema,
+    ResponseFormat,
+    ToolUse,
+)
+from foveal.server.protocol.types import Listed
+from foveal.server.protocol.unsupported import limits_other_than
+from foveal.server.protocol.wire import Json
+from foveal.unknown_fields import instead
+
+
+class CustomTool(Fields):
+    unsupported = instead("Send input_schema.", "parameters", "function") | instead(
+        "Put it in the description.", "input_examples"
+    )
+
+    type: Literal["custom"] = "custom"  # the others would run on Anthropic's servers, or have no schema
+    name: FunctionName
+    description: str | None = None
+    input_schema: Json
+    strict: bool = False
+    cache_control: Json | None = None
+
+    def function(self) -> Function:
+        return Function(
+            name=self.name, description=self.description, parameters=self.input_schema, strict=self.strict
+        )
+
+
+class ToolChoice(Fields):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Fields):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: types.Positive | None = None
+
+
+class OutputFormat(Fields):
+    type: Literal["json_schema"]
+    schema_: Json = Field(alias="schema")
+
+
+class OutputConfig(Fields):
+    effort: str | None = None
+    format: OutputFormat | None = None
+
+
+class CountBody(Body, MediaFields, TemplateFields, BookkeepingFields):
+    prompt_fields = ("messages",)
+    unsupported: ClassVar = instead(
+        "Offer functions in tools, and run them yourself.", "mcp_servers", "container"
+    )
+
+    messages: Annotated[Listed[Json], Field(min_length=1)]
+    system: str | Listed[Json] | None = None
+    tools: Annotated[Listed[CustomTool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    cache_control: Json | None = None  # every prompt is cached
+
+    def tool_use(self, syntax: Syntax) -> ToolUse:
+        choice = self.tool_choice
+        if (choice.type == "tool") != (choice.name is not None):
+            raise RequestError('tool_choice has a name if its type is "tool", and only then.', "tool_choice")
+        mode = "required" if choice.type in ("any", "tool") else choice.type
+        functions = [tool.function() for tool in self.tools]
+        return ToolUse.of(functions, mode, choice.name, not choice.disable_parallel_tool_use, syntax)
+
+    def template_variables(self, template: str) -> Json:
+        """As at Anthropic, a model thinks only when it is asked to."""
+        own: Json = {"reasoning_effort": self.output_config.effort or self.reasoning_effort}
+        if self.thinking and self.thinking.budget_tokens:
+            notice_for_client("thinking.budget_tokens has no effect: only max_tokens limits the thoughts.")
+        is_unsaid = self.enable_thinking is None and not (
+            self.reasoning_effort or self.reasoning.model_fields_set
+        )
+        if self.thinking or (is_unsaid and "enable_thinking" in template):
+            own["enable_thinking"] = self.thinking is not None and self.thinking.type != "disabled"
+        return TemplateFields.template_variables(self.model_copy(update=own), template)
+
+
+class MessagesBody(CountBody, SamplingFields):
+    spellings = (
+        ("stop", "stop_sequences"),
+        ("structured_outputs", "structured_outputs"),
+        ("structured_outputs", "output_config"),
+        ("structured_outputs", "tools"),
+    )
+    unsupported: ClassVar = {
+        **limits_other_than("max_tokens"),
+        **instead("Send output_config.format.", "response_format", "output_format"),
+        **instead("Send the request to /v1/chat/completions.", "logprobs", "top_logprobs", "prompt_logprobs"),
+    }
+
+    max_tokens: types.Positive
+    stop_sequences: Listed[str] = Field(default_factory=list)
+    stream: bool = False
+
+    def response_format(self) -> ResponseFormat | None:
+        if (given := self.output_config.format) is None:
+            return None
+        return ResponseFormat(type="json_schema", json_schema=JsonSchema(schema=given.schema_))
