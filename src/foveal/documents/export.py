@@ -3,22 +3,15 @@
 import io
 import json
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 import PIL.Image
 from docling_core.types.doc.base import ImageRefMode
-from docling_core.types.doc.common.content_layer import ContentLayer
-from docling_core.types.doc.doctags import DocTagsDocument
 from docling_core.types.doc.document import DoclingDocument
-from docling_core.types.doc.labels import DocItemLabel
 
-from foveal.documents.markup import DocTags
-from foveal.documents.text_layer import unread
-from foveal.media.errors import excerpt
+from foveal.media.docling import LAYERS, read_page
 from foveal.media.image import Image
-
-_LAYERS = {ContentLayer.BODY, ContentLayer.FURNITURE}  # the model takes some text for a header or footer
-_STRAY_WORDS = 3  # that may differ only in how they are divided
 
 
 def export(
@@ -27,11 +20,9 @@ def export(
     """The document, its pictures by their paths from it, and what went wrong with any page."""
     parts, pictures, problems = [], {}, {}
     for number, text in texts.items():
-        try:
-            part = _loaded(text, _canvas(text, open_page(number)))
-        except Exception as error:  # such as a box that is inside out; the library has no type for these
-            problems[number] = f"only its plain text is kept, as its layout failed: {excerpt(error)}"
-            part = _loaded(DocTags().finished("", DocTags().plain(text)), None)
+        part, problem = read_page(text, partial(_canvas, text, open_page, number))
+        if problem:
+            problems[number] = problem
         for place, picture in enumerate(part.pictures, 1):
             if picture.image and (pixels := picture.image.pil_image):
                 path = Path(f"{name}_pictures", f"page-{number}-{place}.png")
@@ -47,25 +38,15 @@ def export(
     if to == "json":
         return json.dumps(document.export_to_dict(), ensure_ascii=False, indent=2), pictures, problems
     write = document.export_to_html if to == "html" else document.export_to_markdown
-    return write(image_mode=ImageRefMode.REFERENCED, included_content_layers=_LAYERS), pictures, problems
+    return write(image_mode=ImageRefMode.REFERENCED, included_content_layers=LAYERS), pictures, problems
 
 
-def _canvas(text: str, page: Image) -> PIL.Image.Image:
+def _canvas(text: str, open_page: Callable[[int], Image], number: int) -> PIL.Image.Image:
     """A page without pictures is not drawn again, since only its size is needed."""
+    page = open_page(number)
     if "<picture>" in text or "<chart>" in text:
         return PIL.Image.fromarray(page.decode())
     return PIL.Image.new("1", (page.width, page.height))
-
-
-def _loaded(text: str, canvas: PIL.Image.Image | None) -> DoclingDocument:
-    tags = DocTagsDocument.from_doctags_and_image_pairs([text], [canvas] if canvas else None)
-    part = DoclingDocument.load_from_doctags(tags)
-    part.pages[1].image = None  # a book's worth would not fit in memory
-    # docling-core passes over what it does not expect, such as a list item outside a list.
-    lost = unread(part.export_to_markdown(included_content_layers=_LAYERS), DocTags().plain(text))
-    if len(lost.split()) > _STRAY_WORDS:
-        part.add_text(DocItemLabel.TEXT, lost)
-    return part
 
 
 def _renumber(document: DoclingDocument, numbers: list[int]) -> None:

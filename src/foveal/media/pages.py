@@ -32,7 +32,7 @@ class Page(DeferredImage):
 def pages_of(path: Path, password: str | None = None) -> list[Page]:
     with blaming_input(f"cannot read {excerpt(path)}"):
         blob = FileBlob(path.resolve())
-    return [Page(path, number, password) for number in range(1, _count_pages(blob, password) + 1)]
+    return [Page(path, number, password) for number in range(1, count_pages(blob, password) + 1)]
 
 
 def page_ranges(selection: str) -> list[tuple[int, int | None]]:
@@ -77,7 +77,7 @@ def images_in_file(
     blob = open_blob(source, access, "image")
     if require_format(blob.read(HEAD_BYTES), ("PDF", *IMAGE_FORMATS)) not in DOCUMENT_FORMATS:
         return [blob]
-    count, limit = _count_pages(blob, password), access.limits.max_pages
+    count, limit = count_pages(blob, password), access.limits.max_pages
     numbers = chosen_pages(selection, count)
     if not numbers:
         raise MediaError(
@@ -88,11 +88,13 @@ def images_in_file(
             f"{len(numbers):,} pages exceed the limit of {limit:,} (max_pages); choose some with "
             f'media_io_kwargs={{"pdf": {{"pages": "1-{limit}"}}}}'
         )
-    return [_SentPage(blob, number, password) for number in numbers]
+    return [SentPage(blob, number, password) for number in numbers]
 
 
 @dataclass(frozen=True)
-class _SentPage(DeferredImage):
+class SentPage(DeferredImage):
+    """A page of a file that a client sent."""
+
     blob: Blob
     number: int
     password: str | None = field(repr=False)
@@ -101,7 +103,7 @@ class _SentPage(DeferredImage):
         return _open_page(self.blob, self.number, self.password, access, background, checked=True)
 
 
-def _count_pages(blob: Blob, password: str | None) -> int:
+def count_pages(blob: Blob, password: str | None) -> int:
     if not _is_pdf(blob):
         return tiff.count_pages(blob)
     from foveal.media import pdf  # the engine runs without pdfium until it meets a PDF
