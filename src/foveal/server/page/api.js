@@ -1,5 +1,9 @@
 // Talks to the server. Paths are relative, so that the page also works behind a proxy's prefix.
 
+const LONGEST_BODY = 466e6; // near the longest string that browsers hold
+const UNREACHABLE = "The server did not answer. Check that it is still running, then try again.";
+
+export let maxBodyBytes = LONGEST_BODY;
 let authorization = {}; // in memory only: a reload forgets the key
 
 export function useKey(key) {
@@ -15,21 +19,27 @@ export class Refusal extends Error {
   }
 }
 
-export async function fetchModel() {
-  const response = await request("v1/models");
-  return (await response.json()).data[0];
+export async function fetchModel(signal) {
+  const [model] = (await json(await request("v1/models", { signal }))).data;
+  maxBodyBytes = Math.min(model.max_body_bytes ?? Infinity, LONGEST_BODY);
+  return model;
 }
+
+/** Why the server cannot answer now, or null if it can. */
+export const fetchTrouble = (signal) =>
+  request("health", { signal }).then(
+    () => null,
+    (error) => (error.status === 503 ? error.message : null),
+  );
+
+/** `what` is "markdown", "doctags" or "pages". */
+export const render = async (what, fields, signal) => json(await post(`render/${what}`, fields, signal));
 
 /** Yields the chunks of each network read together, with the milliseconds since the request left. */
 export async function* streamChat(fields, signal) {
-  const body = JSON.stringify({
-    ...fields,
-    stream: true,
-    stream_options: { include_usage: true, continuous_usage_stats: true },
-  });
-  const headers = { "Content-Type": "application/json" };
+  const streaming = { stream: true, stream_options: { include_usage: true, continuous_usage_stats: true } };
   const start = performance.now();
-  const response = await request("v1/chat/completions", { method: "POST", headers, body, signal });
+  const response = await post("v1/chat/completions", { ...fields, ...streaming }, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   for (;;) {
@@ -47,12 +57,25 @@ export async function* streamChat(fields, signal) {
   }
 }
 
+/** A body that is too large is not sent, since a refusal during the upload looks like a lost connection. */
+function post(path, fields, signal) {
+  const body = JSON.stringify(fields);
+  if (body.length > maxBodyBytes) throw new Refusal("The request is larger than the server accepts.", 413);
+  return request(path, { method: "POST", headers: { "Content-Type": "application/json" }, body, signal });
+}
+
+const json = (response) =>
+  response.json().catch(() => {
+    throw new Error(UNREACHABLE);
+  });
+
 async function request(path, options = {}) {
   const headers = { ...options.headers, ...authorization };
   const response = await fetch(path, { ...options, headers }).catch(() => {
-    throw new Error("The server did not answer. Check that it is still running, then try again.");
+    throw new Error(UNREACHABLE);
   });
   if (response.ok) return response;
   const reply = await response.json().catch(() => null); // a proxy's error may not be JSON
-  throw new Refusal(reply?.error?.message ?? `The server answered ${response.status}.`, response.status);
+  const plainly = response.status > 501 ? UNREACHABLE : `The server answered ${response.status}.`;
+  throw new Refusal(reply?.error?.message ?? plainly, response.status);
 }

@@ -1,10 +1,9 @@
-// An attachment in small: its thumbnail, name and size.
+// An attachment in small: its thumbnail, its name, and its size or what is wrong with it.
 
 import { element } from "./dom.js";
 import { shrunk } from "./preview.js";
 
 export function chip(attachment, ...controls) {
-  const isClip = attachment.modality === "video";
   const thumbnail = element("span.thumbnail", attachment.name.match(/\.(\w{2,4})$/)?.[1]);
   thumbnail.setAttribute("aria-hidden", "true");
   attachment.preview.still().then((still) => {
@@ -12,6 +11,12 @@ export function chip(attachment, ...controls) {
   });
   const name = element("span.name", attachment.name);
   name.title = attachment.name;
-  const facts = element("small", `${isClip ? "Clip" : "Image"} · ${attachment.size}`);
-  return element("li.chip", thumbnail, element("span.about", name, facts), ...controls);
+  const node = element("li.chip", thumbnail, element("span.about", name, element("small")), ...controls);
+  updateChip(node, attachment);
+  return node;
+}
+
+export function updateChip(node, { problem, facts }) {
+  node.classList.toggle("faulty", Boolean(problem));
+  node.querySelector(".about small").textContent = problem ?? facts;
 }

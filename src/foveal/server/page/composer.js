@@ -1,105 +1,61 @@
 // The message being written: its text, and files that are picked, pasted or dropped.
 
-import { Attachment, pickerFilter } from "./attachment.js";
-import { chip } from "./chip.js";
-import { byId, element } from "./dom.js";
-import { announce, clearError, showError } from "./notices.js";
+import { byId } from "./dom.js";
+import { pickerFilter } from "./files.js";
+import { fitMessage, focusMessage, message } from "./message.js";
+import * as tray from "./tray.js";
 
-const [form, message, picker, list] = ["composer", "message", "picker", "attachments"].map(byId);
-const hasKeyboard = matchMedia("(hover: hover)").matches;
-let attachments = [];
-let modalities;
+const picker = byId("picker");
 
-export function accept(kinds) {
-  modalities = ["image", "video"].filter((kind) => kinds.includes(kind));
-  picker.accept = pickerFilter(modalities);
-}
-
-export const isEmpty = () => !message.value.trim() && !attachments.length;
+export const isEmpty = () => !message.value.trim() && !tray.attachments().length;
 
 export function takeDraft() {
-  const draft = { text: message.value.trim(), attachments };
-  setDraft("", []);
+  const draft = { text: message.value.trim(), attachments: tray.attachments() };
+  setDraft({ text: "", attachments: [] });
   return draft;
 }
 
-/** Whatever was written in the meantime stays, after it. */
-export function restoreDraft(draft) {
-  setDraft([draft.text, message.value].filter(Boolean).join("\n"), [...draft.attachments, ...attachments]);
+export function setDraft({ text, attachments }) {
+  message.value = text;
+  fitMessage();
+  tray.set(attachments);
 }
 
 export function setBusy(isBusy) {
   const [shown, hidden] = (isBusy ? ["stop", "send"] : ["send", "stop"]).map(byId);
-  if (document.activeElement === hidden) focus();
+  if (document.activeElement === hidden) focusMessage();
   shown.hidden = false;
   hidden.hidden = true;
-}
-
-/** On a touch screen, focus would raise a keyboard over the answer. */
-export function focus() {
-  if (hasKeyboard) message.focus();
-}
-
-function setDraft(text, files) {
-  message.value = text;
-  attachments = files;
-  list.replaceChildren(...files.map((attachment) => chip(attachment, removeButton(attachment))));
-  fitText();
-}
-
-function fitText() {
-  message.style.height = "auto";
-  message.style.height = `${message.scrollHeight}px`;
-}
-
-function removeButton(attachment) {
-  const button = element("button.quiet", "×");
-  button.type = "button";
-  button.setAttribute("aria-label", `Remove ${attachment.name}`);
-  button.onclick = () => {
-    attachment.preview.release();
-    setDraft(message.value, attachments.filter((other) => other !== attachment));
-    focus();
-  };
-  return button;
+  document.body.classList.toggle("busy", isBusy);
 }
 
 function attach(files) {
-  const [added, problems] = [[], []];
-  for (const file of files) {
-    try {
-      added.push(new Attachment(file, modalities));
-    } catch (error) {
-      problems.push(error.message);
-    }
-  }
-  setDraft(message.value, [...attachments, ...added]);
-  if (added.length) announce(`Attached ${added.map(({ name }) => name).join(", ")}.`);
-  if (problems.length) showError(problems.join("\n"));
-  else clearError();
-  focus();
+  tray.attach(files);
+  focusMessage();
 }
 
-accept(["image", "video"]); // until the server says which
-
-message.oninput = fitText;
-message.onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  form.requestSubmit();
+byId("attach").onclick = byId("choose").onclick = () => {
+  picker.accept = pickerFilter();
+  picker.click();
 };
-addEventListener("resize", fitText);
-
-byId("attach").onclick = byId("choose").onclick = () => picker.click();
 picker.onchange = () => {
   attach(picker.files);
   picker.value = ""; // or choosing the same file again would fire no event
 };
 
 addEventListener("paste", (event) => {
-  if (!event.clipboardData.files.length) return;
-  event.preventDefault();
-  attach(event.clipboardData.files);
+  const { files } = event.clipboardData;
+  if (!files.length) return;
+  const text = event.clipboardData.getData("text/plain");
+  // A file manager adds the files' names or paths as text.
+  const isName = (line) => !line || [...files].some(({ name }) => line.split(/[/\\]/).pop() === name);
+  const hasText = !text.split(/[\r\n]/).every(isName);
+  if (!hasText || event.target !== message) {
+    event.preventDefault(); // within the box the browser inserts the text, so that it can be undone
+    if (hasText) message.setRangeText(text, message.selectionStart, message.selectionEnd, "end");
+    fitMessage();
+  }
+  attach(files);
 });
 
 let dragDepth = 0; // enter and leave fire for every element that a drag crosses

@@ -1,4 +1,4 @@
-// Builds elements. Strings only ever become text nodes, so nothing from a model or a file is parsed as HTML.
+// Builds elements. Strings only ever become text nodes here, and are never parsed as HTML.
 
 export const byId = (id) => document.getElementById(id);
 
@@ -9,6 +9,20 @@ export function element(selector, ...children) {
   if (classes.length) node.classList.add(...classes);
   node.append(...children.filter(Boolean));
   return node;
+}
+
+export function button(text, onclick, selector = "button") {
+  return Object.assign(element(selector, text), { type: "button", onclick });
+}
+
+/** Calls back once, when the node first scrolls into view. */
+export function whenSeen(node, callback) {
+  const observer = new IntersectionObserver((entries) => {
+    if (!entries.some((entry) => entry.isIntersecting)) return;
+    observer.disconnect();
+    callback();
+  });
+  observer.observe(node);
 }
 
 export function labelled(node, role, label) {

@@ -1,4 +1,4 @@
-// How numbers are spelt.
+// How numbers and messages are spelt.
 
 export const whole = (number) => Math.round(number).toLocaleString("en");
 
@@ -15,3 +15,8 @@ export function clock(seconds) {
   const tenths = Math.round(seconds * 10);
   return `${Math.floor(tenths / 600)}:${((tenths % 600) / 10).toFixed(1).padStart(4, "0")}`;
 }
+
+export const wait = (seconds) =>
+  seconds < 60 ? `${seconds} s` : `${Math.floor(seconds / 60)} min ${seconds % 60} s`;
+
+export const sentence = (words) => words.replace(/^./, (first) => first.toUpperCase()).replace(/\.?$/, ".");

@@ -1,46 +1,66 @@
-// Puts the page together: finds the model, sends a message, stops an answer.
+// Puts the page together: sends a message, stops an answer, and tries again.
 
-import { fetchModel, hasKey, streamChat, useKey } from "./api.js";
-import { limitBodies } from "./attachment.js";
 import * as composer from "./composer.js";
-import { byId } from "./dom.js";
+import { connect, model, report } from "./connection.js";
+import { button, byId } from "./dom.js";
+import { focusMessage } from "./message.js";
 import { announce, clearError, showError } from "./notices.js";
-import { readSettings } from "./settings.js";
+import { explainOverflow } from "./overflow.js";
+import { Reading } from "./reading.js";
+import { readSettings, useLowDetail } from "./settings.js";
 import * as thread from "./thread.js";
+import * as tray from "./tray.js";
 import { Turn } from "./turn.js";
+import { waiting } from "./waiting.js";
+
+const REFUSALS = [400, 401, 413]; // the same request would be refused again
 
 let running = null; // the AbortController of the answer in progress
 
-async function connect() {
+async function start() {
   try {
-    const model = await fetchModel();
-    byId("model").textContent = byId("model").title = model.id;
-    limitBodies(model.max_body_bytes);
-    composer.accept(model.input_modalities);
-    byId("key-form").hidden = true;
-    byId("key").value = "";
-    composer.focus();
+    await connect();
+    focusMessage();
+    await tray.refresh();
   } catch (error) {
     report(error);
   }
 }
 
-async function send() {
-  const settings = !running && !composer.isEmpty() && readSettings();
+function send() {
+  if (composer.isEmpty()) return;
+  whileBusy(tray.check, (settings, signal) => {
+    if (composer.isEmpty()) return;
+    const draft = composer.takeDraft();
+    const isDocument = model.document_prompt && draft.attachments.length;
+    const turn = isDocument ? new Reading(draft, model.document_prompt) : new Turn(draft);
+    thread.add(turn);
+    return run(turn, settings, signal);
+  });
+}
+
+function retry(turn) {
+  focusMessage();
+  whileBusy(null, (settings, signal) => {
+    thread.remove(turn);
+    thread.add(turn);
+    return run(turn, settings, signal);
+  });
+}
+
+/** Does `work` once the server is there and any `check` has passed. Stop ends it at any stage. */
+async function whileBusy(check, work) {
+  const settings = !running && readSettings();
   if (!settings) return;
-  const turn = new Turn(composer.takeDraft(), thread.attachments());
-  thread.add(turn);
-  running = new AbortController();
-  const { signal } = running;
+  const { signal } = (running = new AbortController());
   composer.setBusy(true);
   clearError();
   announce("Waiting for the answer.");
   try {
-    const messages = (await Promise.all(thread.turns.map((each) => each.messages(settings.detail)))).flat();
-    for await (const arrival of streamChat({ messages, ...settings.sampling }, signal)) turn.receive(arrival);
-    announce(turn.end());
+    await prepare(check, signal);
+    await work(settings, signal);
   } catch (error) {
-    if (thread.turns.includes(turn)) cutShort(turn, signal.aborted ? null : error);
+    if (!signal.aborted) report(error);
   } finally {
     stop(); // the server must not go on with an answer that nobody reads
     running = null;
@@ -48,16 +68,46 @@ async function send() {
   }
 }
 
-/** A question that got no answer goes back to the composer, to be changed or sent again. */
-function cutShort(turn, error) {
-  if (error) report(error); // first, while the thread still has the files that it may speak of
-  if (turn.hasBegun) {
-    announce(turn.end(error ? "failed" : "stopped"));
-  } else {
-    thread.removeLast();
-    composer.restoreDraft(turn.draft);
-    announce("The message is back in the box.");
+async function prepare(check, signal) {
+  const [node, endWait] = waiting("Waiting for the server…");
+  const stopped = new Promise((_, reject) => signal.addEventListener("abort", reject));
+  byId("dock").prepend(node);
+  await Promise.race([connect(signal).then(check), stopped]).finally(endWait);
+}
+
+async function run(turn, settings, signal) {
+  const history = turn.historyIn(thread.turns);
+  turn.actions.replaceChildren();
+  try {
+    await turn.run(history, settings, signal);
+    announce(turn.outcome);
+  } catch (error) {
+    const isRefused = REFUSALS.includes(error.status) && !turn.hasBegun;
+    if (isRefused && composer.isEmpty()) edit(turn);
+    else if (thread.turns.includes(turn)) announce(turn.outcome);
+    throw explainOverflow(error, turn, history, settings.detail, {
+      restart: () => restart(turn),
+      lowerDetail() {
+        useLowDetail();
+        if (thread.turns.includes(turn)) retry(turn);
+        else send();
+      },
+    });
+  } finally {
+    if (!turn.isComplete) turn.actions.append(button("Retry", () => retry(turn), "button.retry"));
+    if (!turn.hasBegun) turn.actions.append(button("Edit", () => edit(turn)));
+    turn.node.classList.toggle("begun", turn.hasBegun);
   }
+}
+
+/** Moves a question that got no answer back to the composer, but never into another draft. */
+function edit(turn) {
+  if (!composer.isEmpty()) return showError("Send or clear the message that you are writing first.");
+  thread.remove(turn);
+  composer.setDraft(turn.draft);
+  clearError();
+  announce("The message is back in the box.");
+  focusMessage();
 }
 
 /** Closing the connection is what makes the server drop the request. */
@@ -65,20 +115,12 @@ function stop() {
   running?.abort();
 }
 
-function report(error) {
-  if (error.status !== 401) return showError(withFileName(error.message));
-  if (hasKey()) showError("The server did not accept that key.");
-  byId("key-form").hidden = false;
-  byId("key").focus();
-  byId("key").select();
-}
-
-/** The server knows a file only by its place in the conversation, as in "image 2: ...". */
-function withFileName(message) {
-  return message.replace(/^(image|video) (\d+)(?=:)/, (place, modality, number) => {
-    const files = thread.attachments().filter((attachment) => attachment.modality === modality);
-    return files[number - 1]?.name ?? place;
-  });
+function restart(kept) {
+  stop();
+  thread.clear(kept);
+  clearError();
+  announce("New conversation.");
+  focusMessage();
 }
 
 byId("composer").onsubmit = (event) => {
@@ -87,26 +129,25 @@ byId("composer").onsubmit = (event) => {
 };
 byId("key-form").onsubmit = (event) => {
   event.preventDefault();
-  useKey(byId("key").value);
   clearError();
-  connect();
+  start();
 };
+// Send and Stop take each other's place, so the second half of a double click lands on the other.
+byId("send").onclick = (event) => event.detail < 2;
 byId("stop").onclick = (event) => {
-  if (event.detail < 2) stop(); // the second half of a double click on Send lands here
+  if (event.detail < 2) stop();
 };
 addEventListener("keydown", (event) => {
   if (event.key === "Escape" && !event.isComposing && !document.querySelector(":popover-open")) stop();
 });
+// Nothing is stored in the browser, so leaving loses it all.
+addEventListener("beforeunload", (event) => {
+  if (thread.turns.length || !composer.isEmpty()) event.preventDefault();
+});
 byId("dismiss").onclick = () => {
   clearError();
-  composer.focus();
+  focusMessage();
 };
-byId("restart").onclick = () => {
-  stop();
-  thread.clear();
-  clearError();
-  announce("New conversation.");
-  composer.focus();
-};
+byId("restart").onclick = () => restart();
 
-connect();
+start();

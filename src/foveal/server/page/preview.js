@@ -9,8 +9,9 @@ const INTO_FRAME_SECONDS = 0.001; // a seek to a frame's exact start may round t
 export class ImagePreview {
   #still;
 
-  constructor(file) {
-    this.#still = decodeImage(file);
+  /** `source` is a file or a data URL. */
+  constructor(source) {
+    this.#still = decodeImage(source);
   }
 
   still() {
@@ -68,9 +69,9 @@ export function shrunk(source, width, height, edge) {
   return canvas;
 }
 
-async function decodeImage(file) {
+async function decodeImage(source) {
   const image = new Image();
-  image.src = URL.createObjectURL(file);
+  image.src = source instanceof Blob ? URL.createObjectURL(source) : source;
   try {
     await image.decode();
     return shrunk(image, image.naturalWidth, image.naturalHeight, IMAGE_EDGE);

@@ -1,23 +1,23 @@
 // Draws one entry of a reply's `media`: the tiles or frames that the model saw, and which were cached.
 
-import { element, labelled } from "./dom.js";
+import { element, labelled, whenSeen } from "./dom.js";
 import { clock, count, dimensions } from "./format.js";
 import { shrunk } from "./preview.js";
 
-export function seenFigure(report, attachment) {
+export function seenFigure(report, item) {
   const units = report.boxes.map((box, index) => ({ box, cached: report.cached[index] }));
-  const { drawing, contents } = (report.modality === "video" ? clip : image)(report, units, attachment);
+  const { drawing, contents } = (report.modality === "video" ? clip : image)(report, units, item);
   const tokens = report.spans.reduce((sum, [start, end]) => sum + end - start, 0);
   const [from, to] = [report.source_size, report.size].map(dimensions);
   const facts = [contents, from === to ? from : `${from} resized to ${to}`, count(tokens, "token")];
   const caption = element(
     "figcaption",
-    element("span.name", attachment.name),
+    element("span.name", item.name),
     element("span.facts", ...facts.map((fact) => element("span", fact))),
     legend(report),
-    ...report.notes.map((note) => element("span.note", note)),
+    ...[...(item.notes ?? []), ...report.notes].map((note) => element("span.note", note)),
   );
-  attachment.preview.still().then((still) => {
+  item.preview.still().then((still) => {
     if (!still) caption.append(element("span.note", "The model read it, but this browser has no preview."));
   });
   return element(`figure.seen.${report.modality}`, drawing, caption);
@@ -25,13 +25,13 @@ export function seenFigure(report, attachment) {
 
 const isWhole = ({ box }) => box.join() === "0,0,1,1";
 
-function image(report, units, attachment) {
+function image(report, units, item) {
   const tiles = units.filter((unit) => !isWhole(unit));
   const overview = tiles.length ? units.filter(isWhole) : [];
   const contents = tiles.length
     ? count(tiles.length, "tile") + (overview.length ? " and an overview" : "")
     : "Whole image";
-  const still = () => attachment.preview.still();
+  const still = () => item.preview.still();
   const main = picture(report, still, tiles.length ? tiles : units, tiles.length ? "Tiles" : contents);
   const drawing = element("div.drawing", element("div.main", main));
   if (overview.length) {
@@ -42,7 +42,7 @@ function image(report, units, attachment) {
 }
 
 /** A whole-picture unit covers one frame or a pair of them; any tiles of that frame follow it. */
-function clip(report, units, attachment) {
+function clip(report, units, item) {
   const groups = [];
   for (const unit of units) {
     if (isWhole(unit) || !groups.length) groups.push([]);
@@ -52,10 +52,10 @@ function clip(report, units, attachment) {
   const framesPerGroup = Math.ceil(times.length / groups.length);
   const frames = times.map((time, index) => {
     const group = groups[Math.floor(index / framesPerGroup)];
-    const frame = picture(report, () => attachment.preview.still(time), group, `Frame at ${clock(time)}`);
+    const frame = picture(report, () => item.preview.still(time), group, `Frame at ${clock(time)}`);
     return element("div.frame", frame, element("small", clock(time)));
   });
-  const drawing = labelled(element("div.drawing", ...frames), "group", `Frames of ${attachment.name}`);
+  const drawing = labelled(element("div.drawing", ...frames), "group", `Frames of ${item.name}`);
   drawing.tabIndex = 0; // it scrolls when the frames are many
   const tiles = units.length - groups.length;
   const grouping = framesPerGroup === 2 ? ` in ${count(groups.length, "pair")}` : "";
@@ -69,13 +69,10 @@ function picture(report, still, units, name) {
   const node = labelled(element("div.picture", ...units.map(outline)), "img", `${name}: ${state}`);
   node.style.setProperty("--shape", report.source_size[0] / report.source_size[1]);
   // A long clip has hundreds of frames, and each costs a seek.
-  const observer = new IntersectionObserver(async (entries) => {
-    if (!entries.some((entry) => entry.isIntersecting)) return;
-    observer.disconnect();
+  whenSeen(node, async () => {
     const source = await still();
     if (source) node.prepend(shrunk(source, source.width, source.height, Infinity));
   });
-  observer.observe(node);
   return node;
 }
 

@@ -5,6 +5,15 @@ import { byId } from "./dom.js";
 const panel = byId("settings");
 panel.onsubmit = (event) => event.preventDefault();
 
+export function useLowDetail() {
+  byId("detail").value = "low";
+}
+
+/** A page takes far more tokens than a chat's answer. A limit that the user has set stays. */
+export function liftTokenLimit() {
+  byId("max-tokens").defaultValue = "";
+}
+
 /** Null if a field is invalid; the panel then opens on it. */
 export function readSettings() {
   if (!panel.checkValidity()) {

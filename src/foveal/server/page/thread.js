@@ -14,16 +14,17 @@ export function add(turn) {
   follows = true;
 }
 
-export function removeLast() {
-  turns.pop().node.remove();
+export function remove(turn) {
+  turns.splice(turns.indexOf(turn), 1);
+  turn.node.remove();
+  lastTop = 0; // the view moves up, but not by the reader's wish
 }
 
-export const attachments = () => turns.flatMap((turn) => turn.draft.attachments);
-
-export function clear() {
-  for (const attachment of attachments()) attachment.preview.release();
-  turns.length = 0;
-  thread.replaceChildren();
+export function clear(kept) {
+  for (const turn of turns.filter((each) => each !== kept)) {
+    remove(turn);
+    for (const attachment of turn.draft.attachments) attachment.release();
+  }
 }
 
 scroller.onscroll = () => {

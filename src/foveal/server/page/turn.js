@@ -1,94 +1,64 @@
 // One question and its answer: how they are shown, and how they are sent again as history.
 
+import { Answer } from "./answer.js";
 import { chip } from "./chip.js";
-import { element, labelled } from "./dom.js";
-import { seenFigure } from "./seen.js";
-import { speedFigures } from "./speed.js";
+import { element } from "./dom.js";
 
-const ENDINGS = {
-  length: "Cut off at the token limit.",
-  repetition: "Ended, since it kept repeating itself.",
-  abort: "Ended by the server.",
-  stopped: "Stopped.",
-  failed: "Interrupted by an error.",
-};
+export function question({ text, attachments }) {
+  return element(
+    "div.question",
+    element("h2.unseen", "You"),
+    attachments.length && element("ul", ...attachments.map((attachment) => chip(attachment))),
+    text && element("p", text),
+  );
+}
 
 export class Turn {
-  #attachments;
-  #first;
-  #last;
-  #finishReason;
-  #textNode = document.createTextNode("");
-  #waiting;
-  #speed = labelled(element("ul.speed"), "list", "Speed");
   #answer;
+  actions = element("div.actions");
 
-  /** `earlier` are the attachments of the turns before, since a reply reports on those too. */
-  constructor(draft, earlier) {
+  constructor(draft) {
     this.draft = draft;
-    this.#attachments = [...earlier, ...draft.attachments];
-    const question = element(
-      "div.question",
-      element("h2.unseen", "You"),
-      draft.attachments.length && element("ul", ...draft.attachments.map((attachment) => chip(attachment))),
-      draft.text && element("p", draft.text),
-    );
-    this.#waiting = element("p.waiting", draft.attachments.length ? "Looking…" : "Reading…");
-    this.#answer = element("div.answer", element("h2.unseen", "Answer"), this.#waiting);
-    this.#answer.setAttribute("aria-busy", "true");
-    this.node = element("article.turn", question, this.#answer);
-  }
-
-  get text() {
-    return this.#textNode.data;
+    this.items = draft.attachments.flatMap((attachment) => attachment.items);
+    this.#answer = new Answer("markdown", this.items);
+    this.node = element("article.turn.chat", question(draft), this.#answer.node, this.actions);
   }
 
   get hasBegun() {
-    return this.#first !== undefined;
+    return this.#answer.hasBegun;
   }
 
-  async messages(detail) {
-    const { text, attachments } = this.draft;
-    const content = await Promise.all(attachments.map((attachment) => attachment.contentPart(detail)));
-    if (text) content.push({ type: "text", text });
-    const question = { role: "user", content };
-    return this.hasBegun ? [question, { role: "assistant", content: this.text }] : [question];
+  get isComplete() {
+    return this.#answer.isComplete;
   }
 
-  receive({ chunks, elapsed }) {
-    if (!this.hasBegun) this.#begin(chunks[0].media ?? []);
-    for (const choice of chunks.flatMap((chunk) => chunk.choices)) {
-      const piece = choice.delta.content ?? "";
-      // A template writes its own space before an answer; a second one would miss the prefix cache.
-      this.#textNode.appendData(this.#textNode.length ? piece : piece.trimStart());
-      this.#finishReason = choice.finish_reason;
-    }
-    const { usage } = chunks.at(-1);
-    if (usage.completion_tokens !== this.#last?.usage.completion_tokens) this.#last = { usage, elapsed };
-    this.#first ??= this.#last;
-    this.#speed.replaceChildren(...speedFigures(this.#first, this.#last));
+  /** What a screen reader is told when it ends. */
+  get outcome() {
+    return `${this.#answer.text} ${this.#answer.ending}`;
   }
 
-  /** Returns the words that tell of it. */
-  end(reason = this.#finishReason) {
-    const ending = ENDINGS[reason] ?? (this.text.trim() ? "" : "The model gave an empty answer.");
-    if (ending) this.#speed.before(element("p.ending", ending));
-    this.#answer.setAttribute("aria-busy", "false");
-    return `${this.text} ${ending}`;
+  /** The turns that are sent with it. A question that got no answer is no part of the conversation. */
+  historyIn(turns) {
+    return turns.filter((turn) => turn !== this && turn instanceof Turn && turn.hasBegun);
   }
 
-  #begin(reports) {
-    const figures = reports.map((report, index) => {
-      const attachment = this.#attachments[index];
-      const figure = seenFigure(report, attachment);
-      figure.classList.toggle("earlier", !this.draft.attachments.includes(attachment));
-      return figure;
-    });
-    if (figures.length) {
-      this.#waiting.before(element("section.sight", element("h3", "What the model saw"), ...figures));
-    }
-    const text = element("p.text", this.#textNode);
-    text.dir = "auto";
-    this.#waiting.replaceWith(text, this.#speed);
+  run(history, { detail, sampling }, signal) {
+    const request = async () => {
+      const messages = [];
+      for (const turn of history) messages.push(await turn.#question(detail, signal), turn.#reply());
+      return { messages: [...messages, await this.#question(detail, signal)], ...sampling };
+    };
+    return this.#answer.stream(request, [...history, this].flatMap((turn) => turn.items), signal);
+  }
+
+  async #question(detail, signal) {
+    const content = [];
+    for (const item of this.items) content.push(await item.contentPart(detail, signal));
+    if (this.draft.text) content.push({ type: "text", text: this.draft.text });
+    return { role: "user", content };
+  }
+
+  #reply() {
+    return { role: "assistant", content: this.#answer.text, reasoning: this.#answer.reasoning || undefined };
   }
 }

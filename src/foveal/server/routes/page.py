@@ -1,4 +1,4 @@
-"""The page's plain files."""
+"""The page's plain files, and the routes that only it uses."""
 
 from pathlib import Path
 
@@ -6,8 +6,10 @@ from fastapi import APIRouter, Response
 from fastapi.responses import FileResponse
 
 from foveal.server.protocol.wire import Refusal
+from foveal.server.routes.render import pages, text
 
 router = APIRouter(include_in_schema=False)
+router.routes.extend([*pages.router.routes, *text.router.routes])
 
 _FOLDER = Path(__file__).resolve().parents[1] / "page"
 # Stated, since with `nosniff` a system's wrong guess would stop a script.

@@ -1,0 +1,1 @@
+"""`/render/*`: what the page cannot show without the server's help."""
