@@ -3,11 +3,14 @@
 import ast
 import runpy
 import sys
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from foveal.engine import llm
 from tests.support.engines import noise
 from tests.support.media_fixtures import clip_bytes, pdf_bytes
 from tests.support.server import serving
@@ -60,3 +63,18 @@ def test_a_search_ranks_the_pictures(run, tiny_smolvlm, tmp_path):
     names, scores = zip(*(hit.split() for hit in line.removeprefix("a river: ").split(", ")), strict=True)
     assert sorted(names) == ["a.png", "b.JPG"]
     assert float(scores[0].strip("()")) >= float(scores[1].strip("()"))
+
+
+def test_a_camera_raises_an_alert_and_clears_it(run, tiny_smolvlm, tmp_path):
+    (tmp_path / "door.mp4").write_bytes(
+        clip_bytes([np.asarray(noise(seed=seed)) for seed in range(8)], fps=1)
+    )
+    answers, present = iter([" No", " Yes", "yes", "no"]), llm.watch_output
+
+    def scripted(window, output):
+        assert output.outputs[0].text.strip().lower() in ("yes", "no")
+        return replace(present(window, output), text=next(answers))
+
+    with mock.patch.object(llm, "watch_output", scripted):
+        lines = run("camera_alert.py", tmp_path / "door.mp4", "Is it open?", "--model", tiny_smolvlm)
+    assert lines == ["4 s: ALERT", "8 s: all clear"]

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
         RequestOutput,
         ScoringOutput,
         ScoringRequestOutput,
+        WatchOutput,
     )
     from foveal.pooling_params import PoolerConfig, PoolingParams
     from foveal.sampling_params import SamplingParams
@@ -69,6 +70,7 @@ __all__ = [
     "ScoringOutput",
     "ScoringRequestOutput",
     "StructuredOutputsParams",
+    "WatchOutput",
     "convert",
     "run_batch",
 ]

@@ -49,6 +49,7 @@ class MediaReport:
     unit_times: tuple[float, ...]  # of a video: for each unit, the mean time of its frames
     notes: tuple[str, ...]
     dropped: bool  # left out by `drop_oldest_media`
+    duration: float | None = None  # of the whole video, in seconds
 
     @property
     def num_encoded_units(self) -> int:
@@ -86,6 +87,21 @@ class RequestOutput:
     metrics: RequestMetrics
     num_cached_tokens: int
     media: list[MediaReport]
+
+
+@dataclass
+class WatchOutput:
+    """The answer about one window. Times are seconds from the source's first frame."""
+
+    start: float
+    end: float
+    text: str
+    frame_times: tuple[float, ...]
+    num_encoded_units: int
+    num_skipped: int  # windows since the last answer for which the model had no time
+    num_unchanged: int  # and those in which nothing changed
+    gap: float  # seconds since the last answer in which the source gave no frames
+    request_output: RequestOutput
 
 
 @dataclass

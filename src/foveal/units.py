@@ -1,6 +1,7 @@
 """A prompt as the engine holds it: token ids, their positions, and the units of vision work in it."""
 
 import hashlib
+import math
 from dataclasses import dataclass
 from typing import Literal, Self, TypeAlias
 
@@ -61,3 +62,5 @@ class Prompt:
     salt: bytes = b""  # prompts share cached work only if their salts agree
     adapter: Adapter | None = None
     branches: tuple[int, ...] = ()  # after this many tokens, a later prompt is likely to go another way
+    reusable: float = math.inf  # the tokens that a later prompt may begin with, and that are worth caching
+    outlived: frozenset[bytes] = frozenset()  # the digests of earlier units that will not come again

@@ -38,7 +38,10 @@ REPLIES = {
     "/loop": b"HTTP/1.1 302 Found\r\nLocation: /loop\r\n\r\n",
 }
 NEVER_ENDING = {
-    "/endless": (OK + b"\r\n", b"x" * 4096),
+    "/endless": (OK + b"\r\n\xff\xd8\xff", b"x" * 4096),
+    "/radio": (OK + b"\r\n", b"x" * 4096),
+    "/camera": (OK + b"Content-Type: multipart/x-mixed-replace; boundary=a\r\n\r\n", b"x"),
+    "/broadcast": (OK + b"\r\n", b"G".ljust(188, b"\0") * 8),
     "/drip-body": (OK + b"\r\n", b"x"),
     "/drip-header": (OK + b"X-Slow: ", b"x"),
 }
@@ -160,6 +163,13 @@ def test_bytes_are_charged_and_a_refusal_passes_through(server):
     assert server.hung_up.wait(30)
 
 
+def test_what_may_never_end_is_given_up_as_soon_as_that_shows(server, monkeypatch):
+    assert set(get(server, "http://photos.test/radio")) == set(b"x")  # which is then refused by its format
+    monkeypatch.setattr("foveal.media.fetch._STREAM_SECONDS", 0)
+    with pytest.raises(MediaError, match="it is a live stream"):
+        get(server, "http://photos.test/broadcast")
+
+
 def test_cancelling_hangs_up(server):
     async def cancel_at_the_first_byte():
         task = asyncio.create_task(download("http://photos.test/drip-body", charge=lambda _: task.cancel()))
@@ -198,6 +208,7 @@ def test_each_redirect_is_checked_before_dialling(server, target, allowed, cause
         ("http://photos.test/short-chunk", "incomplete chunked read"),
         ("http://photos.test/huge", "the_cap"),
         ("http://photos.test/endless", "the_cap"),
+        ("http://photos.test/camera", "it is a live stream"),
         ("http://photos.test/gzip", "gzip"),
         ("http://photos.test/loop", "redirects more than"),
         ("http://me:secret@photos.test/card", "password"),

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from functools import cache
 from types import SimpleNamespace
+from unittest import mock
 
 import av
 import numpy as np
@@ -41,6 +42,8 @@ KINDS = {
     "mov": {"container": "mov"},
     "mkv": {"container": "matroska"},
     "fragmented": {"muxer_options": {"movflags": "frag_keyframe+empty_moov"}, "seekable": False},
+    "ts": {"container": "mpegts"},
+    "mpeg2": {"container": "mpegts", "codec": "mpeg2video"},
     "one keyframe": {"keyframe_interval": 1000},
     "hevc 10-bit": {"codec": "libx265", "pixel_format": "yuv420p10le"},
     "vp8": {"codec": "libvpx", "container": "webm"},
@@ -192,7 +195,7 @@ def test_a_gifs_delays_and_transparency_are_honoured():
 
 def test_a_cut_last_packet_is_left_out_on_opening(tmp_path):
     video = open_video(remuxed(clip_of("h264"), tmp_path / "clip.mp4", movflags="faststart")[:-3], ACCESS)
-    assert video.notes == ("1 of 100 frames are damaged or missing, and are left out",)
+    assert video.notes == ("the file is unfinished or cut short, after 99 frames",)
     assert video.times.tolist() == [number / 10 for number in numbers(video)]
     assert (video.fps, video.frame_count) == (10, 99)
 
@@ -225,13 +228,42 @@ def test_a_frame_that_the_decoder_would_patch_up_counts_as_lost():
         numbers(open_video(file.getvalue(), ACCESS))
 
 
-def test_heavy_loss_is_refused(tmp_path):
-    index_first = remuxed(clip_of("h264"), tmp_path / "clip.mp4", movflags="faststart")
-    halves = [data[: len(data) * 6 // 10] for data in (index_first, clip_of("vp9"))]
-    for data in [*halves, with_frames_overwritten(clip_of("h264"), range(30, 90))]:
-        with pytest.raises(MediaError, match="too badly damaged") as caught:
-            numbers(open_video(data, ACCESS))
-        assert not isinstance(caught.value, FramesLost)
+def test_heavy_loss_is_refused():
+    with pytest.raises(MediaError, match="too badly damaged") as caught:
+        numbers(open_video(with_frames_overwritten(clip_of("h264"), range(30, 90)), ACCESS))
+    assert not isinstance(caught.value, FramesLost)
+
+
+@pytest.mark.parametrize("kind", ["faststart", "vp9", "ts", "fragmented", "live webm"])
+def test_a_half_written_file_is_read_as_far_as_it_had_come(tmp_path, kind):
+    whole = clip_of(kind) if kind in KINDS else remuxed(clip_of("h264"), tmp_path / "a.mp4", movflags=kind)
+    cut = len(whole) * 7 // 10
+    (path := tmp_path / "growing").write_bytes(whole[:cut])
+    video = open_video(path, ACCESS)
+    digest = video.digest()
+    with path.open("ab") as file:
+        file.write(whole[cut:])
+    assert (20 < video.frame_count < 90, video.digest()) == (True, digest)
+    assert numbers(video) == [round(time * 10) for time in video.times]
+    assert open_video(path, ACCESS).frame_count == 100
+    path.write_bytes(whole[::-1])
+    with pytest.raises(MediaError, match="changed or vanished"):
+        numbers(video)
+
+
+@pytest.mark.parametrize("kind", ["fragmented", "ts", "live webm"])
+def test_a_recording_may_end_at_any_byte(kind):
+    whole = clip_of(kind)
+    middle = whole.rindex(b"moof") - 12 if kind == "fragmented" else len(whole) * 4 // 5
+    counts = [open_video(whole[:cut], ACCESS).frame_count for cut in range(middle, middle + 210, 3)]
+    assert 50 < min(counts) <= max(counts) < 100
+
+
+def test_a_transport_stream_is_sought_in_and_its_clock_may_not_jump_back():
+    with mock.patch.object(video_file, "every_frame", side_effect=AssertionError):
+        assert numbers(open_video(clip_of("ts"), ACCESS), [65, 95]) == [65, 95]
+    with pytest.raises(MediaError, match="clock jumps back"):
+        open_video(clip_of("ts") * 2, ACCESS)
 
 
 def audio_only_mp4():
@@ -250,7 +282,7 @@ def audio_only_mp4():
         (audio_only_mp4, "no video stream"),
         (lambda: counter_clip(2, codec="ffv1", container="matroska"), "codec is ffv1"),
         (lambda: counter_clip(2, codec="mpeg4", container="avi"), "AVI"),
-        (lambda: b"#EXTM3U\n#EXTINF:1,\nclip.mp4\n", "unknown format"),
+        (lambda: b"#EXTM3U\n#EXTINF:1,\nclip.mp4\n", "HLS playlist"),
         (lambda: image_bytes(PIL.Image.new("L", (8, 8))), "PNG"),
         (lambda: clip_of("h264")[:2000], "cannot read the MP4/MOV video"),
         (lambda: with_frames_overwritten(counter_clip(3), range(3)), "no frame"),

@@ -249,7 +249,7 @@ def test_lost_frames_do_not_put_the_end_out_of_reach(singly):
         *(({"fps": value}, "fps") for value in (0, -2, float("nan"), float("inf"), "2", True, [], [[1]])),
         ({"fps": np.array([1, 2])}, "fps"),
         *(({"num_frames": value}, "num_frames") for value in (0, -2, 2.5, "8", True)),
-        *(({"start": value}, "start") for value in (-1, 4, float("nan"), "0:01")),
+        *(({"start": value}, "start") for value in (-1e10, 4, float("nan"), "0:01")),
         *(({"end": value}, "end") for value in (0, -1, float("nan"))),
         ({"start": 2, "end": 2}, "end"),
         ({"do_sample_frames": "no"}, "do_sample_frames"),

@@ -14,6 +14,7 @@ from foveal.cli.download import download
 from foveal.cli.run_batch import run_batch
 from foveal.cli.serve import serve
 from foveal.cli.verify import verify
+from foveal.cli.watch import watch
 from foveal.errors import FovealError
 from foveal.notices import logger
 from foveal.shortages import shortage_behind
@@ -39,7 +40,7 @@ class _Indenting(logging.Formatter):
 
 @click.group(
     cls=_Group,
-    commands=[ask, bench, chat, convert, download, run_batch, serve, verify],
+    commands=[ask, bench, chat, convert, download, run_batch, serve, verify, watch],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="foveal")

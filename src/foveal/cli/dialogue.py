@@ -17,10 +17,12 @@ from foveal.errors import MediaError, RequestError, naming
 from foveal.media.formats import VIDEO_SUFFIXES, format_of_file, sniff_modality
 from foveal.media.pages import DOCUMENT_FORMATS, pages_of
 from foveal.notices import logger
+from foveal.sampling_params import SamplingParams
 
 # A picture can make the model write anything, and a terminal would obey its escape codes.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _DOCUMENT_URL = re.compile(r"https?://[^/?#]+/[^?#]*\.(pdf|tiff?)([?#]|$)", re.IGNORECASE)
+_VIDEO_URLS = (*VIDEO_SUFFIXES, ".ts", ".mts", ".m2ts")  # in a folder, those are as often TypeScript
 _NOT_SHOWN = ("logprobs", "prompt_logprobs")
 
 
@@ -43,7 +45,7 @@ def media_parts(names: Iterable[str], pages: str | None, password: str | None) -
 def media_part(name: str) -> dict[str, Any]:
     """A local file is known by its content, and a URL by its ending."""
     if name.lower().startswith(("http://", "https://")):
-        modality = "video" if urlsplit(name).path.lower().endswith(VIDEO_SUFFIXES) else "image"
+        modality = "video" if urlsplit(name).path.lower().endswith(_VIDEO_URLS) else "image"
         return {"type": modality, modality: name}
     path = Path(name).expanduser()
     if not path.is_file():
@@ -51,6 +53,25 @@ def media_part(name: str) -> dict[str, Any]:
     with naming(name):
         modality = sniff_modality(path)
     return {"type": modality, modality: path}
+
+
+def llm_for_text(
+    temperature: float | None,
+    max_tokens: int | None,
+    sampling_params: Mapping[str, Any] | None,
+    options: Mapping[str, Any],
+) -> tuple[LLM, SamplingParams]:
+    """For a command that shows only the text of one answer."""
+    given = given_sampling(sampling_params, temperature=temperature, max_tokens=max_tokens)
+    if given.get("n", 1) != 1 or any(given.get(name) is not None for name in _NOT_SHOWN):
+        raise RequestError("Only one answer's text is shown; run-batch gives n answers and logprobs.")
+    llm, overrides = LLM(**options), options.get("override_generation_config")
+    defaults = command_defaults(overrides, llm.get_tokenizer().convert_tokens_to_ids)
+    return llm, replace(llm.get_default_sampling_params(), **defaults | given)
+
+
+def for_stdout(text: str) -> str:
+    return _CONTROL_CHARACTERS.sub("\ufffd", text) if sys.stdout.isatty() else text
 
 
 class Dialogue:
@@ -62,13 +83,7 @@ class Dialogue:
         system: str | None,
         **options: Any,
     ) -> None:
-        given = given_sampling(sampling_params, temperature=temperature, max_tokens=max_tokens)
-        if given.get("n", 1) != 1 or any(given.get(name) is not None for name in _NOT_SHOWN):
-            raise RequestError("Only one answer's text is shown; run-batch gives n answers and logprobs.")
-        self._llm = llm = LLM(**options)
-        overrides = options.get("override_generation_config")
-        defaults = command_defaults(overrides, llm.get_tokenizer().convert_tokens_to_ids)
-        self._params = replace(llm.get_default_sampling_params(), **defaults | given)
+        self._llm, self._params = llm_for_text(temperature, max_tokens, sampling_params, options)
         self._opening: list[Mapping[str, Any]] = [{"role": "system", "content": system}] if system else []
         self._turns: list[Mapping[str, Any]] = []
 
@@ -89,11 +104,7 @@ class Dialogue:
                 for output in outputs:
                     answer = output.outputs[0]
                     new = answer.text if shown else answer.text.lstrip()
-                    print(
-                        _CONTROL_CHARACTERS.sub("\ufffd", new) if sys.stdout.isatty() else new,
-                        end="",
-                        flush=True,
-                    )
+                    print(for_stdout(new), end="", flush=True)
                     shown, tokens = shown + new, tokens + len(answer.token_ids)
         finally:
             if shown:

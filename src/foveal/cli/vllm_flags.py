@@ -19,7 +19,7 @@ def respelt(args: Sequence[str], params: Sequence[click.Parameter]) -> list[str]
     words, spelt, objects = deque(args), list[str](), dict[str, dict[str, Any]]()
     open_list = None
     while words and words[0] != "--":
-        if not (word := words.popleft()).startswith("-"):
+        if (word := words.popleft()) == "-" or not word.startswith("-"):
             # A word that could be an argument is one.
             is_module = open_list == "--lora-modules" and ("=" in word or word.startswith("{"))
             if open_list and (is_module or awaited <= 0):

@@ -4,7 +4,7 @@ import asyncio
 import os
 import uuid
 import weakref
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping, Sequence
 from contextlib import aclosing, nullcontext
 from functools import partial
 from typing import Any, Self
@@ -20,9 +20,10 @@ from foveal.engine.metrics import Metrics
 from foveal.engine.output_collector import OutputCollector
 from foveal.engine.request import Delta, Job, Request
 from foveal.engine.tokenizer import PublicTokenizer
+from foveal.engine.watch import Watch, watch_output
 from foveal.errors import FovealError, RequestError
 from foveal.lora.request import Adapter, LoRARequest
-from foveal.outputs import CompletionOutput, PoolingRequestOutput, RequestMetrics, RequestOutput
+from foveal.outputs import CompletionOutput, PoolingRequestOutput, RequestMetrics, RequestOutput, WatchOutput
 from foveal.pooling_params import PoolingParams
 from foveal.prompt.chat_template import ChatOptions
 from foveal.prompt.files import File
@@ -90,6 +91,26 @@ class AsyncLLM:
         return self._generate(
             Chat(messages, chat), sampling_params, options, lora_request, priority, request_id
         )
+
+    async def watch(
+        self,
+        source: str | os.PathLike[str] | AsyncIterable[object] | Iterable[object],
+        question: str,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
+        **options: Any,
+    ) -> AsyncGenerator[WatchOutput, None]:
+        """As `LLM.watch`. Several share the model, and the frames may come from an async iterable."""
+        watch = Watch(self.info, question, sampling_params, lora_request, options)
+        feed = watch.open(source, asyncio.get_running_loop())
+        try:
+            while window := await asyncio.wrap_future(feed.take()):
+                async with aclosing(self._stream(watch.job(window), None)) as outputs:
+                    (whole,) = [so_far async for so_far in outputs if so_far.finished]
+                yield watch_output(window, whole.output())
+        finally:
+            feed.stop()
 
     async def encode(
         self,

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import count
@@ -16,9 +16,16 @@ from foveal.engine.engine import Engine
 from foveal.engine.interrupts import critical_section
 from foveal.engine.request import Delta, Job, Request
 from foveal.engine.tokenizer import PublicTokenizer
+from foveal.engine.watch import Watch, watch_output
 from foveal.errors import FovealError, RequestError, places_in
 from foveal.lora.request import LoRARequest
-from foveal.outputs import EmbeddingRequestOutput, PoolingRequestOutput, RequestOutput, ScoringRequestOutput
+from foveal.outputs import (
+    EmbeddingRequestOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringRequestOutput,
+    WatchOutput,
+)
 from foveal.pooling_params import PoolingParams
 from foveal.progress import progress
 from foveal.prompt.chat_template import ChatOptions
@@ -141,6 +148,21 @@ class LLM:
                 elif not bar.disable:
                     done, bar.total = request.units_read
                     bar.update(done - bar.n)
+
+    def watch(
+        self,
+        source: str | os.PathLike[str] | Iterable[object],
+        question: str,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
+        **options: Any,
+    ) -> Generator[WatchOutput, None, None]:
+        """Answers a question every few seconds about the last few. docs/live-video.md lists the options."""
+        watch = Watch(self._engine.info, question, sampling_params, lora_request, options)
+        with closing(watch.open(source)) as feed:
+            while window := feed.take().result():
+                yield watch_output(window, self._collect([watch.job(window)], False, Delta.output)[0])
 
     def encode(
         self,

@@ -47,6 +47,7 @@ _CPU_ENCODE_BUDGET = 1024
 class ModelInfo(PromptSettings):
     width: int
     modalities: Sequence[str]  # beside text
+    video_fps: float
     tokenizer: Tokenizer
     default_params: SamplingParams
     eos_ids: frozenset[int]
@@ -116,6 +117,7 @@ def build(
         on_cpu=facts.on_cpu,
         width=facts.width,
         modalities=[*processor.markers],
+        video_fps=processor.video_fps,
         tokenizer=tokenizer,
         default_params=defaults,
         eos_ids=frozenset(token_id for token_id in eos_ids if token_id < facts.vocab_size),

@@ -1,17 +1,18 @@
-"""Encoded bytes that can be read and hashed again and again: in memory, or in an unchanging file."""
+"""Encoded bytes that can be read and hashed again and again: in memory, or in a file."""
 
 import hashlib
 import io
 import os
 import stat
 import time
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from foveal.errors import MediaError
 from foveal.media.cancellation import check_cancelled
@@ -94,11 +95,17 @@ class FileBlob(Blob):
         except OSError as error:
             raise self._changed() from error
         with file:
-            if _identity(file) != self._identity:
+            if not self._is_as_it_was(file):
                 raise self._changed()
-            yield file
-            if _identity(file) != self._identity:
+            yield self._reader(file)
+            if not self._is_as_it_was(file):
                 raise self._changed()
+
+    def _is_as_it_was(self, file: BinaryIO) -> bool:
+        return _identity(file) == self._identity
+
+    def _reader(self, file: BinaryIO) -> BinaryIO:
+        return file
 
     def version(self) -> Hashable:
         return self.sha256 if (changed := self._settled_ctime()) is None else (self, changed)
@@ -119,6 +126,56 @@ class FileBlob(Blob):
 
     def _changed(self) -> MediaError:
         return MediaError(f"the file {excerpt(self._path.name)} changed or vanished after it was opened")
+
+
+class GrowingFileBlob(FileBlob):
+    """A recording as far as it had come. A file that is longer, and has the same bytes there, has grown."""
+
+    def __init__(self, resolved: Path) -> None:
+        super().__init__(resolved)
+        with self._open_file() as file:
+            self._ending = self._ending_of(file)
+
+    def _is_as_it_was(self, file: BinaryIO) -> bool:
+        size, _, *place = now = _identity(file)
+        has_grown = size > self.size and tuple(place) == self._identity[2:]
+        return now == self._identity or (has_grown and self._ending_of(file) == self._ending)
+
+    def _reader(self, file: BinaryIO) -> BinaryIO:
+        return start_of(file, self.size)
+
+    def _ending_of(self, file: BinaryIO) -> int:
+        return zlib.crc32(os.pread(file.fileno(), min(self.size, 4096), max(0, self.size - 4096)))
+
+
+def start_of(file: BinaryIO, size: int) -> BinaryIO:
+    """Its first `size` bytes, as a file."""
+    return io.BufferedReader(_Start(file, size))
+
+
+class _Start(io.RawIOBase):
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        self._file, self._size, self._offset = file, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._offset = offset + (0, self._offset, self._size)[whence]
+        return self._offset
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._offset)
+        data = self._file.read(max(0, min(len(buffer), self._size - self._offset)))
+        buffer[: len(data)] = data
+        self._offset += len(data)
+        return len(data)
 
 
 @lru_cache(maxsize=1024)

@@ -9,6 +9,7 @@ import io
 import os
 import socket
 import ssl
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
@@ -21,6 +22,7 @@ import certifi
 from foveal.errors import MediaError
 from foveal.media.addresses import permitted_addresses
 from foveal.media.errors import excerpt
+from foveal.media.formats import HEAD_BYTES, MEDIA_FORMATS, format_of
 from foveal.media.limits import ByteLimit
 
 if TYPE_CHECKING:
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
 MAX_REDIRECTS = 5
 # Characters. URLs are parsed on the event loop, and encoding a host name is quadratic in its length.
 _MAX_URL_LENGTH, _MAX_HOST_LENGTH = 65_536, 254
+_STREAM_SECONDS = 5.0  # after which MPEG-TS of no stated length is taken for a broadcast
+_ENDLESS = "it is a live stream, and no file. Send a recording, or use foveal watch"
 _PORTS = {"http": 80, "https": 443}
 _URL_PUNCTUATION = "%/?:@!$&'()*+,;=[]"
 _HEADERS = {"User-Agent": "foveal", "Accept": "*/*", "Accept-Encoding": "identity", "Connection": "close"}
@@ -133,12 +137,20 @@ async def _read_body(response: "httpx.Response", limit: ByteLimit, charge: Calla
         raise httpx.HTTPError(f"the server answered {response.status_code}")
     if (encoding := response.headers.get("Content-Encoding", "identity")).lower() != "identity":
         raise httpx.HTTPError(f"the server sent the unrequested content encoding {encoding}")
-    limit.check(int(response.headers.get("Content-Length", 0)))
-    body = io.BytesIO()
+    if response.headers.get("Content-Type", "").lower().startswith("multipart/x-mixed-replace"):
+        raise httpx.HTTPError(_ENDLESS)
+    limit.check(size := int(response.headers.get("Content-Length", 0)))
+    body, head, began = io.BytesIO(), b"", time.monotonic()
     async for block in response.aiter_raw():
         limit.check(body.tell() + len(block))
         charge(len(block))
         body.write(block)
+        head += block[: HEAD_BYTES - len(head)]
+        if not size and len(head) == HEAD_BYTES:
+            if (kind := format_of(head)) not in (*MEDIA_FORMATS, "PDF"):
+                break  # it may never end, and this is enough to refuse it by
+            if kind == "MPEG-TS" and time.monotonic() - began > _STREAM_SECONDS:
+                raise httpx.HTTPError(_ENDLESS)
     return body.getvalue()
 
 

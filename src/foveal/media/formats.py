@@ -12,7 +12,8 @@ from foveal.media.errors import blaming_input, excerpt
 
 HEAD_BYTES = 1040  # viewers look for a PDF's first line in the first kilobyte
 IMAGE_FORMATS = ("JPEG", "PNG", "WebP", "GIF", "TIFF", "BMP", "AVIF", "HEIC")
-VIDEO_FORMATS = ("MP4/MOV", "MKV/WebM", "GIF")
+VIDEO_FORMATS = ("MP4/MOV", "MKV/WebM", "MPEG-TS", "GIF")
+TRANSPORT_PACKET_BYTES = (188, 192)  # cameras put a time before each
 MEDIA_FORMATS = tuple(dict.fromkeys(IMAGE_FORMATS + VIDEO_FORMATS))
 # What a name suggests, for when the content cannot be read or has not been fetched.
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm")
@@ -28,6 +29,7 @@ _PREFIXES = {
     "PDF": (b"%PDF-",),
     # The rest are recognised only so that a refusal can name them.
     "FLV": (b"FLV\x01",),
+    "an HLS playlist, which only foveal watch reads": (b"#EXTM3U",),
     "Ogg": (b"OggS",),
     "JPEG XL": (b"\xff\x0a", b"\0\0\0\x0cJXL "),
     "JPEG 2000": (b"\0\0\0\x0cjP  ",),
@@ -54,6 +56,8 @@ def format_of(head: bytes) -> str | None:
         return "AVIF" if brands & _AVIF_BRANDS else "HEIC" if brands & _HEIC_BRANDS else "MP4/MOV"
     if head[4:8] in _QUICKTIME_FIRST_BOXES:
         return "MP4/MOV"
+    if any(head[size - 188 :: size][:4] == b"GGGG" for size in TRANSPORT_PACKET_BYTES) and b"\0" in head:
+        return "MPEG-TS"
     is_archive = head.startswith(b"PK\3\4") or head[257:262] == b"ustar"
     return "PDF" if _PDF_LINE.search(head) and not is_archive else None
 

@@ -8,7 +8,7 @@ from typing import TypeGuard
 from urllib.parse import unquote
 
 from foveal.errors import MediaError
-from foveal.media.blobs import Blob, FileBlob, MemoryBlob
+from foveal.media.blobs import Blob, FileBlob, GrowingFileBlob, MemoryBlob
 from foveal.media.cancellation import check_cancelled
 from foveal.media.errors import excerpt
 from foveal.media.inline import decode_base64, decode_data_url, is_base64_media
@@ -53,7 +53,6 @@ def limit_in_memory(limits: MediaLimits, modality: Modality) -> ByteLimit:
 
 def open_blob(source: EncodedSource, access: MediaAccess, modality: Modality) -> Blob:
     check_cancelled()
-    on_disk = access.limits.byte_limit(f"max_{modality}_bytes")
     in_memory = limit_in_memory(access.limits, modality)
     if isinstance(source, Download):
         return MemoryBlob(source.data)
@@ -61,7 +60,7 @@ def open_blob(source: EncodedSource, access: MediaAccess, modality: Modality) ->
         in_memory.check(memoryview(source).nbytes)
         return MemoryBlob(bytes(source))
     if not isinstance(source, str):
-        return _local_file(os.fsdecode(source), access, on_disk)
+        return _local_file(os.fsdecode(source), access, modality)
 
     text = source.lstrip()
     match = _SCHEME.match(text)
@@ -71,16 +70,17 @@ def open_blob(source: EncodedSource, access: MediaAccess, modality: Modality) ->
     if scheme in ("http", "https"):
         raise MediaError("frames that are URLs must come in a list")  # any other URL has been fetched
     if scheme == "file":
-        return _local_file(_path_of_file_url(text), access, on_disk)
+        return _local_file(_path_of_file_url(text), access, modality)
     if scheme is not None:
-        raise MediaError(f"{scheme}: URLs are not read; use http, https, data or file")
+        streams = ", or foveal watch for a stream" if scheme.startswith("rtsp") else ""
+        raise MediaError(f"{scheme}: URLs are not read; use http, https, data or file{streams}")
     if is_base64_media(text):
         return MemoryBlob(decode_base64(text, in_memory))
     if not text:
         raise MediaError("the source is an empty string")
     if len(source) > _LONGEST_PATH:
         raise MediaError("the text is not a URL, a path, or the base64 of a known format")
-    return _local_file(source, access, on_disk)
+    return _local_file(source, access, modality)
 
 
 def path_within(source: str, root: Path) -> Path | None:
@@ -104,7 +104,7 @@ def _path_of_file_url(url: str) -> str:
     return unquote(path)
 
 
-def _local_file(name: str, access: MediaAccess, limit: ByteLimit) -> Blob:
+def _local_file(name: str, access: MediaAccess, modality: Modality) -> Blob:
     root = access.local_root
     if root is None and not access.any_local_file:
         raise MediaError("local files are not read unless a media folder is allowed; send a URL or base64")
@@ -112,10 +112,10 @@ def _local_file(name: str, access: MediaAccess, limit: ByteLimit) -> Blob:
         path = Path(name).resolve(strict=True)
         if root is not None and not path.is_relative_to(root.resolve()):
             raise PermissionError
-        blob = FileBlob(path)
+        blob = (GrowingFileBlob if modality == "video" else FileBlob)(path)
     except (OSError, ValueError, RuntimeError):
         # One answer for missing and forbidden, or requests could map the disk.
         where = "" if root is None else " in the allowed media folder"
         raise MediaError(f"{excerpt(name, 200)} is not a readable file{where}") from None
-    limit.check(blob.size)
+    access.limits.byte_limit(f"max_{modality}_bytes").check(blob.size)
     return blob

@@ -13,6 +13,7 @@ from foveal.media.video import Video
 from foveal.prompt.processor import Clip, Options, Processor, Timeline
 
 FRAME_OPTIONS = frozenset({"fps", "num_frames", "do_sample_frames", "start", "end"})
+_LONGEST = 1e9  # seconds
 _SLACK = 1e-6  # ticks: 0.1 * 30 is a little over 3
 
 
@@ -54,7 +55,9 @@ class FrameChoice:
         elif frames < video.source_frame_count:  # they may show only a part of their source
             covered = min(duration, frames / rate)
         self._timeline = Timeline(frames, rate, covered)
-        self._start = checks.number("start", given.get("start", 0), 0)
+        self.duration = duration
+        start = checks.number("start", given.get("start", 0), -_LONGEST)
+        self._start = max(0.0, duration + start) if start < 0 else start
         if self._start >= duration:
             raise RequestError(
                 f"start={self._start:g} lies past the video's end, at {duration:g} s.", "start"

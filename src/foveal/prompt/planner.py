@@ -17,13 +17,16 @@ from foveal.media.video import FramesLost, Video, open_video
 from foveal.notices import notice_once
 from foveal.outputs import MediaReport
 from foveal.prompt.embeddings import EmbeddedImage, Precomputed
+from foveal.prompt.escapes import SLOT
 from foveal.prompt.files import File
 from foveal.prompt.inputs import InputReader, Inputs, PromptSettings
 from foveal.prompt.items import BACKGROUND, Attachment, Item, layered, unstacked
 from foveal.prompt.layout import Fitter, Layout, PlannedItem, Room
 from foveal.prompt.media_limits import check_media_limits
-from foveal.prompt.processor import Options, Placed, Processor
+from foveal.prompt.placeholders import expansion
+from foveal.prompt.processor import MediaPlan, Options, Placed, Processor
 from foveal.prompt.processor_cache import ProcessorCache
+from foveal.prompt.sliding import WindowVideo
 from foveal.prompt.tokenizer import Tokenizer
 from foveal.units import Prompt, Span, Unit
 
@@ -94,6 +97,10 @@ class Planner:
         positions = self.processor.positions(len(layout.token_ids), layout.placed)
         branches = self._branches(layout)
         prompt = Prompt(tuple(layout.token_ids), positions, tuple(spans), planned.salt, adapter, branches)
+        for entry in layout.items:
+            if isinstance(video := entry.item.media, WindowVideo):  # the next one has other frames and times
+                heading = self.tokenizer.encode(expansion(entry.plan).partition(SLOT)[0])
+                prompt = replace(prompt, reusable=spans[0].start - len(heading), outlived=video.outlived)
         return Prepared(prompt, layout.outline.text, tuple(map(self._report, layout.items, layout.placed)))
 
     def _branches(self, layout: Layout) -> tuple[int, ...]:
@@ -154,15 +161,21 @@ class Planner:
             return [Unit.precomputed(rows, salt) for rows in np.split(item.media.rows, ends[:-1])]
         if adapter and not adapter.tower_digest:  # it shares the base model's units
             adapter = None
+
+        def cut(plan: MediaPlan) -> list[Unit]:
+            cuts = zip(plan.cut(), plan.slots, strict=True)
+            return [Unit.of(pixels, slot.rows, slot.cost, salt, adapter) for pixels, slot in cuts]
+
         with naming(item.modality, item.ordinal):
+            if isinstance(item.media, WindowVideo):
+                return item.media.units(entry, self.processor, cut)
             key = None
             if self.processor_cache.capacity_bytes:
                 frames = tuple(entry.clip.indices) if entry.clip else None
                 key = (item.media.digest(), frames, repr(plan.recipe), salt, adapter and adapter.tower_digest)
                 if (known := self.processor_cache.get(key)) is not None:
                     return [replace(unit, adapter=adapter) for unit in known]
-            cuts = zip(plan.cut(), plan.slots, strict=True)
-            units = [Unit.of(pixels, slot.rows, slot.cost, salt, adapter) for pixels, slot in cuts]
+            units = cut(plan)
         # Without the adapter, whose tensors the cache would keep alive and not count.
         self.processor_cache.put(key, [replace(unit, adapter=None) for unit in units])
         return units
@@ -188,4 +201,5 @@ class Planner:
             unit_times=tuple(moment for moment in moments for _ in range(len(placed) // len(moments))),
             notes=self._notes(entry),
             dropped=entry.dropped,
+            duration=entry.choice.duration if entry.choice else None,
         )

@@ -1,6 +1,7 @@
 """Which encoded units the worker holds."""
 
 from collections import Counter, OrderedDict
+from collections.abc import Iterable
 
 from foveal.units import Unit
 
@@ -54,9 +55,14 @@ class EncoderCache:
     def forget(self) -> None:
         self._shrink(0)
 
+    def drop(self, digests: Iterable[bytes]) -> None:
+        """Those that no sequence is reading."""
+        for digest in digests:
+            if digest in self._idle:
+                self._idle_rows -= self._idle.pop(digest)
+                self._encoded.remove(digest)
+                self.evicted.append(digest)
+
     def _shrink(self, rows: int) -> None:
         while self._idle_rows > rows:
-            digest, size = self._idle.popitem(last=False)
-            self._idle_rows -= size
-            self._encoded.remove(digest)
-            self.evicted.append(digest)
+            self.drop([next(iter(self._idle))])

@@ -68,6 +68,7 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         """Its `max_length` must fit the pool, so that it can always finish alone."""
         self._queue.add(sequence)
+        self.units.drop(sequence.prompt.outlived)
 
     def remove(self, sequence: Sequence) -> None:
         """The one way out, for every kind of ending. It may be repeated."""
@@ -263,7 +264,8 @@ class Scheduler:
         )
 
     def _publish(self, sequence: Sequence, start: int) -> None:
-        for page in range(start // PAGE_TOKENS, sequence.computed // PAGE_TOKENS):
+        end = int(min(sequence.computed, sequence.prompt.reusable))
+        for page in range(start // PAGE_TOKENS, end // PAGE_TOKENS):
             sequence.pages[page] = self.pages.publish(sequence.pages[page], sequence.page_digest(page))
 
     def _preempt(self, sequence: Sequence) -> None:

@@ -57,7 +57,7 @@ class StateCache:
     def commit(self, sequence: Sequence) -> None:
         """Once `computed` has moved on. States beyond it are those of wrong drafts."""
         for position in sorted(sequence.saves):
-            if position <= sequence.computed and position % PAGE_TOKENS == 0:
+            if position <= min(sequence.computed, sequence.prompt.reusable) and position % PAGE_TOKENS == 0:
                 self._publish(sequence, position)
         earlier, sequence.state = sequence.state, sequence.saves[sequence.computed]
         self.slots.hold(sequence.state)

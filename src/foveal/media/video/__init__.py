@@ -19,6 +19,8 @@ _FRAME_LIST_URL = "data:video/jpeg"
 def open_video(source: object, access: MediaAccess, *, background: Colour = WHITE) -> Video:
     """Arrays and loaded PIL images are not copied: they must stay as they are until decoded."""
     background = checked_colour(background)
+    if isinstance(source, Video):
+        return source
     if isinstance(source, str) and source[: len(_FRAME_LIST_URL) + 1].lower() == _FRAME_LIST_URL + ";":
         return FrameList(_inline_frames(source, access.limits), None, access, background)
     if is_encoded_source(source):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeAlias
+from typing import BinaryIO, TypeAlias
 
 import av
 import numpy as np
@@ -11,7 +11,7 @@ from av.stream import Disposition
 from numpy.typing import NDArray
 
 from foveal.errors import MediaError
-from foveal.media.blobs import Blob
+from foveal.media.blobs import Blob, start_of
 from foveal.media.errors import blaming_input
 from foveal.media.ffmpeg import decoder_options, open_container
 from foveal.media.formats import HEAD_BYTES, VIDEO_FORMATS, require_format
@@ -19,18 +19,21 @@ from foveal.media.limits import DecodeClock, MediaLimits
 
 Packet: TypeAlias = "av.Packet[av.VideoStream]"
 
-_DEMUXERS = {"MP4/MOV": "mov", "MKV/WebM": "matroska", "GIF": "gif"}
-_CODEC_NAMES = {
+_DEMUXERS = {"MP4/MOV": "mov", "MKV/WebM": "matroska", "MPEG-TS": "mpegts", "GIF": "gif"}
+CODEC_NAMES = {
     "h264": "H.264",
     "hevc": "HEVC",
     "vp8": "VP8",
     "vp9": "VP9",
     "libdav1d": "AV1",
+    "mpeg2video": "MPEG-2",
     "mpeg4": "MPEG-4",
     "mjpeg": "Motion JPEG",
     "prores": "ProRes",
     "gif": "GIF",
 }
+_FRAGMENT_INDEX_BYTES = 2**16
+_OF_MP4 = " (one that is still being written must be fragmented)"
 _FRAMES_WORTH_A_SEEK = 8  # a seek discards the frames in flight, so a short gap is cheaper to decode
 
 
@@ -38,23 +41,39 @@ _FRAMES_WORTH_A_SEEK = 8  # a seek discards the frames in flight, so a short gap
 def open_stream(blob: Blob, limits: MediaLimits) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     name = require_format(blob.read(HEAD_BYTES), VIDEO_FORMATS)
     with (
-        blaming_input(f"cannot read the {name} video"),
+        blaming_input(f"cannot read the {name} video{_OF_MP4 if name == 'MP4/MOV' else ''}"),
         blob.open() as file,
-        open_container(file, _DEMUXERS[name], tuple(_CODEC_NAMES), limits) as container,
+        open_container(
+            _whole_fragments(file, blob.size) if name == "MP4/MOV" else file,
+            _DEMUXERS[name],
+            tuple(CODEC_NAMES),
+            limits,
+        ) as container,
     ):
-        moving = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
-        if not moving:
-            raise MediaError("the file has no video stream")
-        stream = next((s for s in moving if s.disposition & Disposition.default), moving[0])
-        codec = "unknown" if stream.codec_context is None else stream.codec_context.name
-        if codec not in _CODEC_NAMES:
-            raise MediaError(
-                f"the video's codec is {codec}; expected one of {', '.join(_CODEC_NAMES.values())}"
-            )
-        if stream.width and stream.height:
-            limits.check_pixels(stream.width, stream.height)
-        stream.codec_context.options = decoder_options(limits)
-        yield container, stream
+        yield container, video_stream(container, limits)
+
+
+def _whole_fragments(file: BinaryIO, size: int) -> BinaryIO:
+    """FFmpeg refuses an MP4 file that ends within the index of a fragment."""
+    file.seek(start := max(0, size - _FRAGMENT_INDEX_BYTES))
+    tail = file.read()
+    found = tail.rfind(b"moof\0\0\0\x10mfhd") - 4  # where it states its length
+    is_cut = found >= 0 and found + int.from_bytes(tail[found : found + 4]) > len(tail)
+    return start_of(file, start + found) if is_cut else file
+
+
+def video_stream(container: InputContainer, limits: MediaLimits, *other_codecs: str) -> av.VideoStream:
+    moving = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
+    if not moving:
+        raise MediaError("the file has no video stream")
+    stream = next((s for s in moving if s.disposition & Disposition.default), moving[0])
+    codec = "unknown" if stream.codec_context is None else stream.codec_context.name
+    if codec not in (*CODEC_NAMES, *other_codecs):
+        raise MediaError(f"the video's codec is {codec}; expected one of {', '.join(CODEC_NAMES.values())}")
+    if stream.width and stream.height:
+        limits.check_pixels(stream.width, stream.height)
+    stream.codec_context.options = decoder_options(limits)
+    return stream
 
 
 def packets_of(container: InputContainer, stream: av.VideoStream) -> Iterator[Packet]:
@@ -118,7 +137,9 @@ def seek_frames(
 
 def _packets_from(keyframe: int, container: InputContainer, stream: av.VideoStream) -> Iterator[Packet]:
     try:
-        container.seek(keyframe, stream=stream)
+        # MPEG-TS has no index, and is searched by the time of decoding, which is earlier.
+        early = int(1 / stream.time_base) if container.format.name == "mpegts" and stream.time_base else 0
+        container.seek(keyframe - early, stream=stream)
     except av.FFmpegError:
         return
     packets = packets_of(container, stream)

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from foveal.errors import MediaError
 from foveal.media.blobs import Blob
-from foveal.media.formats import HEAD_BYTES
+from foveal.media.formats import HEAD_BYTES, TRANSPORT_PACKET_BYTES
 from foveal.media.limits import DecodeClock, MediaLimits
 from foveal.media.video.decoder import decode_packet, packets_of
 
+_MOST_REORDERED = 16  # frames that are stored after one that is shown later, and that a cut may take
 _VP8_SHOW_FRAME = 0x10
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 
@@ -30,7 +31,8 @@ class FrameIndex:
     fps: float | None
     duration: float | None
     lost: int
-    """Frames that the file should hold and does not."""
+    """Frames before its end that the file should hold and does not."""
+    is_cut: bool
     first_frame: av.VideoFrame
     """The only frame decoded: it tells the true size and the orientation."""
 
@@ -42,13 +44,18 @@ def scan(blob: Blob, container: InputContainer, stream: av.VideoStream, limits: 
     walked = lost = 0
     last = (-(2**63), 0)
     is_vp8 = stream.codec_context.name == "vp8"
+    is_transport, is_last_lost, decoded_at = container.format.name == "mpegts", False, -(2**63)
     for walked, packet in enumerate(packets_of(container, stream), 1):
         limits.check_frames_walked(walked)
         clock.check()
         opening = opening or decode_packet(stream, packet)
-        if packet.is_corrupt or packet.pts is None:
+        if (is_last_lost := packet.is_corrupt) or packet.pts is None:
             lost += 1
             continue
+        if is_transport and packet.dts is not None:
+            if packet.dts < decoded_at:  # its frames would be shuffled
+                raise MediaError("the video's clock jumps back; remux it, or use foveal watch")
+            decoded_at = packet.dts
         if packet.is_keyframe:
             keyframes.append(packet.pts)
         # Trimmed-off frames and VP8's hidden references are decoded but never shown.
@@ -61,9 +68,13 @@ def scan(blob: Blob, container: InputContainer, stream: av.VideoStream, limits: 
         raise MediaError("the video has no frame that can be decoded")
     listed = np.unique(np.asarray(stamps, np.int64))
     shown = listed[listed >= opening[0].pts]
-    lost += len(listed) - len(shown) + _frames_cut_off(blob, container, stream, walked)
+    is_cut = _is_cut(blob, container, stream, walked) or (is_last_lost and not is_transport)
+    lost += len(listed) - len(shown) - (is_cut and is_last_lost)
+    if is_cut and is_transport and len(shown) > 1:  # nothing tells whether its last packet is whole
+        shown = shown[shown != stamps[-1]]
     keys = np.unique(np.asarray(keyframes, np.int64))
-    return FrameIndex(shown, keys, *_timing(stream, shown, last[1], lost), lost, opening[0])
+    timing = _timing(stream, shown, last[1], lost + is_cut * _MOST_REORDERED)
+    return FrameIndex(shown, keys, *timing, lost, is_cut, opening[0])
 
 
 def _timing(
@@ -87,20 +98,20 @@ def _timing(
     return (times, count / duration, duration) if duration else (times, None, None)
 
 
-def _frames_cut_off(blob: Blob, container: InputContainer, stream: av.VideoStream, walked: int) -> int:
-    """MP4 lists every frame. Matroska states only its length in bytes, which gives an estimate."""
+def _is_cut(blob: Blob, container: InputContainer, stream: av.VideoStream, walked: int) -> bool:
+    """MP4 lists every frame, Matroska states its length in bytes, and MPEG-TS has packets of one size."""
     if container.format.name.startswith("mov"):
-        return max(0, len(stream.index_entries) - walked)
+        return len(stream.index_entries) > walked
+    if container.format.name == "mpegts":
+        return all(blob.size % size for size in TRANSPORT_PACKET_BYTES)
     if not container.format.name.startswith("matroska"):
-        return 0
+        return False
     head = blob.read(HEAD_BYTES)
     _, found, rest = head.partition(_MATROSKA_SEGMENT)
     if not found or not rest:
-        return 0
+        return False
     width = 9 - rest[0].bit_length()  # The first set bit marks how many bytes the number has.
     unknown = 2 ** (7 * width) - 1
     stated = int.from_bytes(rest[:width]) & unknown
-    if stated == unknown:  # Written by a recorder that could not seek back.
-        return 0
-    missing = len(head) - len(rest) + width + stated - blob.size
-    return max(0, -(-walked * missing // blob.size))
+    # A recorder that could not seek back leaves it unknown.
+    return bool(stated != unknown and len(head) - len(rest) + width + stated > blob.size)
