@@ -102,6 +102,7 @@ def test_an_answer_that_the_server_cannot_format_stays_plain_and_copies_without_
     assert clipboard(page) == "- **a**\n- b"
 
 
+@pytest.mark.slow
 def test_a_stream_is_formatted_as_it_grows_with_one_request_at_a_time(page):
     held = hold(page, "**/render/markdown")
     alter_requests(page, **ENDLESS, bad_words=["<think>"], structured_outputs={"regex": r"(- a\n){9000}"})
@@ -164,6 +165,7 @@ def test_a_double_click_on_stop_sends_nothing_and_the_question_stays_apart_from_
     expect(page.locator(".question")).to_have_text(["YouSecond"])
 
 
+@pytest.mark.slow
 def test_a_question_that_escape_stopped_can_be_tried_again_later(page):
     hold(page)
     submit(page, "First")

@@ -86,6 +86,7 @@ def test_each_page_is_beside_its_markdown_and_a_retry_goes_on_where_it_failed(pa
     assert re.fullmatch(r"## Fruit\n\n\| Name +\| +Count \|\n.*\n\| Pear +\| +12 \|", clipboard(page))
 
 
+@pytest.mark.slow
 def test_a_damaged_page_does_not_stop_the_others_and_tags_that_cannot_be_converted_are_shown(page):
     refusal = {"error": {"message": "The server needs docling-core."}}
     page.route("**/render/doctags", lambda route: route.fulfill(status=501, json=refusal))

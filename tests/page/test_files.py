@@ -214,6 +214,7 @@ def test_the_pages_of_a_pdf_are_shown_and_only_the_chosen_are_sent(page):
     assert [read_counter(pixels(seen)) for seen in page.get_by_role("img", name="Tiles").all()] == [3, 12]
 
 
+@pytest.mark.slow
 def test_a_locked_pdf_asks_for_its_password_and_a_damaged_one_says_so(page):
     write(page, "Read them.", pdf(locked_pdf(), "locked.pdf"), pdf(b"%PDF-1.4 and no more", "damaged.pdf"))
     expect(page.get_by_role("alert")).to_have_text("locked.pdf cannot be sent. The PDF needs a password.")

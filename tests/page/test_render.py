@@ -11,6 +11,7 @@ import pytest
 
 from foveal.errors import RequestError
 from foveal.media.cancellation import is_cancelled
+from foveal.server.routes.render import markdown
 from foveal.server.routes.render.markdown import to_html
 from tests.media.documents import text_pdf
 from tests.page.browser import KEY
@@ -58,11 +59,13 @@ def test_markdown_gives_only_safe_html(text, html):
     assert to_html(text) == f"<p>{html}</p>\n"
 
 
-def test_formatting_stops_when_its_client_has_left():
+def test_formatting_stops_when_its_client_has_left_or_its_time_is_up():
     token = is_cancelled.set(mock.Mock(side_effect=[False, False, True]))
     with pytest.raises(RequestError, match="cancelled"):
         to_html("*a* " * 10)
     is_cancelled.reset(token)
+    with mock.patch.object(markdown, "_MAX_SECONDS", -1), pytest.raises(RequestError, match="took more than"):
+        to_html("a")
 
 
 @pytest.mark.parametrize(

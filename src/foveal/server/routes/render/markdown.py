@@ -1,6 +1,7 @@
 """Turns a model's Markdown into HTML that the page can show as it is."""
 
 import re
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,9 +14,9 @@ from markdown_it.token import Token
 from markdown_it.utils import EnvType, OptionsDict
 
 from foveal.errors import RequestError
-from foveal.media.limits import DecodeClock, MediaLimits
+from foveal.media.cancellation import check_cancelled
 
-_LIMITS = MediaLimits(decode_seconds=5)
+_MAX_SECONDS = 5
 # A short text can fill tables with empty cells, or use one long address many times.
 _MAX_BLOCK_TOKENS, _MAX_LINK_CHARACTERS = 100_000, 2**20
 _TOO_MUCH = "The text has too much markup to be formatted."
@@ -24,7 +25,7 @@ _SAFE_LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
 
 def to_html(text: str) -> str:
     """HTML in the text stays text, and the result makes a browser load nothing."""
-    parser, env = _new_parser(), {"clock": DecodeClock(_LIMITS, "formatting the text")}
+    parser, env = _new_parser(), {"deadline": time.monotonic() + _MAX_SECONDS}
     tokens = parser.parse(text, env)
     links = (inner for token in tokens for inner in token.children or () if inner.type == "link_open")
     if sum(len(str(value)) for link in links for value in link.attrs.values()) > _MAX_LINK_CHARACTERS:
@@ -58,15 +59,21 @@ class _Renderer(RendererHTML):
     th_open = td_open
 
 
+def _check_time(env: EnvType) -> None:
+    check_cancelled()
+    if time.monotonic() > env["deadline"]:
+        raise RequestError(f"Formatting the text took more than {_MAX_SECONDS} s.")
+
+
 def _check_block(state: StateBlock, *_: Any) -> bool:
-    state.env["clock"].check()
+    _check_time(state.env)
     if len(state.tokens) > _MAX_BLOCK_TOKENS:  # markdown-it itself bounds what one table adds
         raise RequestError(_TOO_MUCH)
     return False
 
 
 def _check_inline(state: StateInline, *_: Any) -> bool:
-    state.env["clock"].check()
+    _check_time(state.env)
     return False
 
 
