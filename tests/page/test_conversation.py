@@ -4,6 +4,7 @@ import re
 import urllib.request
 
 import httpx
+import pytest
 
 from tests.media.documents import text_pdf
 from tests.page.browser import (
