@@ -20,6 +20,7 @@ from foveal.config import EngineConfig
 from foveal.engine.tokenizer import PublicTokenizer
 from foveal.server.app import create_app
 from foveal.server.routes import page
+from foveal.server.settings import ServerSettings
 
 FOR_PLUG_INS = [
     *(f"foveal.models.family.{name}" for name in ("Family", "Model")),
@@ -87,11 +88,10 @@ def command_surface():
 
 
 def http_surface():
-    document = create_app(SimpleNamespace(settings=SimpleNamespace(api_keys=()))).openapi()
-    yield (
-        "routes",
-        [f"{method}:{route.path}" for route in page.router.routes for method in sorted(route.methods)],
-    )
+    document = create_app(SimpleNamespace(settings=ServerSettings(("model",)))).openapi()
+    # Those under /render serve only the page, and may change.
+    files = [route for route in page.router.routes if "GET" in getattr(route, "methods", ())]
+    yield "routes", [f"{method}:{route.path}" for route in files for method in sorted(route.methods)]
     for path, operations in document["paths"].items():
         yield "routes", [f"{method.upper()}:{path}" for method in operations]
         if "post" in operations:
