@@ -62,6 +62,7 @@ from foveal.server.routes.chat import ChatBody
 from foveal.server.routes.completions import CompletionBody
 from foveal.server.routes.responses.body import ResponseBody
 from foveal.server.routes.sglang.generate import GenerateParams
+from foveal.server.settings import ServerSettings
 
 def outcome(function, value):
     try:
@@ -75,10 +76,10 @@ def through(body, rest):
 ways = [lambda value: SamplingParams(owl=value).owl, through(ChatBody, {"messages": []})]
 ways += [through(CompletionBody, {"prompt": ""}), through(ResponseBody, {"input": ""})]
 ways += [through(GenerateParams, {})]
-app = create_app(SimpleNamespace(settings=SimpleNamespace(api_keys=())))
+app = create_app(SimpleNamespace(settings=ServerSettings(("m",))))
 schemas = app.openapi()["components"]["schemas"]
 serve = lambda line: CliRunner().invoke(cli, ["serve", "m", "--port=0", *line.split()])
-with mock.patch("foveal.server.app.run"), mock.patch("foveal.server.service.Service") as service:
+with mock.patch("foveal.server.app.Service", side_effect=FovealError) as service:
     serve("--owl-count 7 --max-wrens 8")
     (model, settings), given = service.call_args
     refused = [[done.exit_code, done.output] for done in map(serve, ["--owl-count 10", "--max-wrens 0"])]

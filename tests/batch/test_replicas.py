@@ -38,6 +38,7 @@ def test_every_row_appears_once_though_a_replica_is_killed(job, output, tmp_path
     wait_until(lambda: not replica_ids())
 
 
+@pytest.mark.slow
 def test_a_replica_that_cannot_start_gives_its_reason(job, tmp_path, local_ray):
     source = save_requests(tmp_path / "in.jsonl", 3)
     with pytest.raises(ConfigError, match=r"^max_model_len=1000000 exceeds"):

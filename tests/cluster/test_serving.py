@@ -37,14 +37,6 @@ def pair(tiny_smolvlm, adapter):
         yield client
 
 
-def test_the_front_logs_what_a_replica_did(pair):
-    replies = [pair.post(CHAT, json=question(**fields)) for fields in ({"stream": True}, {"top_p": 2})]
-    by_id = {entry["id"]: entry for entry in entries(pair.process.read_log().splitlines())}
-    answered, refused = (by_id[reply.headers["x-request-id"]] for reply in replies)
-    assert (answered["completion_tokens"], refused["field"]) == ("6", "top_p")
-    assert pair.metric("http_requests_total", route=CHAT, status="400") >= 1
-
-
 def each(client, name, **labels):
     return [client.metric(name, replica=replica, **labels) for replica in "01"]
 
@@ -87,6 +79,14 @@ def test_the_api_is_that_of_one_server(pair, tiny_smolvlm, adapter):
     refusal(pair.post(CHAT, json=question(), headers={"Authorization": "Bearer other"}), 401)
     refusal(pair.post("/v1/unload_lora_adapter", json={"lora_name": "owl"}), 403)
     refusal(pair.get("/nowhere"), 404)
+
+
+def test_the_front_logs_what_a_replica_did(pair):
+    replies = [pair.post(CHAT, json=question(**fields)) for fields in ({"stream": True}, {"top_p": 2})]
+    by_id = {entry["id"]: entry for entry in entries(pair.process.read_log().splitlines())}
+    answered, refused = (by_id[reply.headers["x-request-id"]] for reply in replies)
+    assert (answered["completion_tokens"], refused["field"]) == ("6", "top_p")
+    assert pair.metric("http_requests_total", route=CHAT, status="400") >= 1
 
 
 def test_follow_up_questions_hit_the_cache(pair):

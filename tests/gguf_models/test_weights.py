@@ -13,7 +13,9 @@ from gguf import GGMLQuantizationType as Type
 from foveal import LLM, LoRARequest, PoolingParams
 from foveal.gguf.blocks import coded_form, read_rows
 from foveal.gguf.header import read_header
-from foveal.ops.coded import Coded, as_floats
+from foveal.ops import _native
+from foveal.ops.backend import Linear
+from foveal.ops.coded import Coded, Codes, Form, as_floats
 from foveal.ops.cpu_backend import CpuBackend, instruction_sets
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import save_idefics3, save_llama
@@ -173,3 +175,15 @@ def test_the_originals_adapter_applies_to_reordered_layers(source_of, tmp_path, 
         < 1e-4
         < mean_kl(expected, answer(llm, noise())[1])
     )
+
+
+def test_parts_of_mixed_types_that_end_within_a_panel_are_widened(caplog):
+    torch.manual_seed(0)
+    ops, scales, x = CpuBackend("portable"), torch.rand(5, 2), torch.randn(3, 32)
+    codes = Codes(torch.randint(-8, 8, (5, 32), dtype=torch.int8), scales, None)
+    parts = [Coded.of(Form(bits, has_offsets=False), codes) for bits in (4, 8)]
+    actual = ops.linear(x, Linear(ops.pack_by(ops.pack, *parts)))
+    torch.testing.assert_close(actual, x @ torch.cat(list(map(as_floats, parts))).T, atol=1e-2, rtol=0)
+    assert "take 16 bits a weight" in caplog.text
+    with pytest.raises(ValueError, match="each of which starts a panel"):
+        _native.Matrix([ops.pack_coded(part).native for part in parts])

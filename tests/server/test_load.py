@@ -205,7 +205,7 @@ def test_input_beyond_the_whole_budget_is_refused_and_such_pixels_run_alone(tiny
         served(
             tiny_smolvlm, {"request_memory_bytes": 200_000}, allowed_media_domains=["127.0.0.1"]
         ) as server,
-        media_host({"/big": bytes(200_000)}) as host,
+        media_host({"/big": large.ljust(200_000, b"\0")}) as host,
         ThreadPoolExecutor(2) as pool,
     ):
         refusal(server.post(CHAT, json=question(image(picture(0, 200, 200)))), 413)
