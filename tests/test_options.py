@@ -110,7 +110,8 @@ def test_one_field_adds_a_sampling_option(extended):
     assert extended["taken"] == [2.0] * 5
     assert extended["refused"] == [["owl must be a finite number above 0 and at most 3, not 4.", "owl"]] * 5
     forms = [{"type": "number", "exclusiveMinimum": 0, "maximum": 3}, {"type": "null"}]
-    assert extended["described"].keys() == {"ChatBody", "CompletionBody", "ResponseBody", "GenerateParams"}
+    bodies = {"ChatBody", "CompletionBody", "ResponseBody", "MessagesBody", "GenerateParams"}
+    assert extended["described"].keys() == bodies
     for schema in extended["described"].values():
         assert (schema["anyOf"], schema["description"]) == (forms, "Hoot.")
 

@@ -82,6 +82,40 @@ def test_hls(llm, seen, is_live):
     assert seen == SIX_SECONDS
 
 
+def test_a_playlist_that_is_opened_again_gives_no_frame_twice(llm, seen):
+    fetched = []
+
+    def handle(stream, _):
+        fetched.append(name := read_request(stream).split()[1])
+        count = 3 if fetched.count("/1.ts") > 1 else 2  # it has moved on by the third time that it is opened
+        entries = "".join(f"#EXTINF:0.01,\n{index}.ts\n" for index in range(count))
+        playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n{entries}{'#EXT-X-ENDLIST' * (count == 3)}\n"
+        if name.endswith(".ts"):
+            send_file(stream, segment(int(name[1])))
+        elif fetched[-2:-1] == ["/1.ts"]:
+            stream.write(b"HTTP/1.1 503 No\r\n\r\n")
+        else:
+            send_file(stream, playlist.encode())
+
+    options = {"live": False, "timeout": 0.3, "fps": 5}
+    with camera(handle) as address, watching(llm, f"http://{address}/list.m3u8", **options) as outputs:
+        assert sum(output.gap for output in outputs) > 0
+    numbers = [number for window in seen for number in window]
+    assert (numbers[0], numbers[-1] > 55, numbers) == (0, True, sorted(set(numbers)))
+
+
+def test_frames_without_times_are_timed_by_their_rate_if_they_are_not_live(llm, seen):
+    reading, writing = os.pipe()
+    os.write(writing, counter_clip(60, container="h264", fps=25))
+    os.close(writing)
+    with watching(llm, f"/dev/fd/{reading}", live=False) as outputs:
+        list(outputs)
+    os.close(reading)
+    with watching(llm, list(map(counter_frame, range(4)))) as outputs:
+        list(outputs)
+    assert seen == [[0, 25], [50], [0, 1], [2, 3]]
+
+
 def test_a_playlist_cannot_name_a_local_file(llm, tmp_path):
     (tmp_path / "own.ts").write_bytes(clip())
     playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:6\n#EXTINF:6,\nfile://{tmp_path}/own.ts\n#EXT-X-ENDLIST\n"

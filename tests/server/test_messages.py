@@ -63,9 +63,10 @@ def read_tokens(message):
 
 def test_it_answers_as_chat_does_and_counts_the_same_tokens(clients):
     official, client = clients
-    system = [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}]
+    texts = "x-anthropic-billing-header: cch=1", "Be", "brief."
+    system = [{"type": "text", "text": text, "cache_control": {"type": "ephemeral"}} for text in texts]
     chat = client.ask(
-        question(messages=[{"role": "system", "content": "Be brief."}, *said(image(), "What?")])
+        question(messages=[{"role": "system", "content": "Be\nbrief."}, *said(image(), "What?")])
     )
     message = ask(official, messages := said(IMAGE, "What?"), system=system)
     text = chat["choices"][0]["message"]["content"]
@@ -86,7 +87,7 @@ def test_a_document_is_its_pages_or_its_text(clients):
         "source": {"type": "base64", "media_type": "application/pdf", "data": data},
     }
     text = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "B"}}
-    chat = client.ask(question("A\n", {"type": "file", "file": {"file_data": data}}, "B"))
+    chat = client.ask(question("A\n", {"type": "file", "file": {"file_data": data}}, "B\n"))
     message = ask(official, said(pdf, text))
     assert (read_tokens(message), len(message.media)) == (chat["usage"]["prompt_tokens"], 2)
     assert message.content[0].text == chat["choices"][0]["message"]["content"]
@@ -112,6 +113,10 @@ def test_a_tool_is_called_and_its_result_is_read(clients):
         client.ask(question(messages=as_chat, tools=[AS_OPENAI])),
         ask(official, messages, tools=[TOOL]),
     )
+    counts = [
+        official.messages.count_tokens(model="owl", messages=messages[:n], tools=[TOOL]) for n in (1, 2)
+    ]
+    assert counts[1].input_tokens > counts[0].input_tokens + len(function["arguments"])
     assert read_tokens(later) == chat["usage"]["prompt_tokens"]
     assert later.content[0].text == chat["choices"][0]["message"]["content"]
 

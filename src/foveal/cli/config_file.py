@@ -44,7 +44,9 @@ def _as_typed(flag: click.Parameter, node: yaml.Node, value: Any) -> str | list[
 
     if flag.multiple:  # an empty key must be refused, and not taken for none
         pairs = zip(node.value, value, strict=True) if isinstance(value, list) else [(node, value)]
-        return [text(*pair) if pair[1] is not None else "" for pair in pairs]
+        return [text(*pair) if pair[1] is not None else "" for pair in pairs] or [""] * (
+            flag.name == "api_keys"
+        )
     return None if value is None else text(node, value)
 
 

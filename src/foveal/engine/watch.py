@@ -59,21 +59,21 @@ class Watch:
         self._schedule, self._kept = Schedule(own.every, own.window, fps, least_change), KeptUnits()
 
     def open(self, source: object, loop: asyncio.AbstractEventLoop | None = None) -> Feed:
-        access = self._info.access
+        access, own, fps = self._info.access, self._options, self._schedule.fps
         opened: Source
         if isinstance(source, str | os.PathLike):
             from foveal.media.live.streams import Stream  # loads PyAV
 
-            opened = Stream(os.fsdecode(source), self._options.timeout, access.limits, self._background)
+            opened = Stream(os.fsdecode(source), own.timeout, access.limits, self._background, own.live)
         elif isinstance(source, AsyncIterable) and loop:
-            opened = Pushed(_awaited(source, loop, stopped := Event()), access, self._background)
+            opened = Pushed(_awaited(source, loop, stopped := Event()), fps, access, self._background)
             opened.stopped = stopped
         elif isinstance(source, Iterable) and not isinstance(source, bytes | bytearray):
-            opened = Pushed(source, access, self._background)
+            opened = Pushed(source, fps, access, self._background)
         else:
             checks.refuse("source", "a path, a URL, or an iterable of frames", type(source).__name__)
         self._source = opened
-        return Feed(opened, self._schedule, self._options.live)
+        return Feed(opened, self._schedule, own.live)
 
     def job(self, window: Window) -> Job:
         own, fps = self._options, self._schedule.fps

@@ -21,6 +21,7 @@ _FOLDERS = ("/v1/models/", "/page/")
 _METHODS = ("GET", "HEAD", "POST", "OPTIONS")
 _CLIENT_LEFT = 499  # as in nginx
 _ID = re.compile(rb"[\x21-\x7e]{1,128}")
+_ADDRESS = re.compile(r"[0-9a-fA-F.:]{2,45}")
 _NEEDS_NO_QUOTES = re.compile(r"[\w./:{}-]+", re.ASCII)
 
 
@@ -57,7 +58,8 @@ class AccessLog:
             nonlocal entry, status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message = {**message, "headers": [*message.get("headers", ()), (b"x-request-id", request_id)]}
+                ids = [(name, request_id) for name in (b"x-request-id", b"request-id")]  # and Anthropic's
+                message = {**message, "headers": [*message.get("headers", ()), *ids]}
             elif not message.get("more_body"):  # first, so that whoever has a reply also finds its line
                 entry = message.get(IN_MESSAGE, entry)
                 write()
@@ -77,10 +79,11 @@ class AccessLog:
         self._statuses.labels(self._model_name, method, route, status).inc()
         if route in self._quiet_routes or not access_logger.isEnabledFor(logging.INFO):
             return
+        client = (scope.get("client") or [""])[0]
         fields = {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
             "id": request_id,
-            "client": (scope.get("client") or [None])[0],
+            "client": client if _ADDRESS.fullmatch(client) else None,  # a proxy may pass on any text
             "method": method,
             "route": route,
             "status": status,

@@ -50,6 +50,10 @@ class ServerSettings(Options):
         super()._check()
         if not _PREFIX.fullmatch(self.root_path or ""):
             checks.refuse("root_path", "a path such as /foveal, which begins no route", self.root_path)
+        if not re.fullmatch(r"( */[^,]*(,|$))*", quiet := self.disable_access_log_for_endpoints or ""):
+            checks.refuse(
+                "disable_access_log_for_endpoints", "routes with commas between, as /health,/metrics", quiet
+            )
         for origin in self.allowed_origins:
             if not _ORIGIN.fullmatch(origin):
                 checks.refuse(

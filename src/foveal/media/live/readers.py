@@ -1,22 +1,27 @@
 """Bytes that are still to come, for FFmpeg. A read waits for them, and neither reader can seek."""
 
+import math
 import os
 import select
 import threading
 import time
 from typing import BinaryIO
 
-from foveal.notices import notice_once
+from foveal.notices import logger, notice_once
 
 _POLL_SECONDS = 0.05
 
 
 class PipeReader:
-    def __init__(self, descriptor: int, stopped: threading.Event) -> None:
-        self._descriptor, self._stopped = descriptor, stopped
+    def __init__(self, descriptor: int, patience: float, stopped: threading.Event) -> None:
+        self._descriptor, self._patience, self._stopped = descriptor, patience, stopped
 
     def read(self, count: int) -> bytes:
+        late = time.monotonic() + self._patience
         while not self._stopped.is_set():
+            if time.monotonic() > late:
+                logger.warning("The pipe has been silent for %g s. Waiting for it.", self._patience)
+                late = math.inf
             if select.select([self._descriptor], [], [], _POLL_SECONDS)[0]:
                 return os.read(self._descriptor, count)
         return b""

@@ -3,9 +3,8 @@
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sized
 from enum import Enum
-from itertools import count
 from numbers import Real
 from typing import NamedTuple
 
@@ -46,20 +45,25 @@ class Source(ABC):
 
 
 class Pushed(Source):
-    """Images, which are timed as they come, or pairs of a time in seconds and an image."""
+    """Pairs of a time in seconds and an image, or images, which are timed as they come.
 
-    def __init__(self, frames: Iterable[object], access: MediaAccess, background: Colour) -> None:
+    A list or an array is all there already, and so is as a file whose rate is `fps`.
+    """
+
+    def __init__(self, frames: Iterable[object], fps: float, access: MediaAccess, background: Colour) -> None:
         super().__init__()
-        self._frames, self._access, self._background = frames, access, background
+        self._fps, self._frames, self._access, self._background = fps, frames, access, background
 
     def events(self) -> Generator[Shot | Dropped]:
-        for index, given in zip(count(), self._frames):
+        is_whole = isinstance(self._frames, Sized)
+        for index, given in enumerate(self._frames):
             with naming("frame", index):
                 match given:
                     case (Real() as seconds, image):
-                        stamp, self.pace = checks.number("a frame's time", seconds, -1e18), Pace.BURSTS
+                        stamp, pace = checks.number("a frame's time", seconds, -1e18), Pace.BURSTS
                     case image:
-                        stamp, self.pace = time.monotonic(), Pace.LIVE
+                        stamp, pace = index / self._fps if is_whole else time.monotonic(), Pace.LIVE
+                self.pace = Pace.WAITS if is_whole else pace
 
             def pixels(image: object = image, index: int = index) -> Pixels:
                 with naming("frame", index):

@@ -22,6 +22,7 @@ from foveal.media.ffmpeg import decoder_options
 from foveal.media.formats import HEAD_BYTES, format_of
 from foveal.media.limits import MediaLimits
 from foveal.media.live.readers import GrowingReader, PipeReader
+from foveal.media.live.replays import Replays
 from foveal.media.live.source import Dropped, Pace, Shot, Source
 from foveal.media.pixels import Colour
 from foveal.media.video.decoder import decode_packet, video_stream
@@ -39,18 +40,22 @@ _OF_NETWORKS = {
     "rtsp_flags": "prefer_tcp",
     "tls_verify": "1",
 }
+_OF_MP4 = ". MP4 that is piped, or still being written, must be fragmented"
 _PROBE_MICROSECONDS = "1000000"
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.25, 8.0
 _HLS_PATIENCE = 3  # times the timeout, as a playlist is silent for a whole segment
 
 
 class Stream(Source):
-    def __init__(self, name: str, timeout: float, limits: MediaLimits, background: Colour) -> None:
+    def __init__(
+        self, name: str, timeout: float, limits: MediaLimits, background: Colour, live: bool | None
+    ) -> None:
         super().__init__()
+        self._live = live
         self._name, self._timeout, self._limits, self._background = name, timeout, limits, background
         self._is_remote, self._camera = bool(_URL.match(name)), _CAMERA.fullmatch(name)
         self._shown = _without_secrets(name)
-        self._is_hls = self._is_pipe = False
+        self._is_hls = self._is_pipe = self._may_be_mp4 = False
         if "://" in name and not self._is_remote:
             raise MediaError(
                 f"Cannot read {self._shown}: a stream's URL begins with http, https, rtsp or rtsps."
@@ -59,16 +64,18 @@ class Stream(Source):
     def events(self) -> Generator[Shot | Dropped]:
         """A live one is opened again whenever it ends, unless it has never given a frame."""
         has_begun, is_lost, pause = False, False, _FIRST_RETRY_SECONDS
+        replays = Replays()
         while not self.stopped.is_set():
             cause, is_whole = "it ended", False
             try:
                 with ExitStack() as stack:
                     container = self._open(stack)
-                    if is_lost and self._is_hls and container.duration:  # the broadcast is over
-                        return
+                    if is_last := self._is_hls and bool(container.duration):  # the broadcast is over
+                        self.pace = Pace.WAITS
+                    replays.reopen(has_ended=is_last)
                     if not has_begun:
                         self.pace = self._pace_of(container)
-                    for shot in self._shots(container):
+                    for shot in self._shots(container, replays):
                         if is_lost:
                             logger.warning("%s is back.", self._shown)
                         has_begun, is_lost, pause = True, False, _FIRST_RETRY_SECONDS
@@ -77,18 +84,19 @@ class Stream(Source):
             except (av.FFmpegError, OSError) as error:  # whose own text has the whole URL
                 is_late = isinstance(error, av.error.ExitError)
                 cause = f"it was silent for {self._timeout:g} s" if is_late else excerpt(error.strerror)
+                cause += _OF_MP4 * (isinstance(error, av.InvalidDataError) and self._may_be_mp4)
+            except MediaError as error:  # a camera may come back with only its sound, at first
+                if not has_begun:
+                    raise
+                cause = str(error)
             if self.stopped.is_set():
                 return
-            reconnects = has_begun and (self._is_remote or self._camera) and self.pace != Pace.WAITS
-            if has_begun and not (
-                is_whole or reconnects or self._is_remote
-            ):  # as a killed recorder leaves it
-                logger.warning("%s ends early: %s.", self._shown, cause)
-                return
-            if not reconnects:
-                if not (has_begun and is_whole):
-                    cause = "it has no frame that can be decoded" if is_whole else cause
-                    raise MediaError(f"Cannot read {self._shown}: {cause}.")
+            if not has_begun:
+                cause = "it has no frame that can be decoded" if is_whole else cause
+                raise MediaError(f"Cannot read {self._shown}: {cause}.")
+            if self.pace == Pace.WAITS or not (self._is_remote or self._camera):
+                if not is_whole:
+                    self._end_early(cause)
                 return
             if not is_lost:
                 logger.warning("%s was lost (%s). Reconnecting.", self._shown, cause)
@@ -96,6 +104,12 @@ class Stream(Source):
                 yield Dropped()
             self.stopped.wait(pause)
             pause = min(2 * pause, _LAST_RETRY_SECONDS)
+
+    def _end_early(self, cause: str) -> None:
+        """A download that breaks has failed, but a file may be as a killed recorder left it."""
+        if self._is_remote:
+            raise MediaError(f"Cannot read {self._shown}: {cause}.")
+        logger.warning("%s ends early: %s.", self._shown, cause)
 
     def _open(self, stack: ExitStack) -> InputContainer:
         target: Any = self._name
@@ -131,11 +145,13 @@ class Stream(Source):
             raise MediaError("Standard input is a terminal. Pipe a video into it.")
         self._is_pipe = not stat.S_ISREG(os.fstat(descriptor).st_mode)
         if self._is_pipe:
-            return PipeReader(descriptor, self.stopped)
+            self._may_be_mp4 = True
+            return PipeReader(descriptor, self._timeout, self.stopped)
         file = stack.enter_context(open(descriptor, "rb", buffering=0, closefd=False))  # noqa: SIM115
         kind = format_of(head := os.pread(descriptor, HEAD_BYTES * 16, 0))
         # Unless it is in fragments, an MP4 file has its index at either end, and cannot be followed.
-        is_finished = kind == "GIF" or (kind == "MP4/MOV" and b"mvex" not in head)
+        self._may_be_mp4 = kind == "MP4/MOV" and b"mvex" not in head
+        is_finished = kind == "GIF" or (self._may_be_mp4 and (b"moov" in head or b"mdat" in head))
         return file if is_finished else GrowingReader(file, self._timeout, self.stopped)
 
     def _pace_of(self, container: InputContainer) -> Pace:
@@ -147,16 +163,24 @@ class Stream(Source):
                 container.format.name not in ("hls", "rtsp") and (container.size or 0) > 0
             )
             return Pace.WAITS if has_end else Pace.BURSTS if self._is_hls else Pace.LIVE
-        return Pace.WAITS if not self._is_pipe else Pace.LIVE if is_untimed else Pace.BURSTS
+        return (
+            Pace.WAITS
+            if self._live is False or not self._is_pipe
+            else Pace.LIVE
+            if is_untimed
+            else Pace.BURSTS
+        )
 
-    def _shots(self, container: InputContainer) -> Iterator[Shot]:
+    def _shots(self, container: InputContainer, replays: Replays) -> Iterator[Shot]:
         stream, pictures = video_stream(container, self._limits, "rawvideo"), None
         for other in container.streams:  # or HLS would download every size
             other.discard = Discard.default if other is stream else Discard.all
         is_timed_here = container.format.name in _UNTIMED and self.pace == Pace.LIVE
         rate = None if is_timed_here else stream.average_rate or stream.guessed_rate
         self.rate, first, stamp = float(rate) if rate else None, None, 0.0
-        for frame in self._frames(container, stream):
+        for frame in self._frames(container, stream, replays):
+            if self._is_hls and not replays.is_new(frame.pts):
+                continue
             if pictures is None:
                 pictures = Pictures(frame, stream, self._limits, self._background)
                 for note in pictures.notes:
@@ -172,10 +196,14 @@ class Stream(Source):
                 )
             yield Shot(stamp, partial(pictures.of, frame))
 
-    def _frames(self, container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
+    def _frames(
+        self, container: InputContainer, stream: av.VideoStream, replays: Replays
+    ) -> Iterator[av.VideoFrame]:
         for packet in container.demux(stream):
             if self.stopped.is_set():
                 return
+            if self._is_hls and packet.size:
+                replays.note(packet)
             if packet.is_corrupt:
                 notice_once(f"{self._shown} has damaged frames, which are left out.")
             yield from decode_packet(stream, packet)

@@ -121,6 +121,10 @@ class _Windows:
         end = round(self._clock.now + (self._clock.step or 1 / self._schedule.fps), 6)
         if self._has_news or end >= self._end:
             yield from self._close(min(end, self._end))
+        elif 0 < end <= self._start:
+            logger.warning(
+                "The frames stop at %g s, before the next window begins at %g s.", end, self._start
+            )
 
     def _close(self, end: float) -> Iterator[Window]:
         while self._frames and self._frames[0].time < self._start - _SLACK:

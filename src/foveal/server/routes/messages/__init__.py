@@ -37,7 +37,8 @@ async def count_tokens(service: Service, ticket: Ticket, body: CountBody) -> Rep
 def _chat(service: Service, body: CountBody, tools: ToolUse) -> Chat:
     check_bulk([body.system, body.messages], service.info.max_length)
     places, turns = conversation(body.system, body.messages)
-    if turns and turns[-1]["role"] == "assistant":  # the answer goes on from its text
+    # The answer goes on from its text.
+    if turns and turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]:
         body = body.model_copy(update={"continue_final_message": True, "add_generation_prompt": False})
     return service.chat(turns, body, tools.definitions(), places)
 

@@ -14,7 +14,9 @@ _OF_CHAT_MESSAGES = instead("Send it as a block in content.", "tool_calls", "fun
 
 def conversation(system: object, messages: Sequence[Json]) -> tuple[list[Place], list[Json]]:
     """The messages, and where in the body each came from."""
-    given = [(Place("system"), {"role": "system", "content": system})] if system else []
+    with at(Place("system")):
+        instructions = _instructions(system or [])
+    given = [(Place("system"), {"role": "system", "content": instructions})] if instructions else []
     given += [(Place("messages", index), message) for index, message in enumerate(messages)]
     places, turns = [], []
     for place, message in given:
@@ -23,6 +25,13 @@ def conversation(system: object, messages: Sequence[Json]) -> tuple[list[Place],
         places += [place] * len(own)
         turns += own
     return places, turns
+
+
+def _instructions(system: object) -> str:
+    """Claude Code's first block is for Anthropic's accounts. It varies, and so would defeat the cache."""
+    parts = (part for block in _blocks(system) for part in _parts(block))
+    texts = [checks.text("a block's text", part.get("text")) for part in parts]
+    return "\n".join(text for text in texts if not text.startswith("x-anthropic-billing-header:"))
 
 
 def _turns(message: Json) -> Iterator[Json]:
@@ -96,7 +105,7 @@ def _parts(block: Json) -> list[Json]:
         inner = _blocks(source.get("data" if source["type"] == "text" else "content"))
         if any(each.get("type") == "document" for each in inner):
             raise RequestError("A document cannot hold a document.")
-        return parts + [part for each in inner for part in _parts(each)]
+        return [*parts, *(part for each in inner for part in _parts(each)), {"type": "text", "text": "\n"}]
     field = "file_url" if source.get("type") == "url" else "file_data"
     return [*parts, {**rest, "type": "file", "file": {field: _url(source, "base64, url, text or content")}}]
 
