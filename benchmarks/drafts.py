@@ -14,10 +14,11 @@ import pypdfium2
 from safetensors.torch import load_file, save_file
 
 from foveal import LLM, SamplingParams
+from foveal.media import doctags
 from foveal.media.pages import pages_of
 from foveal.media.sources import MediaAccess
 
-MODEL, QUESTION = "ibm-granite/granite-docling-258M", "Convert this page to docling."
+MODEL, QUESTION = "ibm-granite/granite-docling-258M", doctags.PROMPT
 
 
 def encoded(llm, pdf, folder):

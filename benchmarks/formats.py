@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from foveal import LLM, SamplingParams
+from foveal.media import doctags
 from foveal.media.pages import Page
 from foveal.step import Sample, SamplingMetadata
 from foveal.worker import model_runner
@@ -100,7 +101,7 @@ def main() -> None:
     most = PAGE_TOKENS if arguments.pages else ANSWER_TOKENS
     if arguments.pages:
         images = [Page(pdf, 1) for pdf in arguments.pages]
-        contents = [[{"type": "image", "image": page}, "Convert this page to docling."] for page in images]
+        contents = [[{"type": "image", "image": page}, doctags.PROMPT] for page in images]
 
     print("| Format | Mean KL | On images | Same top token | One stream, tokens/s |\n|---|---|---|---|---|")
     expected: list[Tensor] = []

@@ -28,6 +28,7 @@ from benchmarks import formats
 from foveal import LLM, SamplingParams
 from foveal.checkpoint import Checkpoint
 from foveal.gguf import blocks
+from foveal.media import doctags
 from foveal.media.pages import Page
 
 SCHEMES: dict[str, dict[str, Any]] = {
@@ -99,7 +100,7 @@ def main() -> None:
         *formats.QUESTIONS,
     ]
     if arguments.pages:
-        request, most, options = "Convert this page to docling.", formats.PAGE_TOKENS, {}
+        request, most, options = doctags.PROMPT, formats.PAGE_TOKENS, {}
         contents = [[{"type": "image", "image": Page(pdf, 1)}, request] for pdf in arguments.pages]
     original = load(arguments.model, **options)
     answers = [formats.answer(original, content, [], most).argmax(1).tolist() for content in contents]

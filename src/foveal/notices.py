@@ -5,6 +5,7 @@ from functools import lru_cache
 
 MAX_CLIENT_NOTICES = 256
 logger = logging.getLogger("foveal")
+access_logger = logger.getChild("access")  # a line for each request
 stages = logger.getChild("stages")  # of starting, at the level DEBUG, which a server shows
 stages.setLevel(logging.INFO)
 client_notices: set[str] = set()  # those that have been given

@@ -6,10 +6,11 @@ import pytest
 
 from foveal.documents.loops import find_loop
 from foveal.documents.markup import DocTags, Markdown
-from foveal.documents.text_layer import share_read, unread
+from foveal.documents.text_layer import share_read
 from foveal.media.image import open_image
 from foveal.media.pages import pages_of
 from foveal.media.sources import MediaAccess
+from foveal.media.words import missing_passages
 from tests.support.shared import shared_file
 
 OPENING = "<doctag><text>The start.</text>\n"
@@ -100,6 +101,6 @@ def test_what_is_open_is_closed():
 
 def test_only_what_was_not_read_comes_from_the_layer():
     layer = "One two three. Four ﬁve six (seven). Eight nine ten."
-    assert unread("Eight nine ten. one two three", layer) == "Four five six (seven)."
+    assert missing_passages("Eight nine ten. one two three", layer) == "Four five six (seven)."
     assert share_read("Eight nine ten. one two three", layer) == 0.6
-    assert unread("", layer) == layer.replace("ﬁ", "fi")
+    assert missing_passages("", layer) == layer.replace("ﬁ", "fi")

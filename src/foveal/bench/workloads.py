@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from foveal.bench.inputs import Inputs
+from foveal.media import doctags
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,7 @@ def _video(engine: Engine, inputs: Inputs) -> Figure:
 
 def _page(engine: Engine, inputs: Inputs) -> Figure:
     with inputs.page() as (pdf, picture):
-        timing = engine.ask(
-            [Question("Convert this page to docling.", picture, tokens=3000, pdf=pdf, may_end=True)]
-        )
+        timing = engine.ask([Question(doctags.PROMPT, picture, tokens=3000, pdf=pdf, may_end=True)])
     return Figure(timing.last_token, timing, timing.last_token)
 
 

@@ -10,7 +10,7 @@ import click
 from foveal.cli.allocator import tune_allocator
 from foveal.cli.config_file import config_flag
 from foveal.cli.flags import EngineCommand, engine_flags, flag, flags, lora_flag, parsed_json, replica_flags
-from foveal.notices import logger, notice_once, stages
+from foveal.notices import access_logger, notice_once, stages
 from foveal.server.listening import check_certificate, listen
 from foveal.server.settings import ServerSettings
 
@@ -91,6 +91,6 @@ def serve(
         from foveal.server.running import run
 
         is_quiet = settings.disable_uvicorn_access_log or settings.uvicorn_log_level not in _CHATTY
-        logger.getChild("access").setLevel(logging.WARNING if is_quiet else logging.NOTSET)
+        access_logger.setLevel(logging.WARNING if is_quiet else logging.NOTSET)
         stages.setLevel(logging.DEBUG)
         run(load, settings, listener, owns_process=not has_replicas)

@@ -50,9 +50,8 @@ def replica_resources(replicas: int, config: EngineConfig) -> dict[str, float]:
 def anchored(name: str) -> str:
     """A replica has another working directory. What is no path here may be a hub name, or a template."""
     with suppress(OSError, ValueError):
-        if Path(name).exists():
-            return str(Path(name).absolute())
-        if (folder := name.rpartition(":")[0]) and Path(folder).is_dir():  # with a GGUF type
+        folder = name.rpartition(":")[0]  # before a GGUF type
+        if Path(name).exists() or (folder and Path(folder).is_dir()):
             return str(Path(name).absolute())
     return name
 

@@ -11,11 +11,12 @@ from foveal.batch.rows import Row
 from foveal.batch.workers import Worker
 from foveal.documents.loops import find_loop
 from foveal.documents.markup import DocTags, Markdown
-from foveal.documents.text_layer import share_read, unread
+from foveal.documents.text_layer import share_read
 from foveal.engine.async_llm import AsyncLLM
 from foveal.engine.generation_config import command_defaults
 from foveal.errors import ConfigError, PromptTooLongError
 from foveal.media.image import open_image
+from foveal.media.words import missing_passages
 from foveal.outputs import RequestOutput
 from foveal.server.protocol.wire import Json
 
@@ -62,7 +63,7 @@ class PageReader(Worker):
             problem += "; the rest is from the text layer" if layer else "; the rest is missing"
         elif cuts and not layer:  # after a cut, the model may end the page early
             problem = "a loop was cut, and there is no text layer to show that nothing is missing"
-        addition = unread(read, layer) if problem else ""
+        addition = missing_passages(read, layer) if problem else ""
         return {"text": markup.finished(text, addition), "loops": cuts, "problem": problem}
 
     async def _read(self, page: object, layer: str) -> tuple[list[int], int, str | None]:

@@ -2,15 +2,10 @@
 
 from collections import Counter
 
-from foveal.media.words import missing_passages, words
+from foveal.media.words import words
 
 
 def share_read(text: str, text_layer: str) -> float:
     """Of the layer's words. One that is printed twice must be read twice."""
     printed = Counter(words(text_layer))
     return (printed & Counter(words(text))).total() / printed.total() if printed else 1.0
-
-
-def unread(text: str, text_layer: str) -> str:
-    """The passages of the layer that the text lacks."""
-    return missing_passages(text, text_layer)

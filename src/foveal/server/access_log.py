@@ -11,10 +11,9 @@ from datetime import UTC, datetime
 from prometheus_client import CollectorRegistry, Counter, generate_latest
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from foveal.notices import logger
+from foveal.notices import access_logger
 from foveal.server.entries import IN_MESSAGE, Entry, current_entry
 
-access_logger = logger.getChild("access")
 ROUTES = {"/", "/health", "/version", "/metrics", "/openapi.json", "/v1/models"}
 """Those for POST are added as they are declared. Any other path is the caller's text."""
 _FOLDERS = ("/v1/models/", "/page/")

@@ -61,7 +61,7 @@ def create_app(service: Service, *, front_has_keys: bool = False) -> FastAPI:
     for group in _ROUTE_GROUPS:
         app.include_router(group.router)
     complete_document(app, has_keys=front_has_keys or bool(service.settings.api_keys))
-    if prefix := (service.settings.root_path or "").rstrip("/"):
+    if prefix := service.settings.prefix:
         app.openapi()["servers"] = [{"url": prefix}]
     return app
 

@@ -59,12 +59,8 @@ class DrainingServer(uvicorn.Server):
 
     def give_up(self) -> None:
         """Stops without a word, as the model did not load."""
-        self._has_given_up, self._owns_process, self._timeout, self.should_exit = (
-            True,
-            False,
-            _LAST_SECONDS,
-            True,
-        )
+        self._has_given_up, self._owns_process, self._timeout = True, False, _LAST_SECONDS
+        self.should_exit = True
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)

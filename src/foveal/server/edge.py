@@ -24,8 +24,7 @@ def edge(routes: Future[ASGIApp], settings: ServerSettings) -> ASGIApp:
             allow_headers=["*"],
             expose_headers=["X-Request-Id", "Retry-After"],
         )
-    prefix = (settings.root_path or "").rstrip("/")
-    if prefix:
+    if prefix := settings.prefix:
         app = partial(_with_slash_after, prefix, app)
     quiet = [route.strip() for route in (settings.disable_access_log_for_endpoints or "").split(",")]
     return partial(_without_prefix, prefix, AccessLog(app, settings.model_names[0], quiet))

@@ -46,6 +46,11 @@ class ServerSettings(Options):
     lora_modules: Mapping[str, str] = field(default_factory=dict)  # a path for each name
     allow_runtime_lora_updating: Annotated[bool, "Let requests load and unload LoRA adapters."] = False
 
+    @property
+    def prefix(self) -> str:
+        """`root_path` without its last slash, or empty."""
+        return (self.root_path or "").rstrip("/")
+
     def _check(self) -> None:
         super()._check()
         if not _PREFIX.fullmatch(self.root_path or ""):

@@ -155,7 +155,6 @@ class Stream(Source):
         return file if is_finished else GrowingReader(file, self._timeout, self.stopped)
 
     def _pace_of(self, container: InputContainer) -> Pace:
-        is_untimed = container.format.name in _UNTIMED
         if self._camera:
             return Pace.LIVE
         if self._is_remote:
@@ -163,13 +162,9 @@ class Stream(Source):
                 container.format.name not in ("hls", "rtsp") and (container.size or 0) > 0
             )
             return Pace.WAITS if has_end else Pace.BURSTS if self._is_hls else Pace.LIVE
-        return (
-            Pace.WAITS
-            if self._live is False or not self._is_pipe
-            else Pace.LIVE
-            if is_untimed
-            else Pace.BURSTS
-        )
+        if self._live is False or not self._is_pipe:
+            return Pace.WAITS
+        return Pace.LIVE if container.format.name in _UNTIMED else Pace.BURSTS
 
     def _shots(self, container: InputContainer, replays: Replays) -> Iterator[Shot]:
         stream, pictures = video_stream(container, self._limits, "rawvideo"), None

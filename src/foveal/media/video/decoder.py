@@ -20,7 +20,7 @@ from foveal.media.limits import DecodeClock, MediaLimits
 Packet: TypeAlias = "av.Packet[av.VideoStream]"
 
 _DEMUXERS = {"MP4/MOV": "mov", "MKV/WebM": "matroska", "MPEG-TS": "mpegts", "GIF": "gif"}
-CODEC_NAMES = {
+_CODEC_NAMES = {
     "h264": "H.264",
     "hevc": "HEVC",
     "vp8": "VP8",
@@ -46,7 +46,7 @@ def open_stream(blob: Blob, limits: MediaLimits) -> Iterator[tuple[InputContaine
         open_container(
             _whole_fragments(file, blob.size) if name == "MP4/MOV" else file,
             _DEMUXERS[name],
-            tuple(CODEC_NAMES),
+            tuple(_CODEC_NAMES),
             limits,
         ) as container,
     ):
@@ -68,8 +68,8 @@ def video_stream(container: InputContainer, limits: MediaLimits, *other_codecs: 
         raise MediaError("the file has no video stream")
     stream = next((s for s in moving if s.disposition & Disposition.default), moving[0])
     codec = "unknown" if stream.codec_context is None else stream.codec_context.name
-    if codec not in (*CODEC_NAMES, *other_codecs):
-        raise MediaError(f"the video's codec is {codec}; expected one of {', '.join(CODEC_NAMES.values())}")
+    if codec not in (*_CODEC_NAMES, *other_codecs):
+        raise MediaError(f"the video's codec is {codec}; expected one of {', '.join(_CODEC_NAMES.values())}")
     if stream.width and stream.height:
         limits.check_pixels(stream.width, stream.height)
     stream.codec_context.options = decoder_options(limits)
