@@ -14,9 +14,9 @@ import pypdfium2
 from safetensors.torch import load_file, save_file
 
 from foveal import LLM, SamplingParams
-from foveal.media import doctags
 from foveal.media.pages import pages_of
 from foveal.media.sources import MediaAccess
+from foveal.parsers import doctags
 
 MODEL, QUESTION = "ibm-granite/granite-docling-258M", doctags.PROMPT
 

@@ -20,9 +20,9 @@ import torch
 from torch import Tensor
 
 from foveal import LLM, SamplingParams
-from foveal.media import doctags
+from foveal.core.step import Sample, SamplingMetadata
 from foveal.media.pages import Page
-from foveal.step import Sample, SamplingMetadata
+from foveal.parsers import doctags
 from foveal.worker import model_runner
 
 FORMATS: dict[str, dict[str, Any]] = {

@@ -27,8 +27,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.answer_length import report_answer_lengths
 from foveal.media.limits import MediaLimits
+from foveal.options.structured_outputs import MAX_GRAMMAR_CHARACTERS
 from foveal.server.settings import ServerSettings
-from foveal.structured_outputs.params import MAX_GRAMMAR_CHARACTERS
 from tests.server.client import CHAT, data_url, image, picture, question, said, video
 from tests.support.checkpoints import save_idefics3
 from tests.support.media_fixtures import counter_clip, image_bytes, noise

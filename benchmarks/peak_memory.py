@@ -13,8 +13,8 @@ import PIL.Image
 
 from foveal import LLM, SamplingParams
 from foveal.cli.allocator import tune_allocator
-from foveal.config import EngineConfig
-from foveal.gguf.files import open_checkpoint
+from foveal.loader.entry import open_checkpoint
+from foveal.options.engine import EngineConfig
 
 
 def peak_bytes() -> int:

@@ -26,10 +26,10 @@ from torch import Tensor
 
 from benchmarks import formats
 from foveal import LLM, SamplingParams
-from foveal.checkpoint import Checkpoint
-from foveal.gguf import blocks
-from foveal.media import doctags
+from foveal.loader.checkpoint import Checkpoint
+from foveal.loader.gguf import blocks
 from foveal.media.pages import Page
+from foveal.parsers import doctags
 
 SCHEMES: dict[str, dict[str, Any]] = {
     "FP8": {"type": "float", "strategy": "channel"},

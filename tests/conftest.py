@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import settings
 
-from foveal.notices import client_notices, notice_once
+from foveal.utils.notices import client_notices, notice_once
 from tests.support.ray import local_ray  # noqa: F401 - a fixture
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -30,8 +30,8 @@ from foveal import (
     StructuredOutputsParams,
     options,
 )
-from foveal.config import EngineConfig
 from foveal.media.limits import MediaLimits
+from foveal.options.engine import EngineConfig
 from foveal.server.protocol.requests import validated
 from foveal.server.routes.chat import ChatBody
 from foveal.server.routes.completions import CompletionBody
@@ -55,7 +55,7 @@ from click.testing import CliRunner
 
 from foveal import FovealError, SamplingParams
 from foveal.cli.commands import cli
-from foveal.config import EngineConfig
+from foveal.options.engine import EngineConfig
 from foveal.server.app import create_app
 from foveal.server.protocol.requests import validated
 from foveal.server.routes.chat import ChatBody

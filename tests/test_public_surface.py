@@ -16,8 +16,8 @@ import pytest
 import foveal
 from foveal.cli.commands import cli
 from foveal.cli.flags import engine_flags
-from foveal.config import EngineConfig
-from foveal.engine.tokenizer import PublicTokenizer
+from foveal.engine.public_tokenizer import PublicTokenizer
+from foveal.options.engine import EngineConfig
 from foveal.server.app import create_app
 from foveal.server.routes import page
 from foveal.server.settings import ServerSettings

@@ -8,21 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from foveal.batch.job import run_batch
-    from foveal.documents.job import ConvertedDocument, convert
-    from foveal.engine.async_llm import AsyncLLM
-    from foveal.engine.llm import LLM
-    from foveal.errors import (
-        CheckpointError,
-        ConfigError,
-        EngineError,
-        FovealError,
-        MediaError,
-        PromptTooLongError,
-        RequestError,
-    )
-    from foveal.heads import Head, HeadInput
-    from foveal.lora.request import LoRARequest
-    from foveal.outputs import (
+    from foveal.core.heads import Head, HeadInput
+    from foveal.core.lora import LoRARequest
+    from foveal.core.outputs import (
         CompletionOutput,
         EmbeddingOutput,
         EmbeddingRequestOutput,
@@ -36,9 +24,21 @@ if TYPE_CHECKING:
         ScoringRequestOutput,
         WatchOutput,
     )
-    from foveal.pooling_params import PoolerConfig, PoolingParams
-    from foveal.sampling_params import SamplingParams
-    from foveal.structured_outputs.params import RepetitionDetectionParams, StructuredOutputsParams
+    from foveal.documents.job import ConvertedDocument, convert
+    from foveal.engine.aio.async_llm import AsyncLLM
+    from foveal.engine.llm import LLM
+    from foveal.errors import (
+        CheckpointError,
+        ConfigError,
+        EngineError,
+        FovealError,
+        MediaError,
+        PromptTooLongError,
+        RequestError,
+    )
+    from foveal.options.pooling import PoolerConfig, PoolingParams
+    from foveal.options.sampling import SamplingParams
+    from foveal.options.structured_outputs import RepetitionDetectionParams, StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -77,8 +77,8 @@ __all__ = [
 
 # Imported on first use: torch takes seconds that `foveal --help` should not, and the command cannot
 # handle Ctrl-C until this file has run.
-_LIGHT = ("errors", "heads", "outputs", "lora", "pooling_params", "sampling_params")
-_MODULES = (*_LIGHT, "engine.llm", "engine.async_llm", "batch.job", "documents.job")
+_LIGHT = ("errors", "core.heads", "core.outputs", "core.lora", "options.pooling", "options.sampling")
+_MODULES = (*_LIGHT, "engine.llm", "engine.aio.async_llm", "batch.job", "documents.job")
 
 
 def __getattr__(name: str) -> Any:

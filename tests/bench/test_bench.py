@@ -19,8 +19,8 @@ from foveal.bench.own import Foveal
 from foveal.bench.peer import Peer
 from foveal.bench.work import WorkCounter
 from foveal.bench.workloads import Question
-from foveal.checkpoint import Checkpoint
 from foveal.cli.commands import cli
+from foveal.loader.checkpoint import Checkpoint
 from foveal.media.pages import Page
 from foveal.media.sources import MediaAccess
 from tests.support.engines import greedy, noise, user

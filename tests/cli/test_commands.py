@@ -13,9 +13,9 @@ from foveal.cli.ask import ask
 from foveal.cli.main import main
 from foveal.cli.run_batch import run_batch
 from foveal.cli.serve import serve
-from foveal.config import EngineConfig
 from foveal.media.pages import pages_of
-from foveal.notices import logger
+from foveal.options.engine import EngineConfig
+from foveal.utils.notices import logger
 from tests.support import batch
 from tests.support.checkpoints import save_llama
 from tests.support.engines import noise, user

@@ -80,7 +80,9 @@ def test_the_cached_copy_stands_in_for_a_hub_that_fails(hub, dead_url, cached, f
 
 
 def test_a_new_commit_that_cannot_be_fetched_leaves_the_cached_one_in_reach(tmp_path, monkeypatch, caplog):
-    from foveal import hub  # not above, since the processes of other tests must import the client themselves
+    from foveal.loader import (
+        hub,
+    )  # not above, since the processes of other tests must import the client themselves
 
     old, new = (tmp_path / "snapshots" / (letter * 40) for letter in "ab")
     for path in (old / "model.safetensors", branch := tmp_path / "refs" / "main", new / "config.json"):

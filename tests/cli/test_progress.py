@@ -2,7 +2,7 @@
 
 import re
 
-from foveal import progress
+from foveal.utils import progress
 from tests.support.engines import noise
 from tests.support.processes import finished
 

@@ -1,11 +1,11 @@
 """Models and units, without an engine around them."""
 
-from foveal.checkpoint import Checkpoint
+from foveal.core.units import Unit
 from foveal.layers.weights import Weights
+from foveal.loader.checkpoint import Checkpoint
 from foveal.media.image import open_image
 from foveal.media.sources import MediaAccess
 from foveal.models.registry import family_of
-from foveal.units import Unit
 from tests.support.engines import noise
 
 _SIZES = [(168, 112), (96, 128), (64, 96), (128, 168)]

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from foveal import EngineError
+from foveal.core.step import Step, StepResult
 from foveal.distributed.rank import Rank
 from foveal.distributed.rpc import AdapterChanges, Order
 from foveal.ops.cuda.graphs import Graphs
 from foveal.ops.cuda.transfers import Download
 from foveal.ops.torch_backend import TorchBackend
-from foveal.step import Step, StepResult
 from tests.cuda.models import model_on, units_of
 from tests.support.devices import ON_GPU, cuda_backend
 from tests.support.engines import greedy, noise, runner_of, user

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from foveal import SamplingParams
+from foveal.core.step import Chunk, Sampling, SamplingMetadata, Step
 from foveal.ops.cuda import graphs
-from foveal.step import Chunk, Sampling, SamplingMetadata, Step
 from foveal.worker import cuda_runner
 from tests.cuda.models import model_on, units_of
 from tests.support.devices import cuda_backend, interpreted

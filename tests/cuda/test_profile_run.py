@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from foveal import ConfigError
-from foveal.config import EngineConfig
 from foveal.ops.torch_backend import TorchBackend
+from foveal.options.engine import EngineConfig
 from foveal.worker import profile_run
 from tests.cuda.models import model_on, processor_of
 

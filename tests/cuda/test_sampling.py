@@ -7,8 +7,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from foveal import SamplingParams
+from foveal.core.step import PAGE_TOKENS, Chunk, Sampling, SamplingMetadata, TokenCounts
 from foveal.ops.cuda.transfers import Download, upload
-from foveal.step import PAGE_TOKENS, Chunk, Sampling, SamplingMetadata, TokenCounts
 from foveal.worker.cuda_sampler import SamplingBatch
 from foveal.worker.sampler import sample
 

@@ -13,13 +13,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from foveal import LLM, ConfigError, EngineError, LoRARequest, SamplingParams, StructuredOutputsParams
-from foveal.checkpoint import Checkpoint
-from foveal.config import EngineConfig
+from foveal.core.units import Unit
 from foveal.distributed.rank import _on_this_machine
 from foveal.layers.shard import Shard
+from foveal.loader.checkpoint import Checkpoint
 from foveal.models.registry import family_of
 from foveal.ops.torch_backend import TorchBackend
-from foveal.units import Unit
+from foveal.options.engine import EngineConfig
 from foveal.worker.loading import load_model
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import save_llama

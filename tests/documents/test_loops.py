@@ -5,12 +5,12 @@ from itertools import product
 import pytest
 
 from foveal.documents.loops import find_loop
-from foveal.documents.markup import DocTags, Markdown
 from foveal.documents.text_layer import share_read
 from foveal.media.image import open_image
 from foveal.media.pages import pages_of
 from foveal.media.sources import MediaAccess
-from foveal.media.words import missing_passages
+from foveal.parsers.markup import DocTags, Markdown
+from foveal.utils.words import missing_passages
 from tests.support.shared import shared_file
 
 OPENING = "<doctag><text>The start.</text>\n"

@@ -4,8 +4,8 @@ from functools import partial
 import pytest
 
 from foveal import MediaError
-from foveal.engine.admission import Admission
-from foveal.engine.memory_budget import MAX_DECODED_AHEAD, Claim, MemoryBudget
+from foveal.engine.aio.admission import Admission
+from foveal.engine.aio.memory_budget import MAX_DECODED_AHEAD, Claim, MemoryBudget
 from foveal.media.limits import MediaLimits
 from tests.support.server import wait_until
 

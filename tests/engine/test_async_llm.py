@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from foveal import LLM, AsyncLLM, EngineError, MediaError, RequestError
-from foveal.engine import engine_loop, memory_budget, watchdog
+from foveal.engine.aio import engine_loop, memory_budget, watchdog
 from tests.support.engines import bits, greedy, noise, user
 from tests.support.server import holdings, latched, media_host, wait_until
 

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from foveal import LLM, PromptTooLongError
-from foveal.units import Unit
+from foveal.core.units import Unit
 from tests.support.engines import bits, greedy, ledger, noise, page_bytes, runner_of, user
 from tests.support.media_fixtures import counter_clip
 

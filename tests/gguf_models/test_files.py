@@ -15,11 +15,12 @@ from hypothesis import strategies as st
 from foveal import LLM, CheckpointError, ConfigError
 from foveal.batch.fingerprints import model_fingerprint
 from foveal.cluster.placement import anchored
-from foveal.config import EngineConfig
-from foveal.gguf.files import find_files, open_checkpoint
-from foveal.gguf.header import read_header
+from foveal.loader.entry import open_checkpoint
+from foveal.loader.gguf.files import find_files
+from foveal.loader.gguf.header import read_header
 from foveal.ops.cpu_backend import CpuBackend
-from foveal.prompt.tokenizer import Tokenizer
+from foveal.options.engine import EngineConfig
+from foveal.tokenizer.tokenizer import Tokenizer
 from tests.support.engines import bits, greedy, noise, user
 from tests.support.gguf_files import Converted
 from tests.support.hub import MODEL, check_that_the_client_is_not_imported, hub_environment, mock_hub

@@ -11,8 +11,8 @@ import transformers
 from gguf import GGMLQuantizationType as Type
 
 from foveal import LLM, LoRARequest, PoolingParams
-from foveal.gguf.blocks import coded_form, read_rows
-from foveal.gguf.header import read_header
+from foveal.loader.gguf.blocks import coded_form, read_rows
+from foveal.loader.gguf.header import read_header
 from foveal.ops import _native
 from foveal.ops.backend import Linear
 from foveal.ops.coded import Coded, Codes, Form, as_floats

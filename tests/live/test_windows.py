@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from foveal import LLM, AsyncLLM, MediaError, RequestError
-from foveal.units import Unit
+from foveal.core.units import Unit
 from tests.support.engines import bits, greedy, runner_of, user
 from tests.support.families import save_family
 from tests.support.media_fixtures import counter_clip, counter_frame

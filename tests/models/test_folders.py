@@ -8,8 +8,8 @@ import pytest
 import transformers
 
 from foveal import LLM, CheckpointError
-from foveal.checkpoint import Checkpoint
-from foveal.prompt.tokenizer import Tokenizer
+from foveal.loader.checkpoint import Checkpoint
+from foveal.tokenizer.tokenizer import Tokenizer
 from tests.support.checkpoints import PARTS_TEMPLATE, randomized, save_llama
 from tests.support.engines import bits, greedy, noise, user
 from tests.support.minicpmv import save_minicpmv

@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from foveal import LLM
-from foveal.checkpoint import Checkpoint
+from foveal.loader.checkpoint import Checkpoint
 from foveal.media.image import open_image
 from foveal.media.sources import MediaAccess
 from foveal.models.idefics3.processor import Idefics3Processor

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from foveal import LLM
-from foveal.checkpoint import Checkpoint
 from foveal.errors import CheckpointError, MediaError, RequestError
+from foveal.loader.checkpoint import Checkpoint
 from foveal.models.minicpmv.model import buckets
 from foveal.models.registry import family_of
 from foveal.ops.cpu_backend import instruction_sets

@@ -14,8 +14,8 @@ import torch
 from safetensors.torch import load_file
 
 from foveal import LLM
-from foveal.checkpoint import Checkpoint
 from foveal.layers.weights import Weights
+from foveal.loader.checkpoint import Checkpoint
 from foveal.models.minicpmv.slicing import Slicer
 from foveal.models.registry import family_of
 from foveal.ops.torch_backend import TorchBackend

@@ -11,12 +11,12 @@ import transformers
 from safetensors import safe_open
 
 from foveal import LLM
-from foveal.checkpoint import Checkpoint
+from foveal.core.units import Unit
 from foveal.errors import CheckpointError
+from foveal.loader.checkpoint import Checkpoint
 from foveal.models.qwen_vl.config import TowerConfig, decoder_config
 from foveal.models.registry import family_of
 from foveal.ops.selection import select_backend
-from foveal.units import Unit
 from foveal.worker.loading import load_model
 from tests.support.engines import bits, greedy, ledger, mean_kl, noise, page_bytes, recorded_logits, user
 from tests.support.qwen import (

@@ -13,9 +13,9 @@ from qwen_vl_utils import vision_process
 from transformers.video_utils import VideoMetadata
 
 from foveal import LLM
-from foveal.checkpoint import Checkpoint
 from foveal.engine.request import Job
 from foveal.errors import MediaError, PromptTooLongError, RequestError
+from foveal.loader.checkpoint import Checkpoint
 from foveal.media.image import open_image
 from foveal.media.sources import MediaAccess
 from foveal.media.video import Video, open_video
@@ -25,8 +25,8 @@ from foveal.prompt.frames import FrameChoice
 from foveal.prompt.inputs import PromptOptions
 from foveal.prompt.placeholders import Outline, padded
 from foveal.prompt.processor import Timeline
-from foveal.prompt.tokenizer import Tokenizer
 from foveal.prompt.truncation import Truncation
+from foveal.tokenizer.tokenizer import Tokenizer
 from tests.support.engines import greedy, noise, user
 from tests.support.media_fixtures import counter_clip, read_counter
 from tests.support.qwen import (

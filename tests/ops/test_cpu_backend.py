@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from foveal.core.step import PAGE_TOKENS
 from foveal.ops import _native
 from foveal.ops.backend import AdapterRows, Batch, CaptureError, Heads, Linear, LowRank, Norm, RotaryTable
 from foveal.ops.cpu_backend import instruction_sets
-from foveal.step import PAGE_TOKENS
 from tests.support.threads import threads
 
 ROTARY = RotaryTable(torch.ones(4), torch.zeros(4, dtype=torch.int64))

@@ -5,9 +5,9 @@ from itertools import pairwise
 import pytest
 import torch
 
+from foveal.core.step import StateSlots
 from foveal.ops.backend import AttentionKind, Batch, DeltaRule, DeltaShape, Experts, Heads, Norm
 from foveal.ops.torch_backend import TorchBackend
-from foveal.step import StateSlots
 from tests.support.threads import threads
 
 reference = TorchBackend()

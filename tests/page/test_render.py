@@ -109,7 +109,7 @@ def test_pages_are_drawn_whole_or_small_and_one_that_fails_spoils_no_other(clien
 def test_a_document_model_is_named_and_without_docling_core_the_route_says_what_to_install(
     tiny_docling, monkeypatch
 ):
-    monkeypatch.setitem(sys.modules, "foveal.media.docling", None)
+    monkeypatch.setitem(sys.modules, "foveal.parsers.docling", None)
     with served(tiny_docling) as server:
         assert server.get("/v1/models/tiny").json()["document_prompt"] == "Convert this page to docling."
         assert (

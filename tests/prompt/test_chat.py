@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from foveal import LLM, RequestError
-from foveal.notices import notice_once
 from foveal.prompt import sandbox
+from foveal.utils.notices import notice_once
 from tests.support.engines import bits, greedy, noise, user
 from tests.support.shared import shared_file
 

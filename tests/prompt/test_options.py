@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from foveal import LLM, RequestError
-from foveal.config import EngineConfig
 from foveal.engine.engine import Engine
 from foveal.engine.request import Job
+from foveal.options.engine import EngineConfig
 from foveal.prompt.inputs import Parts
 from tests.support.engines import greedy, noise, user
 from tests.support.media_fixtures import counter_clip

@@ -2,9 +2,9 @@ import pytest
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors
 from tokenizers import Tokenizer as Core
 
-from foveal.checkpoint import Checkpoint
-from foveal.prompt.escapes import Escaper
-from foveal.prompt.tokenizer import Tokenizer
+from foveal.loader.checkpoint import Checkpoint
+from foveal.tokenizer.escapes import Escaper
+from foveal.tokenizer.tokenizer import Tokenizer
 
 
 @pytest.fixture

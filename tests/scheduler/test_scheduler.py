@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foveal import SamplingParams
+from foveal.core.step import Draft, Sampling
+from foveal.core.units import Prompt, Unit
 from foveal.scheduler.sequence import Sequence
-from foveal.step import Draft, Sampling
-from foveal.units import Prompt, Unit
 from tests.support.scheduling import (
     PAD,
     UNITS,

@@ -12,7 +12,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from foveal.step import Sample
+from foveal.core.step import Sample
 from foveal.worker import model_runner
 from tests.support.media_fixtures import image_bytes, noise
 from tests.support.server import holdings, serving_here, wait_until

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foveal import LLM, RepetitionDetectionParams, SamplingParams
-from foveal.engine import engine_loop
+from foveal.core.step import TokenCounts
+from foveal.engine.aio import engine_loop
 from foveal.engine.repetition import RepetitionDetector
 from foveal.server.protocol import replies
-from foveal.step import TokenCounts
 from tests.server.client import CHAT, GREEDY, events_of, question
 
 TOKENS = 120

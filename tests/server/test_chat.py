@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from foveal import LLM, SamplingParams
-from foveal.engine import engine_loop
+from foveal.engine.aio import engine_loop
 from tests.server.client import CHAT, GREEDY, image, joined, picture, question, said, video
 from tests.support.media_fixtures import counter_clip
 

@@ -169,7 +169,7 @@ def get_stuck():
 
 def stick_in_a_step():
     draining._CLEAN_UP_SECONDS = 0.2
-    before_call("foveal.engine.engine_loop.EngineLoop._step", 1, get_stuck)
+    before_call("foveal.engine.aio.engine_loop.EngineLoop._step", 1, get_stuck)
 
 
 def test_a_stuck_step_does_not_keep_a_stopped_server_alive(tiny_llama):

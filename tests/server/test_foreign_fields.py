@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from foveal import notices
+from foveal.utils import notices
 from tests.server.client import CHAT, GOOD, image, picture, question, refusal, said
 
 RUNNING = [path for path in GOOD if "tokenize" not in path]

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from foveal import RequestError, SamplingParams
 from foveal.media import sources
+from foveal.options.structured_outputs import MAX_GRAMMAR_CHARACTERS
 from foveal.prompt.chat_template import ChatTemplate
 from foveal.prompt.items import BACKGROUND, Attachment
 from foveal.prompt.placeholders import Outline
@@ -25,7 +26,6 @@ from foveal.server.routes.completions import CompletionBody
 from foveal.server.routes.pooling import EmbeddingBody
 from foveal.server.routes.responses.body import ResponseBody
 from foveal.server.routes.sglang.generate import GenerateBody
-from foveal.structured_outputs.params import MAX_GRAMMAR_CHARACTERS
 from tests.server.client import CHAT, data_url, image, picture, question, refusal, said, served
 from tests.support.media_fixtures import card, image_bytes
 from tests.support.server import media_host

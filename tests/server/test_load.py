@@ -8,12 +8,12 @@ from unittest import mock
 
 import pytest
 
-from foveal.engine import memory_budget, watchdog
-from foveal.engine.admission import Ticket
+from foveal.core.units import Unit
+from foveal.engine.aio import memory_budget, watchdog
+from foveal.engine.aio.admission import Ticket
 from foveal.media import image as image_module
 from foveal.media.limits import DecodeClock
 from foveal.server import connections
-from foveal.units import Unit
 from tests.server.client import CHAT, data_url, image, joined, picture, question, refusal, served, video
 from tests.support.media_fixtures import card, counter_clip, image_bytes
 from tests.support.server import latched, media_host, wait_until

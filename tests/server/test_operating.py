@@ -44,7 +44,9 @@ seed:
 disable-access-log-for-endpoints: /health,/metrics
 """
     config.write_text(text, encoding="utf-8-sig", newline="\r\n")
-    first = partial(before_call, "foveal.engine.tokenizer.PublicTokenizer.decode", 1, fail_quoting_a_client)
+    first = partial(
+        before_call, "foveal.engine.public_tokenizer.PublicTokenizer.decode", 1, fail_quoting_a_client
+    )
     flags = "--config", config, "--port", 0, "--max-model-len", 1000
     with started("serve", *flags, first=first) as command, Client(ready_url(command)) as client:
         client.headers.update(AUTHORISED)

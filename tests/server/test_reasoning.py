@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foveal import LLM, ConfigError
-from foveal.server.parsers.answers import AnswerParser
-from foveal.server.parsers.calls import ToolCall, ToolCallParser
-from foveal.server.parsers.qwen import Qwen
+from foveal.models.qwen3_5.tool_calls import QwenXml
+from foveal.parsers.answers import AnswerParser
+from foveal.parsers.tool_calls import ToolCall, ToolCallParser
 from foveal.worker import model_runner
 from tests.server.client import CHAT, Client, question, refusal, said, served
 from tests.support.drafts import OFF, accepted, drafts_from, whole
@@ -241,7 +241,7 @@ def test_the_parts_do_not_depend_on_the_cuts(model, data):
 )
 def test_the_schema_gives_an_unquoted_value_its_type(node, text, value):
     spelt = f"\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n"
-    [call] = ToolCallParser(Qwen(), {"f": {"properties": {"a": node}}}).push(
+    [call] = ToolCallParser(QwenXml(None), {"f": {"properties": {"a": node}}}).push(
         f"<tool_call>{spelt}</tool_call>"
     )
     assert json.loads(call.arguments) == {"a": value}

@@ -7,9 +7,9 @@ from unittest import mock
 
 import pytest
 
-from foveal.engine import engine_loop
+from foveal.engine.aio import engine_loop
+from foveal.engine.aio.output_collector import OutputCollector
 from foveal.engine.engine import Engine
-from foveal.engine.output_collector import OutputCollector
 from foveal.media import downloads
 from foveal.server.protocol.requests import Body
 from foveal.server.routes import chat
@@ -18,7 +18,7 @@ from tests.support.media_fixtures import card, image_bytes
 from tests.support.server import media_host
 
 STAGES = [(Body, "parse"), (downloads, "fetch"), (OutputCollector, "put"), (chat, "event")]
-STAGES += [(Engine, name) for name in ("read", "plan", "decode", "add")]
+STAGES += [(Engine, name) for name in ("read", "plan", "preprocess", "add")]
 
 
 def noting(owner, name, note):
@@ -62,7 +62,7 @@ def test_a_streamed_image_changes_threads_four_times_before_its_first_token(serv
         "read",
         *fetched,
         "plan",
-        "decode",
+        "preprocess",
         "add",
         "put",
         "event",
@@ -70,7 +70,7 @@ def test_a_streamed_image_changes_threads_four_times_before_its_first_token(serv
     loop = stages[0][1]
     threads = [thread for thread, _ in groupby(thread for _, thread in stages[:first_token])]
     assert (threads, loop_was_needed) == (
-        [loop, "foveal-plan", "foveal-decode", "foveal-engine", loop],
+        [loop, "foveal-plan", "foveal-preprocess", "foveal-engine", loop],
         [False],
     )
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foveal.server.parsers.calls import ToolCall, ToolCallParser
-from foveal.server.parsers.hermes import CLOSE, OPEN, Hermes
+from foveal.parsers.hermes import CLOSE, OPEN, Hermes
+from foveal.parsers.tool_calls import ToolCall, ToolCallParser
 
 NAMES = ("look", "click")
 BARE = '{"name": "look"}'
@@ -35,7 +35,7 @@ cuts = st.lists(st.integers(0, 300))
 
 
 def parsed(text, at=(), **options):
-    parser, pieces = ToolCallParser(Hermes(), dict.fromkeys(NAMES), **options), []
+    parser, pieces = ToolCallParser(Hermes(None), dict.fromkeys(NAMES), **options), []
     for start, end in pairwise([0, *sorted(at), None]):
         pieces += parser.push(text[start:end], is_last=end is None)
     return [x for kind, run in groupby(pieces, type) for x in (["".join(run)] if kind is str else run)]
@@ -80,7 +80,7 @@ def test_a_last_call_needs_no_closing_tag():
 
 
 def test_text_and_calls_are_given_as_soon_as_they_are_certain():
-    parser = ToolCallParser(Hermes(), dict.fromkeys(NAMES))
+    parser = ToolCallParser(Hermes(None), dict.fromkeys(NAMES))
     assert parser.push("a < b <tool") == ["a < b"]
     assert parser.push("_call>" + BARE + CLOSE) == [ToolCall("look", "{}")]
 

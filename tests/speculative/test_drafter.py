@@ -7,14 +7,14 @@ from unittest import mock
 import pytest
 
 from foveal import LLM, MediaError
-from foveal.checkpoint import Checkpoint
+from foveal.loader.checkpoint import Checkpoint
 from foveal.media.pages import pages_of
 from foveal.media.pdf import PageImage
 from foveal.media.sources import MediaAccess
-from foveal.prompt.tokenizer import Tokenizer
 from foveal.speculative.cost import StepCost
 from foveal.speculative.drafter import Drafter
 from foveal.speculative.sources import Reference
+from foveal.tokenizer.tokenizer import Tokenizer
 from tests.server.client import CHAT, question, served
 from tests.support.engines import decoded, greedy, user
 from tests.support.shared import shared_file

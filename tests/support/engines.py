@@ -8,9 +8,9 @@ import PIL.Image
 import torch
 
 from foveal import SamplingParams
+from foveal.core.step import PAGE_TOKENS, Sample
 from foveal.engine.request import Job
 from foveal.prompt.inputs import Chat
-from foveal.step import PAGE_TOKENS, Sample
 from foveal.worker import model_runner
 
 
@@ -67,7 +67,7 @@ def decoded(llm, prompt, params=None, lora=None):
     """A request that is ready for the engine. A list is a conversation."""
     job = Job(Chat(prompt) if isinstance(prompt, list) else prompt, params or greedy(1), lora=lora)
     (request,) = llm._engine.read_and_plan([job])
-    llm._engine.decode(request)
+    llm._engine.preprocess(request)
     return request
 
 

@@ -9,14 +9,14 @@ import zlib
 import numpy as np
 
 from foveal import SamplingParams
+from foveal.core.step import PAGE_TOKENS, Sample, Sampling, StepResult
+from foveal.core.units import Prompt, Span, Unit
 from foveal.scheduler.encoder_cache import EncoderCache
 from foveal.scheduler.prefix_cache import PrefixCache
 from foveal.scheduler.scheduler import Scheduler
 from foveal.scheduler.sequence import Sequence
 from foveal.scheduler.state_cache import StateCache
 from foveal.scheduler.step_plan import Budgets
-from foveal.step import PAGE_TOKENS, Sample, Sampling, StepResult
-from foveal.units import Prompt, Span, Unit
 
 PAD = 9
 _SAMPLING = Sampling(SamplingParams(), 0)

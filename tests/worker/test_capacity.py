@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from foveal import LLM, ConfigError
-from foveal.config import EngineConfig
+from foveal.options.engine import EngineConfig
 from foveal.worker.memory import ModelFacts, available_bytes, available_host_bytes, plan_capacity
 from tests.support.files import write_files
 

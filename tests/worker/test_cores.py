@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from foveal import LLM
-from foveal.platform import fit_threads_to_cores, usable_cores
+from foveal.utils.platform import fit_threads_to_cores, usable_cores
 from tests.support.files import write_files
 from tests.support.threads import threads
 

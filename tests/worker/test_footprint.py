@@ -1,7 +1,7 @@
 import pytest
 
 from foveal import LLM, ConfigError
-from foveal.checkpoint import Checkpoint
+from foveal.loader.checkpoint import Checkpoint
 from foveal.models.registry import family_of
 from foveal.ops.cpu_backend import CpuBackend, instruction_sets
 from foveal.worker.loading import load_model

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from foveal import RequestError, SamplingParams
-from foveal.step import Sampling, SamplingMetadata, TokenCounts
+from foveal.core.step import Sampling, SamplingMetadata, TokenCounts
 from foveal.worker.sampler import ranked, sample
 
 SHARES = [0.05, 0.5, 0.15, 0.3]

@@ -22,7 +22,7 @@ class File(NamedTuple):
     first: int = 0  # the number of its first row
 
 
-class Doubt(NamedTuple):
+class SuspectFile(NamedTuple):
     """About the rows that an earlier run gave a file."""
 
     name: bytes
@@ -74,10 +74,10 @@ class FileList:
             entry = os.fsdecode(file.name), file.first, file.pages, file.fingerprint.hex(), file.stamp
             yield json.dumps(entry).encode() + b"\n"
 
-    def doubt_about(self, number: int) -> Doubt | None:
+    def doubt_about(self, number: int) -> SuspectFile | None:
         query = "SELECT last, name, has_changed FROM doubts WHERE first <= ? ORDER BY first DESC LIMIT 1"
         entry = self._index.execute(query, [number]).fetchone()
-        return Doubt(*entry[1:]) if entry and number <= entry[0] else None
+        return SuspectFile(*entry[1:]) if entry and number <= entry[0] else None
 
     def _follow(self, old: File) -> str:
         rows = len(self.pages_of(old))

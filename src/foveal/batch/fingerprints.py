@@ -4,10 +4,10 @@ import hashlib
 import os
 from pathlib import Path
 
-from foveal.checkpoint import Checkpoint
-from foveal.config import EngineConfig
-from foveal.gguf.files import Files, find_files
-from foveal.lora.request import ADAPTER_SETTINGS, ADAPTER_TENSORS
+from foveal.core.lora import ADAPTER_SETTINGS, ADAPTER_TENSORS
+from foveal.loader.checkpoint import Checkpoint
+from foveal.loader.gguf.files import Files, find_files
+from foveal.options.engine import EngineConfig
 
 _BLOCK = 4096
 MANY_BLOCKS = 4096  # all of a file of up to 16 MiB

@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from foveal import checks
 from foveal.batch.answerer import Answerer
 from foveal.batch.fingerprints import adapter_fingerprint
 from foveal.batch.journal import Journal
@@ -18,19 +17,20 @@ from foveal.batch.media_files import MediaFiles
 from foveal.batch.pdf_options import pages_and_password, with_pdf_options
 from foveal.batch.question import Question
 from foveal.batch.request_file import RequestFile
-from foveal.batch.rows import Source
+from foveal.batch.rows import RowSource
 from foveal.batch.state import State
 from foveal.batch.workers import workers
 from foveal.cluster.placement import anchored
-from foveal.config import EngineConfig
 from foveal.engine.generation_config import given_sampling
 from foveal.engine.startup import media_access
 from foveal.errors import ConfigError
 from foveal.media.errors import excerpt
-from foveal.notices import logger
-from foveal.progress import progress
+from foveal.options import checks
+from foveal.options.engine import EngineConfig
 from foveal.server.protocol.wire import Json
 from foveal.server.settings import ServerSettings
+from foveal.utils.notices import logger
+from foveal.utils.progress import progress
 
 
 def run_batch(
@@ -71,7 +71,7 @@ def run_batch(
     with ExitStack() as stack:
         given = Path(input_file).expanduser()
         media_root = media_access(config, any_local_file=False).local_root
-        source: Source | None = (
+        source: RowSource | None = (
             None if question else stack.enter_context(closing(RequestFile(given, media_root)))
         )
         journal = stack.enter_context(closing(Journal(Path(output_file).expanduser())))
@@ -130,7 +130,7 @@ def _begin_with_files(journal: Journal, state: State, files: MediaFiles, retry_f
         journal.save_list(files.list.lines())
 
 
-def _drop_outdated(journal: Journal, source: Source) -> None:
+def _drop_outdated(journal: Journal, source: RowSource) -> None:
     if dropped := journal.drop(source.is_outdated):
         logger.info("Rows that run again, as their files have changed: %s.", f"{dropped:,}")
 

@@ -16,8 +16,8 @@ from typing import Any
 from foveal.batch.rows import number_of
 from foveal.batch.state import VERSION, State
 from foveal.errors import ConfigError
-from foveal.notices import logger
 from foveal.server.protocol.wire import Json
+from foveal.utils.notices import logger
 
 _SYNC_SECONDS = 1.0  # a kill loses nothing in any case; this bounds what a power cut makes us do again
 # Some readers end a line at the first three, and UTF-8 has no lone surrogates.

@@ -10,19 +10,19 @@ from foveal.batch.file_list import File, FileList
 from foveal.batch.file_walk import FileWalk
 from foveal.batch.fingerprints import close_fingerprint, file_fingerprint, stamp_of
 from foveal.batch.pdf_options import choose
-from foveal.batch.rows import CHANGED, Row, Source, number_of, spoilt
+from foveal.batch.rows import CHANGED, Row, RowSource, number_of, spoilt
 from foveal.batch.state import VERSION
 from foveal.errors import ConfigError, MediaError
 from foveal.media.errors import blaming_input, excerpt
 from foveal.media.formats import MEDIA_FORMATS, MEDIA_SUFFIXES, format_of_file
 from foveal.media.pages import DOCUMENT_FORMATS, Page, pages_of
-from foveal.notices import logger
 from foveal.server.protocol.wire import Json
+from foveal.utils.notices import logger
 
 _SAMPLED_BLOCKS = 3
 
 
-class MediaFiles(Source):
+class MediaFiles(RowSource):
     def __init__(
         self, given: Path, pages: str | None = None, password: str | None = None, version: int = VERSION
     ) -> None:

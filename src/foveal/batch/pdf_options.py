@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from foveal import checks
 from foveal.errors import ConfigError, MediaError
 from foveal.media.pages import Page, chosen_pages
+from foveal.options import checks
 from foveal.prompt.files import check_pdf_options
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from foveal import checks
 from foveal.errors import RequestError
 from foveal.media.formats import sniff_modality
 from foveal.media.pages import Page
-from foveal.sampling_params import SamplingParams
+from foveal.options import checks
+from foveal.options.sampling import SamplingParams
 from foveal.server.protocol.wire import Json
 
 

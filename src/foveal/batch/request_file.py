@@ -5,20 +5,20 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
 
-from foveal import checks
 from foveal.batch.answerer import ROUTES
 from foveal.batch.fingerprints import stamp_of
 from foveal.batch.lines import Line, read_lines
 from foveal.batch.named_files import has_changed, named_files
-from foveal.batch.rows import Row, Source, number_of, spoilt
+from foveal.batch.rows import Row, RowSource, number_of, spoilt
 from foveal.errors import ConfigError, FovealError, RequestError
 from foveal.media.formats import format_of_file
-from foveal.notices import logger
+from foveal.options import checks
+from foveal.options.unknown_fields import instead
 from foveal.server.protocol.json_body import json_object
 from foveal.server.protocol.requests import Fields, validated
 from foveal.server.protocol.unsupported import sampling_options_outside
 from foveal.server.protocol.wire import Json
-from foveal.unknown_fields import instead
+from foveal.utils.notices import logger
 
 
 class RequestLine(Fields):
@@ -30,7 +30,7 @@ class RequestLine(Fields):
     body: Json
 
 
-class RequestFile(Source):
+class RequestFile(RowSource):
     def __init__(self, path: Path, media_root: Path | None = None) -> None:
         if path.is_dir() or (path.is_file() and format_of_file(path)):
             raise ConfigError(f"{path} is not a file of requests; to ask about media, give --prompt.")

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from foveal.errors import MediaError
 from foveal.media.pages import Page
-from foveal.notices import logger
 from foveal.server.protocol.replies import new_id
 from foveal.server.protocol.wire import Json, describe
+from foveal.utils.notices import logger
 
 _ID = re.compile(r"row-([1-9][0-9]{0,17})")
 _MAX_WARNINGS = 10
@@ -56,7 +56,7 @@ def spoilt(record: Json) -> Json:
     return Row(number_of(record) or 0, record["custom_id"], error).failed(error)
 
 
-class Source(ABC):
+class RowSource(ABC):
     """Is surveyed once before the job runs. What must be remembered of each row goes to disk."""
 
     count: int

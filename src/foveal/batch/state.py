@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from foveal.batch.fingerprints import model_fingerprint
-from foveal.config import AnswerOptions, EngineConfig
 from foveal.engine.startup import given_template
 from foveal.errors import ConfigError
+from foveal.options.engine import AnswerOptions, EngineConfig
 from foveal.server.protocol.wire import Json
 
 FORMAT, VERSION = "foveal-batch-state", 2

@@ -12,11 +12,11 @@ from anyio.from_thread import start_blocking_portal
 
 from foveal.batch.rows import Row, number_of
 from foveal.cluster.placement import anchored, anchored_options, replica_resources
-from foveal.config import EngineConfig
 from foveal.distributed.ray_cluster import connected
-from foveal.engine.async_llm import AsyncLLM
-from foveal.engine.memory_budget import MAX_DECODED_AHEAD
+from foveal.engine.aio.async_llm import AsyncLLM
+from foveal.engine.aio.memory_budget import MAX_DECODED_AHEAD
 from foveal.errors import EngineError
+from foveal.options.engine import EngineConfig
 from foveal.server.protocol.wire import Json
 
 _MAX_BYTES = 256 * 2**20  # of the lines in progress, which may have their media inline

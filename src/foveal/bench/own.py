@@ -8,14 +8,14 @@ from typing import Any
 
 from foveal.bench.work import WorkCounter
 from foveal.bench.workloads import Question, Timing, Work
-from foveal.config import EngineConfig
-from foveal.engine.async_llm import AsyncLLM
+from foveal.core.outputs import RequestOutput
+from foveal.core.units import Unit
+from foveal.engine.aio.async_llm import AsyncLLM
 from foveal.engine.request import Job
-from foveal.gguf.files import open_checkpoint
-from foveal.outputs import RequestOutput
+from foveal.loader.entry import open_checkpoint
+from foveal.options.engine import EngineConfig
+from foveal.options.sampling import SamplingParams
 from foveal.prompt.inputs import Chat
-from foveal.sampling_params import SamplingParams
-from foveal.units import Unit
 
 
 class Foveal:

@@ -10,10 +10,10 @@ import PIL.Image
 import torch
 
 from foveal.bench.workloads import Question, Timing
-from foveal.config import EngineConfig
 from foveal.errors import ConfigError
-from foveal.gguf.files import Files, find_files
+from foveal.loader.gguf.files import Files, find_files
 from foveal.ops.selection import resolved_device
+from foveal.options.engine import EngineConfig
 
 
 class _Clock:

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, TypeVar
 from foveal.bench.inputs import Inputs
 from foveal.bench.workloads import WORKLOADS, Figure, Question, Work
 from foveal.errors import ConfigError
-from foveal.notices import logger
-from foveal.progress import progress
+from foveal.utils.notices import logger
+from foveal.utils.progress import progress
 
 # Each is imported only in its own process.
 _ENGINES = {"foveal": "own:Foveal", "transformers": "reference:Transformers", "peer": "peer:Peer"}
@@ -135,7 +135,7 @@ def _measured_limits() -> Limits | None:
 def _limits() -> Limits | None:
     from foveal.ops.cpu_backend import CpuBackend
     from foveal.ops.selection import select_backend
-    from foveal.platform import fit_threads_to_cores
+    from foveal.utils.platform import fit_threads_to_cores
 
     fit_threads_to_cores()
     backend = select_backend("cpu", "auto")

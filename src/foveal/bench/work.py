@@ -7,15 +7,15 @@ from typing import Any
 from torch import Tensor
 
 from foveal.bench.workloads import Work
-from foveal.checkpoint import Checkpoint
-from foveal.layers.decoder import text_settings
+from foveal.core.outputs import RequestOutput
+from foveal.core.units import Unit
+from foveal.layers.decoder_config import text_settings
+from foveal.loader.checkpoint import Checkpoint
 from foveal.models.registry import family_of
 from foveal.ops.backend import Linear
 from foveal.ops.coded import Matrix
 from foveal.ops.selection import select_backend
 from foveal.ops.torch_backend import TorchBackend
-from foveal.outputs import RequestOutput
-from foveal.units import Unit
 from foveal.worker.loading import weights_of
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from foveal.bench.inputs import Inputs
-from foveal.media import doctags
+from foveal.parsers import doctags
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import click
 
 from foveal.cli.flags import EngineCommand, answer_flags, engine_flags, page_flags
 from foveal.errors import FovealError, RequestError
-from foveal.notices import logger
+from foveal.utils.notices import logger
 
 _HELP = "/attach FILE... adds files to your next message, /clear starts over, and /quit or Ctrl-D ends."
 

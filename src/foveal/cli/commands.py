@@ -16,8 +16,8 @@ from foveal.cli.serve import serve
 from foveal.cli.verify import verify
 from foveal.cli.watch import watch
 from foveal.errors import FovealError
-from foveal.notices import logger
-from foveal.shortages import shortage_behind
+from foveal.utils.notices import logger
+from foveal.utils.shortages import shortage_behind
 
 
 class _Group(click.Group):

@@ -6,7 +6,7 @@ import click
 
 from foveal.cli.flags import PARTLY_DONE, EngineCommand, engine_flags, page_flags, replica_flags
 from foveal.documents import DEFAULT_MODEL, FORMATS, MAX_TOKENS
-from foveal.notices import logger
+from foveal.utils.notices import logger
 
 
 @click.command(cls=EngineCommand)

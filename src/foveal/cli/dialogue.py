@@ -16,8 +16,8 @@ from foveal.engine.llm import LLM
 from foveal.errors import MediaError, RequestError, naming
 from foveal.media.formats import VIDEO_SUFFIXES, format_of_file, sniff_modality
 from foveal.media.pages import DOCUMENT_FORMATS, pages_of
-from foveal.notices import logger
-from foveal.sampling_params import SamplingParams
+from foveal.options.sampling import SamplingParams
+from foveal.utils.notices import logger
 
 # A picture can make the model write anything, and a terminal would obey its escape codes.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

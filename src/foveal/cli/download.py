@@ -5,8 +5,8 @@ from typing import Any
 import click
 
 from foveal.cli.flags import flag, flags
-from foveal.config import EngineConfig
-from foveal.lora.request import ADAPTER_SETTINGS, ADAPTER_TENSORS
+from foveal.core.lora import ADAPTER_SETTINGS, ADAPTER_TENSORS
+from foveal.options.engine import EngineConfig
 
 
 @click.command()
@@ -15,9 +15,9 @@ from foveal.lora.request import ADAPTER_SETTINGS, ADAPTER_TENSORS
 def download(model: str, **options: Any) -> None:
     """Fetches all that a model or an adapter needs, for use with HF_HUB_OFFLINE=1. It prints the folder."""
     from foveal.engine.pooler import published_pooling
-    from foveal.gguf.files import open_checkpoint
+    from foveal.loader.entry import open_checkpoint
     from foveal.models.registry import family_of
-    from foveal.prompt.tokenizer import Tokenizer
+    from foveal.tokenizer.tokenizer import Tokenizer
     from foveal.worker.heads import HeadSet
 
     checkpoint = open_checkpoint(EngineConfig.from_options(model, options))

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import click
 
 from foveal.cli.vllm_flags import respelt
-from foveal.config import WITHOUT_EFFECT, EngineConfig
 from foveal.errors import ConfigError, RequestError
-from foveal.notices import notice_once
-from foveal.options import Option, forms
-from foveal.sampling_params import SamplingParams
+from foveal.options.base import Option, forms
+from foveal.options.engine import WITHOUT_EFFECT, EngineConfig
+from foveal.options.sampling import SamplingParams
+from foveal.utils.notices import notice_once
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 PARTLY_DONE = 3  # an exit status apart from 1, after which a script may well run the command again

@@ -17,7 +17,7 @@ from foveal.cli.flags import (
     page_flags,
     replica_flags,
 )
-from foveal.notices import logger
+from foveal.utils.notices import logger
 
 
 def _schema(_context: click.Context, _flag: click.Parameter, given: str | None) -> Any:

@@ -10,9 +10,9 @@ import click
 from foveal.cli.allocator import tune_allocator
 from foveal.cli.config_file import config_flag
 from foveal.cli.flags import EngineCommand, engine_flags, flag, flags, lora_flag, parsed_json, replica_flags
-from foveal.notices import access_logger, notice_once, stages
 from foveal.server.listening import check_certificate, listen
 from foveal.server.settings import ServerSettings
+from foveal.utils.notices import access_logger, notice_once, stages
 
 if TYPE_CHECKING:
     import asyncio

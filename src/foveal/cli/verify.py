@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from foveal.cli.flags import EngineCommand, engine_flags
-from foveal.config import EngineConfig
+from foveal.options.engine import EngineConfig
 
 
 @click.command(cls=EngineCommand)

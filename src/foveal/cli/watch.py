@@ -9,11 +9,11 @@ import click
 
 from foveal.cli.allocator import tune_allocator
 from foveal.cli.flags import EngineCommand, answer_flags, engine_flags, flag, flags, parsed_json
-from foveal.notices import notice_once
-from foveal.watch_options import WatchOptions
+from foveal.live.options import WatchOptions
+from foveal.utils.notices import notice_once
 
 if TYPE_CHECKING:
-    from foveal.outputs import WatchOutput
+    from foveal.core.outputs import WatchOutput
 
 _OWN = ("every", "window", "fps", "live", "skip_unchanged", "change_threshold", "timeout")
 _ALWAYS, _IF_ANY = (

@@ -13,7 +13,7 @@ from starlette.types import Message, Receive, Scope, Send
 from foveal.cluster.affinity import Affinity
 from foveal.cluster.replica_link import ReplicaLink, ReplicaLost
 from foveal.cluster.traces import Traces, traces_of
-from foveal.engine.admission import Admission, Ticket
+from foveal.engine.aio.admission import Admission, Ticket
 from foveal.errors import ConfigError
 from foveal.media.limits import MediaLimits
 from foveal.server.access_log import counts_in

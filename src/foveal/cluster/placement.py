@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from foveal.config import EngineConfig
 from foveal.errors import ConfigError
-from foveal.notices import logger
 from foveal.ops.selection import resolved_device
-from foveal.platform import usable_cores
+from foveal.options.engine import EngineConfig
+from foveal.utils.notices import logger
+from foveal.utils.platform import usable_cores
 
 _PATH_OPTIONS = ("tokenizer", "mmproj", "chat_template", "allowed_local_media_path")
 

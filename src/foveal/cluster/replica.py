@@ -13,11 +13,11 @@ from starlette.types import Message, Scope
 
 from foveal.distributed.ray_cluster import bind_serve_to_this_node
 from foveal.errors import EngineError, FovealError
-from foveal.notices import logger
 from foveal.server.app import create_app
-from foveal.server.entries import IN_MESSAGE, Entry, current_entry
+from foveal.server.log_record import IN_MESSAGE, Entry, current_entry
 from foveal.server.service import Service
 from foveal.server.settings import ServerSettings
+from foveal.utils.notices import logger
 
 _BEAT_SECONDS = 1.0
 _UNSENT_LOG_LINES = 256

@@ -15,7 +15,7 @@ from starlette.types import Scope, Send
 
 from foveal.cluster.replica import Beat
 from foveal.errors import EngineError
-from foveal.notices import logger
+from foveal.utils.notices import logger
 
 _SILENCE_SECONDS = 30.0  # such as when a machine is cut off
 _RETRY_SECONDS = 2.0

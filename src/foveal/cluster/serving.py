@@ -12,11 +12,11 @@ from starlette.types import ASGIApp
 
 from foveal.cluster.placement import anchored, anchored_options, replica_resources
 from foveal.cluster.replica import Replica, ReplicaSetup
-from foveal.config import EngineConfig
 from foveal.distributed.ray_cluster import connected, resolved_address
 from foveal.errors import ConfigError
-from foveal.notices import stages
+from foveal.options.engine import EngineConfig
 from foveal.server.settings import ServerSettings
+from foveal.utils.notices import stages
 
 _SPARE_CALLS = 256  # beside requests, which the front has already counted
 

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from foveal.core.lora import Adapter
+from foveal.core.step import SamplingMetadata, Step, StepResult
+from foveal.core.units import Unit
 from foveal.distributed.group import RankGroup, results
 from foveal.distributed.rpc import AdapterChanges, Order, Reply
 from foveal.errors import EngineError
-from foveal.lora.request import Adapter
-from foveal.sampling_params import SamplingParams
-from foveal.step import SamplingMetadata, Step, StepResult
-from foveal.units import Unit
+from foveal.options.sampling import SamplingParams
 
 _ENGINES_OWN = ("stop", "bad_words", "extra_args", "structured_outputs", "repetition_detection", "prediction")
 _SAMPLERS_OWN = [field.name for field in fields(SamplingParams) if field.name not in _ENGINES_OWN]

@@ -16,7 +16,7 @@ import torch
 from foveal.distributed.rank import Rank
 from foveal.distributed.rpc import Placement
 from foveal.errors import ConfigError
-from foveal.platform import usable_cores
+from foveal.utils.platform import usable_cores
 
 _EXIT_SECONDS = 10.0
 _CHECK_SECONDS = 0.5

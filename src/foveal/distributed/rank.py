@@ -9,19 +9,19 @@ from logging.handlers import BufferingHandler
 import torch
 from torch import Tensor
 
-from foveal.checkpoint import Checkpoint
-from foveal.config import EngineConfig
+from foveal.core.lora import Adapter
+from foveal.core.step import Chunk, StepResult
+from foveal.core.units import Unit
 from foveal.distributed.collectives import Collectives, open_store
 from foveal.distributed.rpc import AdapterChanges, Order, Placement, Reply, Report, convert_heads
 from foveal.errors import EngineError, FovealError
-from foveal.gguf.files import open_checkpoint
 from foveal.layers.decoder import Deepstack
 from foveal.layers.shard import Shard
-from foveal.lora.request import Adapter
+from foveal.loader.checkpoint import Checkpoint
+from foveal.loader.entry import open_checkpoint
 from foveal.models.registry import family_of
-from foveal.notices import logger
-from foveal.step import Chunk, StepResult
-from foveal.units import Unit
+from foveal.options.engine import EngineConfig
+from foveal.utils.notices import logger
 from foveal.worker.cuda_runner import CudaRunner
 from foveal.worker.heads import HeadSet
 from foveal.worker.loading import Loaded, load

@@ -8,7 +8,7 @@ from foveal.distributed.rank import Rank
 from foveal.distributed.ray_cluster import connected
 from foveal.distributed.rpc import Placement
 from foveal.errors import ConfigError, EngineError
-from foveal.platform import usable_cores
+from foveal.utils.platform import usable_cores
 
 
 class _Node(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from foveal.core.lora import Adapter
+from foveal.core.step import Step, StepResult
 from foveal.errors import ConfigError
-from foveal.lora.request import Adapter
-from foveal.step import Step, StepResult
 from foveal.worker.memory import ModelFacts
 
 

@@ -3,16 +3,16 @@
 import pickle
 from dataclasses import replace
 
-from foveal.checkpoint import Checkpoint
-from foveal.config import EngineConfig
+from foveal.core.step import Executor
 from foveal.distributed.executor import RankExecutor
 from foveal.distributed.group import RankGroup, results
 from foveal.distributed.local import LocalProcesses
 from foveal.distributed.ray_actors import RayActors
 from foveal.distributed.rpc import Report, convert_heads
-from foveal.notices import notice_once, stages
+from foveal.loader.checkpoint import Checkpoint
 from foveal.ops.selection import resolved_device
-from foveal.step import Executor
+from foveal.options.engine import EngineConfig
+from foveal.utils.notices import notice_once, stages
 from foveal.worker.memory import Capacity, ModelFacts, plan_capacity
 
 

@@ -10,8 +10,8 @@ import PIL.Image
 from docling_core.types.doc.base import ImageRefMode
 from docling_core.types.doc.document import DoclingDocument
 
-from foveal.media.docling import LAYERS, read_page
 from foveal.media.image import Image
+from foveal.parsers.docling import LAYERS, read_page
 
 
 def export(

@@ -14,7 +14,7 @@ from foveal.errors import ConfigError, MediaError
 from foveal.media.errors import excerpt
 from foveal.media.formats import MEDIA_FORMATS, MEDIA_SUFFIXES, VIDEO_SUFFIXES, format_of_file, sniff_modality
 from foveal.media.pages import DOCUMENT_FORMATS, Page, pages_of
-from foveal.notices import logger
+from foveal.utils.notices import logger
 
 _OWN = re.compile(r"(^|/)\.foveal$|_pictures/page-\d+-\d+\.png$")  # what an earlier run left in the output
 

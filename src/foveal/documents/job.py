@@ -12,29 +12,29 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-from foveal import checks
 from foveal.batch.fingerprints import MANY_BLOCKS, file_fingerprint
 from foveal.batch.journal import Journal
 from foveal.batch.pdf_options import pages_and_password, with_pdf_options
 from foveal.batch.rows import Row, number_of
 from foveal.batch.state import State
 from foveal.batch.workers import workers
-from foveal.config import EngineConfig
 from foveal.documents import DEFAULT_MODEL, FORMATS, MAX_TOKENS
 from foveal.documents.inputs import Document, find_documents
-from foveal.documents.markup import DocTags, Markdown
 from foveal.documents.output import check_format, files_of, in_the_way, write_files
 from foveal.documents.reader import PageReader, Reading
 from foveal.engine.generation_config import is_document_model
 from foveal.engine.startup import media_access
 from foveal.errors import FovealError, MediaError
-from foveal.gguf.files import open_checkpoint
+from foveal.loader.entry import open_checkpoint
 from foveal.media.errors import excerpt
 from foveal.media.image import Image, open_image
-from foveal.notices import logger
-from foveal.progress import progress
-from foveal.prompt.tokenizer import Tokenizer
+from foveal.options import checks
+from foveal.options.engine import EngineConfig
+from foveal.parsers.markup import DocTags, Markdown
 from foveal.server.protocol.wire import Json
+from foveal.tokenizer.tokenizer import Tokenizer
+from foveal.utils.notices import logger
+from foveal.utils.progress import progress
 
 _Path = str | os.PathLike[str]
 

@@ -5,8 +5,8 @@ import zlib
 from collections import Counter
 from collections.abc import Sequence
 
-from foveal.documents.markup import CELL_TAGS
-from foveal.media.doctags import TAG
+from foveal.parsers.doctags import TAG
+from foveal.parsers.markup import CELL_TAGS
 
 # Text is compared by pieces: a tag, a number, part of a word, or one or two of the same sign.
 _PIECE = re.compile(rf"{TAG.pattern}|\d{{1,9}}|[^\W\d_]{{1,12}}|(?P<sign>\S)(?P=sign)?")

@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from foveal.documents.markup import DocTags, Markdown
 from foveal.errors import ConfigError
 from foveal.media.image import Image
+from foveal.parsers.markup import DocTags, Markdown
 
 
 def check_format(to: str, markup: Markdown, model: str) -> None:

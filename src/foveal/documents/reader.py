@@ -9,16 +9,16 @@ from typing import Any
 
 from foveal.batch.rows import Row
 from foveal.batch.workers import Worker
+from foveal.core.outputs import RequestOutput
 from foveal.documents.loops import find_loop
-from foveal.documents.markup import DocTags, Markdown
 from foveal.documents.text_layer import share_read
-from foveal.engine.async_llm import AsyncLLM
+from foveal.engine.aio.async_llm import AsyncLLM
 from foveal.engine.generation_config import command_defaults
 from foveal.errors import ConfigError, PromptTooLongError
 from foveal.media.image import open_image
-from foveal.media.words import missing_passages
-from foveal.outputs import RequestOutput
+from foveal.parsers.markup import DocTags, Markdown
 from foveal.server.protocol.wire import Json
+from foveal.utils.words import missing_passages
 
 _CHECK_EVERY = 32  # tokens
 _MOST_CUTS = 12

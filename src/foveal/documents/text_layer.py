@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from foveal.media.words import words
+from foveal.utils.words import words
 
 
 def share_read(text: str, text_layer: str) -> float:

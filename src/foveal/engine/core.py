@@ -8,16 +8,25 @@ from concurrent.futures import Future
 from itertools import count
 from typing import NamedTuple
 
+from foveal.core.step import (
+    FORBIDDEN,
+    Executor,
+    HeadCall,
+    PromptLogprobs,
+    Readout,
+    Sampling,
+    Step,
+    StepResult,
+)
 from foveal.engine.detokenizer import Detokenizer, named_logprobs
 from foveal.engine.interrupts import critical_section
 from foveal.engine.request import Request
 from foveal.errors import EngineError, FovealError, RequestError
-from foveal.prompt.tokenizer import Tokenizer
 from foveal.scheduler.pacing import STEP_SECONDS, UNWATCHED_STEPS, Pacer
 from foveal.scheduler.scheduler import Progress, Scheduler
 from foveal.scheduler.sequence import Sequence
 from foveal.speculative.speculator import Speculator
-from foveal.step import FORBIDDEN, Executor, HeadCall, PromptLogprobs, Readout, Sampling, Step, StepResult
+from foveal.tokenizer.tokenizer import Tokenizer
 
 
 class _Flight(NamedTuple):

@@ -3,14 +3,14 @@
 import codecs
 from collections.abc import Iterable, Sequence
 
+from foveal.core.outputs import CompletionOutput, FinishReason, Logprob
+from foveal.core.step import RankedToken, Sample
 from foveal.engine.generation_config import DOCUMENT_TAG
 from foveal.engine.repetition import RepetitionDetector
-from foveal.notices import notice_once
-from foveal.outputs import CompletionOutput, FinishReason, Logprob
-from foveal.prompt.tokenizer import Tokenizer
-from foveal.sampling_params import SamplingParams
-from foveal.step import RankedToken, Sample
-from foveal.structured_outputs.bans import Constraint
+from foveal.options.sampling import SamplingParams
+from foveal.structured_outputs.constraint import Constraint
+from foveal.tokenizer.tokenizer import Tokenizer
+from foveal.utils.notices import notice_once
 
 
 def named_logprobs(tokens: Iterable[RankedToken], tokenizer: Tokenizer) -> dict[int, Logprob]:

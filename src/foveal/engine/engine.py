@@ -8,28 +8,29 @@ from typing import NamedTuple
 import torch
 from anyio.from_thread import start_blocking_portal
 
-from foveal import checks
-from foveal.config import EngineConfig
+from foveal.core.step import HeadCall, Pool, Verdict
 from foveal.engine.core import EngineCore
 from foveal.engine.forks import ForkGuard
 from foveal.engine.interrupts import critical_section
+from foveal.engine.public_tokenizer import PublicTokenizer
 from foveal.engine.request import Job, Request
 from foveal.engine.startup import build
-from foveal.engine.tokenizer import PublicTokenizer
 from foveal.errors import EngineError, MediaError, RequestError, at
 from foveal.media.downloads import Downloads
 from foveal.media.image import Image
 from foveal.models.family import Family
-from foveal.prompt.layout import Room
+from foveal.options import checks
+from foveal.options.engine import EngineConfig
+from foveal.options.sampling import SamplingParams
+from foveal.parsers.after_thoughts import AfterThoughts, all_tokens_but
+from foveal.parsers.thoughts import Phase
+from foveal.prompt.layout import FitOptions
 from foveal.prompt.planner import Opened
 from foveal.prompt.retrieval import to_embed
-from foveal.prompt.thoughts import Phase
-from foveal.sampling_params import SamplingParams
 from foveal.speculative.sources import Reference
-from foveal.step import HeadCall, Pool, Verdict
-from foveal.structured_outputs.bans import Bans, Constraint
+from foveal.structured_outputs.bans import Bans
+from foveal.structured_outputs.constraint import Constraint
 from foveal.structured_outputs.matcher import Grammars, Matcher
-from foveal.structured_outputs.thoughts import AfterThoughts, all_tokens_but
 from foveal.worker.in_process import InProcess
 
 CLOSED = "This engine has been closed."
@@ -43,7 +44,7 @@ class Load(NamedTuple):
 
 
 class Engine:
-    """`read`, `plan` and `decode` are safe from any thread. The rest takes one thread at a time."""
+    """`read`, `plan` and `preprocess` are safe from any thread. The rest takes one thread at a time."""
 
     def __init__(self, config: EngineConfig, *, trusted: bool = True, family: Family | None = None) -> None:
         """A `trusted` caller is a program on this machine, and not a server's client."""
@@ -81,7 +82,7 @@ class Engine:
             job, params = request.job, request.params
             is_counted = job.params is None and job.pooling is None
             max_tokens = None if is_counted else params.max_tokens
-            room = Room(max_tokens, job.options.drop_oldest_media, is_counted, job.options.truncation)
+            room = FitOptions(max_tokens, job.options.drop_oldest_media, is_counted, job.options.truncation)
             with at(job.place):
                 if id(params) not in grammars:
                     structure = params.structured_outputs
@@ -108,7 +109,7 @@ class Engine:
         self.plan(requests)
         return deque(sorted(requests, key=lambda request: request.job.priority))
 
-    def decode(self, request: Request) -> None:
+    def preprocess(self, request: Request) -> None:
         """Turns its media into units. Pixels are large, so this waits until the scheduler could use them."""
         request.prepared = self._planner.prepare(request.planned, request.adapter)
         if self._core.drafts and request.params.max_tokens != 0 and (text := _expected_text(request)):
@@ -187,7 +188,7 @@ class Engine:
 
     def _constraint(self, params: SamplingParams, grammar: Matcher | None, phase: Phase) -> Constraint | None:
         info = self.info
-        held: Matcher | AfterThoughts | None = grammar
+        held: Constraint | None = grammar
         if grammar and info.thoughts and phase != "over":
             held = AfterThoughts(grammar, info.thoughts, phase, all_tokens_but(info.eos_ids, info.vocab_size))
         return Bans.of(params, held, info.tokenizer, info.vocab_size) if params._has_bans else held

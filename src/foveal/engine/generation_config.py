@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from foveal import checks
-from foveal.checkpoint import Json
 from foveal.errors import CheckpointError, ConfigError, RequestError
-from foveal.sampling_params import SamplingParams
+from foveal.loader.checkpoint import Json
+from foveal.options import checks
+from foveal.options.sampling import SamplingParams
 
 DOCUMENT_TAG = "<doctag>"
 COMMAND_MAX_TOKENS = 512

@@ -11,27 +11,27 @@ from typing import Any, Self, TypeAlias, TypeVar
 
 import torch
 
-from foveal.config import EngineConfig
-from foveal.engine.engine import Engine
-from foveal.engine.interrupts import critical_section
-from foveal.engine.request import Delta, Job, Request
-from foveal.engine.tokenizer import PublicTokenizer
-from foveal.engine.watch import Watch, watch_output
-from foveal.errors import FovealError, RequestError, places_in
-from foveal.lora.request import LoRARequest
-from foveal.outputs import (
+from foveal.core.lora import LoRARequest
+from foveal.core.outputs import (
     EmbeddingRequestOutput,
     PoolingRequestOutput,
     RequestOutput,
     ScoringRequestOutput,
     WatchOutput,
 )
-from foveal.pooling_params import PoolingParams
-from foveal.progress import progress
+from foveal.engine.engine import Engine
+from foveal.engine.interrupts import critical_section
+from foveal.engine.public_tokenizer import PublicTokenizer
+from foveal.engine.request import Delta, Job, Request
+from foveal.errors import FovealError, RequestError, places_in
+from foveal.live.watch import Watch, watch_output
+from foveal.options.engine import EngineConfig
+from foveal.options.pooling import PoolingParams
+from foveal.options.sampling import SamplingParams
 from foveal.prompt.chat_template import ChatOptions
 from foveal.prompt.inputs import Chat, PromptOptions
 from foveal.prompt.retrieval import to_score
-from foveal.sampling_params import SamplingParams
+from foveal.utils.progress import progress
 
 PromptInput: TypeAlias = str | Mapping[str, Any]
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
@@ -159,10 +159,12 @@ class LLM:
         **options: Any,
     ) -> Generator[WatchOutput, None, None]:
         """Answers a question every few seconds about the last few. docs/live-video.md lists the options."""
-        watch = Watch(self._engine.info, question, sampling_params, lora_request, options)
+        watch = Watch(self._engine.info, question, options)
+        params = self._engine.info.default_params if sampling_params is None else sampling_params
         with closing(watch.open(source)) as feed:
             while window := feed.take().result():
-                yield watch_output(window, self._collect([watch.job(window)], False, Delta.output)[0])
+                job = Job(watch.chat(window), params, watch.prompt_options, lora_request)
+                yield watch_output(window, self._collect([job], False, Delta.output)[0])
 
     def encode(
         self,
@@ -227,7 +229,7 @@ class LLM:
         prompt = {"multi_modal_data": {"image": [image]}}
         jobs = _pooling_jobs(prompt, None, "token_embed", lora_request, mm_processor_kwargs, False)
         (request,) = self._engine.read_and_plan(jobs)
-        self._engine.decode(request)
+        self._engine.preprocess(request)
         with self._turn():
             rows = self._engine.encode_units(request)
         size = torch.tensor(request.prepared.media[0].source_size)
@@ -307,7 +309,7 @@ class LLM:
                         running.append(request := pending.popleft())
                         request.id = str(next(self._request_ids))
                         try:
-                            engine.decode(request)
+                            engine.preprocess(request)
                         except FovealError as error:
                             request.error = error
                         else:

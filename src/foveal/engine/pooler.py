@@ -4,13 +4,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TypeVar
 
-from foveal import checks
-from foveal.checkpoint import Checkpoint
+from foveal.core.step import HeadCall, Pool, Verdict
 from foveal.errors import RequestError
-from foveal.pooling_params import PoolerConfig, PoolingParams
+from foveal.loader.checkpoint import Checkpoint
+from foveal.options import checks
+from foveal.options.pooling import PoolerConfig, PoolingParams
 from foveal.prompt.retrieval import EMBEDDING_INSTRUCTION
-from foveal.prompt.tokenizer import Tokenizer
-from foveal.step import HeadCall, Pool, Verdict
+from foveal.tokenizer.tokenizer import Tokenizer
 from foveal.worker.heads import BUILT_IN_TASKS
 
 _MODES = {

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from foveal.structured_outputs.params import RepetitionDetectionParams
+from foveal.options.structured_outputs import RepetitionDetectionParams
 
 _MOST_TOKENS = 2**31 - 1
 

@@ -7,10 +7,8 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
-from foveal.engine.detokenizer import Detokenizer
-from foveal.errors import FovealError, Place
-from foveal.lora.request import Adapter, LoRARequest
-from foveal.outputs import (
+from foveal.core.lora import Adapter, LoRARequest
+from foveal.core.outputs import (
     EmbeddingOutput,
     EmbeddingRequestOutput,
     Logprob,
@@ -22,14 +20,16 @@ from foveal.outputs import (
     ScoringOutput,
     ScoringRequestOutput,
 )
-from foveal.pooling_params import PoolingParams
+from foveal.core.step import HeadCall, Pool, Verdict
+from foveal.engine.detokenizer import Detokenizer
+from foveal.errors import FovealError, Place
+from foveal.options.pooling import PoolingParams
+from foveal.options.sampling import SamplingParams
 from foveal.prompt.inputs import Inputs, PromptOptions
 from foveal.prompt.planner import Planned, Prepared
-from foveal.sampling_params import SamplingParams
 from foveal.scheduler.sequence import Sequence
 from foveal.speculative.sources import Reference
-from foveal.step import HeadCall, Pool, Verdict
-from foveal.structured_outputs.bans import Constraint
+from foveal.structured_outputs.constraint import Constraint
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Delta(RequestOutput):
 
 
 class Request:
-    """Each stage of the engine fills in more of it: `read`, `plan`, `decode` and `add`."""
+    """Each stage of the engine fills in more of it: `read`, `plan`, `preprocess` and `add`."""
 
     planned: Planned
     prepared: Prepared

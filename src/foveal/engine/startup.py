@@ -1,41 +1,41 @@
 """Builds the parts of an engine from its options."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from foveal import checks
-from foveal.checkpoint import Checkpoint, reading
-from foveal.config import EngineConfig
+from foveal.core.step import PAGE_TOKENS
 from foveal.distributed.startup import start_ranks
 from foveal.engine.core import EngineCore
 from foveal.engine.generation_config import default_params
 from foveal.engine.pooler import Pooler, pooler_config_of, published_pooling, published_verdict
 from foveal.errors import CheckpointError, ConfigError, RequestError
-from foveal.gguf.files import open_checkpoint
+from foveal.loader.checkpoint import Checkpoint, reading
+from foveal.loader.entry import open_checkpoint
 from foveal.lora.store import AdapterStore
 from foveal.media.limits import MediaLimits
 from foveal.media.sources import MediaAccess
 from foveal.models.family import Family
-from foveal.models.registry import family_of
-from foveal.notices import stages
+from foveal.models.registry import family_of, thought_syntax, tool_syntax
 from foveal.ops.cuda.vision_graphs import MOST_PATCHES
+from foveal.options import checks
+from foveal.options.engine import EngineConfig
+from foveal.options.sampling import SamplingParams
+from foveal.options.speculative import SpeculativeConfig
+from foveal.parsers.thoughts import Thoughts
+from foveal.parsers.tool_calls import ToolSyntax
 from foveal.prompt.chat_template import ChatTemplate, published_template
 from foveal.prompt.inputs import PromptSettings
 from foveal.prompt.items import MediaOptions
 from foveal.prompt.planner import Planner
 from foveal.prompt.processor import Processor
-from foveal.prompt.thoughts import Thoughts
-from foveal.prompt.tokenizer import Tokenizer
-from foveal.sampling_params import SamplingParams
 from foveal.scheduler.encoder_cache import EncoderCache
 from foveal.scheduler.prefix_cache import PrefixCache
 from foveal.scheduler.scheduler import Scheduler
 from foveal.scheduler.state_cache import StateCache
 from foveal.scheduler.step_plan import Budgets
-from foveal.speculative.config import SpeculativeConfig
-from foveal.step import PAGE_TOKENS
+from foveal.tokenizer.tokenizer import Tokenizer
+from foveal.utils.notices import stages
 from foveal.worker.heads import HeadSet
 from foveal.worker.in_process import start_in_process
 
@@ -46,14 +46,12 @@ _CPU_ENCODE_BUDGET = 1024
 @dataclass(frozen=True)
 class ModelInfo(PromptSettings):
     width: int
-    modalities: Sequence[str]  # beside text
-    video_fps: float
     tokenizer: Tokenizer
     default_params: SamplingParams
     eos_ids: frozenset[int]
     missing_head: str | None  # the tensor without which it cannot generate
     thoughts: Thoughts | None
-    tool_call_parser: str
+    tool_syntax: type[ToolSyntax]
 
 
 def build(
@@ -88,8 +86,9 @@ def build(
     template = template or _published_template(checkpoint)
     with reading("modules.json or the pooling's config.json"):
         pooling = published_pooling(checkpoint, template)
-    syntax = config.reasoning_parser or processor.reasoning_parser
-    thoughts = Thoughts.named(syntax, tokenizer) if syntax else None
+    syntax = thought_syntax(config.reasoning_parser, family)
+    thoughts = Thoughts.of(syntax, tokenizer) if syntax else None
+    calls = tool_syntax(config.tool_call_parser, family)
     eos_ids = _eos_ids(checkpoint, tokenizer, processor)
 
     executor, facts, capacity = (
@@ -123,7 +122,7 @@ def build(
         eos_ids=frozenset(token_id for token_id in eos_ids if token_id < facts.vocab_size),
         missing_head=facts.missing_head,
         thoughts=thoughts,
-        tool_call_parser=config.tool_call_parser or processor.tool_call_parser,
+        tool_syntax=calls,
     )
     encode_budget = config.ranks * (_CPU_ENCODE_BUDGET if facts.on_cpu else MOST_PATCHES)
     speculative = config.speculative_config or (SpeculativeConfig() if facts.is_native else None)

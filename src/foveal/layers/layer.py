@@ -6,10 +6,11 @@ the back end's ops, so that they can be recorded, and their result is whole on e
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from torch import Tensor
 
+from foveal.layers.decoder_config import DecoderConfig
 from foveal.layers.mlp import Mlp
 from foveal.layers.weights import Weights
 from foveal.lora.sites import Cut
@@ -24,9 +25,6 @@ from foveal.ops.backend import (
     Packed,
     RotaryTable,
 )
-
-if TYPE_CHECKING:
-    from foveal.layers.decoder import DecoderConfig
 
 Mixer: TypeAlias = Callable[[Backend, Tensor, Batch, Packed, Tensor | None], Tensor]
 """Called as (ops, x, batch, cache, residual). Only through the cache may one row affect another."""
@@ -62,14 +60,14 @@ class Layer:
     """Called last, as (ops, x, this layer's rows of `Batch.layer_inputs`)."""
 
 
-def llama_layer(config: "DecoderConfig", weights: Weights) -> Layer:
+def llama_layer(config: DecoderConfig, weights: Weights) -> Layer:
     """Tensor ranks divide its heads and its inner width, and sum their results."""
     attention = Attention(config, weights)
     return Layer(attention, GatedMlp(config, weights), attention.cache_spec)
 
 
 class Attention:
-    def __init__(self, config: "DecoderConfig", weights: Weights) -> None:
+    def __init__(self, config: DecoderConfig, weights: Weights) -> None:
         """`weights` has `input_layernorm` and `self_attn`."""
         width, heads, eps, scope = config.width, config.heads, config.eps, weights["self_attn"]
         self._shard = shard = weights.shard
@@ -106,7 +104,7 @@ class Attention:
 class GatedMlp:
     def __init__(
         self,
-        config: "DecoderConfig",
+        config: DecoderConfig,
         weights: Weights,
         norm: str = "post_attention_layernorm",
         mlp: str = "mlp",

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from foveal.checkpoint import Json
 from foveal.errors import CheckpointError
+from foveal.loader.checkpoint import Json
 from foveal.ops.backend import RotaryTable
 
 

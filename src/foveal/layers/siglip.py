@@ -6,11 +6,11 @@ from typing import Self
 
 from torch import Tensor
 
-from foveal.checkpoint import Json
 from foveal.layers.activations import activation_named
 from foveal.layers.mlp import Mlp
 from foveal.layers.vision import VisionBlock
 from foveal.layers.weights import Weights
+from foveal.loader.checkpoint import Json
 from foveal.ops.backend import Activation, Lengths
 
 

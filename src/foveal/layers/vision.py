@@ -10,11 +10,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from foveal.checkpoint import Json
+from foveal.core.units import Unit
 from foveal.errors import CheckpointError
 from foveal.layers.mlp import Mlp
+from foveal.loader.checkpoint import Json
 from foveal.ops.backend import Backend, Lengths, Linear, Norm, VisionForward
-from foveal.units import Unit
 
 _HALVES = (0.5, 0.5, 0.5)
 CLIP_SCALE = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)  # mean and std

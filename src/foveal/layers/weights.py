@@ -10,15 +10,16 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
-from foveal.checkpoint import Json
 from foveal.errors import CheckpointError
 from foveal.layers.shard import WHOLE, Shard
+from foveal.loader.checkpoint import Json
+from foveal.loader.safetensors.files import Safetensor, sources_in
+from foveal.loader.safetensors.quantization import joined
+from foveal.loader.tensors import StoredTensor
 from foveal.lora.sites import Cut, Sites
-from foveal.notices import notice_once
 from foveal.ops.backend import Backend, Linear, Norm, Packed
 from foveal.ops.coded import Form, Matrix, as_floats
-from foveal.quantized.methods import joined
-from foveal.quantized.sources import Safetensor, Source, sources_in
+from foveal.utils.notices import notice_once
 
 # Buffers that some exporters save, and that are computed from the config.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_pos_emb.inv_freq", "embeddings.position_ids")
@@ -30,7 +31,7 @@ class Weights:
 
     def __init__(
         self,
-        files: Sequence[Path] | Mapping[str, Source],
+        files: Sequence[Path] | Mapping[str, StoredTensor],
         backend: Backend,
         renames: Mapping[str, str] | None = None,
         *,
@@ -48,7 +49,7 @@ class Weights:
         self.shard = shard
         self.sites = Sites(renames or {})
         self._prefix, self._pack, self._held = "", backend.pack, True
-        self._sources: Mapping[str, Source] = (
+        self._sources: Mapping[str, StoredTensor] = (
             files if isinstance(files, Mapping) else joined(self._named(files, bare=bare), quantization)
         )
         self._unread = {name for name in self._sources if not name.endswith(_DERIVED)}

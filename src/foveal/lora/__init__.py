@@ -1,5 +1,1 @@
-"""LoRA adapters: naming one, reading it, finding its layers, and keeping it."""
-
-from foveal.lora.request import LoRARequest
-
-__all__ = ["LoRARequest"]
+"""LoRA adapters: reading one, finding its layers, and keeping it."""

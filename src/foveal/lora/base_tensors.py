@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from foveal.checkpoint import Checkpoint
+from foveal.loader.checkpoint import Checkpoint
 from foveal.lora.sites import Sites
 from foveal.ops.coded import as_floats
 

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from foveal.lora.request import Adapter
+from foveal.core.lora import Adapter
 from foveal.ops.backend import AdapterRows, Backend, Packed
 
 

@@ -12,10 +12,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
-from foveal.checkpoint import Json
+from foveal.core.lora import Adapter
 from foveal.errors import CheckpointError
+from foveal.loader.checkpoint import Json
 from foveal.lora.base_tensors import BaseTensors
-from foveal.lora.request import Adapter
 from foveal.lora.sites import Site, Sites
 from foveal.ops.backend import LowRank
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from foveal.loader.tensors import StoredTensor
 from foveal.ops.backend import LowRank
-from foveal.quantized.sources import Source
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,9 @@ class Sites:
     by_name: dict[str, Site] = field(default_factory=dict)
     of_decoder: set[int] = field(default_factory=set)
     cuts: dict[int, Cut | None] = field(default_factory=dict)  # None where this rank holds nothing
-    tensors: dict[str, Source] = field(default_factory=dict)  # the model's; a tied one has both its names
+    tensors: dict[str, StoredTensor] = field(
+        default_factory=dict
+    )  # the model's; a tied one has both its names
     fixed_tensors: set[str] = field(default_factory=set)  # such as the decoder's, which a batch shares
     embeddings: dict[str, str] = field(default_factory=dict)  # from their names to "inputs" and "outputs"
 

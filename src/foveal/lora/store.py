@@ -5,14 +5,14 @@ import threading
 from collections import OrderedDict
 from weakref import WeakValueDictionary
 
-from foveal import checks
-from foveal.checkpoint import Checkpoint, stamp_of
-from foveal.config import EngineConfig
+from foveal.core.lora import ADAPTER_SETTINGS, ADAPTER_TENSORS, Adapter, LoRARequest
 from foveal.errors import CheckpointError, RequestError
+from foveal.loader.checkpoint import Checkpoint, stamp_of
 from foveal.lora.base_tensors import BaseTensors
 from foveal.lora.peft import MAX_RANK, read_adapter
-from foveal.lora.request import ADAPTER_SETTINGS, ADAPTER_TENSORS, Adapter, LoRARequest
 from foveal.lora.sites import Sites
+from foveal.options import checks
+from foveal.options.engine import EngineConfig
 
 
 class AdapterStore:

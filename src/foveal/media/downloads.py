@@ -4,11 +4,11 @@ import asyncio
 import re
 from collections.abc import Callable
 
+from foveal.core.units import Modality
 from foveal.errors import Place, RequestError
 from foveal.media.fetch import fetch
 from foveal.media.sources import Download, MediaAccess, limit_in_memory
 from foveal.media.video.frames import has_metadata
-from foveal.units import Modality
 
 _URL = re.compile(r"\s*https?://", re.IGNORECASE)
 _AT_ONCE = 4

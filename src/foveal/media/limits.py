@@ -8,7 +8,7 @@ from pydantic import Field
 
 from foveal.errors import MediaError
 from foveal.media.cancellation import check_cancelled
-from foveal.options import Options, checked_as
+from foveal.options.base import Options, checked_as
 
 # Resizing takes 50 bytes for each pixel of a side, so a long strip would cost far more than its area.
 MAX_SIDE = 2**20

@@ -7,9 +7,9 @@ import PIL.Image
 import torch
 from torch.nn import functional
 
-from foveal.checkpoint import Json
+from foveal.core.units import Pixels
 from foveal.errors import CheckpointError
-from foveal.units import Pixels
+from foveal.loader.checkpoint import Json
 
 Filter: TypeAlias = Literal["bilinear", "bicubic", "lanczos"]
 

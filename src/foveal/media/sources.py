@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import TypeGuard
 from urllib.parse import unquote
 
+from foveal.core.units import Modality
 from foveal.errors import MediaError
 from foveal.media.blobs import Blob, FileBlob, GrowingFileBlob, MemoryBlob
 from foveal.media.cancellation import check_cancelled
 from foveal.media.errors import excerpt
 from foveal.media.inline import decode_base64, decode_data_url, is_base64_media
 from foveal.media.limits import ByteLimit, MediaLimits
-from foveal.units import Modality
 
 _SCHEME = re.compile(r"(data|file):|([a-z][a-z0-9+.-]{0,31})://", re.IGNORECASE)
 _LONGEST_PATH = 4096

@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from foveal.checkpoint import Checkpoint
+from foveal.core.units import Unit
 from foveal.layers.decoder import Decoder
 from foveal.layers.weights import Weights
+from foveal.loader.checkpoint import Checkpoint
+from foveal.parsers.hermes import Hermes
+from foveal.parsers.thoughts import ThoughtSyntax
+from foveal.parsers.tool_calls import ToolSyntax
 from foveal.prompt.processor import Processor
-from foveal.units import Unit
 
 
 @dataclass(frozen=True)
@@ -34,3 +37,7 @@ class Family:
     """If not, its layers run as plain PyTorch on a GPU."""
     unloaded: tuple[str, ...] = ()
     """The prefixes of tensors that take no memory: they are left out, or stay in their file."""
+    thoughts: ThoughtSyntax | None = None
+    """How it marks what it thinks before it answers."""
+    tool_calls: type[ToolSyntax] = Hermes
+    """How it writes a call of a tool."""

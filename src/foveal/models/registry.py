@@ -2,17 +2,23 @@
 
 import importlib
 import pkgutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
+from itertools import chain
+from typing import TypeVar
 
 from foveal import models
-from foveal.checkpoint import Checkpoint, reading
-from foveal.errors import CheckpointError
+from foveal.errors import CheckpointError, ConfigError
+from foveal.loader.checkpoint import Checkpoint, reading
 from foveal.models.family import Family
+from foveal.options import checks
+from foveal.parsers.thoughts import ThoughtSyntax
+from foveal.parsers.tool_calls import ToolSyntax
 
 _GROUP = "foveal.families"
+_Syntax = TypeVar("_Syntax", ThoughtSyntax, type[ToolSyntax])
 
 
 def _built_in() -> dict[str, Family]:
@@ -28,6 +34,40 @@ def _blaming(family: Family) -> Family:
     return replace(family, processor=blame(family.processor), model=blame(family.model))
 
 
+def _loaded(plug_in: EntryPoint) -> Family:
+    family = plug_in.load()
+    if not isinstance(family, Family):
+        raise CheckpointError(f"The entry point {plug_in.value} is not a Family.")
+    return family
+
+
+def families() -> Iterator[Family]:
+    """The plug-ins come last, so that a search which ends early imports none of them."""
+    yield from _built_in().values()
+    yield from map(_loaded, entry_points(group=_GROUP))
+
+
+def thought_syntax(name: str | None, family: Family) -> ThoughtSyntax | None:
+    """The one that `reasoning_parser` names, or else the family's own."""
+    offered = (each.thoughts for each in chain([family], families()) if each.thoughts)
+    return family.thoughts if name is None else _named("reasoning_parser", name, offered)
+
+
+def tool_syntax(name: str | None, family: Family) -> type[ToolSyntax]:
+    """The one that `tool_call_parser` names, or else the family's own."""
+    offered = (each.tool_calls for each in chain([family], families()))
+    return family.tool_calls if name is None else _named("tool_call_parser", name, offered)
+
+
+def _named(option: str, name: str, syntaxes: Iterable[_Syntax]) -> _Syntax:
+    known: set[str] = set()
+    for syntax in syntaxes:
+        if name in syntax.names:
+            return syntax
+        known.update(syntax.names)
+    raise ConfigError(checks.wording(option, f"one of {', '.join(map(repr, sorted(known)))}", name))
+
+
 def family_of(checkpoint: Checkpoint, aliases: Mapping[str, str] | None = None) -> Family:
     """`aliases` maps the architecture names of fine-tuned checkpoints to known ones."""
     with reading("config.json"):
@@ -35,10 +75,7 @@ def family_of(checkpoint: Checkpoint, aliases: Mapping[str, str] | None = None) 
     built_in, plug_ins = _built_in(), entry_points(group=_GROUP)
     for name in ((aliases or {}).get(name, name) for name in architectures):
         if name in plug_ins.names:
-            family = plug_ins[name].load()
-            if not isinstance(family, Family):
-                raise CheckpointError(f"The entry point {plug_ins[name].value} is not a Family.")
-            return family
+            return _loaded(plug_ins[name])
         if name in built_in:
             return built_in[name]
         for suffix in ("ForConditionalGeneration", "ForCausalLM"):

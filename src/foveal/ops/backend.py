@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 import torch
 from torch import Tensor
 
+from foveal.core.step import StateSlots
 from foveal.ops.coded import Form, Matrix, as_floats, form_of
-from foveal.step import StateSlots
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
 Packed: TypeAlias = Any

@@ -9,8 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal.notices import notice_once
-
 # After torch, so that the kernels bind to the OpenMP runtime that torch has loaded.
 from foveal.ops import _native
 from foveal.ops.backend import (
@@ -32,6 +30,7 @@ from foveal.ops.backend import (
 )
 from foveal.ops.coded import Coded, Form, Matrix, as_floats, form_of
 from foveal.ops.cpu_modes import Array, Eager, Recorder
+from foveal.utils.notices import notice_once
 
 # Beyond this many rows the kernels dwarf the cost of calling them one by one.
 _CAPTURED_ROWS = 256

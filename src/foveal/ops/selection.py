@@ -8,10 +8,10 @@ from itertools import dropwhile
 import torch
 
 from foveal.errors import ConfigError
-from foveal.notices import notice_once
 from foveal.ops.backend import Backend
 from foveal.ops.cpu_backend import CpuBackend, instruction_sets
 from foveal.ops.torch_backend import TorchBackend
+from foveal.utils.notices import notice_once
 
 _OVERRIDE = "FOVEAL_BACKEND"
 _OLDEST_GPU = (8, 0)  # the first with bfloat16 and flash attention

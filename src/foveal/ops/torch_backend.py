@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from foveal.core.step import PAGE_TOKENS
 from foveal.ops import torch_delta
 from foveal.ops.backend import (
     CAUSAL,
@@ -23,7 +24,6 @@ from foveal.ops.backend import (
     Norm,
     RotaryTable,
 )
-from foveal.step import PAGE_TOKENS
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,

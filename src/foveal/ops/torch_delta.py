@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from foveal.core.step import StateSlots
 from foveal.ops.backend import DeltaRule, DeltaShape
-from foveal.step import StateSlots
 
 
 def state_floats(shape: DeltaShape) -> int:

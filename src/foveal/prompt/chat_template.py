@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
-from foveal import checks
-from foveal.checkpoint import Checkpoint
+from foveal.core.units import Modality
 from foveal.errors import CheckpointError, RequestError
-from foveal.notices import notice_for_client, notice_once
+from foveal.loader.checkpoint import Checkpoint
+from foveal.options import checks
 from foveal.prompt.conversation import Message
-from foveal.prompt.escapes import END, Escaper
 from foveal.prompt.instructions import joined_to_first
 from foveal.prompt.items import Attachment
 from foveal.prompt.processor import Processor
 from foveal.prompt.sandbox import SandboxedTemplate
-from foveal.prompt.tokenizer import Tokenizer
-from foveal.units import Modality
+from foveal.tokenizer.escapes import END, Escaper
+from foveal.tokenizer.tokenizer import Tokenizer
+from foveal.utils.notices import notice_for_client, notice_once
 
 _MAX_DEPTH = 64
 

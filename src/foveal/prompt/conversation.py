@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from foveal import checks
+from foveal.core.units import Modality
 from foveal.errors import Place, RequestError, at
+from foveal.options import checks
+from foveal.options.unknown_fields import Unsupported, check_spelling, instead, known_fields
 from foveal.prompt.embeddings import Precomputed
 from foveal.prompt.files import PDF_OPTIONS, take_file
 from foveal.prompt.frames import FRAME_OPTIONS
 from foveal.prompt.items import BACKGROUND, Attachment, option_names
 from foveal.prompt.processor import Processor
-from foveal.units import Modality
-from foveal.unknown_fields import Unsupported, check_spelling, instead, known_fields
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 MODALITY_OF: dict[str, Modality] = {

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.torch import load
 
-from foveal import checks
+from foveal.core.units import Pixels
 from foveal.errors import MediaError
 from foveal.media.image import Image
 from foveal.media.inline import decode_base64
 from foveal.media.limits import MediaLimits
-from foveal.units import Pixels
+from foveal.options import checks
 
 _ROWS, _SIZE, _GRID = "image_embeds", "image_size", "image_grid_thw"
 _NOMINAL_SIZE = (448, 448)  # for rows that come without a size, and so must be one unit's

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from foveal import checks
 from foveal.errors import Place, RequestError
 from foveal.media.errors import excerpt
 from foveal.media.pages import page_ranges
+from foveal.options import checks
 
 PDF_OPTIONS = frozenset({"pages", "password"})
 _SOURCES = ("file_data", "file_url")

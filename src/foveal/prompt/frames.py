@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from foveal import checks
 from foveal.errors import RequestError
 from foveal.media.video import Video
+from foveal.options import checks
 from foveal.prompt.processor import Clip, Options, Processor, Timeline
 
 FRAME_OPTIONS = frozenset({"fps", "num_frames", "do_sample_frames", "start", "end"})

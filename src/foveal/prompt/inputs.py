@@ -7,20 +7,20 @@ from functools import lru_cache
 from itertools import count
 from typing import TypeAlias
 
-from foveal import checks
 from foveal.errors import Place, RequestError, at
 from foveal.media.downloads import Downloads
 from foveal.media.sources import MediaAccess
-from foveal.prompt.bulk import check_bulk, check_characters, check_values
+from foveal.options import checks
 from foveal.prompt.chat_template import ChatOptions, ChatTemplate, text_escaper
 from foveal.prompt.conversation import Message, read_messages, read_part
-from foveal.prompt.escapes import escape_marks
 from foveal.prompt.files import File
 from foveal.prompt.items import Attachment, MediaOptions, attachments_of
 from foveal.prompt.placeholders import Outline
 from foveal.prompt.processor import Processor
-from foveal.prompt.tokenizer import Tokenizer
+from foveal.prompt.size_limits import check_bulk, check_characters, check_values
 from foveal.prompt.truncation import Truncation
+from foveal.tokenizer.escapes import escape_marks
+from foveal.tokenizer.tokenizer import Tokenizer
 
 _DEFAULT_ITEM_LIMIT = 999
 MAX_SALT_CHARACTERS = 1024  # it is hashed again for each prompt, answer and unit
@@ -52,6 +52,8 @@ class PromptSettings:
     takes_embeddings: bool
     patch_size: int | None  # of the grids that come with precomputed embeddings
     on_cpu: bool
+    modalities: Sequence[str]  # beside text
+    video_fps: float
 
 
 @dataclass(frozen=True)

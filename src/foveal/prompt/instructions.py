@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from foveal.notices import notice_once
 from foveal.prompt.conversation import Message
+from foveal.utils.notices import notice_once
 
 
 def joined_to_first(messages: Sequence[Message], role: str) -> list[Message]:

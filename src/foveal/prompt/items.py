@@ -4,16 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from foveal import checks
+from foveal.core.units import Modality
 from foveal.errors import Place, RequestError
 from foveal.media.image import Image
 from foveal.media.video import Video
 from foveal.media.video.frames import has_metadata
+from foveal.options import checks
 from foveal.prompt.embeddings import Precomputed, may_be_three_images, precomputed_images
 from foveal.prompt.files import PDF_OPTIONS, check_pdf_options
 from foveal.prompt.frames import FRAME_OPTIONS, is_set
 from foveal.prompt.processor import Options, Processor
-from foveal.units import Modality
 
 BACKGROUND = "rgba_background_color"
 _IO_OPTIONS = {"image": {BACKGROUND}, "video": {BACKGROUND, *FRAME_OPTIONS}, "pdf": PDF_OPTIONS}

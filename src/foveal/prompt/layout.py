@@ -1,28 +1,30 @@
 """Fits a prompt's media into the context, from probed sizes alone."""
 
+from abc import abstractmethod
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from foveal.core.units import Unit
 from foveal.errors import PromptTooLongError, RequestError, naming
 from foveal.media.video import Video
-from foveal.prompt.bulk import ALWAYS_COUNTED, check_characters, too_long
 from foveal.prompt.embeddings import EmbeddedImage
 from foveal.prompt.frames import FrameChoice
 from foveal.prompt.items import Item
 from foveal.prompt.placeholders import Outline, expansion, padded
 from foveal.prompt.processor import Clip, MediaPlan, Placed, Processor
-from foveal.prompt.tokenizer import Tokenizer
+from foveal.prompt.size_limits import ALWAYS_COUNTED, check_characters, too_long
 from foveal.prompt.truncation import Truncation, truncated
+from foveal.tokenizer.tokenizer import Tokenizer
 
 _SEAM_TOKENS = 2  # an expansion may tokenise differently beside its neighbours than alone
 _SAFE_MARGIN = 32 * _SEAM_TOKENS  # with this much to spare for each item, the parts need no counting
 
 
 @dataclass(frozen=True)
-class Room:
-    """What the caller wants kept free for the answer."""
+class FitOptions:
+    """What the caller wants kept free for the answer, and what may be cut to make that room."""
 
     max_tokens: int | None = 1  # 0 if there is to be no answer
     drop_oldest_media: bool = False
@@ -50,24 +52,35 @@ class PlannedItem:
         return self.choice is not None and self.choice.is_flexible
 
 
+class SlidingVideo(Video):
+    """One of a series of overlapping windows, which keeps units from the window before it."""
+
+    outlived: frozenset[bytes] = frozenset()  # the units of the last window that this one lacks
+
+    @abstractmethod
+    def units(
+        self, entry: PlannedItem, processor: Processor, cut: Callable[[MediaPlan], list[Unit]]
+    ) -> list[Unit]: ...
+
+
 @dataclass(frozen=True)
 class Layout:
     """A prompt's exact tokens. Nothing has been decoded."""
 
     outline: Outline
-    room: Room
+    room: FitOptions
     items: Sequence[PlannedItem]
     token_ids: list[int]
     placed: Sequence[Sequence[Placed]]  # for each item
 
 
 @dataclass(frozen=True)
-class Fitter:
+class ContextFitter:
     tokenizer: Tokenizer
     processor: Processor
     max_length: int
 
-    def lay_out(self, outline: Outline, items: Sequence[Item], room: Room) -> Layout:
+    def lay_out(self, outline: Outline, items: Sequence[Item], room: FitOptions) -> Layout:
         check_characters(len(outline.text or ""), self.max_length)
         limit = max(self.max_length, ALWAYS_COUNTED) if room.only_counting else self.max_length
         limit += room.max_tokens == 0

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from foveal.core.units import Modality
 from foveal.errors import CheckpointError, RequestError
-from foveal.prompt.escapes import SLOT, unescape
 from foveal.prompt.processor import MediaPlan, Placed, Processor
-from foveal.prompt.tokenizer import SLOT_ID, Tokenizer
-from foveal.units import Modality
+from foveal.tokenizer.escapes import SLOT, unescape
+from foveal.tokenizer.tokenizer import SLOT_ID, Tokenizer
 
 
 @dataclass(frozen=True)

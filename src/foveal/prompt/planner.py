@@ -8,27 +8,26 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from foveal.core.lora import Adapter
+from foveal.core.outputs import MediaReport
+from foveal.core.units import Prompt, Span, Unit
 from foveal.errors import RequestError, at, naming
-from foveal.lora.request import Adapter
 from foveal.media.image import Image, open_image
 from foveal.media.pages import images_in_file
 from foveal.media.pixels import WHITE, checked_colour
 from foveal.media.video import FramesLost, Video, open_video
-from foveal.notices import notice_once
-from foveal.outputs import MediaReport
 from foveal.prompt.embeddings import EmbeddedImage, Precomputed
-from foveal.prompt.escapes import SLOT
 from foveal.prompt.files import File
 from foveal.prompt.inputs import InputReader, Inputs, PromptSettings
 from foveal.prompt.items import BACKGROUND, Attachment, Item, layered, unstacked
-from foveal.prompt.layout import Fitter, Layout, PlannedItem, Room
+from foveal.prompt.layout import ContextFitter, FitOptions, Layout, PlannedItem, SlidingVideo
 from foveal.prompt.media_limits import check_media_limits
 from foveal.prompt.placeholders import expansion
 from foveal.prompt.processor import MediaPlan, Options, Placed, Processor
 from foveal.prompt.processor_cache import ProcessorCache
-from foveal.prompt.sliding import WindowVideo
-from foveal.prompt.tokenizer import Tokenizer
-from foveal.units import Prompt, Span, Unit
+from foveal.tokenizer.escapes import SLOT
+from foveal.tokenizer.tokenizer import Tokenizer
+from foveal.utils.notices import notice_once
 
 Opened: TypeAlias = dict[tuple[int, object], Any]
 """Images, videos and files' pages, by a source's id and how it is read. A source that the prompts of one
@@ -55,9 +54,9 @@ class Planner:
         self.tokenizer, self.processor, self.settings = tokenizer, processor, settings
         self.reader = InputReader(tokenizer, processor, settings)
         self.processor_cache = ProcessorCache(settings.processor_cache_bytes)
-        self._fitter = Fitter(self.tokenizer, processor, settings.max_length)
+        self._fitter = ContextFitter(self.tokenizer, processor, settings.max_length)
 
-    def plan(self, inputs: Inputs, room: Room, opened: Opened) -> Planned:
+    def plan(self, inputs: Inputs, room: FitOptions, opened: Opened) -> Planned:
         settings, (attachments, counts) = self.settings, self._with_pages(inputs, opened)
         outline = inputs.outline(counts)
         attachments = unstacked(attachments, outline.holes.count("image"), settings.unit_width)
@@ -98,7 +97,7 @@ class Planner:
         branches = self._branches(layout)
         prompt = Prompt(tuple(layout.token_ids), positions, tuple(spans), planned.salt, adapter, branches)
         for entry in layout.items:
-            if isinstance(video := entry.item.media, WindowVideo):  # the next one has other frames and times
+            if isinstance(video := entry.item.media, SlidingVideo):  # the next one has other frames and times
                 heading = self.tokenizer.encode(expansion(entry.plan).partition(SLOT)[0])
                 prompt = replace(prompt, reusable=spans[0].start - len(heading), outlived=video.outlived)
         return Prepared(prompt, layout.outline.text, tuple(map(self._report, layout.items, layout.placed)))
@@ -167,7 +166,7 @@ class Planner:
             return [Unit.of(pixels, slot.rows, slot.cost, salt, adapter) for pixels, slot in cuts]
 
         with naming(item.modality, item.ordinal):
-            if isinstance(item.media, WindowVideo):
+            if isinstance(item.media, SlidingVideo):
                 return item.media.units(entry, self.processor, cut)
             key = None
             if self.processor_cache.capacity_bytes:

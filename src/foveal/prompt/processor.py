@@ -6,10 +6,10 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from foveal.checkpoint import Checkpoint
+from foveal.core.units import Modality, Pixels, Positions
+from foveal.loader.checkpoint import Checkpoint
 from foveal.media.image import Image
 from foveal.media.video import Video
-from foveal.units import Modality, Pixels, Positions
 
 Options: TypeAlias = Mapping[str, Any]
 Box: TypeAlias = tuple[float, float, float, float]
@@ -106,9 +106,6 @@ class Processor:
     """Those that end an answer although the generation config omits them."""
     turn_token: ClassVar[str] = ""
     """That which opens each turn of a chat."""
-    reasoning_parser: ClassVar[str | None] = None
-    tool_call_parser: ClassVar[str] = "hermes"
-    """The defaults of the engine's options of these names."""
     shown_tokens: ClassVar[Sequence[str]] = ()
     """Special tokens that mark an answer's thoughts and calls, and so stay in its text."""
     frames_per_unit: int = 1

@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 
-from foveal.units import Unit
+from foveal.core.units import Unit
 
 
 class ProcessorCache:

@@ -4,8 +4,8 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from foveal import checks
 from foveal.errors import Place, RequestError
+from foveal.options import checks
 from foveal.prompt.chat_template import ChatOptions
 from foveal.prompt.inputs import Chat, Parts, PromptOptions
 

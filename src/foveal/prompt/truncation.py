@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
-from foveal.prompt.escapes import SLOT
 from foveal.prompt.placeholders import Outline, expansion
 from foveal.prompt.processor import MediaPlan, Processor
-from foveal.prompt.tokenizer import SLOT_ID, Tokenizer
+from foveal.tokenizer.escapes import SLOT
+from foveal.tokenizer.tokenizer import SLOT_ID, Tokenizer
 
 
 class Truncation(NamedTuple):

@@ -3,7 +3,7 @@
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
-from foveal.units import Unit
+from foveal.core.units import Unit
 
 
 class EncoderCache:

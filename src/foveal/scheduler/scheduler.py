@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from foveal.core.step import PAGE_TOKENS, Chunk, Sample, Step, StepResult
 from foveal.scheduler.encoder_cache import EncoderCache
 from foveal.scheduler.fair_queue import FairQueue, Wait
 from foveal.scheduler.prefix_cache import PrefixCache
 from foveal.scheduler.sequence import Sequence
 from foveal.scheduler.state_cache import StateCache
 from foveal.scheduler.step_plan import Budgets, Propose, StepPlan
-from foveal.step import PAGE_TOKENS, Chunk, Sample, Step, StepResult
 
 # Those that pass a sequence which lacks pages may hold this share of its size. They may lose that work to it.
 _PASSERS_SHARE = 1 / 8

@@ -7,8 +7,8 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
-from foveal.step import PAGE_TOKENS, Readout, Sampling, SamplingMetadata, TokenCounts
-from foveal.units import Positions, Prompt, Span
+from foveal.core.step import PAGE_TOKENS, Readout, Sampling, SamplingMetadata, TokenCounts
+from foveal.core.units import Positions, Prompt, Span
 
 
 class Sequence:

@@ -1,8 +1,8 @@
 """The slots of recurrent states, and the snapshots among them from which a prefix hit can go on."""
 
+from foveal.core.step import PAGE_TOKENS, StateSlots
 from foveal.scheduler.prefix_cache import PrefixCache
 from foveal.scheduler.sequence import Sequence
-from foveal.step import PAGE_TOKENS, StateSlots
 
 _INTERVAL_PAGES = 64  # between snapshots, where nothing else calls for one
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from foveal.core.step import PAGE_TOKENS, Chunk, Draft, UnitRows
+from foveal.core.units import Unit
 from foveal.scheduler.encoder_cache import EncoderCache
 from foveal.scheduler.prefix_cache import PrefixCache
 from foveal.scheduler.sequence import Sequence
 from foveal.scheduler.state_cache import StateCache
-from foveal.step import PAGE_TOKENS, Chunk, Draft, UnitRows
-from foveal.units import Unit
 
 
 @dataclass(frozen=True)

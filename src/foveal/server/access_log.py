@@ -11,8 +11,8 @@ from datetime import UTC, datetime
 from prometheus_client import CollectorRegistry, Counter, generate_latest
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from foveal.notices import access_logger
-from foveal.server.entries import IN_MESSAGE, Entry, current_entry
+from foveal.server.log_record import IN_MESSAGE, Entry, current_entry
+from foveal.utils.notices import access_logger
 
 ROUTES = {"/", "/health", "/version", "/metrics", "/openapi.json", "/v1/models"}
 """Those for POST are added as they are declared. Any other path is the caller's text."""

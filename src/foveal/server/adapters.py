@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
-from foveal import checks
-from foveal.engine.async_llm import AsyncLLM
+from foveal.core.lora import Adapter, LoRARequest
+from foveal.engine.aio.async_llm import AsyncLLM
 from foveal.errors import RequestError
-from foveal.lora.request import Adapter, LoRARequest
+from foveal.options import checks
 from foveal.server.protocol.wire import Refusal
 
 

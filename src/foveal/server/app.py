@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from importlib import metadata
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from foveal import __version__
 from foveal.server.auth import KeyGuard
-from foveal.server.protocol.openapi import complete_document
+from foveal.server.openapi import complete_document
 from foveal.server.protocol.wire import Refusal, error_response
 from foveal.server.routes import (
     adapters,
@@ -45,7 +45,13 @@ _ROUTE_GROUPS = (
 
 def guarded_app(settings: ServerSettings, openapi_url: str | None = "/openapi.json") -> FastAPI:
     # FastAPI's docs pages would load scripts from a CDN.
-    app = FastAPI(title="foveal", version=__version__, openapi_url=openapi_url, docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="foveal",
+        version=metadata.version("foveal"),
+        openapi_url=openapi_url,
+        docs_url=None,
+        redoc_url=None,
+    )
     for kind in (HTTPException, Refusal):
         app.add_exception_handler(kind, _refuse)
     if settings.api_keys:

@@ -13,10 +13,10 @@ from types import FrameType
 import uvicorn
 from starlette.types import ASGIApp
 
-from foveal.notices import logger
 from foveal.server.connections import Connection, Connections
 from foveal.server.listening import BACKLOG, connection_limit
 from foveal.server.settings import ServerSettings
+from foveal.utils.notices import logger
 
 _POLL_SECONDS, _SWEEP_SECONDS = 0.05, 0.5
 _ACCEPTS_AT_ONCE = 8  # each holds a descriptor for a few turns of the loop before it is counted

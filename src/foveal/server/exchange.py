@@ -11,11 +11,11 @@ from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from foveal.engine.admission import Admission, Ticket
+from foveal.engine.aio.admission import Admission, Ticket
 from foveal.errors import RequestError
 from foveal.server import connections
 from foveal.server.access_log import ROUTES
-from foveal.server.entries import entry
+from foveal.server.log_record import entry
 from foveal.server.protocol.json_body import count_values
 from foveal.server.protocol.requests import Body
 from foveal.server.protocol.wire import Events, Refusal, error_event, error_response

@@ -12,11 +12,11 @@ from typing import Any
 
 from starlette.types import ASGIApp
 
-from foveal.notices import logger
 from foveal.server.draining import DrainingServer
 from foveal.server.edge import edge, refusing
 from foveal.server.listening import address_of, url_of
 from foveal.server.settings import ServerSettings
+from foveal.utils.notices import logger
 
 
 def run(

@@ -8,18 +8,17 @@ from typing import Any, TypeAlias
 
 from fastapi import Response
 
-from foveal.config import EngineConfig
-from foveal.engine.admission import Ticket
-from foveal.engine.async_llm import AsyncLLM
-from foveal.engine.output_collector import OutputCollector
+from foveal.engine.aio.admission import Ticket
+from foveal.engine.aio.async_llm import AsyncLLM
+from foveal.engine.aio.output_collector import OutputCollector
 from foveal.engine.request import Delta, Job
 from foveal.errors import ConfigError, Place, RequestError, at
-from foveal.prompt.bulk import check_bulk
+from foveal.options.engine import EngineConfig
+from foveal.parsers.hermes_prompt import present_tools
 from foveal.prompt.chat_template import ChatOptions
 from foveal.prompt.inputs import Chat
+from foveal.prompt.size_limits import check_bulk
 from foveal.server.adapters import ServedAdapters
-from foveal.server.parsers.answers import syntax_named
-from foveal.server.parsers.hermes_prompt import present_tools
 from foveal.server.protocol.replies import BYTES_PER_VALUE, Encoding
 from foveal.server.protocol.requests import TemplateFields
 from foveal.server.protocol.types import MAX_PROMPTS
@@ -51,7 +50,7 @@ class Service:
         self.info = self.llm.info
         self.adapters = ServedAdapters(self.llm, settings.model_names)
         try:
-            self.call_syntax = syntax_named(self.info.tool_call_parser, self.info.tokenizer)
+            self.call_syntax = self.info.tool_syntax(self.info.tokenizer)
             for name, path in settings.lora_modules.items():
                 self.adapters.by_name[name] = self.adapters.read(name, path)
         except RequestError as error:

@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from foveal import checks
-from foveal.config import REQUEST_MEMORY_BYTES
-from foveal.options import Options, Positive, Text
+from foveal.options import checks
+from foveal.options.base import Options, Positive, Text
+from foveal.options.engine import REQUEST_MEMORY_BYTES
 
 # The first step of a prefix must differ from those of the routes, as it may or may not have been taken off.
 _PREFIX = re.compile(r"(?!/(v1|page|health|metrics|version)(/|$))(/\w[\w.~-]*)*/?", re.ASCII)

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from foveal.prompt.escapes import escape_marks
-from foveal.prompt.tokenizer import Tokenizer
+from foveal.tokenizer.escapes import escape_marks
+from foveal.tokenizer.tokenizer import Tokenizer
 
 _MATCH_TOKENS = (1, 2, 3, 4, 6, 10)
 TAIL_TOKENS = max(_MATCH_TOKENS)

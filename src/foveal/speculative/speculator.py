@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import repeat
 
-from foveal.outputs import RequestMetrics
+from foveal.core.outputs import RequestMetrics
+from foveal.core.step import Draft, Step
 from foveal.scheduler import sequence as scheduled
 from foveal.speculative.cost import StepCost
 from foveal.speculative.drafter import Drafted, Drafter
 from foveal.speculative.sources import Reference
-from foveal.step import Draft, Step
-from foveal.structured_outputs.bans import Constraint
+from foveal.structured_outputs.constraint import Constraint
 
 # With less of a step's fixed cost to each sequence, even sure drafts would gain little more than they take.
 _FEWEST_FIXED_ROWS = 0.3

@@ -7,11 +7,11 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
-from foveal.prompt.escapes import escape_marks
-from foveal.prompt.tokenizer import Tokenizer
-from foveal.sampling_params import SamplingParams
-from foveal.structured_outputs.matcher import GrammarError, Matcher
-from foveal.structured_outputs.thoughts import AfterThoughts
+from foveal.options.sampling import SamplingParams
+from foveal.structured_outputs.constraint import Constraint
+from foveal.structured_outputs.matcher import GrammarError
+from foveal.tokenizer.escapes import escape_marks
+from foveal.tokenizer.tokenizer import Tokenizer
 
 # A run of tokens is known by a polynomial hash, so that a long one costs no more than a short one.
 _BASE, _PRIME = 0x5851F42D4C957F2D14057B7EF767814F, 2**127 - 1
@@ -23,7 +23,7 @@ class Bans:
 
     def __init__(
         self,
-        grammar: Matcher | AfterThoughts | None,
+        grammar: Constraint | None,
         words: Mapping[int, Mapping[int, _Followers]],
         ngram_size: int,
         vocab_size: int,
@@ -38,7 +38,7 @@ class Bans:
     def of(
         cls,
         params: SamplingParams,
-        grammar: Matcher | AfterThoughts | None,
+        grammar: Constraint | None,
         tokenizer: Tokenizer,
         vocab_size: int,
     ) -> Self:
@@ -102,10 +102,6 @@ class Bans:
         ids = np.concatenate(banned)
         np.bitwise_and.at(bits, ids >> 3, ~(1 << (ids & 7)).astype(np.uint8))
         return bits.tobytes()
-
-
-Constraint: TypeAlias = Matcher | AfterThoughts | Bans
-"""Says which tokens may come next in one answer, and must see each before the next is drawn."""
 
 
 def _spellings(words: Iterable[str]) -> set[str]:

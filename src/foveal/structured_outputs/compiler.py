@@ -19,8 +19,8 @@ from typing import Any
 import llguidance
 from llguidance import LLMatcher
 
+from foveal.options.grammar_spec import GrammarSpec
 from foveal.structured_outputs.schema import prepare
-from foveal.structured_outputs.source import Source
 
 TRIAL_SECONDS = 3  # of CPU time, which the machine's load does not change
 _TRIED_ABOVE = 2048  # characters; the deepest nesting in so few still fits the trial's stack
@@ -42,14 +42,14 @@ def json_rule(name: str, schema: Mapping[str, Any], *, strict: bool) -> str:
     )
 
 
-def converted(source: Source) -> tuple[str, list[str]]:
+def converted(source: GrammarSpec) -> tuple[str, list[str]]:
     """With notices. Raises ValueError if it cannot be used, and OSError if its trial cannot be run."""
     if len(source.text) > _TRIED_ABOVE:
         _try_in_a_process(source)
     return _convert(source)
 
 
-def _convert(source: Source) -> tuple[str, list[str]]:
+def _convert(source: GrammarSpec) -> tuple[str, list[str]]:
     kind, text, strict, compact = source
     notices: list[str] = []
     if kind == "json":
@@ -74,7 +74,7 @@ def _prepared(text: str, strict: bool, notices: list[str]) -> str:
     return json.dumps(schema)
 
 
-def _try_in_a_process(source: Source) -> None:
+def _try_in_a_process(source: GrammarSpec) -> None:
     trial = subprocess.run(
         [sys.executable, "-P", __file__, str(TRIAL_SECONDS)],
         input=json.dumps(source).encode(),
@@ -92,7 +92,7 @@ def _try_in_a_process(source: Source) -> None:
         raise ChildProcessError(f"its process ended with status {trial.returncode}. {cause}")
 
 
-def _compile(source: Source) -> None:
+def _compile(source: GrammarSpec) -> None:
     try:
         grammar, _ = _convert(source)
     except (ValueError, RecursionError):  # the parent will meet these too, and report them
@@ -104,7 +104,7 @@ def _trial(seconds: str) -> None:
     for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_CPU, int(seconds))):
         resource.setrlimit(limit, (most, resource.getrlimit(limit)[1]))
     threading.stack_size(_TRIAL_STACK_BYTES)
-    threading.Thread(target=_compile, args=[Source(*json.load(sys.stdin))]).start()
+    threading.Thread(target=_compile, args=[GrammarSpec(*json.load(sys.stdin))]).start()
 
 
 if __name__ == "__main__":

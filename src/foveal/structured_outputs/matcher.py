@@ -8,12 +8,12 @@ import llguidance
 from llguidance import LLMatcher
 
 from foveal.errors import EngineError, RequestError
-from foveal.notices import notice_for_client
-from foveal.prompt.escapes import Escaper
-from foveal.prompt.tokenizer import Tokenizer
+from foveal.options.grammar_spec import GrammarSpec
+from foveal.options.structured_outputs import StructuredOutputsParams
 from foveal.structured_outputs.compiler import converted
-from foveal.structured_outputs.params import StructuredOutputsParams
-from foveal.structured_outputs.source import Source
+from foveal.tokenizer.escapes import Escaper
+from foveal.tokenizer.tokenizer import Tokenizer
+from foveal.utils.notices import notice_for_client
 
 _PARAM = "structured_outputs"
 _KEPT_GRAMMARS = 32
@@ -89,7 +89,7 @@ class Grammars:
         return self._compile(params._source())
 
 
-def _compile(vocabulary: Callable[[], llguidance.LLTokenizer], source: Source) -> Matcher:
+def _compile(vocabulary: Callable[[], llguidance.LLTokenizer], source: GrammarSpec) -> Matcher:
     try:
         grammar, notices = converted(source)
     except (ValueError, RecursionError) as error:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from foveal.units import Modality, Pixels
+from foveal.core.units import Modality, Pixels
 
 _QUESTION = "In a few sentences, say what is going on here."
 _TEXT = "A café sold 1,204 cups of tea in 3 days.\nHow many was that a day, and how would you check it?"

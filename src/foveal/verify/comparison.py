@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from foveal.checkpoint import Checkpoint
-from foveal.config import EngineConfig
 from foveal.errors import ConfigError
-from foveal.gguf.files import open_checkpoint
 from foveal.layers.weights import Weights
+from foveal.loader.checkpoint import Checkpoint
+from foveal.loader.entry import open_checkpoint
 from foveal.models.registry import family_of
 from foveal.ops.selection import resolved_device
 from foveal.ops.torch_backend import TorchBackend
+from foveal.options.engine import EngineConfig
 from foveal.verify import stages
 from foveal.verify.cases import Case, drawn_cases
 from foveal.verify.reference import Reference, pixels_in

@@ -12,14 +12,14 @@ import transformers
 from torch import Tensor
 from transformers.image_processing_backends import TorchvisionBackend
 
-from foveal.checkpoint import Checkpoint
-from foveal.config import EngineConfig
+from foveal.core.units import Pixels
 from foveal.engine.startup import given_template
 from foveal.errors import CheckpointError
+from foveal.loader.checkpoint import Checkpoint
 from foveal.media.sources import MediaAccess
 from foveal.media.video import open_video
+from foveal.options.engine import EngineConfig
 from foveal.prompt.processor import Clip, Processor
-from foveal.units import Pixels
 from foveal.verify.trace import Decoded, Trace
 
 _hf: Any = transformers  # its automatic classes are untyped

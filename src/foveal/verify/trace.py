@@ -7,20 +7,20 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from foveal.checkpoint import Checkpoint
-from foveal.config import EngineConfig
+from foveal.core.units import Pixels, Prompt, Unit
 from foveal.engine.engine import Engine
 from foveal.engine.request import Job, Request
 from foveal.errors import Place, at
 from foveal.layers.weights import Weights
+from foveal.loader.checkpoint import Checkpoint
 from foveal.media.image import Image
 from foveal.models.family import Family, Model
+from foveal.options.engine import EngineConfig
+from foveal.options.sampling import SamplingParams
+from foveal.options.speculative import SpeculativeConfig
 from foveal.prompt.inputs import Chat
 from foveal.prompt.layout import PlannedItem
 from foveal.prompt.processor import Clip
-from foveal.sampling_params import SamplingParams
-from foveal.speculative.config import SpeculativeConfig
-from foveal.units import Pixels, Prompt, Unit
 from foveal.verify.cases import Case
 
 _ANSWER_TOKENS = 16
@@ -91,7 +91,7 @@ def trace_cases(config: EngineConfig, family: Family, cases: Sequence[Case], *, 
 def _trace(engine: Engine, taps: _Taps, case: Case, request: Request) -> Trace:
     with at(request.job.place):
         source = _decoded(request.planned.layout.items[0]) if case.media else None
-        engine.decode(request)
+        engine.preprocess(request)
     taps.logits.clear()
     engine.add(request)
     while not request.finished:

@@ -8,10 +8,10 @@ from typing import TypeAlias
 
 from torch import Tensor
 
+from foveal.core.lora import Adapter
+from foveal.core.step import Chunk
 from foveal.layers.decoder import Decoder
-from foveal.lora.request import Adapter
 from foveal.models.family import Model
-from foveal.step import Chunk
 
 Rebuild: TypeAlias = Callable[[Mapping[str, Tensor]], Model]
 """Makes the model again with these tensors in place of the checkpoint's. It shares the other matrices."""

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal.heads import HeadFunction
+from foveal.core.heads import HeadFunction
+from foveal.core.step import PAGE_TOKENS, Chunk, Step, StepResult, slots_of
 from foveal.models.family import Model
 from foveal.ops.backend import Backend, Batch
 from foveal.ops.cuda.layout import Layout, lay_out
 from foveal.ops.cuda.transfers import Arrays, Download, upload
-from foveal.step import PAGE_TOKENS, Chunk, Step, StepResult, slots_of
 from foveal.worker.adapted_models import Rebuild
 from foveal.worker.cuda_sampler import SamplingBatch
 from foveal.worker.model_runner import ModelRunner, positions_of, rows_to_sample, sequences_of, unit_indices

@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from foveal.core.step import FORBIDDEN, PAGE_TOKENS, Chunk, Sample, SamplingMetadata
 from foveal.ops.cuda.transfers import Arrays
-from foveal.step import FORBIDDEN, PAGE_TOKENS, Chunk, Sample, SamplingMetadata
 from foveal.worker.sampler import HOTTEST, is_greedy, ranking, uniform_of
 
 # Weights are integers: a parallel sum of floats need not ascend, and could land on a forbidden token.

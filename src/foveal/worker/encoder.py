@@ -8,11 +8,11 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor
 
+from foveal.core.step import Step, StepResult
+from foveal.core.units import Unit
 from foveal.errors import EngineError
 from foveal.lora.packed import PackedAdapters
 from foveal.ops.backend import Backend
-from foveal.step import Step, StepResult
-from foveal.units import Unit
 from foveal.worker.adapted_models import AdaptedModels
 from foveal.worker.isolation import require_finite, together_or_singly
 

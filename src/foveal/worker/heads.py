@@ -6,11 +6,11 @@ from importlib.metadata import entry_points
 
 import torch
 
-from foveal.checkpoint import Checkpoint
+from foveal.core.heads import Head, HeadFunction
 from foveal.errors import ConfigError
-from foveal.heads import Head, HeadFunction
 from foveal.layers.weights import Weights
-from foveal.notices import notice_once
+from foveal.loader.checkpoint import Checkpoint
+from foveal.utils.notices import notice_once
 
 _GROUP = "foveal.heads"
 BUILT_IN_TASKS = ("embed", "token_embed")

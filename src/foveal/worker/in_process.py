@@ -8,12 +8,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from foveal.checkpoint import Checkpoint
-from foveal.config import EngineConfig
+from foveal.core.step import Executor, Step, StepResult
+from foveal.core.units import Unit
 from foveal.errors import EngineError
+from foveal.loader.checkpoint import Checkpoint
 from foveal.models.family import Family
-from foveal.step import Executor, Step, StepResult
-from foveal.units import Unit
+from foveal.options.engine import EngineConfig
 from foveal.worker.cuda_runner import CudaRunner
 from foveal.worker.heads import HeadSet
 from foveal.worker.loading import load

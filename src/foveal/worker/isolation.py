@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal.notices import logger
+from foveal.utils.notices import logger
 
 _Member = TypeVar("_Member")
 

@@ -6,24 +6,25 @@ from functools import partial
 
 from torch import Tensor
 
-from foveal.checkpoint import Checkpoint
-from foveal.config import EngineConfig
+from foveal.core.heads import HeadFunction
+from foveal.core.step import PAGE_TOKENS
 from foveal.errors import CheckpointError, ConfigError
-from foveal.heads import HeadFunction
 from foveal.layers.shard import WHOLE, Shard
 from foveal.layers.weights import Weights
+from foveal.loader.checkpoint import Checkpoint
+from foveal.loader.dry_run import Blank, Unpacked
+from foveal.loader.safetensors.quantization import quantization_of
+from foveal.loader.tensors import StoredTensor
 from foveal.models.family import Family, Model
-from foveal.notices import notice_once, stages
 from foveal.ops.backend import Backend
 from foveal.ops.cpu_backend import CpuBackend
 from foveal.ops.selection import select_backend
-from foveal.platform import fit_threads_to_cores
+from foveal.options.engine import EngineConfig
 from foveal.prompt.processor import Processor
-from foveal.quantized.methods import quantization_of
-from foveal.step import PAGE_TOKENS
+from foveal.utils.notices import notice_once, stages
+from foveal.utils.platform import fit_threads_to_cores
 from foveal.worker.adapted_models import Rebuild
 from foveal.worker.cuda_runner import CudaRunner
-from foveal.worker.dry_run import check_shapes
 from foveal.worker.heads import HeadSet
 from foveal.worker.memory import ModelFacts, available_bytes, packed_bytes
 from foveal.worker.profile_run import working_bytes
@@ -59,6 +60,15 @@ def weights_of(checkpoint: Checkpoint, family: Family, backend: Backend, shard: 
         shard=shard,
         quantization=quantization,
     )
+
+
+def check_shapes(checkpoint: Checkpoint, family: Family, tensors: Mapping[str, StoredTensor]) -> None:
+    weights = Weights({name: Blank(each.name, each.shape) for name, each in tensors.items()}, Unpacked())
+    try:
+        family.model(checkpoint, weights)
+        weights.check_all_read()
+    except CheckpointError as error:
+        raise CheckpointError(f"{checkpoint.name} cannot be loaded. {error}") from error
 
 
 def load_model(

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import torch
 
-from foveal.config import EngineConfig
+from foveal.core.step import PAGE_TOKENS
 from foveal.errors import ConfigError
 from foveal.lora.sites import Sites
-from foveal.notices import notice_once
 from foveal.ops.backend import Backend
 from foveal.ops.coded import Form
-from foveal.platform import cgroup_folders, read_or_empty
-from foveal.step import PAGE_TOKENS
+from foveal.options.engine import EngineConfig
+from foveal.utils.notices import notice_once
+from foveal.utils.platform import cgroup_folders, read_or_empty
 
 _GB = 1 << 30
 _CPU_CACHE_SHARE = 0.6  # of the free memory; activations and requests' pixels need the rest

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal.heads import HeadFunction
+from foveal.core.heads import HeadFunction
+from foveal.core.step import Chunk, Sample, Step, StepResult
+from foveal.core.units import Positions
 from foveal.layers.decoder import Deepstack
 from foveal.lora.packed import PackedAdapters
 from foveal.models.family import Model
-from foveal.notices import notice_once
 from foveal.ops.backend import Backend, Batch, CaptureError, Forward
-from foveal.step import Chunk, Sample, Step, StepResult
-from foveal.units import Positions
+from foveal.utils.notices import notice_once
 from foveal.worker.adapted_models import AdaptedModels, Rebuild
 from foveal.worker.encoder import Encoder
 from foveal.worker.isolation import require_finite, together_or_singly

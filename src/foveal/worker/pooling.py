@@ -6,10 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal.heads import HeadFunction, HeadInput
-from foveal.layers.decoder import Decoder
-from foveal.ops.backend import Backend
-from foveal.step import (
+from foveal.core.heads import HeadFunction, HeadInput
+from foveal.core.step import (
     PAGE_TOKENS,
     Chunk,
     HeadCall,
@@ -20,6 +18,8 @@ from foveal.step import (
     Verdict,
     slots_of,
 )
+from foveal.layers.decoder import Decoder
+from foveal.ops.backend import Backend
 from foveal.worker.sampler import ranked
 
 _LOGIT_ROWS = 96  # at a time: a row is as long as the vocabulary

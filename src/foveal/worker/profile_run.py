@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from foveal.config import EngineConfig
+from foveal.core.step import PAGE_TOKENS, StateSlots
+from foveal.core.units import Unit
 from foveal.errors import ConfigError
 from foveal.media.image import ArrayImage
 from foveal.media.limits import MediaLimits
@@ -14,10 +15,9 @@ from foveal.media.pixels import WHITE
 from foveal.models.family import Model
 from foveal.ops.backend import Backend, Batch
 from foveal.ops.cuda.vision_graphs import MOST_PATCHES
+from foveal.options.engine import EngineConfig
 from foveal.prompt.items import MediaOptions
 from foveal.prompt.processor import MediaPlan, Processor
-from foveal.step import PAGE_TOKENS, StateSlots
-from foveal.units import Unit
 
 _SMALLEST_SIDE = 256
 _SAMPLING_COPIES = 12  # of a step's logits in float32: penalties, a sort and its indices, 64-bit sums

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal.sampling_params import SamplingParams
-from foveal.step import FORBIDDEN, RankedToken, Sample, SamplingMetadata
+from foveal.core.step import FORBIDDEN, RankedToken, Sample, SamplingMetadata
+from foveal.options.sampling import SamplingParams
 from foveal.worker.isolation import require_finite
 
 HOTTEST = 1e30  # a temperature that float32 still holds

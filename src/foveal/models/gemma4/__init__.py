@@ -1,11 +1,15 @@
 """Gemma 4: E2B, E4B, 26B-A4B and 31B. Their audio tower is not loaded."""
 
-from foveal.checkpoint import Checkpoint
+from functools import partial
+
 from foveal.layers.weights import Weights
+from foveal.loader.checkpoint import Checkpoint
 from foveal.models.family import Family, Model
 from foveal.models.gemma4.decoder import load_decoder
 from foveal.models.gemma4.processor import Gemma4Chat, Gemma4Processor
+from foveal.models.gemma4.tool_calls import GemmaCalls
 from foveal.models.gemma4.tower import Encoder
+from foveal.parsers.thoughts import ThoughtSyntax
 
 _AUDIO = ("model.audio_tower", "model.embed_audio")
 
@@ -21,16 +25,12 @@ def _load_text(checkpoint: Checkpoint, weights: Weights) -> Model:
     return Model(load_decoder(checkpoint.config, weights["model"], weights["lm_head"]))
 
 
-_UNLOADED = (*_AUDIO, "model.language_model.embed_tokens_per_layer")
+_THOUGHTS = ThoughtSyntax(
+    ("gemma4",), "<|channel>", "<channel|>", "<|turn>", label="thought\n", switch="<|think|>"
+)
+_family = partial(Family, has_cuda_kernels=False, thoughts=_THOUGHTS, tool_calls=GemmaCalls)
+
 FAMILIES = {
-    "Gemma4ForConditionalGeneration": Family(
-        Gemma4Processor, _load, has_cuda_kernels=False, unloaded=_UNLOADED
-    ),
-    "Gemma4ForCausalLM": Family(
-        Gemma4Chat,
-        _load_text,
-        {"model.language_model.": "model."},
-        has_cuda_kernels=False,
-        unloaded=("model.embed_tokens_per_layer",),
-    ),
+    "Gemma4ForConditionalGeneration": _family(Gemma4Processor, _load),
+    "Gemma4ForCausalLM": _family(Gemma4Chat, _load_text, {"model.language_model.": "model."}),
 }

@@ -8,15 +8,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from foveal.checkpoint import Json
 from foveal.errors import CheckpointError
 from foveal.layers.activations import activation_named
-from foveal.layers.decoder import Decoder, DecoderConfig, text_settings
+from foveal.layers.decoder import Decoder, DecoderConfig
+from foveal.layers.decoder_config import text_settings
 from foveal.layers.experts import ExpertSizes, read_experts
 from foveal.layers.layer import Attention, GatedMlp, Layer, with_output_norm
 from foveal.layers.rotary import rotary_frequencies, text_rotary
 from foveal.layers.vision import norm_heads
 from foveal.layers.weights import Weights
+from foveal.loader.checkpoint import Json
 from foveal.ops.backend import AttentionKind, Backend, Experts, Heads, Norm, RotaryTable
 from foveal.ops.coded import as_floats
 

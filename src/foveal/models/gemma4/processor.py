@@ -6,15 +6,15 @@ from typing import ClassVar
 
 import torch
 
-from foveal import checks
-from foveal.checkpoint import Checkpoint, Json
+from foveal.core.units import Modality, Pixels
 from foveal.errors import CheckpointError
 from foveal.layers.vision import PixelScale
+from foveal.loader.checkpoint import Checkpoint, Json
 from foveal.media.image import Image
 from foveal.media.resize import filter_of, resize
 from foveal.models.gemma4.tower import tower_settings
+from foveal.options import checks
 from foveal.prompt.processor import Clip, MediaPlan, Options, Processor, Slot, Timeline
-from foveal.units import Modality, Pixels
 
 _START, _END, _IMAGE, _VIDEO = "<|image>", "<image|>", "<|image|>", "<|video|>"
 _BUDGETS = (70, 140, 280, 560, 1120)
@@ -22,7 +22,6 @@ _BUDGETS = (70, 140, 280, 560, 1120)
 
 class Gemma4Chat(Processor):
     turn_token = "<|turn>"
-    reasoning_parser = tool_call_parser = "gemma4"
     shown_tokens = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>')
     control_tokens: ClassVar[Sequence[str]] = shown_tokens
     stop_tokens = ("<turn|>", "<|tool_response>")

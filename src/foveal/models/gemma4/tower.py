@@ -7,14 +7,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from foveal.checkpoint import Json
+from foveal.core.units import Unit
 from foveal.errors import CheckpointError
 from foveal.layers.activations import activation_named
 from foveal.layers.rotary import axial_rotary, rope_settings
 from foveal.layers.vision import PixelScale, mean_of_runs, norm_heads, patch_places
 from foveal.layers.weights import Weights
+from foveal.loader.checkpoint import Json
 from foveal.ops.backend import Backend
-from foveal.units import Unit
 
 _DEFAULTS = {
     "hidden_size": 768,

@@ -7,20 +7,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from foveal.checkpoint import Checkpoint, Json
+from foveal.core.units import Unit
 from foveal.layers.activations import activation_named
-from foveal.layers.decoder import Decoder, DecoderConfig, text_settings
+from foveal.layers.decoder import Decoder, DecoderConfig
+from foveal.layers.decoder_config import text_settings
 from foveal.layers.layer import Attention, Layer, with_output_norm
 from foveal.layers.mlp import Mlp
 from foveal.layers.rotary import axial_rotary, rope_settings, sectioned_axes
 from foveal.layers.vision import CLIP_SCALE, PixelScale, VisionBlock, patch_places
 from foveal.layers.weights import Weights
+from foveal.loader.checkpoint import Checkpoint, Json
 from foveal.lora.sites import Cut
 from foveal.models.family import Model
 from foveal.models.glm_ocr.processor import tower_settings
 from foveal.models.qwen_vl.config import PAIR
 from foveal.ops.backend import Activation, AttentionKind, Backend, Norm
-from foveal.units import Unit
 
 _TEXT_DEFAULTS = {
     "vocab_size": 59392,

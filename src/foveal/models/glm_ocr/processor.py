@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
-from foveal.checkpoint import Checkpoint, Json
+from foveal.core.units import Modality, Pixels, Positions
 from foveal.errors import CheckpointError
+from foveal.loader.checkpoint import Checkpoint, Json
 from foveal.media.image import Image
 from foveal.media.resize import filter_of, resize
 from foveal.models.qwen_vl.config import PAIR
 from foveal.models.qwen_vl.positions import grid_positions
 from foveal.models.qwen_vl.sizes import Limits, fitted
 from foveal.prompt.processor import MediaPlan, Options, Placed, Processor, Slot
-from foveal.units import Modality, Pixels, Positions
 
 _START, _END, _IMAGE = "<|begin_of_image|>", "<|end_of_image|>", "<|image|>"
 _TOWER_DEFAULTS = {

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from foveal.checkpoint import Checkpoint
+from foveal.core.units import Unit
 from foveal.errors import CheckpointError
 from foveal.layers.decoder import Decoder, DecoderConfig
 from foveal.layers.siglip import Siglip, SiglipConfig
 from foveal.layers.vision import PixelScale, capture_method
 from foveal.layers.weights import Weights
+from foveal.loader.checkpoint import Checkpoint
 from foveal.models.family import Model
 from foveal.ops.backend import Lengths
-from foveal.units import Unit
 
 
 class _Encoder:

@@ -7,14 +7,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from foveal import checks
-from foveal.checkpoint import Checkpoint
+from foveal.core.units import Modality, Pixels
 from foveal.errors import CheckpointError
 from foveal.layers.siglip import SiglipConfig
+from foveal.loader.checkpoint import Checkpoint
 from foveal.media.image import Image
 from foveal.media.resize import filter_of, resize
+from foveal.options import checks
 from foveal.prompt.processor import WHOLE, Box, Clip, MediaPlan, Options, Processor, Slot, Timeline
-from foveal.units import Modality, Pixels
 
 _PAD, _FENCE, _OVERVIEW = "<image>", "<fake_token_around_image>", "<global-img>"
 _LARGEST_EDGE = 4096

@@ -1,8 +1,8 @@
 """Llama text models, SmolLM2 among them."""
 
-from foveal.checkpoint import Checkpoint
 from foveal.layers.decoder import Decoder, DecoderConfig
 from foveal.layers.weights import Weights
+from foveal.loader.checkpoint import Checkpoint
 from foveal.models.family import Family, Model
 from foveal.prompt.processor import Processor
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from foveal.checkpoint import Checkpoint
 from foveal.errors import CheckpointError
 from foveal.layers.siglip import SiglipConfig
+from foveal.loader.checkpoint import Checkpoint
 
 # Where SigLIP's own defaults differ from those that `SiglipConfig` assumes.
 TOWER_DEFAULTS = {"hidden_size": 768, "num_attention_heads": 12, "patch_size": 16}

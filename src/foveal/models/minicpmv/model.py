@@ -6,16 +6,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from foveal.checkpoint import Checkpoint
+from foveal.core.units import Unit
 from foveal.layers.decoder import Decoder, DecoderConfig
 from foveal.layers.siglip import Siglip
 from foveal.layers.vision import PixelScale, capture_method
 from foveal.layers.weights import Weights
+from foveal.loader.checkpoint import Checkpoint
 from foveal.models.family import Model
 from foveal.models.minicpmv.config import VisionConfig
 from foveal.models.minicpmv.resampler import Resampler
 from foveal.ops.backend import Lengths
-from foveal.units import Unit
 
 
 class _Encoder:

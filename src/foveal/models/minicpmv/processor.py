@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
-from foveal import checks
-from foveal.checkpoint import Checkpoint
+from foveal.core.units import Modality, Pixels
 from foveal.errors import CheckpointError
+from foveal.loader.checkpoint import Checkpoint
 from foveal.media.image import Image
 from foveal.media.resize import resize_with_pillow
 from foveal.models.minicpmv.config import VisionConfig
 from foveal.models.minicpmv.slicing import Size, Slicer, Slicing
+from foveal.options import checks
 from foveal.prompt.processor import Box, Clip, MediaPlan, Options, Processor, Slot, Timeline
-from foveal.units import Modality, Pixels
 
 _TOKENS = {  # by their names in the processor's settings
     "unk": "<unk>",

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from foveal.core.units import Pixels
 from foveal.errors import MediaError
 from foveal.prompt.processor import WHOLE, Box, Slot
-from foveal.units import Pixels
 
 Size: TypeAlias = tuple[int, int]
 _MAX_PATCHES = 16_384

@@ -3,5 +3,11 @@
 from foveal.models.family import Family
 from foveal.models.minicpmv4_6.model import load
 from foveal.models.minicpmv4_6.processor import MiniCpmV46Processor
+from foveal.models.qwen3_5.tool_calls import QwenXml
+from foveal.parsers.thoughts import THINK
 
-FAMILIES = {"MiniCPMV4_6ForConditionalGeneration": Family(MiniCpmV46Processor, load, has_cuda_kernels=False)}
+FAMILIES = {
+    "MiniCPMV4_6ForConditionalGeneration": Family(
+        MiniCpmV46Processor, load, has_cuda_kernels=False, thoughts=THINK, tool_calls=QwenXml
+    )
+}

@@ -6,18 +6,18 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from foveal.checkpoint import Checkpoint
+from foveal.core.units import Unit
 from foveal.errors import CheckpointError
 from foveal.layers.decoder import Decoder
 from foveal.layers.mlp import Mlp
 from foveal.layers.siglip import Siglip, siglip_block
 from foveal.layers.vision import PixelScale, mean_of_runs, patch_places
 from foveal.layers.weights import Weights
+from foveal.loader.checkpoint import Checkpoint
 from foveal.models.family import Model
 from foveal.models.minicpmv4_6.processor import tower_config
 from foveal.models.qwen3_5.decoder import DRAFT_HEAD, hybrid_decoder
 from foveal.ops.backend import Activation, Lengths
-from foveal.units import Unit
 
 _WINDOW = 4  # patches that a merger joins: two by two
 

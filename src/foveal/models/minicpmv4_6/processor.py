@@ -7,18 +7,18 @@ from typing import ClassVar
 
 import numpy as np
 
-from foveal import checks
-from foveal.checkpoint import Checkpoint, Json
+from foveal.core.units import Modality, Pixels
 from foveal.errors import CheckpointError
 from foveal.layers.siglip import SiglipConfig
+from foveal.loader.checkpoint import Checkpoint, Json
 from foveal.media.image import Image
 from foveal.media.resize import filter_of, resize
 from foveal.media.video import Video
 from foveal.models.minicpmv.config import TOWER_DEFAULTS
 from foveal.models.minicpmv.slicing import Size, Slicer
 from foveal.models.qwen3_5.chat import Qwen35Chat
+from foveal.options import checks
 from foveal.prompt.processor import Box, Clip, MediaPlan, Options, Slot, Timeline
-from foveal.units import Modality, Pixels
 
 _IMAGE, _VIDEO = "<|image_pad|>", "<|video_pad|>"
 _DEFAULTS = {"max_slice_nums": 9, "use_image_id": True, "downsample_mode": "16x", "scale_resolution": 448}

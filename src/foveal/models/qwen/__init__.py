@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 
-from foveal.checkpoint import Checkpoint, Json
 from foveal.layers.decoder import Decoder, DecoderConfig
 from foveal.layers.weights import Weights
+from foveal.loader.checkpoint import Checkpoint, Json
 from foveal.models.family import Family, Model
 from foveal.models.qwen.config import qwen2_config, qwen3_config
 from foveal.prompt.processor import Processor

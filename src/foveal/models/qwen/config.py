@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from foveal.checkpoint import Json
 from foveal.layers.decoder import DecoderConfig
+from foveal.loader.checkpoint import Json
 
 # Where the fields that a config leaves out differ from Llama's.
 _DEFAULTS = {

@@ -3,16 +3,18 @@
 from dataclasses import replace
 from functools import partial
 
-from foveal.checkpoint import Checkpoint
 from foveal.layers.decoder import Decoder
 from foveal.layers.weights import Weights
+from foveal.loader.checkpoint import Checkpoint
 from foveal.models.family import Family, Model
 from foveal.models.qwen3_5.chat import Qwen35Chat
 from foveal.models.qwen3_5.decoder import DRAFT_HEAD, hybrid_decoder
+from foveal.models.qwen3_5.tool_calls import QwenXml
 from foveal.models.qwen_vl import RENAMES
 from foveal.models.qwen_vl.config import TowerConfig
 from foveal.models.qwen_vl.model import assemble
 from foveal.models.qwen_vl.processor import Qwen3VlProcessor
+from foveal.parsers.thoughts import THINK
 
 
 class Qwen35Processor(Qwen35Chat, Qwen3VlProcessor):
@@ -39,6 +41,8 @@ FAMILIES = {
         RENAMES,
         has_cuda_kernels=False,
         unloaded=(DRAFT_HEAD,),
+        thoughts=THINK,
+        tool_calls=QwenXml,
     )
     for kind in ("", "Moe")
     for task, processor, load in _TASKS

@@ -7,13 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from foveal.checkpoint import Json
 from foveal.errors import CheckpointError, ConfigError
-from foveal.layers.decoder import DecoderConfig, text_settings
+from foveal.layers.decoder import DecoderConfig
+from foveal.layers.decoder_config import text_settings
 from foveal.layers.experts import ExpertSizes, SparseMlp
 from foveal.layers.layer import Attention, GatedMlp, Layer
 from foveal.layers.rotary import interleaved_axes, rope_settings, text_rotary
 from foveal.layers.weights import Weights
+from foveal.loader.checkpoint import Json
 from foveal.lora.sites import Cut
 from foveal.ops.backend import AttentionKind, Backend, Batch, DeltaRule, DeltaShape, Packed
 

@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeAlias
 
-from foveal.checkpoint import Json
 from foveal.errors import CheckpointError
 from foveal.layers.activations import activation_named
-from foveal.layers.decoder import DecoderConfig, text_settings
+from foveal.layers.decoder import DecoderConfig
+from foveal.layers.decoder_config import text_settings
 from foveal.layers.rotary import interleaved_axes, rope_settings, sectioned_axes
+from foveal.loader.checkpoint import Json
 from foveal.models.qwen.config import qwen2_config, qwen3_config
 from foveal.ops.backend import Activation
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foveal.checkpoint import Checkpoint
+from foveal.core.units import Unit
 from foveal.errors import CheckpointError
 from foveal.layers.decoder import Decoder, DecoderConfig
 from foveal.layers.layer import Layer
@@ -16,11 +16,11 @@ from foveal.layers.mlp import Mlp
 from foveal.layers.rotary import axial_rotary
 from foveal.layers.vision import CLIP_SCALE, PixelScale, VisionBlock, capture_method, patch_places
 from foveal.layers.weights import Weights
+from foveal.loader.checkpoint import Checkpoint
 from foveal.models.family import Model
 from foveal.models.qwen_vl.config import PAIR, Generation, TowerConfig, decoder_config
 from foveal.models.qwen_vl.processor import video_settings
 from foveal.ops.backend import Lengths, Norm
-from foveal.units import Unit
 
 _EPS = 1e-6
 

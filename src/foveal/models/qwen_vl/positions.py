@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from foveal.core.units import Positions
 from foveal.prompt.processor import Placed
-from foveal.units import Positions
 
 
 def grid_positions(length: int, items: Sequence[Sequence[Placed]]) -> Positions:

@@ -7,17 +7,17 @@ from typing import ClassVar
 import numpy as np
 import torch
 
-from foveal import checks
-from foveal.checkpoint import Checkpoint, Json
+from foveal.core.units import Modality, Pixels, Positions
 from foveal.errors import CheckpointError, RequestError
+from foveal.loader.checkpoint import Checkpoint, Json
 from foveal.media.image import Image
 from foveal.media.resize import filter_of, resize
 from foveal.media.video import Video
 from foveal.models.qwen_vl.config import PAIR, Generation, TowerConfig
 from foveal.models.qwen_vl.positions import grid_positions
 from foveal.models.qwen_vl.sizes import Limits, fitted
+from foveal.options import checks
 from foveal.prompt.processor import Clip, MediaPlan, Options, Placed, Processor, Slot, Timeline
-from foveal.units import Modality, Pixels, Positions
 
 _START, _END, _IMAGE, _VIDEO = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"
 _FEWEST_PAIR_TOKENS, _MOST_PAIR_TOKENS = 128, 768

@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple, Self
 
-from foveal import checks
-from foveal.checkpoint import Json
 from foveal.errors import MediaError, RequestError
+from foveal.loader.checkpoint import Json
+from foveal.options import checks
 from foveal.prompt.processor import Options
 
 _LONGEST_RATIO = 200

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 
-from foveal.checkpoint import Checkpoint, Json
 from foveal.errors import CheckpointError
-from foveal.layers.decoder import Decoder, DecoderConfig, text_settings
+from foveal.layers.decoder import Decoder, DecoderConfig
+from foveal.layers.decoder_config import text_settings
 from foveal.layers.experts import ExpertSizes, SparseMlp
 from foveal.layers.layer import Attention, Layer, llama_layer
 from foveal.layers.weights import Weights
+from foveal.loader.checkpoint import Checkpoint, Json
 from foveal.models.family import Family, Model
 from foveal.models.qwen.config import qwen3_config
 from foveal.models.qwen_vl import RENAMES

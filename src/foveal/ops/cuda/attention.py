@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from foveal.core.step import PAGE_TOKENS
 from foveal.ops.backend import Heads
 from foveal.ops.cuda.layout import Layout, Segments, tile_height
-from foveal.step import PAGE_TOKENS
 
 _INTERPRETED_PROGRAMS = 16  # few, but enough to split
 _MOST_SPLITS = 32

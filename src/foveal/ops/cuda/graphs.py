@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from foveal.notices import notice_once
+from foveal.utils.notices import notice_once
 
 _ONE_CAPTURE = threading.Lock()  # PyTorch allows one at a time in a process
 

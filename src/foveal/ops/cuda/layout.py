@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from foveal.core.step import PAGE_TOKENS, slots_of
 from foveal.ops.backend import Heads
 from foveal.ops.cuda.transfers import Arrays
-from foveal.step import PAGE_TOKENS, slots_of
 
 # Beyond these the kernels dwarf the cost of launching them, and a graph gains nothing.
 ROW_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)

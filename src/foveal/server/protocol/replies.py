@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 from numpy.typing import NDArray
 
-from foveal.outputs import CompletionOutput, Logprob, RequestOutput
-from foveal.prompt.tokenizer import Tokenizer
+from foveal.core.outputs import CompletionOutput, Logprob, RequestOutput
 from foveal.server.protocol.wire import LOWEST_LOGPROB, Json
+from foveal.tokenizer.tokenizer import Tokenizer
 
 Encoding: TypeAlias = Literal["float", "base64"]
 BYTES_PER_VALUE = {"float": 48, "base64": 20}  # the value, and the copies of its text on the way out

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeV
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
 
 from foveal.errors import RequestError
-from foveal.options import refusal
+from foveal.options.base import refusal
+from foveal.options.sampling import SamplingParams
+from foveal.options.unknown_fields import Unsupported, known_fields
 from foveal.prompt.inputs import PromptOptions
 from foveal.prompt.truncation import Truncation
-from foveal.sampling_params import SamplingParams
 from foveal.server.protocol import types
 from foveal.server.protocol.json_body import check_writable, json_object
 from foveal.server.protocol.numbers import as_described
 from foveal.server.protocol.unsupported import OF_A_CONVERSATION, OF_ANY_PROMPT, OF_SAMPLING
 from foveal.server.protocol.wire import Json
-from foveal.unknown_fields import Unsupported, known_fields
 
 _Fields = TypeVar("_Fields", bound="Fields")
 _GUIDED = {f"guided_{form}": form for form in ("json", "regex", "choice", "grammar")}  # vLLM's older names

@@ -9,14 +9,14 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from foveal.errors import RequestError
-from foveal.sampling_params import SamplingParams
-from foveal.server.parsers.calls import Syntax, ToolCallParser, quoted
+from foveal.options.sampling import SamplingParams
+from foveal.options.unknown_fields import instead
+from foveal.parsers.tool_calls import ToolCallParser, ToolSyntax, quoted
 from foveal.server.protocol.requests import Fields, SamplingFields
 from foveal.server.protocol.types import Listed
 from foveal.server.protocol.wire import Json
 from foveal.structured_outputs.compiler import json_rule
 from foveal.structured_outputs.matcher import GrammarError
-from foveal.unknown_fields import instead
 
 MAX_TOOLS = 512
 _OF_NO_ARGUMENTS = {"type", "properties", "required", "title", "description"}
@@ -82,11 +82,11 @@ class ToolUse:
     callable: Sequence[Function]
     must_call: bool
     only_one: bool
-    syntax: Syntax
+    syntax: ToolSyntax
 
     @classmethod
     def of(
-        cls, functions: Sequence[Function], mode: str, name: str | None, parallel: bool, syntax: Syntax
+        cls, functions: Sequence[Function], mode: str, name: str | None, parallel: bool, syntax: ToolSyntax
     ) -> "ToolUse":
         """`mode` is auto, none or required. With `name`, that function is called once."""
         if len({function.name for function in functions}) < len(functions):

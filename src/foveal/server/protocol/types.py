@@ -5,16 +5,16 @@ from typing import Annotated, TypeVar
 
 from pydantic import BeforeValidator, Field, TypeAdapter, WithJsonSchema
 
-from foveal.options import NonNegative as NonNegative
-from foveal.options import Positive as Positive
+from foveal.options.base import NonNegative as NonNegative
+from foveal.options.base import Positive as Positive
+from foveal.options.sampling import LogprobCount as LogprobCount
+from foveal.options.sampling import Seed as Seed
+from foveal.options.structured_outputs import StructuredOutputsParams
 from foveal.prompt.conversation import DETAILS, MODALITY_OF, ROLES, TEXT_FIELDS
 from foveal.prompt.frames import FRAME_OPTIONS
 from foveal.prompt.inputs import MAX_SALT_CHARACTERS
 from foveal.prompt.items import BACKGROUND
-from foveal.sampling_params import LogprobCount as LogprobCount
-from foveal.sampling_params import Seed as Seed
 from foveal.server.protocol.wire import Json
-from foveal.structured_outputs.params import StructuredOutputsParams
 
 MAX_PROMPTS = 1024  # in one request
 _Entry = TypeVar("_Entry")

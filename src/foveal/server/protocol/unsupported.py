@@ -3,8 +3,8 @@
 An entry counts only where a body does not declare that name itself.
 """
 
-from foveal.sampling_params import SamplingParams
-from foveal.unknown_fields import Unsupported, instead
+from foveal.options.sampling import SamplingParams
+from foveal.options.unknown_fields import Unsupported, instead
 
 _SAMPLE = "Send temperature, top_p, top_k or min_p."
 _SEVERAL = "Send n, and choose among the answers by their logprobs."

@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 import numpy as np
 from fastapi import Response
 
+from foveal.core.outputs import Logprob
 from foveal.errors import FovealError, OverloadedError, RequestError
 from foveal.media.errors import excerpt
-from foveal.notices import logger
-from foveal.outputs import Logprob
-from foveal.server.entries import note_failure
-from foveal.shortages import shortage_behind
+from foveal.server.log_record import note_failure
+from foveal.utils.notices import logger
+from foveal.utils.shortages import shortage_behind
 
 Json: TypeAlias = dict[str, Any]
 Events: TypeAlias = AsyncGenerator[bytes, None]

@@ -6,7 +6,7 @@ from functools import partial
 from fastapi import APIRouter
 from fastapi.responses import PlainTextResponse
 
-from foveal.engine.admission import Ticket
+from foveal.engine.aio.admission import Ticket
 from foveal.errors import RequestError
 from foveal.server.exchange import Reply, post
 from foveal.server.protocol.requests import Body

@@ -7,14 +7,14 @@ from typing import Any, Literal
 from fastapi import APIRouter
 from pydantic import Field, model_validator
 
-from foveal.engine.admission import Ticket
+from foveal.core.outputs import CompletionOutput, RequestOutput
+from foveal.engine.aio.admission import Ticket
 from foveal.engine.request import Delta, Job
 from foveal.errors import RequestError
-from foveal.notices import notice_once
-from foveal.outputs import CompletionOutput, RequestOutput
+from foveal.options.unknown_fields import instead
+from foveal.parsers.answers import AnswerParser, Thought
+from foveal.parsers.tool_calls import ToolCall, ToolSyntax
 from foveal.server.exchange import Reply, post
-from foveal.server.parsers.answers import AnswerParser, Thought
-from foveal.server.parsers.calls import Syntax, ToolCall
 from foveal.server.protocol import types
 from foveal.server.protocol.replies import answer_scores, media_field, new_id, token_logprobs, usage
 from foveal.server.protocol.requests import (
@@ -31,7 +31,7 @@ from foveal.server.protocol.types import Listed
 from foveal.server.protocol.unsupported import limits_other_than
 from foveal.server.protocol.wire import DONE, Json, event
 from foveal.server.service import Service
-from foveal.unknown_fields import instead
+from foveal.utils.notices import notice_once
 
 router = APIRouter()
 
@@ -98,7 +98,7 @@ class ChatBody(Body, SamplingFields, MediaFields, TemplateFields, BookkeepingFie
                 notice_once('prediction has no effect unless it is {"type": "content", "content": TEXT}.')
         return None
 
-    def tool_use(self, syntax: Syntax) -> ToolUse:
+    def tool_use(self, syntax: ToolSyntax) -> ToolUse:
         choice = self.tool_choice
         mode, name = (choice, None) if isinstance(choice, str) else ("required", choice.function.name)
         return ToolUse.of(

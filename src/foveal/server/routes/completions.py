@@ -7,10 +7,11 @@ from typing import Annotated, ClassVar, Literal
 
 from fastapi import APIRouter
 
-from foveal.engine.admission import Ticket
+from foveal.core.outputs import CompletionOutput, RequestOutput
+from foveal.engine.aio.admission import Ticket
 from foveal.engine.request import Delta, Job
 from foveal.errors import places_in
-from foveal.outputs import CompletionOutput, RequestOutput
+from foveal.options.unknown_fields import instead
 from foveal.server.exchange import Reply, post
 from foveal.server.protocol import types
 from foveal.server.protocol.replies import Scores, answer_scores, new_id, prompt_scores, spelling, usage
@@ -26,7 +27,6 @@ from foveal.server.protocol.types import Batch
 from foveal.server.protocol.unsupported import OF_A_RAW_PROMPT, limits_other_than
 from foveal.server.protocol.wire import DONE, Json, event
 from foveal.server.service import Service, check_batch
-from foveal.unknown_fields import instead
 
 router = APIRouter()
 

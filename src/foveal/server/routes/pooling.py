@@ -8,10 +8,11 @@ from typing import Any, ClassVar
 from fastapi import APIRouter
 from numpy.typing import NDArray
 
-from foveal.engine.admission import Ticket
+from foveal.engine.aio.admission import Ticket
 from foveal.engine.request import Delta, Job
 from foveal.errors import RequestError, at, places_in
-from foveal.pooling_params import PoolingParams
+from foveal.options.pooling import PoolingParams
+from foveal.options.unknown_fields import Unsupported, instead
 from foveal.prompt.inputs import Parts
 from foveal.server.exchange import Reply, post
 from foveal.server.protocol import types
@@ -20,7 +21,6 @@ from foveal.server.protocol.requests import Body, Fields, MediaFields, TemplateF
 from foveal.server.protocol.types import Batch
 from foveal.server.protocol.wire import Json
 from foveal.server.service import Service, check_batch
-from foveal.unknown_fields import Unsupported, instead
 
 router = APIRouter()
 

@@ -7,10 +7,11 @@ from typing import Annotated, ClassVar
 from fastapi import APIRouter
 from pydantic import Field
 
-from foveal.engine.admission import Ticket
+from foveal.engine.aio.admission import Ticket
 from foveal.engine.request import Delta, Job
 from foveal.errors import RequestError, places_in
-from foveal.pooling_params import PoolingParams
+from foveal.options.pooling import PoolingParams
+from foveal.options.unknown_fields import Unsupported, instead
 from foveal.prompt.retrieval import to_score
 from foveal.server.exchange import Reply, post
 from foveal.server.protocol.replies import media_field, new_id, usage
@@ -19,7 +20,6 @@ from foveal.server.protocol.types import Batch
 from foveal.server.protocol.wire import Json
 from foveal.server.routes.pooling import Item
 from foveal.server.service import Service, check_batch
-from foveal.unknown_fields import Unsupported, instead
 
 router = APIRouter()
 _Inputs = str | Item | Batch[str | Item]

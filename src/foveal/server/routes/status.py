@@ -1,12 +1,13 @@
 """What the server is, and how it is doing."""
 
+from importlib import metadata
+
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from foveal import __version__
 from foveal.engine.generation_config import is_document_model
-from foveal.media import doctags
+from foveal.parsers import doctags
 from foveal.server.access_log import counts_in
 from foveal.server.protocol.wire import Json, Refusal, json_response
 from foveal.server.service import Service
@@ -25,7 +26,7 @@ async def health(request: Request) -> Response:
 
 @router.get("/version")
 async def version() -> Response:
-    return json_response({"version": __version__})
+    return json_response({"version": metadata.version("foveal")})
 
 
 @router.get("/metrics", response_class=PlainTextResponse)

@@ -5,11 +5,11 @@ from functools import partial
 from fastapi import APIRouter
 from pydantic import Field
 
-from foveal import checks
-from foveal.engine.admission import Ticket
+from foveal.engine.aio.admission import Ticket
 from foveal.engine.request import Job
 from foveal.errors import RequestError
-from foveal.prompt.bulk import check_characters
+from foveal.options import checks
+from foveal.prompt.size_limits import check_characters
 from foveal.server.exchange import Reply, post
 from foveal.server.protocol import types
 from foveal.server.protocol.requests import Body, MediaFields, TemplateFields

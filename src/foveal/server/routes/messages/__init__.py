@@ -2,11 +2,11 @@
 
 from fastapi import APIRouter
 
-from foveal.engine.admission import Ticket
+from foveal.engine.aio.admission import Ticket
 from foveal.engine.request import Job
 from foveal.errors import RequestError
-from foveal.prompt.bulk import check_bulk
 from foveal.prompt.inputs import Chat
+from foveal.prompt.size_limits import check_bulk
 from foveal.server.exchange import Reply, post
 from foveal.server.protocol.tools import ToolUse, format_constraint
 from foveal.server.protocol.wire import ANTHROPIC_PATH, json_response

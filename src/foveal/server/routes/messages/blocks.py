@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from foveal import checks
 from foveal.errors import Place, RequestError, at
-from foveal.notices import notice_for_client
+from foveal.options import checks
+from foveal.options.unknown_fields import instead, known_fields
 from foveal.server.protocol.wire import Json
-from foveal.unknown_fields import instead, known_fields
+from foveal.utils.notices import notice_for_client
 
 _OF_ANY_BLOCK = ("type", "cache_control")
 _OF_CHAT_MESSAGES = instead("Send it as a block in content.", "tool_calls", "function_call", "images")

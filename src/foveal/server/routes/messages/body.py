@@ -5,8 +5,8 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from foveal.errors import RequestError
-from foveal.notices import notice_for_client
-from foveal.server.parsers.calls import Syntax
+from foveal.options.unknown_fields import instead
+from foveal.parsers.tool_calls import ToolSyntax
 from foveal.server.protocol import types
 from foveal.server.protocol.requests import (
     Body,
@@ -27,7 +27,7 @@ from foveal.server.protocol.tools import (
 from foveal.server.protocol.types import Listed
 from foveal.server.protocol.unsupported import limits_other_than
 from foveal.server.protocol.wire import Json
-from foveal.unknown_fields import instead
+from foveal.utils.notices import notice_for_client
 
 
 class CustomTool(Fields):
@@ -83,7 +83,7 @@ class CountBody(Body, MediaFields, TemplateFields, BookkeepingFields):
     output_config: OutputConfig = OutputConfig()
     cache_control: Json | None = None  # every prompt is cached
 
-    def tool_use(self, syntax: Syntax) -> ToolUse:
+    def tool_use(self, syntax: ToolSyntax) -> ToolUse:
         choice = self.tool_choice
         if (choice.type == "tool") != (choice.name is not None):
             raise RequestError('tool_choice has a name if its type is "tool", and only then.', "tool_choice")

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator, Sequence
 
 from foveal.engine.request import Delta
-from foveal.sampling_params import SamplingParams
-from foveal.server.parsers.answers import AnswerParser, Thought
-from foveal.server.parsers.calls import ToolCall
+from foveal.options.sampling import SamplingParams
+from foveal.parsers.answers import AnswerParser, Thought
+from foveal.parsers.tool_calls import ToolCall
 from foveal.server.protocol.replies import media_field, new_id
 from foveal.server.protocol.tools import ToolUse
 from foveal.server.protocol.wire import Json, event

@@ -8,7 +8,7 @@ import PIL.Image
 from fastapi import APIRouter
 from pydantic import Field
 
-from foveal.engine.admission import Ticket
+from foveal.engine.aio.admission import Ticket
 from foveal.errors import MediaError
 from foveal.media.cancellation import check_cancelled
 from foveal.media.formats import HEAD_BYTES, require_format

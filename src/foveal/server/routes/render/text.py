@@ -5,9 +5,9 @@ from typing import Annotated
 from fastapi import APIRouter
 from pydantic import Field
 
-from foveal.engine.admission import Ticket
+from foveal.engine.aio.admission import Ticket
 from foveal.errors import RequestError
-from foveal.media import doctags
+from foveal.parsers import doctags
 from foveal.server.exchange import Reply, post
 from foveal.server.protocol.requests import Body
 from foveal.server.protocol.wire import Refusal, json_response
@@ -53,7 +53,7 @@ def _converted(text: str) -> tuple[str, str | None]:
     text = doctags.finished(text)
     _check_size(text)
     try:
-        from foveal.media.docling import LAYERS, read_page
+        from foveal.parsers.docling import LAYERS, read_page
     except ImportError:
         advice = "pip install 'foveal[documents]'"
         raise Refusal(501, f"To show DocTags as Markdown, the server needs docling-core: {advice}.") from None

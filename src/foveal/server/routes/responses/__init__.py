@@ -2,18 +2,12 @@
 
 from fastapi import APIRouter, Response
 
-from foveal import checks as checks
-from foveal.engine.admission import Ticket
-from foveal.engine.request import Delta as Delta
+from foveal.engine.aio.admission import Ticket
 from foveal.engine.request import Job
 from foveal.errors import RequestError
-from foveal.prompt.bulk import check_bulk
-from foveal.prompt.layout import Room as Room
-from foveal.sampling_params import MAX_LOGPROBS as MAX_LOGPROBS
+from foveal.prompt.size_limits import check_bulk
 from foveal.server.exchange import Reply, post
-from foveal.server.protocol.tools import ToolUse as ToolUse
 from foveal.server.protocol.tools import format_constraint
-from foveal.server.protocol.wire import json_response as json_response
 from foveal.server.routes.responses.body import ResponseBody
 from foveal.server.routes.responses.reply import ResponseReply
 from foveal.server.service import Service

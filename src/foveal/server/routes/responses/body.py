@@ -5,13 +5,13 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from foveal import checks
 from foveal.errors import Place, naming
-from foveal.notices import notice_for_client
+from foveal.options import checks
+from foveal.options.unknown_fields import instead, known_fields
+from foveal.parsers.tool_calls import ToolSyntax
 from foveal.prompt.conversation import TEXT_FIELDS
 from foveal.prompt.inputs import PromptOptions
 from foveal.prompt.truncation import Truncation
-from foveal.server.parsers.calls import Syntax
 from foveal.server.protocol import types
 from foveal.server.protocol.requests import (
     Body,
@@ -25,7 +25,7 @@ from foveal.server.protocol.tools import MAX_TOOLS, Function, JsonSchema, Respon
 from foveal.server.protocol.types import Listed
 from foveal.server.protocol.unsupported import limits_other_than
 from foveal.server.protocol.wire import Json
-from foveal.unknown_fields import instead, known_fields
+from foveal.utils.notices import notice_for_client
 
 # Clients send earlier output back as it came. These of its fields never reach a model.
 _OF_EARLIER_OUTPUT = (
@@ -107,7 +107,7 @@ class ResponseBody(Body, SamplingFields, MediaFields, TemplateFields, Bookkeepin
         fitting = Truncation(-1, self.truncation_side or "left") if self.truncation == "auto" else None
         return replace(options, truncation=options.truncation or fitting)
 
-    def tool_use(self, syntax: Syntax) -> ToolUse:
+    def tool_use(self, syntax: ToolSyntax) -> ToolUse:
         choice = self.tool_choice
         mode, name = (choice, None) if isinstance(choice, str) else ("required", choice.name)
         return ToolUse.of(self.tools, mode, name, self.parallel_tool_calls, syntax)

@@ -5,12 +5,12 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing
 
+from foveal.core.outputs import RequestOutput
 from foveal.engine.request import Delta
-from foveal.outputs import RequestOutput
-from foveal.prompt.thoughts import Thoughts
-from foveal.sampling_params import SamplingParams
-from foveal.server.parsers.answers import AnswerParser, Thought
-from foveal.server.parsers.calls import ToolCall
+from foveal.options.sampling import SamplingParams
+from foveal.parsers.answers import AnswerParser, Thought
+from foveal.parsers.thoughts import Thoughts
+from foveal.parsers.tool_calls import ToolCall
 from foveal.server.protocol.replies import answer_scores, media_field, new_id, token_logprobs
 from foveal.server.protocol.tools import ToolUse
 from foveal.server.protocol.wire import Events, Json, describe, event

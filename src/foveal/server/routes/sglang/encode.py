@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from fastapi import APIRouter
 
-from foveal.engine.admission import Ticket
+from foveal.engine.aio.admission import Ticket
 from foveal.engine.request import Delta, Job
 from foveal.errors import RequestError
-from foveal.pooling_params import PoolingParams
+from foveal.options.pooling import PoolingParams
 from foveal.server.exchange import Reply, post
 from foveal.server.protocol import types
 from foveal.server.protocol.replies import array_of, media_field

@@ -9,13 +9,14 @@ from typing import Annotated, Any, ClassVar
 from fastapi import APIRouter
 from pydantic import Field
 
-from foveal import checks
-from foveal.engine.admission import Ticket
+from foveal.core.outputs import CompletionOutput, RequestOutput
+from foveal.engine.aio.admission import Ticket
 from foveal.engine.request import Delta, Job
 from foveal.errors import RequestError, at
-from foveal.outputs import CompletionOutput, RequestOutput
-from foveal.pooling_params import PoolingParams
-from foveal.sampling_params import SamplingParams
+from foveal.options import checks
+from foveal.options.pooling import PoolingParams
+from foveal.options.sampling import SamplingParams
+from foveal.options.unknown_fields import instead
 from foveal.server.exchange import Reply, post
 from foveal.server.protocol import types
 from foveal.server.protocol.replies import Scored, answer_scores, array_of, media_field, prompt_scores
@@ -25,7 +26,6 @@ from foveal.server.protocol.unsupported import limits_other_than, sampling_optio
 from foveal.server.protocol.wire import DONE, GrowingList, Json, event_with_lists
 from foveal.server.routes.sglang.prompts import PromptsBody
 from foveal.server.service import Service
-from foveal.unknown_fields import instead
 
 router = APIRouter()
 

@@ -7,13 +7,13 @@ from pydantic import Field
 
 from foveal.engine.request import Job
 from foveal.errors import Place, RequestError
+from foveal.options.unknown_fields import instead
 from foveal.server.protocol import types
 from foveal.server.protocol.replies import new_id
 from foveal.server.protocol.requests import Body, MediaFields
 from foveal.server.protocol.types import Batch, Listed
 from foveal.server.protocol.unsupported import OF_A_RAW_PROMPT
 from foveal.server.service import Service, check_batch
-from foveal.unknown_fields import instead
 
 _MAY_BE_LISTS_IN_ONE_PROMPT = ("input_ids", "image_data", "video_data")
 _RequestId = Annotated[str, Field(max_length=1024)]  # each answer and chunk repeats it

@@ -1,0 +1,136 @@
+"""Tells a GGUF model from other checkpoints, and finds its files by their names."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, NamedTuple
+
+from foveal.errors import CheckpointError, ConfigError
+from foveal.loader.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from foveal.options.engine import EngineConfig
+
+_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_TYPE = re.compile(
+    r"(?<![a-z0-9])(?:ud-)?(?:[it]?q\d(?:_[a-z0-9]+)*|b?fp?(?:16|32)|(?:mx|nv)fp4(?:_moe)?)(?![a-z0-9])"
+)
+_NO_MODEL = re.compile(r"mmproj|imatrix(?:_[a-z]+)?\.gguf$|(?:^|/)mtp[-/]", re.IGNORECASE)  # nor a draft head
+_FILLERS = ("", "mmproj", "model", "ggml", "split", "i1")
+_TOWER_TYPES = ("BF16", "F16", "F32", "Q8_0")  # the best first: a tower's floats all take 16 bits
+
+
+class Files(NamedTuple):
+    place: Checkpoint  # the folder or the repository
+    decoder: Sequence[Path]  # several if it is split
+    tower: Sequence[Path]
+    is_its_tower: bool = True  # and not just the only one there
+
+
+def find_files(config: "EngineConfig", commit: str | None = None) -> Checkpoint | Files:
+    """A GGUF model's files are fetched now, as its settings are in them."""
+    name, wanted = _place_and_choice(config.model)
+    place = Checkpoint(name, commit or config.revision, config.hf_overrides, config.tokenizer)
+    if wanted is None and (place.has_safetensors or not place.listed(".gguf")):
+        if config.mmproj is not None:
+            raise ConfigError(f"mmproj applies to a GGUF model, which {config.model} is not.")
+        return place
+    names = sorted({_first_part(name) for name in place.listed(".gguf")})
+    towers = [name for name in names if "mmproj" in _stem(name)]
+    models = [name for name in names if not _NO_MODEL.search(name)]
+    model = _chosen(place, models, wanted)
+    if config.mmproj is None:
+        tower, is_certain = _tower_of(model, models, towers, is_repository=place.commit is not None)
+        return Files(place, _fetched(place, model), _fetched(place, tower) if tower else [], is_certain)
+    path = Path(os.path.expanduser(config.mmproj))  # noqa: PTH111 - Path fails on an unknown user
+    if not config.mmproj:
+        tower_files = []
+    elif path.is_file():
+        tower_files = _fetched(Checkpoint(str(path.parent)), path.name)
+    elif path.suffix == ".gguf" and not place.has(config.mmproj):
+        raise CheckpointError(f"mmproj: there is no file {config.mmproj}.")
+    else:
+        tower_files = _fetched(place, _chosen(place, towers, config.mmproj))
+    return Files(place, _fetched(place, model), tower_files)
+
+
+def _place_and_choice(model: str) -> tuple[str, str | None]:
+    path = Path(os.path.expanduser(model))  # noqa: PTH111
+    if path.is_file():
+        if path.suffix in (".safetensors", ".json"):
+            raise CheckpointError(f"{model} is one file of a checkpoint. Name its folder.")
+        return str(path.parent), path.name
+    if not path.is_dir() and ":" in model and "://" not in model:
+        place, _, wanted = model.rpartition(":")
+        return place, wanted
+    # Repositories' names may end in GGUF too, but nobody writes it in lower case there.
+    if not path.is_dir() and model.endswith(".gguf"):
+        raise CheckpointError(f"There is no file {model}. A GGUF model on the hub is named as REPO:Q4_K_M.")
+    return model, None
+
+
+def _first_part(name: str) -> str:
+    return _PART.sub(r"-00001-of-\2", name)
+
+
+def _stem(name: str) -> str:
+    return PurePosixPath(_PART.sub("", name)).stem.lower()
+
+
+def _type_of(name: str) -> str:
+    return str(["", *_TYPE.findall(_stem(name))][-1]).upper()
+
+
+def _model_of(name: str) -> str:
+    """Its name without the type, and without the words that many models' files have."""
+    return "-".join(word for word in re.split("[-._]", _TYPE.sub("", _stem(name))) if word not in _FILLERS)
+
+
+def _only(names: Sequence[str]) -> str | None:
+    """Some repositories have a file both whole and split."""
+    whole = [name for name in names if not _PART.search(name)] or names
+    return None if whole[1:] else whole[0]
+
+
+def _chosen(place: Checkpoint, names: Sequence[str], wanted: str | None) -> str:
+    if wanted and place.has(wanted):
+        return wanted
+    fitting = [name for name in names if wanted is None or _type_of(name) == wanted.upper()]
+    fitting = fitting or [name for name in names if _type_of(name) == f"UD-{wanted}".upper()]
+    if len({*map(_model_of, fitting)}) == len({*map(_type_of, fitting)}) == 1 and (only := _only(fitting)):
+        return only
+    types = [_type_of(name) for name in names]
+    choices = [
+        kind if kind and types.count(kind) == 1 else name for kind, name in zip(types, names, strict=True)
+    ]
+    problem = "several GGUF files" if fitting else "no GGUF file"
+    offer = f" Choose one of {', '.join(choices)}." if choices else ""
+    how = f" Name it as in {place.name}:{choices[0]}." if choices and wanted is None else ""
+    raise CheckpointError(f"{place.name} has {problem}{f' for {wanted!r}' if wanted else ''}.{offer}{how}")
+
+
+def _tower_of(
+    model: str, models: Sequence[str], towers: Sequence[str], *, is_repository: bool
+) -> tuple[str | None, bool]:
+    """From the model's own folder, or else from the top. It also tells whether the names agree."""
+
+    def near(names: Sequence[str], folder: PurePosixPath) -> list[str]:
+        return [name for name in names if PurePosixPath(name).parent == folder]
+
+    def rank(name: str) -> int:
+        return (*_TOWER_TYPES, _type_of(name)).index(_type_of(name))
+
+    folder = PurePosixPath(model).parent
+    folder = folder if near(towers, folder) else PurePosixPath()
+    towers, others = near(towers, folder), [] if is_repository else near(models, folder)
+    if own := [name for name in towers if _model_of(name) == _model_of(model)]:
+        return min(own, key=rank), True
+    is_alone = len({*map(_model_of, (model, *others))}) == len({*map(_model_of, towers)}) == 1
+    return min(towers, key=rank) if is_alone else None, False
+
+
+def _fetched(place: Checkpoint, name: str) -> list[Path]:
+    match = _PART.search(name)
+    numbers = range(1, int(match[2]) + 1) if match else ()
+    return [place.file(part) for part in [_PART.sub(rf"-{n:05}-of-\2", name) for n in numbers] or [name]]

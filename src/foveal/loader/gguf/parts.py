@@ -1,0 +1,113 @@
+"""A model's tensor as a part of a GGUF tensor, or as several of them."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from foveal.errors import CheckpointError
+from foveal.loader.gguf.blocks import FLOATS, coded_form, is_readable, read_rows
+from foveal.loader.gguf.header import TensorInfo
+from foveal.ops.coded import Form, Matrix, as_floats, concatenated
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    info: TensorInfo
+    shape: tuple[int, ...]  # as the model knows it
+    rows: range  # of the stored tensor. A vector counts as one column.
+    row_order: Tensor | None = None
+    column_order: Tensor | None = None
+    change: Callable[[Tensor], Tensor] | None = None  # of its floats, in their stored shape
+
+    @classmethod
+    def of(cls, info: TensorInfo) -> Self:
+        if len(info.shape) == 1 and info.type in FLOATS:
+            return cls(info._replace(shape=(*info.shape, 1)), info.shape, range(info.shape[0]))
+        if not is_readable(info.type):
+            raise CheckpointError(
+                f"The tensor {info.name} of {info.path.name} has the type {info.type.name}, which is not "
+                "supported. Take another file of this model, such as Q4_K_M or Q8_0."
+            )
+        return cls(info, info.shape, range(info.rows))
+
+    @property
+    def name(self) -> str:
+        return self.info.name
+
+    @property
+    def form(self) -> Form | None:
+        return coded_form(self.info.type) if len(self.shape) == 2 and not self.change else None
+
+    @property
+    def reason_to_widen(self) -> str | None:
+        kind = self.info.type
+        return None if kind in FLOATS or coded_form(kind) else f"{kind.name} weights"
+
+    def split(self, *sizes: int) -> list[Self]:
+        """Along its first axis. The last part takes what `sizes` leave."""
+        ends, each = [*accumulate(sizes, initial=0), self.shape[0]], len(self.rows) // self.shape[0]
+        return [
+            replace(self, shape=(end - first, *self.shape[1:]), rows=self.rows[first * each : end * each])
+            for first, end in pairwise(ends)
+        ]
+
+    def unstacked(self) -> list[Self]:
+        return [replace(part, shape=self.shape[1:]) for part in self.split(*[1] * (self.shape[0] - 1))]
+
+    def read(self, locate: Callable[[Path], Path] = Path) -> Matrix:
+        matrix = read_rows(self.info, locate(self.info.path), self.rows)
+        if self.row_order is not None:
+            matrix = matrix[self.row_order, :]
+        if self.column_order is not None:
+            matrix = matrix[:, self.column_order]
+        if self.change:
+            matrix = self.change(as_floats(matrix).float().view(self.info.shape))
+        return matrix if self.form else as_floats(matrix).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Joined:
+    """Parts one below another, or else stacked along a new axis."""
+
+    parts: Sequence[Part]
+    new_axis: int | None = None
+
+    def __post_init__(self) -> None:
+        if len({part.shape for part in self.parts}) > 1:
+            raise CheckpointError(f"The tensors {self.name} differ in their shapes.")
+
+    @property
+    def name(self) -> str:
+        return " and ".join(part.name for part in self.parts)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        each, count, axis = self.parts[0].shape, len(self.parts), self.new_axis
+        return (count * each[0], *each[1:]) if axis is None else (*each[:axis], count, *each[axis:])
+
+    @property
+    def form(self) -> Form | None:
+        return self.parts[0].form if len({part.form for part in self.parts}) == 1 else None
+
+    @property
+    def reason_to_widen(self) -> str | None:
+        if not self.form and any(part.form for part in self.parts):
+            return "A tower's queries, keys and values of mixed types"
+        return next(filter(None, (part.reason_to_widen for part in self.parts)), None)
+
+    def read(self, locate: Callable[[Path], Path] = Path) -> Matrix:
+        matrices = [part.read(locate) for part in self.parts]
+        if self.new_axis is None:
+            return concatenated(matrices)
+        return torch.stack(list(map(as_floats, matrices)), self.new_axis)
+
+
+def transposed_order(*sizes: int, each: int = 1) -> Tensor:
+    """The order that swaps the last two axes of `sizes`, whose entries are runs of `each`."""
+    return torch.arange(math.prod(sizes) * each).view(*sizes, each).transpose(-2, -3).flatten()

@@ -1,0 +1,1 @@
+"""Checkpoints in safetensors files, plain or quantised before they were published."""

@@ -1,0 +1,1 @@
+"""Reads what models write: thoughts, tool calls and the markup of pages."""

@@ -1,1 +1,0 @@
-"""Checkpoints that were quantised before they were published."""

@@ -1,1 +1,0 @@
-"""The syntaxes in which models write their thoughts and tool calls."""
