@@ -9,7 +9,7 @@ CONFIGURE_KERNEL_TESTS := cmake -S . -G Ninja --log-level=WARNING -DFOVEAL_KERNE
 
 demo: .venv/installed
 	$(BIN)/python examples/draw_sample.py build/sample.png
-	$(BIN)/foveal ask build/sample.png "What is in this picture?" --max-tokens 100
+	$(BIN)/foveal ask build/sample.png "Describe this picture in one sentence."
 
 test: .venv/installed-dev
 	$(BIN)/pytest -m "not slow and not gpu" -n auto --maxprocesses 4 --dist loadfile

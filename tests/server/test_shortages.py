@@ -1,6 +1,8 @@
 """A server that lacks memory or descriptors says so with 503, and does not blame the request."""
 
+import errno
 import resource
+import socket
 import sys
 from contextlib import contextmanager
 from unittest import mock
@@ -11,9 +13,11 @@ import psutil
 import pytest
 import torch
 
+from foveal.media import fetch
 from foveal.media import image as image_module
 from foveal.media.video import decoder
 from foveal.server import exchange
+from foveal.utils.shortages import shortage_behind
 from foveal.worker import model_runner
 from tests.server.client import CHAT, Client, data_url, image, question, refusal, served, video
 from tests.support.media_fixtures import card, counter_clip, image_bytes
@@ -47,6 +51,16 @@ def test_media_that_cannot_be_opened_for_lack_of_descriptors(tiny_smolvlm, tmp_p
             check_unavailable(reply, "file descriptors")
         refusal(server.post(CHAT, json=question(image((tmp_path / "too many open files").as_uri()))))
         refusal(server.post(CHAT, json=question(image(f"file:///{'out of memory' * 99}"))))
+
+
+@pytest.mark.parametrize(
+    "failure", [OSError(errno.EINVAL, "Invalid argument"), socket.gaierror(socket.EAI_NONAME, "Not known")]
+)
+def test_a_resolver_that_hides_its_lack_of_descriptors(failure):
+    with mock.patch.object(socket, "getaddrinfo", side_effect=failure), without_descriptors():
+        with pytest.raises(OSError, match="open files") as raised:
+            fetch._resolve("localhost")
+    assert shortage_behind(raised.value) == "file descriptors"
 
 
 def allocate_too_much(*_, **__):

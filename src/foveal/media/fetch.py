@@ -166,8 +166,12 @@ def _resolvers(_process: int) -> ThreadPoolExecutor:
 def _resolve(host: str) -> list[str]:
     try:
         answers = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    except socket.gaierror:
-        return []
+    except OSError as error:
+        # Some resolvers report a lack of descriptors as another error. Opening a socket raises the true one.
+        socket.socket().close()
+        if isinstance(error, socket.gaierror):
+            return []
+        raise
     return list(dict.fromkeys(str(answer[4][0]) for answer in answers))
 
 
