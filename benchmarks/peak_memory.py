@@ -14,6 +14,7 @@ import PIL.Image
 from foveal import LLM, SamplingParams
 from foveal.cli.allocator import tune_allocator
 from foveal.loader.entry import open_checkpoint
+from foveal.models.registry import gguf_layouts
 from foveal.options.engine import EngineConfig
 
 
@@ -36,7 +37,9 @@ def main() -> None:
         params = SamplingParams(max_tokens=64, ignore_eos=True)
         llm.chat([{"role": "user", "content": content}], params, use_tqdm=False)
         peaks[name] = peak_bytes()
-    files = sum(path.stat().st_size for path in open_checkpoint(EngineConfig(**options)).weight_files())
+    files = sum(
+        path.stat().st_size for path in open_checkpoint(EngineConfig(**options), gguf_layouts).weight_files()
+    )
     print(f"| | Peak, GB | Above the bare process, over the files' {files / 1e9:.2f} GB |\n|---|---|---|")
     for name, peak in peaks.items():
         print(f"| {name} | {peak / 1e9:.2f} | {(peak - peaks['Bare']) / files:.2f} |")

@@ -26,8 +26,8 @@ from torch import Tensor
 
 from benchmarks import formats
 from foveal import LLM, SamplingParams
-from foveal.loader.checkpoint import Checkpoint
 from foveal.loader.gguf import blocks
+from foveal.loader.safetensors.checkpoint import SafetensorsCheckpoint
 from foveal.media.pages import Page
 from foveal.parsers import doctags
 
@@ -76,7 +76,9 @@ def by_compressed_tensors(model: str, options: dict[str, Any]) -> Iterator[tuple
     """Each format's name, its engine, and the float32 engine of its dequantised weights."""
     for name, weights in SCHEMES.items():
         with tempfile.TemporaryDirectory() as folder:
-            quantised, plain = quantize(Checkpoint(model).weight_files()[0].parent, Path(folder), weights)
+            quantised, plain = quantize(
+                SafetensorsCheckpoint(model).weight_files()[0].parent, Path(folder), weights
+            )
             yield name, load(quantised, **options), load(plain, dtype="float32", **options)
 
 

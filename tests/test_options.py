@@ -28,9 +28,9 @@ from foveal import (
     RequestError,
     SamplingParams,
     StructuredOutputsParams,
-    options,
 )
 from foveal.media.limits import MediaLimits
+from foveal.options import base
 from foveal.options.engine import EngineConfig
 from foveal.server.protocol.requests import validated
 from foveal.server.routes.chat import ChatBody
@@ -38,8 +38,11 @@ from foveal.server.routes.completions import CompletionBody
 from foveal.server.settings import ServerSettings
 
 NEW_FIELDS = {
-    "sampling_params.py": ("    min_tokens: ", 'owl: Annotated[float, Field(gt=0, le=3), "Hoot."] = 1.0'),
-    "config.py": ("    max_loras: ", 'owl_count: Annotated[int, Field(ge=1, le=9), "Keep owls."] = 2'),
+    "options/sampling.py": ("    min_tokens: ", 'owl: Annotated[float, Field(gt=0, le=3), "Hoot."] = 1.0'),
+    "options/engine.py": (
+        "    max_loras: ",
+        'owl_count: Annotated[int, Field(ge=1, le=9), "Keep owls."] = 2',
+    ),
     "server/settings.py": ("    max_body_bytes: ", 'max_wrens: Annotated[Positive, "Admit wrens."] = 5'),
 }
 PROBE = """
@@ -220,7 +223,7 @@ def test_what_only_looks_like_a_number_is_refused(value):
 
 
 def test_engine_options_take_vllms_forms_and_keep_those_that_batch_jobs_store():
-    stored = {"pooler_config": {"normalize": False}, "hf_overrides": {"size": (1, 2)}}
+    stored = {"hf_overrides": {"size": (1, 2)}}
     theirs = {"dtype": torch.half, "device": torch.device("cpu"), "max_model_len": -1, "max_num_seqs": None}
     config = EngineConfig.from_options(Path("m"), {**theirs, "tensor_parallel_size": 0, **stored})
     assert config == EngineConfig(model="m", dtype="float16", device="cpu", **stored)
@@ -292,6 +295,6 @@ def test_a_field_that_is_set_later_is_checked_at_submission(name, value):
     ids=["list", "dict"],
 )
 def test_many_bad_entries_cost_one_complaint(given):
-    with mock.patch.object(options, "refusal", wraps=options.refusal) as spy, pytest.raises(RequestError):
+    with mock.patch.object(base, "refusal", wraps=base.refusal) as spy, pytest.raises(RequestError):
         SamplingParams(**given)
     assert spy.call_args.args[0].error_count() == 1

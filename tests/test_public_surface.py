@@ -1,11 +1,12 @@
-"""What programs and scripts may rely on. It may grow, but nothing may be taken from it.
+"""The names that the manual shows. A program that uses them must keep working.
 
-After adding to it: python tests/test_public_surface.py > tests/public_surface.txt
+After the manual shows a new one: python tests/test_public_surface.py > tests/public_surface.txt
 """
 
 import dataclasses
+import importlib
 import inspect
-import pkgutil
+import re
 import textwrap
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,20 +23,28 @@ from foveal.server.app import create_app
 from foveal.server.routes import page
 from foveal.server.settings import ServerSettings
 
-FOR_PLUG_INS = [
-    *(f"foveal.models.family.{name}" for name in ("Family", "Model")),
-    *(f"foveal.prompt.processor.{name}" for name in ("Processor", "MediaPlan", "Slot")),
-    *(f"foveal.layers.decoder.{name}" for name in ("Decoder", "DecoderConfig")),
-    *(f"foveal.layers.{name}" for name in ("vision.VisionBlock", "siglip.Siglip", "mlp.Mlp")),
-    "foveal.layers.weights.Weights",
-    *(f"foveal.layers.layer.{name}" for name in ("Layer", "FullAttentionSpec", "Attention", "GatedMlp")),
-    *(f"foveal.ops.backend.{name}" for name in ("Heads", "RotaryTable", "AttentionKind")),
-    *(f"foveal.ops.backend.Backend.{name}" for name in ("linear", "norm", "paged_attention")),
-]
-# The server and batch jobs reach the engine through these. They are not offered to users, and may change.
-FOR_THE_SERVER = [
-    ("AsyncLLM", name) for name in ("for_server", "health_error", "load_lora", "plan", "submit")
-]
+ROOT = Path(__file__).parents[1]
+FOR_CONTRIBUTORS = ("architecture.md", "contributing.md", "kernels.md", "scheduling.md")
+PLUG_IN_PAGES = ("adding-a-model.md", "family-parts.md")
+
+
+def manual(*names):
+    """The text of these pages, or else of all that are for users."""
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+    chosen = (page for page in pages if (page.name in names if names else page.name not in FOR_CONTRIBUTORS))
+    return "\n".join(page.read_text() for page in chosen)
+
+
+def code_words(text):
+    """Those in its code blocks and between backticks. A flag counts as its option."""
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
+    return {*re.findall(r"\w+", code), *map(bare, re.findall(r"[\w/-]+", code))}
+
+
+def bare(word):
+    """Without its place, its method, its default, or the dashes of a flag."""
+    name = re.sub(r"^\w+:|=.*|/\{\w+\}$", "", word).lstrip("*-")
+    return name.removeprefix("no-").replace("-", "_")
 
 
 def arguments(function):
@@ -51,12 +60,12 @@ def arguments(function):
 def members(name, kind):
     own = [base for base in kind.__mro__ if base.__module__.startswith("foveal")]
     names = sorted({member for base in own for member in vars(base) if not member.startswith("_")})
-    names = [member for member in names if (name, member) not in FOR_THE_SERVER]
     fields = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
-    yield name, [member for member in names if member not in fields]
+    is_made_by_users = name.endswith(("LLM", "Params", "Config", "LoRARequest", "Head"))
+    yield name, sorted({*names} - fields if is_made_by_users else {*names, *fields})
     if issubclass(kind, Exception):
         yield f"{name} is a", [base.__name__ for base in kind.__mro__[1:-3]]
-    if inspect.isfunction(kind.__init__) or issubclass(kind, tuple):
+    if is_made_by_users and (inspect.isfunction(kind.__init__) or issubclass(kind, tuple)):
         yield f"{name}()", arguments(kind)
     for member in names:
         if inspect.isfunction(method := getattr(kind, member)) or inspect.ismethod(method):
@@ -66,12 +75,23 @@ def members(name, kind):
 def python_surface():
     yield "foveal", foveal.__all__
     yield "options", arguments(EngineConfig)
-    yield from (each for each in members("tokenizer", PublicTokenizer) if each[0] != "tokenizer()")
+    yield from members("tokenizer", PublicTokenizer)
     for name in foveal.__all__:
         value = getattr(foveal, name)
         yield from members(name, value) if inspect.isclass(value) else [(f"{name}()", arguments(value))]
-    for name in FOR_PLUG_INS:
-        yield f"{name}()", (word.partition("=")[0] for word in arguments(pkgutil.resolve_name(name)))
+
+
+def plug_in_surface():
+    """The pieces that the tables for plug-ins list, with the arguments and members that those pages name."""
+    text = manual(*PLUG_IN_PAGES)
+    shown = code_words(text)
+    for names, module in re.findall(r"^\| (`.*`) \| `(foveal[\w.]+)` \|", text, re.MULTILINE):
+        yield module, re.findall(r"\w+", names)
+        for name in re.findall(r"\w+", names):
+            piece = getattr(importlib.import_module(module), name)
+            words = [word.partition("=")[0] for word in arguments(piece)]
+            words += sorted({*vars(piece), *inspect.get_annotations(piece)} - {*map(bare, words)})
+            yield f"{module}.{name}", [word for word in words if bare(word) in shown and word[0] != "_"]
 
 
 def flags(command):
@@ -100,10 +120,12 @@ def http_surface():
 
 
 def surface():
-    words = {}
+    shown, words = code_words(manual()) | {"ENGINE_FLAGS"}, {}
     for owner, own in (*python_surface(), *command_surface(), *http_surface()):
-        words.setdefault(owner, []).extend(own)
-    return words
+        method = re.fullmatch(r"\w+\.(\w+)\(\)", owner)
+        if not method or method[1] in shown:
+            words.setdefault(owner, []).extend(word for word in own if bare(word) in shown)
+    return words | dict(plug_in_surface())
 
 
 @pytest.fixture(scope="module")
@@ -122,11 +144,11 @@ def pinned():
     return pairs
 
 
-def test_nothing_has_been_taken_away(present, pinned):
+def test_nothing_has_been_taken_from_the_code_or_the_manual(present, pinned):
     assert sorted(pinned - present) == []
 
 
-def test_all_that_is_public_is_pinned(present, pinned):
+def test_all_that_the_manual_shows_is_pinned(present, pinned):
     assert sorted(present - pinned) == []
 
 

@@ -51,6 +51,10 @@ class RequestError(FovealError, ValueError):
 class MediaError(RequestError):
     """An image or a video cannot be reached, cannot be read, or exceeds a limit."""
 
+    def __init__(self, message: str, param: str | None = None, *, limit: str | None = None) -> None:
+        super().__init__(message, param)
+        self.limit = limit  # the one of `media_limits` that it exceeds, if any
+
 
 class PromptTooLongError(RequestError):
     """A prompt, with its media expanded, leaves no room for an answer."""

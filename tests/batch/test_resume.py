@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -7,7 +8,9 @@ import pytest
 
 from foveal import ConfigError
 from foveal.batch import answerer
+from foveal.batch.state import State
 from foveal.engine.engine import Engine
+from foveal.options.engine import EngineConfig
 from tests.server.client import image, question
 from tests.support.batch import answers, lines_in, records, request, save_requests
 from tests.support.engines import noise
@@ -163,3 +166,10 @@ def test_a_job_of_version_1_keeps_its_rows_and_defaults(job, tmp_path, tiny_docl
     asked.clear()
     assert len(list(job(folder / "scans", model=folder / "model", prompt="Read."))) == 5
     assert asked == {(None, False)}
+
+
+@pytest.mark.parametrize("stored", [{"normalize": False}, {"use_activation": False, "dimensions": None}])
+def test_a_pooler_config_that_was_stored_as_typed_still_matches(tiny_llama, tmp_path, stored):
+    now = State.of(EngineConfig(model=str(tiny_llama), pooler_config={"use_activation": False}), {})
+    (path := tmp_path / "state").write_bytes(replace(now, settings={"pooler_config": stored}).encoded())
+    assert State.read(path).differences(now) == []

@@ -20,7 +20,7 @@ from foveal.bench.peer import Peer
 from foveal.bench.work import WorkCounter
 from foveal.bench.workloads import Question
 from foveal.cli.commands import cli
-from foveal.loader.checkpoint import Checkpoint
+from foveal.loader.safetensors.checkpoint import SafetensorsCheckpoint
 from foveal.media.pages import Page
 from foveal.media.sources import MediaAccess
 from tests.support.engines import greedy, noise, user
@@ -88,7 +88,7 @@ def test_work_is_counted_as_by_hand(tiny_smolvlm):
     tokens = len(output.prompt_token_ids)
     tower = 64 * (48 * 40 + 2 * (4 * 40 * 40 + 2 * 40 * 56 + 2 * 64 * 40)) + 16 * 160 * 48
     layers = tokens * 2 * (48 * 96 + 48 * 48 + 3 * 48 * 80 + 2 * 48 * (tokens + 1) // 2)
-    work = WorkCounter(Checkpoint(str(tiny_smolvlm)), None).work([output], [span.unit])
+    work = WorkCounter(SafetensorsCheckpoint(str(tiny_smolvlm)), None).work([output], [span.unit])
     assert work == (2 * (tower + layers + 48 * llm._engine.info.vocab_size), 0)
 
 

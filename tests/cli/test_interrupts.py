@@ -27,7 +27,7 @@ from tests.support.processes import (
 from tests.support.server import wait_until
 
 LINE = "foveal: interrupted."
-LOADING, ENCODING = "foveal.layers.weights.Weights.stored", "foveal.worker.encoder.Encoder._compute"
+LOADING, ENCODING = "foveal.loader.tensors.OpenFiles.mapped", "foveal.worker.encoder.Encoder._compute"
 GENERATING = "foveal.worker.model_runner.ModelRunner._decode"
 ENDLESS = question(max_tokens=900, n=128)
 

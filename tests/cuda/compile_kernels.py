@@ -34,7 +34,7 @@ def launch_everything():
         ops.attention(patches, patches, patches, 16, [64], [64], rows(64, dim, dtype=torch.float32))
     heads = Heads(28, 4, 128)
     for count in (1, 300):  # split and merged, and then whole
-        batch = Batch([900], [count], [range(99)], rows(count, 128, dtype=torch.float32))
+        batch = Batch([900], [count], [range(99)], {None: rows(count, 128, dtype=torch.float32)})
         ops.paged_attention(
             rows(count, 36 * 128), ops.new_cache(99, heads), heads, batch, norm(128), norm(128)
         )

@@ -2,7 +2,7 @@
 
 from foveal.core.units import Unit
 from foveal.layers.weights import Weights
-from foveal.loader.checkpoint import Checkpoint
+from foveal.loader.safetensors.checkpoint import SafetensorsCheckpoint
 from foveal.media.image import open_image
 from foveal.media.sources import MediaAccess
 from foveal.models.registry import family_of
@@ -12,13 +12,13 @@ _SIZES = [(168, 112), (96, 128), (64, 96), (128, 168)]
 
 
 def model_on(ops, folder):
-    checkpoint = Checkpoint(str(folder))
+    checkpoint = SafetensorsCheckpoint(str(folder))
     family = family_of(checkpoint)
-    return family.model(checkpoint, Weights(checkpoint.weight_files(), ops, family.renames))
+    return family.model(checkpoint, Weights(checkpoint.tensors(), ops, family.renames))
 
 
 def processor_of(folder):
-    checkpoint = Checkpoint(str(folder))
+    checkpoint = SafetensorsCheckpoint(str(folder))
     return family_of(checkpoint).processor(checkpoint)
 
 

@@ -16,7 +16,7 @@ from foveal import LLM, ConfigError, EngineError, LoRARequest, SamplingParams, S
 from foveal.core.units import Unit
 from foveal.distributed.rank import _on_this_machine
 from foveal.layers.shard import Shard
-from foveal.loader.checkpoint import Checkpoint
+from foveal.loader.safetensors.checkpoint import SafetensorsCheckpoint
 from foveal.models.registry import family_of
 from foveal.ops.torch_backend import TorchBackend
 from foveal.options.engine import EngineConfig
@@ -210,7 +210,7 @@ def test_an_adapter_crosses_once_and_is_dropped_with_the_engines_own(staged, ada
 
 def test_each_weight_of_the_decoder_is_packed_by_exactly_one_rank(tiny_llama):
     def packed(shard):
-        backend, checkpoint = TorchBackend(), Checkpoint(str(tiny_llama))
+        backend, checkpoint = TorchBackend(), SafetensorsCheckpoint(str(tiny_llama))
         with mock.patch.object(backend, "pack", wraps=backend.pack) as pack:
             load_model(checkpoint, family_of(checkpoint), backend, shard)
         return sum(part.numel() for call in pack.call_args_list for part in call.args)

@@ -140,7 +140,9 @@ def test_a_checkpoints_sentence_transformers_files_are_respected(tiny_llama, tmp
     )
     folder = with_pooling_files(tiny_llama, tmp_path, {"pooling_mode": "mean"}, ["Pooling"])
     torch.testing.assert_close(embedding(LLM(folder)), mean)
-    torch.testing.assert_close(embedding(LLM(folder, pooler_config={"normalize": True})), unit_length(mean))
+    torch.testing.assert_close(
+        embedding(LLM(folder, pooler_config={"use_activation": True})), unit_length(mean)
+    )
     (folder / "config_sentence_transformers.json").write_text('{"default_prompt_name": "query"}')
     with pytest.raises(RequestError, match="adding the default prompt 'query'"):
         embedding(LLM(folder))

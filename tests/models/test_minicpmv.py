@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from foveal import LLM
 from foveal.errors import CheckpointError, MediaError, RequestError
-from foveal.loader.checkpoint import Checkpoint
+from foveal.loader.safetensors.checkpoint import SafetensorsCheckpoint
 from foveal.models.minicpmv.model import buckets
 from foveal.models.registry import family_of
 from foveal.ops.cpu_backend import instruction_sets
@@ -99,7 +99,7 @@ def test_position_buckets_slip_where_the_originals_do():
 
 @needs_kernels
 def test_a_slice_is_encoded_alike_in_any_company(folder, llm):
-    checkpoint = Checkpoint(str(folder))
+    checkpoint = SafetensorsCheckpoint(str(folder))
     model, _ = load_model(checkpoint, family_of(checkpoint), select_backend("cpu", "auto"))
     units = [span.unit for span in prompt_of(llm, CONVERSATIONS["two images and a video"]).spans]
     assert len({unit.cost for unit in units}) > 1

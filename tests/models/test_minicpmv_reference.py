@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from foveal import LLM
 from foveal.layers.weights import Weights
-from foveal.loader.checkpoint import Checkpoint
+from foveal.loader.safetensors.checkpoint import SafetensorsCheckpoint
 from foveal.models.minicpmv.slicing import Slicer
 from foveal.models.registry import family_of
 from foveal.ops.torch_backend import TorchBackend
@@ -124,7 +124,7 @@ def test_case(exact, native, name):
 
 
 def test_the_resamplers_output(exact):
-    checkpoint = Checkpoint(str(reference("checkpoint")))
+    checkpoint = SafetensorsCheckpoint(str(reference("checkpoint")))
     model, _ = load_model(checkpoint, family_of(checkpoint), TorchBackend())
     [span] = prompt_of(exact, messages_of(case_named("small"))).spans
     expected = load_file(reference("resampler_small.safetensors"))["resampler_output"][0]
@@ -141,7 +141,7 @@ def test_native_path_with_outlier_channels(tmp_path):
 
 
 def test_reads_exactly_the_published_tensors(monkeypatch):
-    checkpoint, shapes = Checkpoint(str(shared_file("checkpoints/MiniCPM-V-2_6"))), {}
+    checkpoint, shapes = SafetensorsCheckpoint(str(shared_file("checkpoints/MiniCPM-V-2_6"))), {}
 
     def stored(weights, name, *shape):
         shapes[weights._prefix + name] = shape
@@ -151,7 +151,7 @@ def test_reads_exactly_the_published_tensors(monkeypatch):
     monkeypatch.setattr(Weights, "__contains__", lambda *_: True)
     family = family_of(checkpoint)
     family.processor(checkpoint)
-    family.model(checkpoint, Weights([], TorchBackend("meta")))
+    family.model(checkpoint, Weights({}, TorchBackend("meta")))
     index = checkpoint.json("model.safetensors.index.json")
     assert shapes.keys() == index["weight_map"].keys()
     assert 2 * sum(map(math.prod, shapes.values())) == index["metadata"]["total_size"]  # bfloat16

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from foveal import LLM
 from foveal.core.units import Unit
 from foveal.errors import CheckpointError
-from foveal.loader.checkpoint import Checkpoint
+from foveal.loader.safetensors.checkpoint import SafetensorsCheckpoint
 from foveal.models.qwen_vl.config import TowerConfig, decoder_config
 from foveal.models.registry import family_of
 from foveal.ops.selection import select_backend
@@ -163,7 +163,7 @@ def test_preemption_changes_nothing(generation, folder, engine, dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "auto"])
 def test_a_units_rows_do_not_depend_on_its_company(generation, folder, dtype):
-    checkpoint, side = Checkpoint(str(folder)), 32 if generation == "3" else 28
+    checkpoint, side = SafetensorsCheckpoint(str(folder)), 32 if generation == "3" else 28
     model, _ = load_model(checkpoint, family_of(checkpoint), select_backend("cpu", dtype))
     units = [
         Unit.of(frames(count, columns * side, rows * side), rows * columns, 4 * rows * columns)
@@ -267,7 +267,7 @@ def test_fields_left_out_take_the_reference_defaults(generation):
     ],
 )
 def test_the_published_configs_parse_to_their_sizes(name, text, tower, axes):
-    checkpoint = Checkpoint(str(shared_file(f"checkpoints/Qwen{name}-Instruct")))
+    checkpoint = SafetensorsCheckpoint(str(shared_file(f"checkpoints/Qwen{name}-Instruct")))
     generation = family_of(checkpoint).processor(checkpoint).generation
     decoder, t = (
         decoder_config(generation, checkpoint.config),

@@ -51,14 +51,14 @@ def test_another_package_adds_a_family(tiny_llama, install):
         load_as(tiny_llama, "HeronForCausalLM")
     install("HeronForCausalLM = heron_family:HERON")
     [output] = load_as(tiny_llama, "HeronForCausalLM").generate("A river", greedy())
-    assert sys.modules["heron_family"].loaded == [str(tiny_llama)]
+    assert sys.modules["heron_family"].loaded == [str(tiny_llama)] * 2  # the first is the dry run
     assert bits(output) == bits(LLM(tiny_llama).generate("A river", greedy())[0])
 
 
 def test_a_package_may_replace_a_built_in_family(tiny_llama, install):
     install("LlamaForCausalLM = heron_family:HERON")
     LLM(tiny_llama)
-    assert sys.modules["heron_family"].loaded == [str(tiny_llama)]
+    assert sys.modules["heron_family"].loaded == [str(tiny_llama)] * 2  # the first is the dry run
 
 
 def test_a_package_is_imported_only_for_its_own_architecture(tiny_llama, install):

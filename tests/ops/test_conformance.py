@@ -379,7 +379,9 @@ def run_paged(ops, qkv, heads, steps, norms=(None, None)):
         live = [i for i, count in enumerate(counts) if count]
         positions = torch.cat([torch.arange(done[i], done[i] + counts[i]) for i in live])[None]
         rotation = ops.rotation(positions, table(heads.dim))
-        batch = Batch([done[i] for i in live], [counts[i] for i in live], [pages[i] for i in live], rotation)
+        batch = Batch(
+            [done[i] for i in live], [counts[i] for i in live], [pages[i] for i in live], {None: rotation}
+        )
         rows = torch.cat([qkv[i][done[i] : done[i] + counts[i]] for i in live])
         output = ops.paged_attention(rows, cache, heads, batch, *norms)
         for i, part in zip(live, output.split(batch.counts), strict=True):

@@ -113,7 +113,7 @@ def test_shapes_that_would_leave_a_buffer_are_refused(backend):
 
     def paged(start=0, count=3, pages=(0,), cache=cache, rotation_rows=3):
         backend.paged_attention(
-            x, cache, heads, Batch([start], [count], [pages], torch.ones(rotation_rows, 2))
+            x, cache, heads, Batch([start], [count], [pages], {None: torch.ones(rotation_rows, 2)})
         )
 
     def adapted(shrink=(2, 8), expand=(4, 2), runs=1):

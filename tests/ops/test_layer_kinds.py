@@ -49,7 +49,9 @@ def test_kinds_of_attention(backend, dim, kind):
         cache, outputs = ops.new_cache(19, heads), []
         for start, end in pairwise([0, *cuts, rows]):
             inside = [[span for span in spans if start <= span[0] and span[1] <= end]]
-            batch = Batch([start], [end - start], [range(18, -1, -1)], rotation[start:end], spans=inside)
+            batch = Batch(
+                [start], [end - start], [range(18, -1, -1)], {None: rotation[start:end]}, spans=inside
+            )
             outputs.append(ops.paged_attention(qkv[start:end], cache, heads, batch, *norms, own))
             sharing = AttentionKind(**kind, source=0)
             again = ops.paged_attention(
@@ -88,7 +90,7 @@ def test_the_gated_delta_rule(backend, shape):
         states, outputs, source = ops.new_states(2, shape), [], -1
         for start, end in pairwise([0, *cuts, 75]):
             rows, slots = x[start : end + 2], StateSlots(source, [(end, source := int(source == 0))])
-            batch = Batch([start], [len(rows)], [range(5)], rows, states=[slots])
+            batch = Batch([start], [len(rows)], [range(5)], {}, states=[slots])
             outputs.append(ops.gated_delta(*apart(rows, shape), states, rule, batch)[: end - start])
         return torch.cat(outputs)
 
@@ -112,7 +114,10 @@ def test_wrong_state_slots_are_refused(backend, states, start, cause):
     rule, x = delta_rule(shape := DeltaShape(1, 1, 2, 2, 2)), delta_rows(3, shape)
     with pytest.raises(ValueError, match=cause):
         backend.gated_delta(
-            *apart(x, shape), backend.new_states(2, shape), rule, Batch([start], [3], [[0]], x, states=states)
+            *apart(x, shape),
+            backend.new_states(2, shape),
+            rule,
+            Batch([start], [3], [[0]], {}, states=states),
         )
 
 

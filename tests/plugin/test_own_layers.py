@@ -1,7 +1,6 @@
 """A plug-in family with layers of its own gets every feature of the engine, and the right answers."""
 
 import json
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -102,13 +101,6 @@ class Reference:
         rows = self.logprobs([*prompt, *answer.token_ids[:-1]])[len(prompt) - 1 :]
         pairs = zip(answer.logprobs, rows, strict=True)
         return max(abs(entry.logprob - row[key]) for given, row in pairs for key, entry in given.items())
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _installed():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(Path(__file__).with_name("package"))
-        yield
 
 
 @pytest.fixture(scope="module")

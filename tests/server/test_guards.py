@@ -9,6 +9,7 @@ import pytest
 from foveal.media.limits import DecodeClock
 from foveal.server.routes import page
 from tests.server.client import CHAT, data_url, image, picture, question, refusal, said, served, video
+from tests.support.families import save_family
 from tests.support.media_fixtures import card, counter_clip, image_bytes
 from tests.support.qwen import save_qwen_vl
 from tests.support.server import media_host, serving_here
@@ -177,6 +178,19 @@ def test_no_option_gets_around_anothers_ceiling(tmp_path):
         ):
             response = httpx.post(url + CHAT, json=question(part, mm_processor_kwargs=options, max_tokens=1))
             assert (response.status_code, "this server allows" in response.text) == (status, status == 400)
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "allowed", "costlier"),
+    [("gemma-e", "max_soft_tokens", 70, 140), ("minicpmv", "downsample_mode", "16x", "4x")],
+)
+def test_each_family_names_its_costly_options(tmp_path, family, name, allowed, costlier):
+    with serving_here(save_family(tmp_path, family), mm_processor_kwargs={name: allowed}) as (_, url):
+        for value, status in ((allowed, 200), (costlier, 400)):
+            body = question(image(), mm_processor_kwargs={name: value}, max_tokens=1)
+            response = httpx.post(url + CHAT, json=body)
+            assert response.status_code == status
+            assert ("this server allows" in response.text) == (status == 400)
 
 
 def test_local_files_are_off_until_a_root_is_named(server, folders):

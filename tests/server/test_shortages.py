@@ -57,9 +57,9 @@ def test_media_that_cannot_be_opened_for_lack_of_descriptors(tiny_smolvlm, tmp_p
     "failure", [OSError(errno.EINVAL, "Invalid argument"), socket.gaierror(socket.EAI_NONAME, "Not known")]
 )
 def test_a_resolver_that_hides_its_lack_of_descriptors(failure):
-    with mock.patch.object(socket, "getaddrinfo", side_effect=failure), without_descriptors():
-        with pytest.raises(OSError, match="open files") as raised:
-            fetch._resolve("localhost")
+    resolver = mock.patch.object(socket, "getaddrinfo", side_effect=failure)
+    with resolver, pytest.raises(OSError, match="open files") as raised, without_descriptors():
+        fetch._resolve("localhost")
     assert shortage_behind(raised.value) == "file descriptors"
 
 

@@ -59,7 +59,7 @@ class FromHost:
         )
 
     def paged_attention(self, qkv, cache, heads, batch, *norms):
-        batch = replace(batch, rotation=self._moved(batch.rotation))
+        batch = replace(batch, rotations={table: self._moved(x) for table, x in batch.rotations.items()})
         return (
             self._ops.paged_attention(self._rows(qkv), cache, heads, batch, *map(self._norm, norms))
             .float()

@@ -23,7 +23,9 @@ class _Handler(BaseHTTPRequestHandler):
                 self.rfile.read()  # until the other side hangs up
             elif hub.status != 200:
                 self._reply(b"", hub.status)
-            elif path in (f"/api/models/{model}", f"/api/models/{model}/revision/main"):
+            elif path in [
+                f"/api/models/{model}{end}" for end in ("", "/revision/main", f"/revision/{hub.commit}")
+            ]:
                 siblings = [{"rfilename": name} for name in files]
                 self._reply(json.dumps({"id": model, "sha": hub.commit, "siblings": siblings}).encode())
             elif path.startswith(f"/api/models/{model}/revision/"):
@@ -34,7 +36,7 @@ class _Handler(BaseHTTPRequestHandler):
                     for name, data in files.items()
                 ]
                 self._reply(json.dumps(tree).encode())
-            elif path == f"/{model}/resolve/{hub.commit}/{name}" and name in files:
+            elif path == f"/{model}/resolve/{hub.commit}/{name}" and name in files and name != hub.lost:
                 data = files[name]
                 self._reply(data, 200, {"X-Repo-Commit": hub.commit, "ETag": _digest(data)})
             else:
@@ -74,6 +76,7 @@ def mock_hub(folder, others=None):
         hub.files, hub.commit = _contents(folder), "a" * 40
         hub.others = {name: _contents(own) for name, own in (others or {}).items()}
         hub.status, hub.stalls_at, hub.stalled, hub.requests = 200, None, threading.Event(), []
+        hub.lost = None  # a file that is listed, but not given
         threading.Thread(target=hub.serve_forever, args=(0.005,), daemon=True).start()
         try:
             yield hub

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from foveal.cli.commands import cli
 from foveal.errors import CheckpointError, ConfigError, RequestError
-from foveal.layers import decoder, siglip
+from foveal.layers import decoder, decoder_config, siglip
 from foveal.models.idefics3 import processor as idefics3
 from foveal.models.qwen_vl.processor import Qwen2VlProcessor
 from foveal.verify import comparison, stages
@@ -157,7 +157,12 @@ def test_a_wrong_tower_fails_first_at_the_features(tiny_smolvlm, monkeypatch, dt
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_wrong_decoder_fails_only_the_logits(tiny_smolvlm, monkeypatch, dtype):
-    wrap(monkeypatch, decoder, "text_rotary", lambda table: replace(table, frequencies=table.frequencies / 2))
+    wrap(
+        monkeypatch,
+        decoder_config,
+        "text_rotary",
+        lambda table: replace(table, frequencies=table.frequencies / 2),
+    )
     failed, _ = failures(tiny_smolvlm, "--dtype", dtype)
     assert failed == {case: ["logits"] for case in ("text", "drawn image", "drawn video")}
 
@@ -181,7 +186,7 @@ def test_foveals_weights_are_gone_before_transformers_loads_its_own(tiny_smolvlm
 
     monkeypatch.setattr(Reference, "load_model", load_when_counted)
     verify(tiny_smolvlm)
-    assert alive == [False] * 4
+    assert alive == [False] * 8  # with those of the dry run
 
 
 def test_a_model_that_float32_would_not_fit_is_refused(tiny_llama, monkeypatch):

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from foveal.core.lora import ADAPTER_SETTINGS, ADAPTER_TENSORS
 from foveal.loader.checkpoint import Checkpoint
-from foveal.loader.gguf.files import Files, find_files
-from foveal.options.engine import EngineConfig
+from foveal.loader.gguf.files import GgufFiles
 
 _BLOCK = 4096
 MANY_BLOCKS = 4096  # all of a file of up to 16 MiB
@@ -44,9 +43,9 @@ def close_fingerprint(path: Path) -> str | None:
         return None
 
 
-def model_fingerprint(config: EngineConfig) -> str:
+def model_fingerprint(found: Checkpoint | GgufFiles) -> str:
     """A hub model is known by its commit, and a folder or a GGUF model by its files, so that it may move."""
-    if isinstance(found := find_files(config), Files):
+    if isinstance(found, GgufFiles):
         parts = (file_fingerprint(path, MANY_BLOCKS) for path in (*found.decoder, *found.tower))
         return f"files {hashlib.sha256(b''.join(parts)).hexdigest()}"
     if found.commit:

@@ -13,6 +13,9 @@ from typing import Any, Self
 from foveal.batch.fingerprints import model_fingerprint
 from foveal.engine.startup import given_template
 from foveal.errors import ConfigError
+from foveal.loader.checkpoint import Checkpoint
+from foveal.loader.entry import find_files
+from foveal.loader.gguf.files import GgufFiles
 from foveal.options.engine import AnswerOptions, EngineConfig
 from foveal.server.protocol.wire import Json
 
@@ -29,8 +32,15 @@ class State:
     version: int = VERSION
 
     @classmethod
-    def of(cls, config: EngineConfig, own: Mapping[str, Any], rows: int = 0, input_digest: str = "") -> Self:
-        """`own` has the job's settings beside the engine's."""
+    def of(
+        cls,
+        config: EngineConfig,
+        own: Mapping[str, Any],
+        rows: int = 0,
+        input_digest: str = "",
+        found: Checkpoint | GgufFiles | None = None,
+    ) -> Self:
+        """`own` has the job's settings beside the engine's, and `found` is the model's files."""
         options = {
             field.name: getattr(config, field.name)
             for field in fields(AnswerOptions)
@@ -40,7 +50,7 @@ class State:
         options["media_io_kwargs"] = _without_password(config.media_io_kwargs)
         settings = {**options, **own}
         stored = json.loads(json.dumps({k: v for k, v in settings.items() if v is not None}, default=_plain))
-        fingerprint = model_fingerprint(config)
+        fingerprint = model_fingerprint(found or find_files(config))
         return cls(config.model, fingerprint, stored, rows, input_digest)
 
     @classmethod
@@ -64,7 +74,7 @@ class State:
                 "rows": int(rows),
                 "input_digest": str(digest),
             } if name == FORMAT:
-                return cls(model, fingerprint, settings, rows, digest, version)
+                return cls(model, fingerprint, _migrated(settings), rows, digest, version)
         raise ConfigError(f"{path} is damaged, or is not the state of a foveal job.")
 
     @staticmethod
@@ -95,6 +105,14 @@ class State:
         elif now.input_digest != self.input_digest:
             found.append("the input has as many rows as before, but their content or names have changed")
         return found
+
+
+def _migrated(settings: Json) -> Json:
+    """Some jobs hold `pooler_config` as it was typed: with nulls, or with `use_activation` as `normalize`."""
+    if not isinstance(pooler := settings.get("pooler_config"), dict):
+        return settings
+    named = {"use_activation": pooler.pop("normalize", None), **pooler}
+    return {**settings, "pooler_config": {name: value for name, value in named.items() if value is not None}}
 
 
 def _without_password(kwargs: Mapping[str, Any] | None) -> Mapping[str, Any] | None:

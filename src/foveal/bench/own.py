@@ -13,6 +13,7 @@ from foveal.core.units import Unit
 from foveal.engine.aio.async_llm import AsyncLLM
 from foveal.engine.request import Job
 from foveal.loader.entry import open_checkpoint
+from foveal.models.registry import gguf_layouts
 from foveal.options.engine import EngineConfig
 from foveal.options.sampling import SamplingParams
 from foveal.prompt.inputs import Chat
@@ -42,7 +43,7 @@ class Foveal:
         encoded = [
             unit for unit, flag in zip(asyncio.run(self._units(question)), cached, strict=True) if not flag
         ]
-        checkpoint = open_checkpoint(EngineConfig.from_options(self._model, self._options))
+        checkpoint = open_checkpoint(EngineConfig.from_options(self._model, self._options), gguf_layouts)
         return WorkCounter(checkpoint, self._options.get("quantization")).work(outputs, encoded)
 
     async def _units(self, question: Question) -> list[Unit]:

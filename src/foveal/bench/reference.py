@@ -11,7 +11,8 @@ import torch
 
 from foveal.bench.workloads import Question, Timing
 from foveal.errors import ConfigError
-from foveal.loader.gguf.files import Files, find_files
+from foveal.loader.entry import find_files
+from foveal.loader.gguf.files import GgufFiles
 from foveal.ops.selection import resolved_device
 from foveal.options.engine import EngineConfig
 
@@ -35,7 +36,7 @@ class Transformers:
             import transformers
         except ImportError as error:
             raise ConfigError('--transformers needs the extra "verify" of foveal.') from error
-        if isinstance(find_files(EngineConfig.from_options(model, options)), Files):
+        if isinstance(find_files(EngineConfig.from_options(model, options)), GgufFiles):
             raise ConfigError("--transformers does not take a GGUF model. Time its original.")
         library: Any = transformers
         library.logging.set_verbosity_error()

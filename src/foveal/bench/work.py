@@ -50,7 +50,7 @@ class _Counter(TorchBackend):
 class WorkCounter:
     def __init__(self, checkpoint: Checkpoint, quantization: str | None) -> None:
         family, self._ops = family_of(checkpoint), _Counter("meta")
-        weights = weights_of(checkpoint, family, self._ops)
+        weights = weights_of(checkpoint.tensors(), family, self._ops)
         self._model = family.model(checkpoint, weights)
         config, sites = self._model.decoder.config, weights.sites
         layers = {name: site for name, site in sites.by_name.items() if site.index in sites.of_decoder}

@@ -13,14 +13,14 @@ def _read(context: click.Context, own: click.Parameter, path: Path | None) -> No
     if path is None:
         return
     try:
-        content = path.read_bytes()
-        tree, values = yaml.compose(content, yaml.SafeLoader), yaml.safe_load(content)
+        loader = yaml.SafeLoader(path.read_bytes())
+        if (tree := loader.get_single_node()) is None:  # it has only comments
+            return
+        values = loader.construct_document(tree)
     except yaml.YAMLError as error:  # whose own text quotes the line, which may hold a key
         mark = getattr(error, "problem_mark", None)
         where = f", at line {mark.line + 1}, column {mark.column + 1}" if mark else ", in UTF-8"
         raise click.BadParameter(f"{path} is not valid YAML{where}.") from None
-    if tree is None:  # it has only comments
-        return
     if not isinstance(values, dict):
         raise click.BadParameter(f"{path} must have a flag and its value on each line, as in `port: 8000`.")
     flags = (each for each in context.command.params if each is not own)

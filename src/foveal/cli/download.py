@@ -13,19 +13,22 @@ from foveal.options.engine import EngineConfig
 @click.argument("model")
 @flags(*(flag(EngineConfig._options[name]) for name in ("revision", "tokenizer", "mmproj")))
 def download(model: str, **options: Any) -> None:
-    """Fetches all that a model or an adapter needs, for use with HF_HUB_OFFLINE=1. It prints the folder."""
+    """Fetches all that a model or an adapter needs, or updates the cached copy. It prints the folder."""
     from foveal.engine.pooler import published_pooling
     from foveal.loader.entry import open_checkpoint
-    from foveal.models.registry import family_of
+    from foveal.loader.hub import checking_for_updates
+    from foveal.models.registry import family_of, gguf_layouts
     from foveal.tokenizer.tokenizer import Tokenizer
     from foveal.worker.heads import HeadSet
 
-    checkpoint = open_checkpoint(EngineConfig.from_options(model, options))
-    if checkpoint.has(ADAPTER_SETTINGS) and not checkpoint.has("config.json"):
-        checkpoint.file(ADAPTER_TENSORS)
-    else:  # what would stop it from loading is found before the weights come
-        family_of(checkpoint, HeadSet({}, checkpoint).architectures).processor(checkpoint)
-        Tokenizer(checkpoint.vocabulary)
-        published_pooling(checkpoint, None)
-        checkpoint.weight_files()
+    with checking_for_updates():
+        checkpoint = open_checkpoint(EngineConfig.from_options(model, options), gguf_layouts)
+        if checkpoint.has(ADAPTER_SETTINGS) and not checkpoint.has("config.json"):
+            checkpoint.file(ADAPTER_TENSORS)
+        else:  # what would stop it from loading is found before the weights come
+            family = family_of(checkpoint, HeadSet({}, checkpoint).architectures)
+            family.processor(checkpoint)
+            Tokenizer(checkpoint.vocabulary)
+            published_pooling(checkpoint, family, None)
+            checkpoint.weight_files()
     click.echo(checkpoint.folder)

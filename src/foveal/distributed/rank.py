@@ -18,8 +18,8 @@ from foveal.errors import EngineError, FovealError
 from foveal.layers.decoder import Deepstack
 from foveal.layers.shard import Shard
 from foveal.loader.checkpoint import Checkpoint
-from foveal.loader.entry import open_checkpoint
-from foveal.models.registry import family_of
+from foveal.loader.entry import find_files, open_checkpoint
+from foveal.models.registry import family_of, gguf_layouts
 from foveal.options.engine import EngineConfig
 from foveal.utils.notices import logger
 from foveal.worker.cuda_runner import CudaRunner
@@ -123,7 +123,9 @@ class Rank:
 
 def _on_this_machine(checkpoint: Checkpoint, config: EngineConfig) -> Checkpoint:
     """A hub model is taken at the engine's commit: a branch may have moved."""
-    return checkpoint if checkpoint.is_here else open_checkpoint(config, checkpoint.commit)
+    if checkpoint.is_here:
+        return checkpoint
+    return open_checkpoint(config, gguf_layouts, find_files(config, checkpoint.commit))
 
 
 class RankRunner(ModelRunner):

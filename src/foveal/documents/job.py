@@ -22,19 +22,21 @@ from foveal.documents import DEFAULT_MODEL, FORMATS, MAX_TOKENS
 from foveal.documents.inputs import Document, find_documents
 from foveal.documents.output import check_format, files_of, in_the_way, write_files
 from foveal.documents.reader import PageReader, Reading
-from foveal.engine.generation_config import is_document_model
 from foveal.engine.startup import media_access
 from foveal.errors import FovealError, MediaError
-from foveal.loader.entry import open_checkpoint
+from foveal.loader.checkpoint import Checkpoint
+from foveal.loader.entry import find_files, open_checkpoint
 from foveal.media.errors import excerpt
 from foveal.media.image import Image, open_image
+from foveal.models.registry import family_of, gguf_layouts
 from foveal.options import checks
 from foveal.options.engine import EngineConfig
-from foveal.parsers.markup import DocTags, Markdown
+from foveal.parsers.markup import Markdown, document_format
 from foveal.server.protocol.wire import Json
 from foveal.tokenizer.tokenizer import Tokenizer
 from foveal.utils.notices import logger
 from foveal.utils.progress import progress
+from foveal.worker.heads import HeadSet
 
 _Path = str | os.PathLike[str]
 
@@ -74,10 +76,12 @@ def convert(
     ]
     folder = Path(output_folder).expanduser()
     documents = find_documents(paths, folder, pages, password)
-    reading = _reading(config, prompt, max_tokens)
+    found = find_files(config)
+    checkpoint = open_checkpoint(config, gguf_layouts, found)
+    reading = _reading(config, checkpoint, prompt, max_tokens)
     check_format(to, reading.markup, config.model)
 
-    state = State.of(config, {"prompt": reading.prompt, "max_tokens": reading.max_tokens})
+    state = State.of(config, {"prompt": reading.prompt, "max_tokens": reading.max_tokens}, found=found)
     opener = partial(open_image, access=media_access(config, any_local_file=True))
     with ExitStack() as stack:
         job = stack.enter_context(closing(_Job(folder, to, reading.markup, state, opener)))
@@ -85,7 +89,8 @@ def convert(
         bar = stack.enter_context(progress("page", shown=use_tqdm, total=total))
         rows = job.rows(documents, passed=bar.update)
         if first := next(rows, None):  # a job that is finished loads no model
-            start = partial(PageReader, reading)
+            is_local = replicas == 1 and ray_address is None  # a replica opens the checkpoint where it runs
+            start = partial(PageReader, reading, checkpoint if is_local else None)
             answer = stack.enter_context(workers(start, config.model, options, replicas, ray_address))
             for record in answer(chain([first], rows)):
                 job.take(record)
@@ -95,18 +100,16 @@ def convert(
     return results
 
 
-_PROMPTS = {"glm_ocr": "Text Recognition:"}  # by model_type, for models that were trained on fixed ones
-
-
-def _reading(config: EngineConfig, prompt: str | None, max_tokens: int | None) -> Reading:
-    checkpoint = open_checkpoint(config)
-    markup = DocTags() if is_document_model(Tokenizer(checkpoint.vocabulary).id_of) else Markdown()
+def _reading(
+    config: EngineConfig, checkpoint: Checkpoint, prompt: str | None, max_tokens: int | None
+) -> Reading:
+    family = family_of(checkpoint, HeadSet(config.heads or {}, checkpoint).architectures)
+    markup = document_format(family.document_format, Tokenizer(checkpoint.vocabulary)) or Markdown()
     if prompt is not None and not checks.text("prompt", prompt).strip():
         checks.refuse("prompt", "some text", prompt)
     if max_tokens is None:
         max_tokens = (config.override_generation_config or {}).get("max_new_tokens") or MAX_TOKENS
-    prompt = prompt or _PROMPTS.get(str(checkpoint.config.get("model_type")), markup.prompt)
-    return Reading(markup, prompt, checks.integer("max_tokens", max_tokens, 1))
+    return Reading(markup, prompt or markup.prompt, checks.integer("max_tokens", max_tokens, 1))
 
 
 class _Job:

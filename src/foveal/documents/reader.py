@@ -15,8 +15,10 @@ from foveal.documents.text_layer import share_read
 from foveal.engine.aio.async_llm import AsyncLLM
 from foveal.engine.generation_config import command_defaults
 from foveal.errors import ConfigError, PromptTooLongError
+from foveal.loader.checkpoint import Checkpoint
 from foveal.media.image import open_image
-from foveal.parsers.markup import DocTags, Markdown
+from foveal.options.engine import EngineConfig
+from foveal.parsers.markup import Markdown
 from foveal.server.protocol.wire import Json
 from foveal.utils.words import missing_passages
 
@@ -37,10 +39,13 @@ class Reading:
 class PageReader(Worker):
     """A reply has the page's `text`, the number of loops that were cut, and any `problem`."""
 
-    def __init__(self, reading: Reading, model: str, options: Mapping[str, Any]) -> None:
-        llm = AsyncLLM(model, **options)
+    def __init__(
+        self, reading: Reading, checkpoint: Checkpoint | None, model: str, options: Mapping[str, Any]
+    ) -> None:
+        llm = AsyncLLM.from_config(
+            EngineConfig.from_options(model, options), model, trusted=True, checkpoint=checkpoint
+        )
         self._reading, self._tokenizer = reading, llm.get_tokenizer()
-        self._keeps_tags = isinstance(reading.markup, DocTags)
         defaults = command_defaults(options.get("override_generation_config"), llm.info.tokenizer.id_of)
         # The limit is for all of a page's requests together, and its tags are read from the token ids.
         defaults |= {"max_tokens": None, "skip_special_tokens": False}
@@ -121,7 +126,7 @@ class PageReader(Worker):
         return token_ids[: bisect_left(range(len(token_ids)), length, key=spelt)]
 
     def _text(self, token_ids: list[int]) -> str:
-        return self._tokenizer.decode(token_ids, skip_special_tokens=not self._keeps_tags)
+        return self._tokenizer.decode(token_ids, skip_special_tokens=not self._reading.markup.keeps_tags)
 
 
 def _leaves_out(text: str, read: str, layer: str, *, has_looped: bool) -> bool:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from foveal.core.outputs import CompletionOutput, FinishReason, Logprob
 from foveal.core.step import RankedToken, Sample
-from foveal.engine.generation_config import DOCUMENT_TAG
 from foveal.engine.repetition import RepetitionDetector
 from foveal.options.sampling import SamplingParams
+from foveal.parsers import doctags
 from foveal.structured_outputs.constraint import Constraint
 from foveal.tokenizer.tokenizer import Tokenizer
 from foveal.utils.notices import notice_once
@@ -53,7 +53,7 @@ class Detokenizer:
         hidden = (stops and not params.include_stop_str_in_output) or (
             params.skip_special_tokens and tokenizer.is_skipped(token_id)
         )
-        if hidden and tokenizer.token_of(token_id) == DOCUMENT_TAG:
+        if hidden and tokenizer.token_of(token_id) == doctags.OPENING:
             notice_once(
                 "skip_special_tokens strips this answer's tags, without which it is no document; "
                 "set it to false to keep them."

@@ -16,6 +16,7 @@ from foveal.engine.public_tokenizer import PublicTokenizer
 from foveal.engine.request import Job, Request
 from foveal.engine.startup import build
 from foveal.errors import EngineError, MediaError, RequestError, at
+from foveal.loader.checkpoint import Checkpoint
 from foveal.media.downloads import Downloads
 from foveal.media.image import Image
 from foveal.models.family import Family
@@ -26,7 +27,7 @@ from foveal.parsers.after_thoughts import AfterThoughts, all_tokens_but
 from foveal.parsers.thoughts import Phase
 from foveal.prompt.layout import FitOptions
 from foveal.prompt.planner import Opened
-from foveal.prompt.retrieval import to_embed
+from foveal.prompt.retrieval import Pair
 from foveal.speculative.sources import Reference
 from foveal.structured_outputs.bans import Bans
 from foveal.structured_outputs.constraint import Constraint
@@ -46,9 +47,18 @@ class Load(NamedTuple):
 class Engine:
     """`read`, `plan` and `preprocess` are safe from any thread. The rest takes one thread at a time."""
 
-    def __init__(self, config: EngineConfig, *, trusted: bool = True, family: Family | None = None) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        *,
+        trusted: bool = True,
+        family: Family | None = None,
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
         """A `trusted` caller is a program on this machine, and not a server's client."""
-        self.info, self._planner, self._pooler, self.adapters, core = build(config, trusted, family)
+        self.info, self._planner, self._pooler, self.adapters, core = build(
+            config, trusted, family, checkpoint
+        )
         self._open_core: EngineCore | None = core
         self.fork_guard = ForkGuard(survives=isinstance(core.executor, InProcess) and core.executor.is_on_cpu)
         self._grammars = Grammars(self.info.tokenizer, self.info.vocab_size, self.info.eos_ids)
@@ -66,9 +76,11 @@ class Engine:
                 is_shared = index and job.params is jobs[index - 1].params  # and so checked and held once
                 params = requests[-1].params if is_shared else self._checked(job)
                 readout, prompt, options = self._readout(job), job.prompt, job.options
-                instruction = self._pooler.published.instruction
-                if instruction and isinstance(readout, Pool) and readout.kind != "ALL":
-                    prompt, options = to_embed(prompt, options, instruction)
+                retrieval = self._pooler.published.retrieval
+                if isinstance(prompt, Pair):
+                    prompt = retrieval.to_score(prompt)
+                elif isinstance(readout, Pool) and readout.kind != "ALL":
+                    prompt, options = retrieval.to_embed(prompt, options)
                 inputs = self._planner.reader.read(prompt, options).fetching(downloads, job.place)
             requests.append(Request(job, call, index, inputs, params, readout))
         return requests, downloads
@@ -182,7 +194,7 @@ class Engine:
         return core
 
     def _readout(self, job: Job) -> Pool | HeadCall | Verdict | None:
-        if job.scores:
+        if isinstance(job.prompt, Pair):
             return self._pooler.scoring()
         return None if job.pooling is None else self._pooler.readout(job.pooling, job.task)
 

@@ -4,21 +4,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from foveal.errors import CheckpointError, ConfigError, RequestError
+from foveal.errors import CheckpointError, RequestError, naming
 from foveal.loader.checkpoint import Json
 from foveal.options import checks
 from foveal.options.sampling import SamplingParams
+from foveal.parsers import doctags
 
-DOCUMENT_TAG = "<doctag>"
 COMMAND_MAX_TOKENS = 512
 _PUBLISHED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
 _OVERRIDDEN = (*_PUBLISHED, "presence_penalty", "frequency_penalty", "skip_special_tokens")
 _Lookup = Callable[[str], object]  # from a token to its id, or to None
-
-
-def is_document_model(id_of: _Lookup) -> bool:
-    """Whether it writes a page's structure in special tokens, without which its answer is of little use."""
-    return id_of(DOCUMENT_TAG) is not None
 
 
 def default_params(
@@ -27,24 +22,20 @@ def default_params(
     values = _respelt({name: generation.get(name) for name in _PUBLISHED})
     if generation.get("do_sample") is False:
         values["temperature"] = 0
-    if is_document_model(id_of):
+    if doctags.are_known_to(id_of):
         values = {"skip_special_tokens": False, "max_tokens": None, **values}
     try:
         params = SamplingParams(**values)
     except RequestError as error:
         raise CheckpointError(f"generation_config.json of {model}: {error}") from None
-    try:
-        return replace(
-            params, **_respelt(checks.mapping("override_generation_config", overrides, _OVERRIDDEN))
-        )
-    except RequestError as error:
-        where = "" if "override_generation_config" in str(error) else "override_generation_config: "
-        raise ConfigError(f"{where}{error}") from None
+    changes = _respelt(checks.mapping("override_generation_config", overrides, _OVERRIDDEN))
+    with naming("override_generation_config"):
+        return replace(params, **changes)
 
 
 def command_defaults(overrides: Mapping[str, Any] | None, id_of: _Lookup) -> dict[str, Any]:
     """A command answers greedily, and a document model as far as its context allows."""
-    max_tokens = None if is_document_model(id_of) else COMMAND_MAX_TOKENS
+    max_tokens = None if doctags.are_known_to(id_of) else COMMAND_MAX_TOKENS
     return {"temperature": 0.0, "max_tokens": max_tokens} | _respelt(overrides or {})
 
 

@@ -30,7 +30,7 @@ from foveal.options.pooling import PoolingParams
 from foveal.options.sampling import SamplingParams
 from foveal.prompt.chat_template import ChatOptions
 from foveal.prompt.inputs import Chat, PromptOptions
-from foveal.prompt.retrieval import to_score
+from foveal.prompt.retrieval import pairs_of
 from foveal.utils.progress import progress
 
 PromptInput: TypeAlias = str | Mapping[str, Any]
@@ -210,10 +210,10 @@ class LLM:
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[ScoringRequestOutput]:
         """Has a reranker say how well each document answers the query, or its own one of several."""
-        pairs, options = to_score(query, documents, instruction), PromptOptions(mm_processor_kwargs)
+        pairs, options = pairs_of(query, documents, instruction), PromptOptions(mm_processor_kwargs)
         adapters = _one_each("lora_request", lora_request, len(pairs))
         jobs = [
-            Job(pair, None, options, adapter, place, PoolingParams(), scores=True)
+            Job(pair, None, options, adapter, place, PoolingParams())
             for pair, adapter, place in zip(pairs, adapters, places_in("documents", len(pairs)), strict=True)
         ]
         return self._collect(jobs, use_tqdm, Delta.scoring_output)

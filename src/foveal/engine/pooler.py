@@ -7,9 +7,10 @@ from typing import TypeVar
 from foveal.core.step import HeadCall, Pool, Verdict
 from foveal.errors import RequestError
 from foveal.loader.checkpoint import Checkpoint
+from foveal.models.family import Family
 from foveal.options import checks
 from foveal.options.pooling import PoolerConfig, PoolingParams
-from foveal.prompt.retrieval import EMBEDDING_INSTRUCTION
+from foveal.prompt.retrieval import Retrieval
 from foveal.tokenizer.tokenizer import Tokenizer
 from foveal.worker.heads import BUILT_IN_TASKS
 
@@ -27,25 +28,20 @@ _Value = TypeVar("_Value")
 class Published:
     """What a checkpoint's sentence-transformers files say of its embeddings."""
 
+    retrieval: Retrieval
     pooling_type: str = "LAST"
     normalize: bool = True
     unsupported: str | None = None
-    instruction: str | None = None  # of Qwen3-VL-Embedding, whose inputs are laid out by its recipe
 
 
-def published_pooling(checkpoint: Checkpoint, template: str | None) -> Published:
-    """Qwen3-VL-Embedding declares a chat model's architecture, and is known by its default instruction."""
+def published_pooling(checkpoint: Checkpoint, family: Family, template: str | None) -> Published:
     wrapper = checkpoint.json("config_sentence_transformers.json")
     prompt = wrapper.get("default_prompt_name")
-    default = (wrapper.get("prompts") or {}).get(prompt)
-    has_recipe = _is_qwen3_vl(checkpoint) and any(
-        "Represent the user" in (t or "") for t in (template, default)
-    )
-    instruction = (default or EMBEDDING_INSTRUCTION) if has_recipe else None
+    retrieval = family.retrieval(checkpoint, template, (wrapper.get("prompts") or {}).get(prompt))
     modules = checkpoint.json_list("modules.json")
     paths = {str(module.get("type")).rpartition(".")[2]: module.get("path") for module in modules}
     if "Pooling" not in paths and not (checkpoint.folder / "1_Pooling/config.json").is_file():
-        return Published(instruction=instruction)
+        return Published(retrieval)
     file = f"{paths.get('Pooling', '1_Pooling')}/config.json"
     checkpoint.file(file)
     settings = checkpoint.json(file)
@@ -56,37 +52,19 @@ def published_pooling(checkpoint: Checkpoint, template: str | None) -> Published
     ]
     mode = named if isinstance(named, str) else " and ".join(named)
     others = [f"the module {kind}" for kind in paths if kind not in ("Transformer", "Pooling", "Normalize")]
-    if prompt and not (has_recipe and _MODES.get(mode) == "LAST"):
+    if prompt and not (retrieval.instruction and _MODES.get(mode) == "LAST"):
         applied = "leaving out" if settings.get("include_prompt") is False else "adding"
         others += [f"{applied} the default prompt {prompt!r}"]
     others += [] if mode in _MODES else [f"the pooling mode {mode}"]
-    return Published(
-        _MODES.get(mode, "LAST"),
-        "Normalize" in paths or not modules,
-        " and ".join(others) or None,
-        instruction,
-    )
+    normalize = "Normalize" in paths or not modules
+    return Published(retrieval, _MODES.get(mode, "LAST"), normalize, " and ".join(others) or None)
 
 
-def published_verdict(checkpoint: Checkpoint, tokenizer: Tokenizer, pooling: Published) -> Verdict | None:
-    """Nothing in its files need tell Qwen3-VL-Reranker from the chat model, so that is let score too."""
-    yes, no = tokenizer.id_of("yes"), tokenizer.id_of("no")
-    if not _is_qwen3_vl(checkpoint) or pooling.instruction or yes is None or no is None:
-        return None
-    return Verdict(yes, no)
-
-
-def _is_qwen3_vl(checkpoint: Checkpoint) -> bool:
-    return checkpoint.config.get("model_type") == "qwen3_vl"
-
-
-def pooler_config_of(value: object) -> PoolerConfig:
-    if isinstance(value, PoolerConfig):
-        return value
-    given = dict(checks.mapping("pooler_config", value, [*PoolerConfig._options, "normalize"]))
-    if "normalize" in given:  # its older name
-        given.setdefault("use_activation", given.pop("normalize"))
-    return PoolerConfig(**given)
+def published_verdict(retrieval: Retrieval, tokenizer: Tokenizer) -> Verdict | None:
+    match [tokenizer.id_of(token) for token in retrieval.verdict_tokens or ()]:
+        case [int(yes), int(no)]:
+            return Verdict(yes, no)
+    return None
 
 
 @dataclass(frozen=True)
@@ -100,8 +78,8 @@ class Pooler:
     def scoring(self) -> Verdict:
         if self.verdict is None:
             raise RequestError(
-                "This model cannot score. Load a Qwen3-VL-Reranker, or with an embedding model, "
-                "embed both sides and take their dot product.",
+                "This model cannot score. Load a reranker, such as Qwen3-VL-Reranker, "
+                "or with an embedding model, embed both sides and take their dot product.",
                 "model",
             )
         return self.verdict

@@ -46,7 +46,6 @@ class Job:
     answers: bool = True  # if not, `params` ask only for the prompt's logprobs
     check_length: Callable[[int], object] | None = None  # may refuse it, given its tokens' number
     priority: int = 0  # lower is sooner
-    scores: bool = False  # with `pooling`: the prompt is a query and a document, for a reranker
 
 
 @dataclass

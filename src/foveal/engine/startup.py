@@ -8,7 +8,7 @@ from foveal.core.step import PAGE_TOKENS
 from foveal.distributed.startup import start_ranks
 from foveal.engine.core import EngineCore
 from foveal.engine.generation_config import default_params
-from foveal.engine.pooler import Pooler, pooler_config_of, published_pooling, published_verdict
+from foveal.engine.pooler import Pooler, published_pooling, published_verdict
 from foveal.errors import CheckpointError, ConfigError, RequestError
 from foveal.loader.checkpoint import Checkpoint, reading
 from foveal.loader.entry import open_checkpoint
@@ -16,12 +16,14 @@ from foveal.lora.store import AdapterStore
 from foveal.media.limits import MediaLimits
 from foveal.media.sources import MediaAccess
 from foveal.models.family import Family
-from foveal.models.registry import family_of, thought_syntax, tool_syntax
+from foveal.models.registry import family_of, gguf_layouts, thought_syntax, tool_syntax
 from foveal.ops.cuda.vision_graphs import MOST_PATCHES
 from foveal.options import checks
 from foveal.options.engine import EngineConfig
+from foveal.options.pooling import PoolerConfig
 from foveal.options.sampling import SamplingParams
 from foveal.options.speculative import SpeculativeConfig
+from foveal.parsers.markup import Markdown, document_format
 from foveal.parsers.thoughts import Thoughts
 from foveal.parsers.tool_calls import ToolSyntax
 from foveal.prompt.chat_template import ChatTemplate, published_template
@@ -52,10 +54,11 @@ class ModelInfo(PromptSettings):
     missing_head: str | None  # the tensor without which it cannot generate
     thoughts: Thoughts | None
     tool_syntax: type[ToolSyntax]
+    document_format: Markdown | None  # if it was trained to read pages
 
 
 def build(
-    config: EngineConfig, trusted: bool, family: Family | None
+    config: EngineConfig, trusted: bool, family: Family | None, checkpoint: Checkpoint | None
 ) -> tuple[ModelInfo, Planner, Pooler, AdapterStore, EngineCore]:
     """Checks all that it can before it fetches and loads the weights."""
     if family and config.uses_ranks:
@@ -63,7 +66,7 @@ def build(
             "A model is inspected in one process, so tensor_parallel_size, pipeline_parallel_size and "
             "distributed_executor_backend cannot be used here."
         )
-    checkpoint = open_checkpoint(config)
+    checkpoint = checkpoint or open_checkpoint(config, gguf_layouts)
     heads = HeadSet(config.heads or {}, checkpoint)
     family = family or family_of(checkpoint, heads.architectures)
     processor = family.processor(checkpoint)
@@ -71,13 +74,13 @@ def build(
     try:
         media_options = MediaOptions.checked(processor, config.mm_processor_kwargs, config.media_io_kwargs)
         access = media_access(config, trusted)
-        pooler_config = pooler_config_of(config.pooler_config)
         if (template := given_template(config.chat_template)) is not None:
             ChatTemplate(template, tokenizer, processor)
+        generation, overrides = checkpoint.json("generation_config.json"), config.override_generation_config
+        defaults = default_params(generation, overrides, tokenizer.id_of, checkpoint.name)
     except RequestError as error:
         raise ConfigError(str(error)) from None
-    generation = checkpoint.json("generation_config.json")
-    defaults = default_params(generation, config.override_generation_config, tokenizer.id_of, checkpoint.name)
+    pooler_config = config.pooler_config or PoolerConfig()
     if not trusted and "max_new_tokens" in (config.override_generation_config or {}):
         raise ConfigError(
             "override_generation_config: max_new_tokens does not apply to requests; "
@@ -85,7 +88,7 @@ def build(
         )
     template = template or _published_template(checkpoint)
     with reading("modules.json or the pooling's config.json"):
-        pooling = published_pooling(checkpoint, template)
+        pooling = published_pooling(checkpoint, family, template)
     syntax = thought_syntax(config.reasoning_parser, family)
     thoughts = Thoughts.of(syntax, tokenizer) if syntax else None
     calls = tool_syntax(config.tool_call_parser, family)
@@ -123,6 +126,7 @@ def build(
         missing_head=facts.missing_head,
         thoughts=thoughts,
         tool_syntax=calls,
+        document_format=document_format(family.document_format, tokenizer),
     )
     encode_budget = config.ranks * (_CPU_ENCODE_BUDGET if facts.on_cpu else MOST_PATCHES)
     speculative = config.speculative_config or (SpeculativeConfig() if facts.is_native else None)
@@ -135,7 +139,7 @@ def build(
     caches = PrefixCache(capacity.pages), EncoderCache(capacity.unit_rows)
     states = StateCache(capacity.states, config.enable_prefix_caching) if capacity.states else None
     scheduler = Scheduler(budgets, *caches, config.enable_prefix_caching, states)
-    verdict = None if facts.missing_head else published_verdict(checkpoint, tokenizer, pooling)
+    verdict = None if facts.missing_head else published_verdict(pooling.retrieval, tokenizer)
     return (
         info,
         Planner(tokenizer, processor, info),

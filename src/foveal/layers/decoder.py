@@ -15,7 +15,6 @@ from foveal.layers.weights import Weights
 from foveal.ops.backend import (
     Batch,
     DeltaShape,
-    Heads,
     Linear,
     Packed,
     RotaryTable,
@@ -96,11 +95,6 @@ class Decoder:
         return other
 
     @property
-    def own_heads(self) -> Heads:
-        """This rank's part of the config's heads. Plug-ins may read it, as they may `own_depth`."""
-        return self.shard.heads(self.config.heads)
-
-    @property
     def page_bytes(self) -> int:
         """Of one page, in all of this rank's layers."""
         return sum(spec.page_bytes(self._ops) for spec in self.attention_specs)
@@ -131,10 +125,8 @@ class Decoder:
         self, x: Tensor, batch: Batch, caches: Sequence[Packed], side: Deepstack | None = None
     ) -> Tensor:
         """From embeddings to final hidden states, both [rows, width], or one stage's part of that way."""
-        ops, batches = self._ops, {self.config.rotary: batch}
-        batches |= {
-            table: replace(batch, rotation=batch.rotations[table]) for table in self.rotary_tables[1:]
-        }
+        ops = self._ops
+        batches = {table: replace(batch, rotations={table: own}) for table, own in batch.rotations.items()}
         for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
             spec = layer.cache_spec
             x = layer.mixer(

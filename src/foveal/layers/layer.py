@@ -37,7 +37,7 @@ class FullAttentionSpec:
     """The cache of `ops.paged_attention`: a key and a value for every token, in pages."""
 
     heads: Heads  # that this rank holds
-    rotary: RotaryTable  # which gives the mixer's `batch.rotation`
+    rotary: RotaryTable  # whose rotation the mixer's batch has
     kind: AttentionKind = CAUSAL  # a window is a mask over the same pages
 
     def __post_init__(self) -> None:

@@ -4,7 +4,6 @@ import copy
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
@@ -12,10 +11,7 @@ from torch import Tensor
 
 from foveal.errors import CheckpointError
 from foveal.layers.shard import WHOLE, Shard
-from foveal.loader.checkpoint import Json
-from foveal.loader.safetensors.files import Safetensor, sources_in
-from foveal.loader.safetensors.quantization import joined
-from foveal.loader.tensors import StoredTensor
+from foveal.loader.tensors import OpenFiles, StoredTensor
 from foveal.lora.sites import Cut, Sites
 from foveal.ops.backend import Backend, Linear, Norm, Packed
 from foveal.ops.coded import Form, Matrix, as_floats
@@ -31,41 +27,31 @@ class Weights:
 
     def __init__(
         self,
-        files: Sequence[Path] | Mapping[str, StoredTensor],
+        tensors: Mapping[str, StoredTensor],
         backend: Backend,
         renames: Mapping[str, str] | None = None,
         *,
         bare: bool = False,
         shard: Shard = WHOLE,
-        quantization: Json | None = None,
     ) -> None:
         """`renames` maps other prefixes that a checkpoint may use to those that the model asks for.
 
         A `bare` checkpoint was saved from beneath a language head, and so lacks the prefix "model.".
-        `quantization` is its `quantization_config`. In place of safetensors files, the tensors of another
-        format may be given by the model's names.
         """
         self.backend = backend
         self.shard = shard
         self.sites = Sites(renames or {})
+        self.files = OpenFiles()
         self._prefix, self._pack, self._held = "", backend.pack, True
-        self._sources: Mapping[str, StoredTensor] = (
-            files if isinstance(files, Mapping) else joined(self._named(files, bare=bare), quantization)
-        )
+        self._sources: dict[str, StoredTensor] = {}
+        for saved, tensor in tensors.items():
+            name = self.sites.canonical(f"model.{saved.removeprefix('model.')}" if bare else saved)
+            if name in self._sources:
+                raise CheckpointError(f"The checkpoint holds the tensor {name} twice.")
+            self._sources[name] = tensor
         self._unread = {name for name in self._sources if not name.endswith(_DERIVED)}
         self._replaced: Mapping[str, Tensor] = {}
         self._made: dict[object, Any] = {}
-
-    def _named(self, files: Sequence[Path], *, bare: bool) -> dict[str, Safetensor]:
-        sources = {}
-        for source in (source for path in files for source in sources_in(path)):
-            name = self.sites.canonical(
-                f"model.{source.name.removeprefix('model.')}" if bare else source.name
-            )
-            if name in sources:
-                raise CheckpointError(f"The checkpoint holds the tensor {name} twice.")
-            sources[name] = source
-        return sources
 
     def __getitem__(self, name: str) -> Self:
         scope = copy.copy(self)
@@ -120,16 +106,10 @@ class Weights:
         made: _Made = self._made[key]
         return made
 
-    def parameter_count(self) -> int:
-        return sum(math.prod(source.shape) for source in self._sources.values())
-
     def shape_of(self, name: str) -> tuple[int, ...]:
         """Empty if there is no such tensor."""
         source = self._sources.get(self._prefix + name)
         return tuple(source.shape) if source else ()
-
-    def shapes(self) -> dict[str, Sequence[int]]:
-        return {name: source.shape for name, source in self._sources.items()}
 
     def stored(self, name: str, *shape: int, floats: bool = True) -> Tensor:
         """As the file has it, on the CPU. It maps the file, so pack it or copy it."""
@@ -157,7 +137,7 @@ class Weights:
             )
         self._unread.discard(name)
         self.sites.tensors[name] = source
-        return source.read()
+        return source.read(self.files)
 
     def weight(self, name: str, outputs: int, *inputs: int) -> Matrix:
         """A linear layer's or a convolution's, as [outputs, inputs]."""

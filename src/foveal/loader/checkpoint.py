@@ -27,7 +27,6 @@ _TEXT_FIELDS = (
     "rope_theta",
     "use_sliding_window",
 )
-_WEIGHTS, _WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
 _PROCESSOR, _IMAGE_PROCESSOR = "processor_config.json", "preprocessor_config.json"
 
 
@@ -70,10 +69,6 @@ class Checkpoint:
     @property
     def is_quantized(self) -> bool:
         return bool(self.config.get("quantization_config"))
-
-    @property
-    def has_safetensors(self) -> bool:
-        return self.has(_WEIGHTS) or self.has(_WEIGHT_INDEX)
 
     @cached_property
     def vocabulary(self) -> "Checkpoint":
@@ -147,19 +142,13 @@ class Checkpoint:
         file = "video_preprocessor_config.json" if part == "video_processor" else _IMAGE_PROCESSOR
         return (source or self).json(_PROCESSOR).get(part) or (source or self).json(file)
 
-    def weight_files(self) -> list[Path]:
-        """A single file wins, as in transformers: saving one over shards leaves their index behind."""
-        with reading(_WEIGHT_INDEX):
-            shards = sorted(set(self.json(_WEIGHT_INDEX).get("weight_map", {}).values()) - {_WEIGHTS})
-            if shards and not self.has(_WEIGHTS):
-                return [self.file(name) for name in shards]
-            if shards and all(map(self.has, shards)):
-                notice_once(f"{self.name} has both {_WEIGHTS} and shards. The shards are not read.")
-        return [self.file(_WEIGHTS)]
+    def weight_files(self) -> Sequence[Path]:
+        """Fetches them. The reader of each format supplies this, and `tensors`."""
+        raise NotImplementedError
 
-    def tensors(self) -> "Sequence[Path] | Mapping[str, StoredTensor]":
-        """As `Weights` takes them."""
-        return self.weight_files()
+    def tensors(self) -> Mapping[str, "StoredTensor"]:
+        """By the names that they have in a safetensors checkpoint."""
+        raise NotImplementedError
 
     def watch_weights(self) -> Callable[[], None]:
         """Gives a check for those who read the weights again later, and must find the same ones."""

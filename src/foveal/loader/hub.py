@@ -1,35 +1,51 @@
 """A model on the Hugging Face hub, or the copy of it in the hub's cache."""
 
+import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import partial
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub import HfApi, ModelInfo, constants, errors, hf_hub_download, snapshot_download
 from tqdm.auto import tqdm
 
 from foveal.errors import CheckpointError
 from foveal.utils.notices import notice_once, stages
 
 _SETTINGS = (".json", ".jinja")  # at the top of the repository
+_checks_for_updates = ContextVar("checks_for_updates", default=False)
+
+
+@contextmanager
+def checking_for_updates() -> Iterator[None]:
+    """Within this, the hub is asked for its latest commit even if one is cached."""
+    token = _checks_for_updates.set(True)
+    try:
+        yield
+    finally:
+        _checks_for_updates.reset(token)
 
 
 class HubModel:
     """`folder` has the settings, and is named for their commit. Other files come on request."""
 
     def __init__(self, name: str, revision: str | None) -> None:
-        self._name = name
+        self._name, self._revision = name, revision
         self._outage: str | None = None
-        self.files: frozenset[str] = frozenset()  # that the hub lists, if it could be asked
+        self._has_asked = False
+        self.files: frozenset[str] = frozenset()  # that the hub lists, if that is known
         wanted = "it" if revision is None else f"its revision {revision!r}"
         with _refusing(f"{name!r} is no folder, and the hub did not give {wanted}"):
-            self.folder = self._settings(revision)
+            self.folder = self._settings()
 
     def provide(self, file: str) -> None:
         if not (self.folder / file).is_file():
             advice = self._other_commit_with(file)
+            if not self._has_asked:
+                with suppress(Exception):  # the cause of an outage is noted
+                    self._latest()
             if self._outage:  # the client would only keep trying
                 raise CheckpointError(f"The cached copy of {self._name} lacks {file}: {self._outage}{advice}")
             stages.debug("Downloading %s of %s.", file, self._name)
@@ -46,49 +62,71 @@ class HubModel:
         commit = max(others, key=lambda folder: (folder / file).lstat().st_mtime).name
         return f" Another commit is cached; --revision {commit} uses it."
 
-    def _settings(self, revision: str | None) -> Path:
-        only: dict[str, Any] = {"allow_patterns": [f"*{end}" for end in _SETTINGS], "ignore_patterns": "*/*"}
-        download = partial(snapshot_download, self._name, revision=revision, tqdm_class=_NoBar, **only)
+    def _latest(self) -> ModelInfo:
+        """A download would ask this too, but with no limit on the wait."""
+        self._has_asked = True
         try:
-            cached = Path(download(local_files_only=True))
+            return HfApi().model_info(
+                self._name, revision=self._revision, timeout=constants.HF_HUB_ETAG_TIMEOUT
+            )
+        except Exception as error:
+            self._outage = _cause(error)
+            raise
+
+    def _settings(self) -> Path:
+        try:
+            cached = self._snapshot(self._revision, local_files_only=True)
         except errors.LocalEntryNotFoundError:
             cached = None
-        try:
-            # `download` would ask this too, but with no limit on the wait.
-            latest = HfApi().model_info(self._name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-        except Exception as error:
-            if cached is None or isinstance(error, errors.RevisionNotFoundError):
-                raise
-            self._outage = _cause(error)
-            return cached
-        self.files = frozenset(file.rfilename for file in latest.siblings or ())
-        if cached and cached.name == latest.sha and self.files:
-            names = (name for name in self.files if "/" not in name)
-            if all((cached / name).is_file() for name in names if name.endswith(_SETTINGS)):
+        if cached and not constants.HF_HUB_OFFLINE and not _checks_for_updates.get():
+            with suppress(OSError, ValueError):
+                self.files = frozenset(json.loads(_listing_of(cached).read_bytes()))
+            if self._has_settings(cached):
                 return cached
-        # A GGUF repository may have no settings, and the client warns where nothing matches.
-        if self.files and not any(name.endswith(_SETTINGS) for name in self.files):
-            download = partial(download, allow_patterns=["README.md", ".gitattributes"])
+        latest = None
+        try:
+            latest = self._latest()
+            self.files = frozenset(file.rfilename for file in latest.siblings or ())
+            is_current = cached and cached.name == latest.sha and self._has_settings(cached)
+            folder = cached if cached and is_current else self._fetched(latest.sha, is_update=bool(cached))
+        except Exception as error:
+            lacks_settings = cached and latest and latest.sha == cached.name
+            if cached is None or lacks_settings or isinstance(error, errors.RevisionNotFoundError):
+                raise
+            self._outage, self.files = _cause(error), frozenset()
+            return cached
+        with suppress(OSError):  # without it, the next start only has to ask again
+            _listing_of(folder).parent.mkdir(parents=True, exist_ok=True)
+            _listing_of(folder).write_text(json.dumps(sorted(self.files)))
+        return folder
+
+    def _has_settings(self, folder: Path) -> bool:
+        """Another program may have cached only some of them, which takes the list of files to tell."""
+        settings = (name for name in self.files if "/" not in name and name.endswith(_SETTINGS))
+        return bool(self.files) and all((folder / name).is_file() for name in settings)
+
+    def _fetched(self, commit: str | None, *, is_update: bool) -> Path:
         # On a thread that can be left behind: the client holds up Ctrl-C until its own threads have ended.
         pool = ThreadPoolExecutor(1, "foveal-hub")
         try:
-            return Path(pool.submit(download).result())
-        except Exception as error:
-            if cached is None or cached.name == latest.sha:  # then the copy is known to lack settings
-                raise
-            _point_back(revision, cached)
-            self._outage, self.files = _cause(error), frozenset()
-            return cached
+            if is_update:  # The client moves a branch before it fetches, which could leave half a commit.
+                pool.submit(self._snapshot, commit).result()
+            return pool.submit(self._snapshot, self._revision).result()
         finally:
             pool.shutdown(wait=False)
 
+    def _snapshot(self, revision: str | None, **options: Any) -> Path:
+        patterns = [f"*{end}" for end in _SETTINGS]
+        # A GGUF repository may have no settings, and the client warns where nothing matches.
+        if self.files and not any(name.endswith(_SETTINGS) for name in self.files):
+            patterns = ["README.md", ".gitattributes"]
+        options |= {"allow_patterns": patterns, "ignore_patterns": "*/*", "tqdm_class": _NoBar}
+        return Path(snapshot_download(self._name, revision=revision, **options))
 
-def _point_back(revision: str | None, snapshot: Path) -> None:
-    """The client moves a branch before it fetches, so the next start would find half a commit."""
-    reference = snapshot.parents[1] / "refs" / (revision or constants.DEFAULT_REVISION)
-    with suppress(OSError):
-        if reference.is_file():
-            reference.write_text(snapshot.name)
+
+def _listing_of(snapshot: Path) -> Path:
+    """Where the names of a commit's files are kept."""
+    return Path(constants.HF_ASSETS_CACHE, "foveal", snapshot.parents[1].name, f"{snapshot.name}.json")
 
 
 class _NoBar(tqdm):  # type: ignore[type-arg]

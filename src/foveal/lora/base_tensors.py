@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from foveal.loader.checkpoint import Checkpoint
+from foveal.loader.tensors import OpenFiles
 from foveal.lora.sites import Sites
 from foveal.ops.coded import as_floats
 
@@ -14,4 +15,5 @@ class BaseTensors:
 
     def get(self, name: str) -> Tensor:
         self._check_unchanged()
-        return as_floats(self._sites.tensors[name].read(lambda path: self._paths[path.name]))
+        files = OpenFiles(lambda path: self._paths[path.name])
+        return as_floats(self._sites.tensors[name].read(files))

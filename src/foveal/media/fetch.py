@@ -23,7 +23,7 @@ from foveal.errors import MediaError
 from foveal.media.addresses import permitted_addresses
 from foveal.media.errors import excerpt
 from foveal.media.formats import HEAD_BYTES, MEDIA_FORMATS, format_of
-from foveal.media.limits import ByteLimit
+from foveal.media.limits import ByteLimit, beyond
 
 if TYPE_CHECKING:
     import httpx
@@ -72,11 +72,11 @@ async def fetch(
                 here = f"{target.scheme}://{target.authority}{target.path}"
                 target = _parse(quote(location, _URL_PUNCTUATION + "#"), here)
     except (httpx.HTTPError, ssl.SSLError, TimeoutError) as error:
-        cause = excerpt(error) or "the connection was lost"
-        if deadline.expired():
-            cause = f"it took more than {seconds:g} s (fetch_seconds)"
         # Only the host is named: the rest of a URL often holds a signature.
-        raise MediaError(f"cannot download from {excerpt(target.host)}: {cause}") from error
+        failed = f"cannot download from {excerpt(target.host)}"
+        if deadline.expired():
+            raise beyond("fetch_seconds", f"{failed}: it took more than {seconds:g} s") from error
+        raise MediaError(f"{failed}: {excerpt(error) or 'the connection was lost'}") from error
     raise MediaError(f"the URL redirects more than {MAX_REDIRECTS} times")
 
 

@@ -16,6 +16,10 @@ _Amount = Annotated[float, Field(gt=0)]
 _Count = Annotated[int, checked_as(_Amount)]  # so that 5e7 is taken too
 
 
+def beyond(limit: str, message: str) -> MediaError:
+    return MediaError(f"{message} ({limit})", limit=limit)
+
+
 @dataclass(frozen=True)
 class MediaLimits(Options):
     """Each applies to one item. The defaults lie above what cameras and phones produce."""
@@ -36,18 +40,18 @@ class MediaLimits(Options):
         if width < 1 or height < 1:
             raise MediaError(f"a picture of {width}x{height} has no pixels")
         if width * height > self.max_pixels:
-            raise MediaError(f"{width}x{height} pixels exceed the limit of {self.max_pixels:,} (max_pixels)")
+            raise beyond("max_pixels", f"{width}x{height} pixels exceed the limit of {self.max_pixels:,}")
         if max(width, height) > MAX_SIDE:
             raise MediaError(f"{width}x{height} pixels exceed the limit of {MAX_SIDE:,} on a side")
 
     def check_frames_kept(self, count: int) -> None:
         if count > self.max_frames:
-            raise MediaError(f"{count:,} frames exceed the limit of {self.max_frames:,} (max_frames)")
+            raise beyond("max_frames", f"{count:,} frames exceed the limit of {self.max_frames:,}")
 
     def check_frames_walked(self, count: int) -> None:
         if count > self.max_frames_walked:
-            raise MediaError(
-                f"the video has more frames than the limit of {self.max_frames_walked:,} (max_frames_walked)"
+            raise beyond(
+                "max_frames_walked", f"the video has more frames than the limit of {self.max_frames_walked:,}"
             )
 
     def byte_limit(self, *names: str) -> "ByteLimit":
@@ -64,7 +68,7 @@ class ByteLimit:
 
     def check(self, size: int) -> None:
         if size > self.size:
-            raise MediaError(f"the data exceed the limit of {self.size:,} bytes ({self.name})")
+            raise beyond(self.name, f"the data exceed the limit of {self.size:,} bytes")
 
 
 class DecodeClock:
@@ -84,4 +88,4 @@ class DecodeClock:
     def check(self) -> None:
         check_cancelled()
         if self._spent + time.monotonic() - self._since > self._allowed:
-            raise MediaError(f"{self._work} took more than {self._allowed:g} s (decode_seconds)")
+            raise beyond("decode_seconds", f"{self._work} took more than {self._allowed:g} s")

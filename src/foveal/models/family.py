@@ -9,10 +9,13 @@ from foveal.core.units import Unit
 from foveal.layers.decoder import Decoder
 from foveal.layers.weights import Weights
 from foveal.loader.checkpoint import Checkpoint
+from foveal.loader.gguf.layout import GgufLayout
 from foveal.parsers.hermes import Hermes
+from foveal.parsers.markup import Markdown
 from foveal.parsers.thoughts import ThoughtSyntax
 from foveal.parsers.tool_calls import ToolSyntax
 from foveal.prompt.processor import Processor
+from foveal.prompt.retrieval import Retrieval
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,13 @@ class Family:
     """Set by the registry for a checkpoint that was saved from beneath its language head."""
     has_cuda_kernels: bool = True
     """If not, its layers run as plain PyTorch on a GPU."""
-    unloaded: tuple[str, ...] = ()
-    """The prefixes of tensors that take no memory: they are left out, or stay in their file."""
     thoughts: ThoughtSyntax | None = None
     """How it marks what it thinks before it answers."""
     tool_calls: type[ToolSyntax] = Hermes
     """How it writes a call of a tool."""
+    gguf: GgufLayout | None = None
+    """How it lies in GGUF files, if it is read from them."""
+    document_format: Markdown | None = None
+    """How it is asked for a page, and what it then writes, if it was trained to read pages."""
+    retrieval: type[Retrieval] = Retrieval
+    """How its embedders and rerankers want their prompts laid out."""

@@ -2,20 +2,21 @@
 
 import importlib
 import pkgutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from importlib.metadata import EntryPoint, entry_points
-from itertools import chain
 from typing import TypeVar
 
 from foveal import models
 from foveal.errors import CheckpointError, ConfigError
 from foveal.loader.checkpoint import Checkpoint, reading
+from foveal.loader.gguf.layout import GgufLayout
 from foveal.models.family import Family
 from foveal.options import checks
 from foveal.parsers.thoughts import ThoughtSyntax
 from foveal.parsers.tool_calls import ToolSyntax
+from foveal.utils.notices import notice_once
 
 _GROUP = "foveal.families"
 _Syntax = TypeVar("_Syntax", ThoughtSyntax, type[ToolSyntax])
@@ -41,31 +42,40 @@ def _loaded(plug_in: EntryPoint) -> Family:
     return family
 
 
-def families() -> Iterator[Family]:
-    """The plug-ins come last, so that a search which ends early imports none of them."""
-    yield from _built_in().values()
-    yield from map(_loaded, entry_points(group=_GROUP))
+def _families() -> dict[str, Family]:
+    families = _built_in()
+    for plug_in in entry_points(group=_GROUP):
+        try:
+            families[plug_in.name] = _loaded(plug_in)
+        except Exception as error:  # another package's fault must not stop every model
+            notice_once(f"The installed family {plug_in.name} is left out: {error}")
+    return families
+
+
+def gguf_layouts() -> dict[str, GgufLayout]:
+    return {name: family.gguf for name, family in _families().items() if family.gguf}
 
 
 def thought_syntax(name: str | None, family: Family) -> ThoughtSyntax | None:
     """The one that `reasoning_parser` names, or else the family's own."""
-    offered = (each.thoughts for each in chain([family], families()) if each.thoughts)
-    return family.thoughts if name is None else _named("reasoning_parser", name, offered)
+    if name is None:
+        return family.thoughts
+    offered = [each.thoughts for each in (family, *_families().values()) if each.thoughts]
+    return _named("reasoning_parser", name, offered)
 
 
 def tool_syntax(name: str | None, family: Family) -> type[ToolSyntax]:
     """The one that `tool_call_parser` names, or else the family's own."""
-    offered = (each.tool_calls for each in chain([family], families()))
-    return family.tool_calls if name is None else _named("tool_call_parser", name, offered)
+    if name is None:
+        return family.tool_calls
+    return _named("tool_call_parser", name, [each.tool_calls for each in (family, *_families().values())])
 
 
-def _named(option: str, name: str, syntaxes: Iterable[_Syntax]) -> _Syntax:
-    known: set[str] = set()
-    for syntax in syntaxes:
-        if name in syntax.names:
-            return syntax
-        known.update(syntax.names)
-    raise ConfigError(checks.wording(option, f"one of {', '.join(map(repr, sorted(known)))}", name))
+def _named(option: str, name: str, syntaxes: Sequence[_Syntax]) -> _Syntax:
+    by_name = {each: syntax for syntax in reversed(syntaxes) for each in syntax.names}
+    if name not in by_name:
+        raise ConfigError(checks.wording(option, f"one of {', '.join(map(repr, sorted(by_name)))}", name))
+    return by_name[name]
 
 
 def family_of(checkpoint: Checkpoint, aliases: Mapping[str, str] | None = None) -> Family:

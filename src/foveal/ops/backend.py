@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 
 import torch
@@ -124,18 +124,17 @@ class Batch:
     starts: Sequence[int]
     counts: Sequence[int]
     pages: Sequence[Sequence[int]]
-    rotation: Tensor  # [rows, head_dim], from `Backend.rotation`
+    rotations: Mapping[RotaryTable, Tensor]  # from `Backend.rotation`; a mixer gets only its layer's
     layout: Packed = None  # the first three in the back end's own form, which then stands for them
-    rotations: Mapping[RotaryTable, Tensor] = field(default_factory=dict)  # for layers with other tables
     spans: Sequence[Sequence[tuple[int, int]]] = ()  # each sequence's images, if a layer `sees_spans`
     states: Sequence[StateSlots] = ()  # each sequence's, if a layer is recurrent
     layer_inputs: Sequence[Tensor] = ()  # [rows, width] for each layer, if the layers take any
 
     @classmethod
     def of(cls, rotations: Mapping[RotaryTable, Tensor], *sequences: Any, layout: Packed = None) -> Self:
-        """`rotation` is the first table's. `sequences` are the first three fields, if there are any."""
+        """`sequences` are the first three fields, if there are any."""
         starts, counts, pages = sequences or ((), (), ())
-        return cls(starts, counts, pages, next(iter(rotations.values())), layout, rotations)
+        return cls(starts, counts, pages, rotations, layout)
 
 
 class CaptureError(RuntimeError):

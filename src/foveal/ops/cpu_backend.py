@@ -278,7 +278,7 @@ class CpuBackend(Backend):
             cache,
             heads.query,
             heads.key_value,
-            mode.read(batch.rotation),
+            mode.read(*batch.rotations.values()),
             _optional_norm(query_norm),
             _optional_norm(key_norm),
             _optional_norm(kind.value_norm),

@@ -170,7 +170,7 @@ class TorchBackend(Backend):
             turned, passed = x[..., : heads.dim - kind.unrotated], x[..., heads.dim - kind.unrotated :]
             if kind.adjacent_pairs:  # queries and keys are both reordered, so their products stay
                 turned = torch.cat([turned[..., ::2], turned[..., 1::2]], dim=-1)
-            turned = _rotate(turned, batch.rotation)
+            turned = _rotate(turned, *batch.rotations.values())
             return torch.cat([turned, passed], dim=-1) if kind.unrotated else turned
 
         blocks, stride = torch.unflatten(qkv, 1, (-1, heads.dim)), 2 if kind.gated else 1

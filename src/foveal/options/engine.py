@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, InstanceOf, SkipValidation
+from pydantic import BeforeValidator, Field, InstanceOf
 
 from foveal.errors import ConfigError
 from foveal.options import checks
@@ -39,7 +39,6 @@ _Dtype = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeVali
 _Context = Annotated[int | None, Field(ge=2), BeforeValidator(lambda size: None if size == -1 else size)]
 _Counts = DictOf[Annotated[str, checked_as(Literal["image", "video", "audio"])], NonNegative]
 _Limits = InstanceOf[Mapping[str, float]]
-_Pooler = SkipValidation[PoolerConfig | AnyDict]  # kept in the form that batch jobs have stored
 
 
 @dataclass(kw_only=True)
@@ -65,7 +64,7 @@ class AnswerOptions(Options):
         AnyDict | None, 'Choose the resolution and the frames, as in {"do_image_splitting": false}.'
     ] = None
     media_io_kwargs: Annotated[AnyDict | None, 'Say how media is read, as in {"video": {"end": 20}}.'] = None
-    pooler_config: Annotated[_Pooler | None, 'Set how to embed, as in {"pooling_type": "MEAN"}.'] = None
+    pooler_config: Annotated[PoolerConfig | None, 'Set how to embed, as in {"pooling_type": "MEAN"}.'] = None
     heads: Annotated[AnyDict | None, 'Add heads by import path, as in {"pointer": "my_package:head"}.'] = None
     reasoning_parser: Annotated[
         Text | None,

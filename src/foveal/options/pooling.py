@@ -20,6 +20,8 @@ class PoolingParams(Options):
 class PoolerConfig(Options):
     """An engine's defaults. What is left out comes from the checkpoint's sentence-transformers files."""
 
+    _name = "pooler_config"
+
     pooling_type: Annotated[Literal["LAST", "MEAN", "CLS"] | None, "Pool a prompt's states this way."] = None
     dimensions: _Dimensions = None
     use_activation: _Activation = None

@@ -6,6 +6,7 @@ near miss of a known name. Any other is left out, and named in the log.
 
 import re
 from collections.abc import Collection, Mapping
+from difflib import get_close_matches
 from functools import lru_cache
 from itertools import count
 from types import MappingProxyType
@@ -28,9 +29,9 @@ class Unsupported(NamedTuple):
 class FieldError(RequestError):
     """Its message begins with the field's name, so that the way to the field can be put before it."""
 
-    @property
-    def field(self) -> str:
-        return str(self.args[0]).partition(" is not ")[0]
+    def __init__(self, field: str, fault: str) -> None:
+        super().__init__(f"{field} {fault}")
+        self.field = field
 
 
 def instead(advice: str, *names: str) -> dict[str, Unsupported]:
@@ -53,7 +54,7 @@ def known_fields(
         name = str(key)[:_LONGEST_NAME]
         if name in unsupported:
             if not (isinstance(value, int | float | str | list | dict) and value in unsupported[name].idle):
-                raise FieldError(f"{name} is not supported. {unsupported[name].instead}")
+                raise FieldError(name, f"is not supported. {unsupported[name].instead}")
         elif next(unknown) < _MOST_SPELT:
             check_spelling(name, known)
         notice_for_client(f"The field {name!a} has no effect.")
@@ -64,24 +65,19 @@ def check_spelling(name: str, known: Collection[str]) -> None:
     """A near miss differs in case, in separators or in number, or by one slip of the fingers."""
     if name in _MEANT_AS_WRITTEN:
         return
-    plain, meant = _plain(name[:_LONGEST_NAME]), _by_variant(frozenset(known))
-    swaps = (plain[:i] + plain[i + 1] + plain[i] + plain[i + 2 :] for i in range(len(plain) - 1))
-    for variant in (*_variants(plain), *swaps):
-        if variant in meant:
-            shown = ascii(name[:_LONGEST_NAME])[1:-1]
-            raise FieldError(f"{shown} is not a known field. Did you mean {meant[variant]}?")
+    plain, by_plain = _plain(name[:_LONGEST_NAME]), _by_plain(frozenset(known))
+    if len(plain) < _SHORTEST_MISSPELT:
+        alike = [each for each in by_plain if sorted(each.rstrip("s")) == sorted(plain.rstrip("s"))]
+    else:
+        alike = [each for each in by_plain if abs(len(each) - len(plain)) <= 1]
+    for meant in get_close_matches(plain, alike, n=1, cutoff=0.8):
+        shown = ascii(name[:_LONGEST_NAME])[1:-1]
+        raise FieldError(shown, f"is not a known field. Did you mean {by_plain[meant]}?")
 
 
 @lru_cache(128)
-def _by_variant(known: frozenset[str]) -> dict[str, str]:
-    nearby = {variant: name for name in sorted(known) for variant in _variants(_plain(name))}
-    return nearby | {_plain(name): name for name in sorted(known)}
-
-
-def _variants(plain: str) -> list[str]:
-    """Two names share one if they differ by a letter that is added, lost or changed."""
-    shorter = range(len(plain) if len(plain) >= _SHORTEST_MISSPELT else 0)
-    return [plain, plain.removesuffix("s"), *(plain[:i] + plain[i + 1 :] for i in shorter)]
+def _by_plain(known: frozenset[str]) -> dict[str, str]:
+    return {_plain(name): name for name in sorted(known)}
 
 
 def _plain(name: str) -> str:

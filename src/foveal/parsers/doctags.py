@@ -1,8 +1,10 @@
 """DocTags, the markup in which a document model writes a page, and how to mend a page that was cut."""
 
 import re
+from collections.abc import Callable
 
 PROMPT = "Convert this page to docling."
+OPENING = "<doctag>"
 TAG = re.compile(r"</?[A-Za-z_][\w+#]{0,40}>")
 _ELEMENT = re.compile(
     r"<(/?)(doctag|text|title|caption|footnote|formula|code|list_item|(?:un)?ordered_list|otsl|picture|chart"
@@ -10,6 +12,11 @@ _ELEMENT = re.compile(
 )
 _EMPTY = re.compile(r"<(text|code)>(?:<loc_\d+>|<_\w+_>|\s)*</\1>\n?")
 _TWICE = re.compile(r"^(<\w+><loc_.*\n)\1+", re.MULTILINE)  # the model may write it again after a cut
+
+
+def are_known_to(id_of: Callable[[str], object]) -> bool:
+    """Whether a vocabulary has them. Such a model's answer is of little use without its special tokens."""
+    return id_of(OPENING) is not None
 
 
 def has_elements(text: str) -> bool:

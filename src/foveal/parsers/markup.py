@@ -1,15 +1,21 @@
-"""Mends the markup of an answer that was cut: DocTags, or Markdown."""
+"""The formats in which models write pages: Markdown, or DocTags."""
 
 import re
+from dataclasses import dataclass
 
 from foveal.parsers import doctags
+from foveal.tokenizer.tokenizer import Tokenizer
 
 CELL_TAGS = frozenset(f"<{name}>" for name in ("fcel", "ecel", "lcel", "ucel", "xcel", "ched", "rhed", "nl"))
 _FENCED = re.compile(r"```(?:markdown|md)\n(.*?)(?:\n```)?", re.DOTALL)
 
 
+@dataclass(frozen=True)
 class Markdown:
-    prompt = "Convert this page to Markdown. Write out all of its text, and nothing else."
+    """How a model is asked for a page, and how its answer is mended."""
+
+    prompt: str = "Convert this page to Markdown. Write out all of its text, and nothing else."
+    keeps_tags: bool = False  # whether special tokens are part of the page
 
     def ways_on(self, text: str) -> list[str]:
         """What may be written after a cut to lead the model out of its loop, the mildest first."""
@@ -25,8 +31,10 @@ class Markdown:
         return text
 
 
+@dataclass(frozen=True)
 class DocTags(Markdown):
-    prompt = doctags.PROMPT
+    prompt: str = doctags.PROMPT
+    keeps_tags: bool = True
 
     def ways_on(self, text: str) -> list[str]:
         names = doctags.open_elements(text)
@@ -39,3 +47,8 @@ class DocTags(Markdown):
 
     def plain(self, text: str) -> str:
         return doctags.plain(text)
+
+
+def document_format(own: Markdown | None, tokenizer: Tokenizer) -> Markdown | None:
+    """`own` is the family's. A model of any family may have been tuned to write DocTags."""
+    return DocTags() if doctags.are_known_to(tokenizer.id_of) else own

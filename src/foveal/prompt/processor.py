@@ -93,6 +93,8 @@ class Processor:
     """What chat writes instead, where a marker needs tokens around it that the template would not add."""
     options: ClassVar[frozenset[str]] = frozenset()
     """The `mm_processor_kwargs` that it reads, apart from those that choose frames."""
+    costly_options: ClassVar[frozenset[str]] = frozenset()
+    """Those of `options` that can raise an item's cost. A server's own values are the most that it allows."""
     image_only_options: ClassVar[frozenset[str]] = frozenset()
     """Those of `options` that a video does not read."""
     size_hint: ClassVar[str] = ""

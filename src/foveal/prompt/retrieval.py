@@ -1,72 +1,58 @@
-"""The prompts that Qwen3-VL-Embedding and Qwen3-VL-Reranker were trained on. Their words are a format."""
+"""What embedders and rerankers are asked, and how a family lays that out as a prompt."""
 
-import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from itertools import cycle
+from typing import NamedTuple
 
-from foveal.errors import Place, RequestError
+from foveal.errors import RequestError
+from foveal.loader.checkpoint import Checkpoint
 from foveal.options import checks
-from foveal.prompt.chat_template import ChatOptions
-from foveal.prompt.inputs import Chat, Parts, PromptOptions
-
-EMBEDDING_INSTRUCTION = "Represent the user's input."
-_RANKING_INSTRUCTION = "Given a search query, retrieve relevant candidates that answer the query."
-_JUDGE = (
-    "Judge whether the Document meets the requirements based on the Query and the Instruct provided. "
-    'Note that the answer can only be "yes" or "no".'
-)
-_NOTHING = "NULL"
-_TURN = "<|im_start|>"
+from foveal.prompt.inputs import PromptOptions
 
 
-def to_embed(prompt: object, options: PromptOptions, instruction: str) -> tuple[object, PromptOptions]:
-    """As a user's turn after an instruction, up to the answer's start. The tokenizer adds an end token."""
-    if options.add_special_tokens is None:
-        options = replace(options, add_special_tokens=True)
-    if isinstance(prompt, Parts):
-        prompt = Chat([{"role": "user", "content": prompt.content}], places=[None])
-    if not isinstance(prompt, Chat):
-        before = f"{_TURN}system\n{_punctuated(instruction)}<|im_end|>\n{_TURN}user\n"
-        return prompt, replace(options, frame=(before, _NOTHING, f"<|im_end|>\n{_TURN}assistant\n"))
-    messages = list(checks.items("messages", prompt.messages))
-    places = list(prompt.places or (Place("messages", index) for index in range(len(messages))))
-    match messages[:1]:
-        case [{"role": "system" | "developer", "content": str(own) | [{"text": str(own)}]} as first]:
-            messages[0] = {**first, "content": _punctuated(own)}
-        case [{"role": "system" | "developer"}] | []:
-            pass
-        case _:
-            messages, places = (
-                [{"role": "system", "content": _punctuated(instruction)}, *messages],
-                [None, *places],
-            )
-    chat = replace(prompt.options, add_generation_prompt=not prompt.options.continue_final_message)
-    return Chat(messages, chat, places), options
+class Pair(NamedTuple):
+    """What a reranker is asked. Each side is a list of content parts, and may be empty."""
+
+    query: Sequence[object]
+    document: Sequence[object]
+    instruction: str | None
 
 
-def to_score(queries: object, documents: object, instruction: object = None) -> list[Chat]:
-    """One query for all the documents, or one for each. It comes first, so the prefix cache shares it."""
-    task = _RANKING_INSTRUCTION if instruction is None else checks.text("instruction", instruction)
+class Retrieval:
+    """This base embeds a prompt as it is, and cannot score. A family overrides what its models need."""
+
+    instruction: str | None = None
+    """Set if `to_embed` adds one, which then stands for the checkpoint's default prompt."""
+    verdict_tokens: tuple[str, str] | None = None
+    """A reranker's score is the probability of the first of these against the second."""
+
+    def __init__(self, checkpoint: Checkpoint, template: str | None, default_prompt: str | None) -> None:
+        """`default_prompt` is from the checkpoint's sentence-transformers files."""
+
+    def to_embed(self, prompt: object, options: PromptOptions) -> tuple[object, PromptOptions]:
+        return prompt, options
+
+    def to_score(self, pair: Pair) -> object:
+        """A prompt after which the verdict comes."""
+        raise NotImplementedError
+
+
+def pairs_of(queries: object, documents: object, instruction: object = None) -> list[Pair]:
+    """One query for all the documents, or one for each."""
+    task = None if instruction is None else checks.text("instruction", instruction)
     asked, given = _each("query", queries), _each("documents", documents)
     if len(asked) not in (1, len(given)):
         raise RequestError(
             f"There are {len(asked)} queries for {len(given)} documents; send 1, or one each.", "query"
         )
-    contents = [
-        [f"<Instruct>: {task}<Query>:", *query, "\n<Document>:", *document]
-        for query, document in zip(asked * (len(given) // len(asked)), given, strict=True)
-    ]
-    system = {"role": "system", "content": _JUDGE}
-    return [
-        Chat([system, {"role": "user", "content": each}], ChatOptions(), [None, None]) for each in contents
-    ]
+    return [Pair(query, document, task) for query, document in zip(cycle(asked), given)]
 
 
 def _each(name: str, given: object) -> list[Sequence[object]]:
     items = given if isinstance(given, list | tuple) else [given]
     if not items:
         raise RequestError(f"{name} is empty.", name)
-    return [_parts(name, item) or [_NOTHING] for item in items]
+    return [_parts(name, item) for item in items]
 
 
 def _parts(name: str, item: object) -> Sequence[object]:
@@ -87,8 +73,3 @@ def _parts(name: str, item: object) -> Sequence[object]:
 
 def _is_given(value: object) -> bool:
     return value is not None and not (isinstance(value, str) and not value)
-
-
-def _punctuated(instruction: str) -> str:
-    text = instruction.strip()
-    return text + "." if text and not unicodedata.category(text[-1]).startswith("P") else text

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from foveal.engine.aio.tally import Tally
 from foveal.errors import MediaError, PromptTooLongError, RequestError
-from foveal.media.limits import MediaLimits
 
 IN_MESSAGE = "foveal.entry"  # the key under which a replica sends its own with the end of a reply
 _KINDS = {PromptTooLongError: "The prompt is too long.", MediaError: "Media cannot be read."}
@@ -28,12 +27,11 @@ def entry() -> Entry:
 
 def note_failure(error: Exception, status: int, message: str) -> None:
     """A message about the request's own contents may quote them, so only its kind is kept."""
-    if isinstance(error, RequestError):
-        limit = next((name for name in MediaLimits._options if f"({name})" in message), None)
-        kind = next(
-            (text for kind, text in _KINDS.items() if isinstance(error, kind)), "The body is invalid."
-        )
-        message = f"Media exceeds {limit}." if limit else kind
+    if isinstance(error, MediaError) and error.limit:
+        message = f"Media exceeds {error.limit}."
+    elif isinstance(error, RequestError):
+        kinds = (text for kind, text in _KINDS.items() if isinstance(error, kind))
+        message = next(kinds, "The body is invalid.")
     elif status in (404, 405):
         message = "There is no such route, model or adapter." if status == 404 else "The method is wrong."
     entry().cause, entry().param = message, getattr(error, "param", None)

@@ -46,7 +46,7 @@ class Service:
         """Only `trusted` requests may read any local file."""
         self.settings, self.name, self.started = settings, settings.model_names[0], int(time.time())
         config = EngineConfig.from_options(model, options)
-        self.llm = AsyncLLM.for_server(config, self.name, settings.request_memory_bytes, trusted=trusted)
+        self.llm = AsyncLLM.from_config(config, self.name, settings.request_memory_bytes, trusted=trusted)
         self.info = self.llm.info
         self.adapters = ServedAdapters(self.llm, settings.model_names)
         try:

@@ -1,18 +1,17 @@
 """Runs one side and then the other, so that only one model is ever in memory."""
 
 import gc
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from foveal.errors import ConfigError
-from foveal.layers.weights import Weights
 from foveal.loader.checkpoint import Checkpoint
 from foveal.loader.entry import open_checkpoint
-from foveal.models.registry import family_of
+from foveal.models.registry import family_of, gguf_layouts
 from foveal.ops.selection import resolved_device
-from foveal.ops.torch_backend import TorchBackend
 from foveal.options.engine import EngineConfig
 from foveal.verify import stages
 from foveal.verify.cases import Case, drawn_cases
@@ -26,7 +25,7 @@ _HEADINGS = ("case", "stage", "measure", "measured", "bound", "verdict")
 
 def compare(config: EngineConfig, given: Sequence[Case]) -> list[tuple[Case, Finding]]:
     """A text case comes first: if it passes, a later fault lies with the media."""
-    checkpoint = open_checkpoint(config)
+    checkpoint = open_checkpoint(config, gguf_layouts)
     if checkpoint.is_quantized:
         raise ConfigError(
             f"{checkpoint.name} is quantised or converted. Verify the float checkpoint that it was made from."
@@ -78,7 +77,7 @@ def _findings(reference: Reference, model: Any, trace: Trace, bounds: stages.Bou
 
 def _check_memory(checkpoint: Checkpoint) -> None:
     """Before foveal's turn, which may take minutes."""
-    needed = Weights(checkpoint.weight_files(), TorchBackend()).parameter_count() * torch.float32.itemsize
+    needed = sum(math.prod(each.shape) for each in checkpoint.tensors().values()) * torch.float32.itemsize
     if needed > (free := available_bytes(torch.device("cpu"))):
         raise ConfigError(
             f"In float32, {checkpoint.name} needs {needed / 1e9:.2f} GB, but {free / 1e9:.2f} GB are free."

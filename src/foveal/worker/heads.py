@@ -38,6 +38,10 @@ class HeadSet:
         heads = {**self._installed, **self._given}.values()
         return {tuned: base for head in heads for tuned, base in head.architectures.items()}
 
+    @property
+    def takes_tensors(self) -> bool:
+        return any(head.prefix for head in {**self._installed, **self._given}.values())
+
     def load(self, weights: Weights) -> dict[str, HeadFunction]:
         fitting = {
             name: head

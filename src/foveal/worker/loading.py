@@ -1,6 +1,7 @@
 """Loads a model, or one rank's share of it, onto a back end."""
 
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,8 +13,7 @@ from foveal.errors import CheckpointError, ConfigError
 from foveal.layers.shard import WHOLE, Shard
 from foveal.layers.weights import Weights
 from foveal.loader.checkpoint import Checkpoint
-from foveal.loader.dry_run import Blank, Unpacked
-from foveal.loader.safetensors.quantization import quantization_of
+from foveal.loader.dry_run import Blank, SizingBackend
 from foveal.loader.tensors import StoredTensor
 from foveal.models.family import Family, Model
 from foveal.ops.backend import Backend
@@ -26,7 +26,7 @@ from foveal.utils.platform import fit_threads_to_cores
 from foveal.worker.adapted_models import Rebuild
 from foveal.worker.cuda_runner import CudaRunner
 from foveal.worker.heads import HeadSet
-from foveal.worker.memory import ModelFacts, available_bytes, packed_bytes
+from foveal.worker.memory import ModelFacts, available_bytes
 from foveal.worker.profile_run import working_bytes
 
 
@@ -50,44 +50,49 @@ class Loaded:
         return available_bytes(device, config.gpu_memory_utilization or 0.9) - working
 
 
-def weights_of(checkpoint: Checkpoint, family: Family, backend: Backend, shard: Shard = WHOLE) -> Weights:
-    quantization = quantization_of(checkpoint.config)  # refused before any weights are fetched
-    return Weights(
-        checkpoint.tensors(),
-        backend,
-        family.renames,
-        bare=family.bare,
-        shard=shard,
-        quantization=quantization,
-    )
+def weights_of(
+    tensors: Mapping[str, StoredTensor], family: Family, backend: Backend, shard: Shard = WHOLE
+) -> Weights:
+    return Weights(tensors, backend, family.renames, bare=family.bare, shard=shard)
 
 
-def check_shapes(checkpoint: Checkpoint, family: Family, tensors: Mapping[str, StoredTensor]) -> None:
-    weights = Weights({name: Blank(each.name, each.shape) for name, each in tensors.items()}, Unpacked())
+def dry_run(
+    checkpoint: Checkpoint,
+    tensors: Mapping[str, StoredTensor],
+    family: Family,
+    backend: Backend,
+    has_heads: bool = False,
+) -> int:
+    """Refuses a checkpoint that does not fit its family, and gives the bytes that its matrices will take."""
+    sizing = SizingBackend(backend)
     try:
+        weights = weights_of({name: Blank.like(each) for name, each in tensors.items()}, family, sizing)
         family.model(checkpoint, weights)
-        weights.check_all_read()
+        if not has_heads:  # which take their tensors later
+            weights.check_all_read()
     except CheckpointError as error:
         raise CheckpointError(f"{checkpoint.name} cannot be loaded. {error}") from error
+    return sizing.packed_bytes
 
 
 def load_model(
-    checkpoint: Checkpoint, family: Family, backend: Backend, shard: Shard = WHOLE, memory_share: float = 1
+    checkpoint: Checkpoint,
+    family: Family,
+    backend: Backend,
+    shard: Shard = WHOLE,
+    memory_share: float = 1,
+    has_heads: bool = False,
 ) -> tuple[Model, Weights]:
     """`memory_share` is the part of the weights that all the ranks on this back end's device hold."""
-    weights = weights_of(checkpoint, family, backend, shard)
-    if isinstance(tensors := checkpoint.tensors(), Mapping):
-        check_shapes(checkpoint, family, tensors)
-    shapes = {name: shape for name, shape in weights.shapes().items() if not name.startswith(family.unloaded)}
-    needed, free = (
-        packed_bytes(shapes, backend, weights.coded_forms()) * memory_share,
-        available_bytes(backend.device),
-    )
+    tensors = checkpoint.tensors()
+    needed = dry_run(checkpoint, tensors, family, backend, has_heads) * memory_share
+    free = available_bytes(backend.device)
     if needed > free:
         raise ConfigError(
             f"{checkpoint.name} needs {needed / 1e9:.2f} GB, but only {free / 1e9:.2f} GB are free."
         )
     stages.debug("Reading the weights, which take %.2f GB on the back end %s.", needed / 1e9, backend.name)
+    weights = weights_of(tensors, family, backend, shard)
     return family.model(checkpoint, weights), weights
 
 
@@ -104,12 +109,13 @@ def load(
         config.device, config.dtype, config.quantization, has_cuda_kernels=family.has_cuda_kernels
     )
     backend.captures = not config.enforce_eager
-    model, weights = load_model(checkpoint, family, backend, shard, memory_share)
+    model, weights = load_model(checkpoint, family, backend, shard, memory_share, head_set.takes_tensors)
     sites = weights.sites
     of_model = set(sites.tensors)
     heads = head_set.load(weights)
     sites.fixed_tensors |= sites.tensors.keys() - of_model
     weights.check_all_read()
+    weights.files.close()
     if (missing := model.decoder.missing_head) and config.runner == "generate":
         raise CheckpointError(f"The checkpoint lacks the tensor {missing}.")
     if missing and config.runner != "pooling" and not family.bare:
@@ -144,7 +150,8 @@ def load(
 
     def rebuild(tensors: Mapping[str, Tensor]) -> Model:
         check_unchanged()
-        return family.model(checkpoint, weights.replacing(tensors))
+        with closing(weights.files):
+            return family.model(checkpoint, weights.replacing(tensors))
 
     processor = partial(family.processor, checkpoint)
     return Loaded(model, backend, heads if shard.samples else {}, facts, processor, rebuild)

@@ -1,7 +1,6 @@
 """Memory: how much is free, what the weights will take, and how the caches share the rest."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,8 +9,6 @@ import torch
 from foveal.core.step import PAGE_TOKENS
 from foveal.errors import ConfigError
 from foveal.lora.sites import Sites
-from foveal.ops.backend import Backend
-from foveal.ops.coded import Form
 from foveal.options.engine import EngineConfig
 from foveal.utils.notices import notice_once
 from foveal.utils.platform import cgroup_folders, read_or_empty
@@ -53,30 +50,6 @@ def _cgroup_room(root: Path) -> Iterator[int]:
 def _field(path: Path, name: str) -> int:
     rows = (line.split() for line in read_or_empty(path).splitlines())
     return next((int(row[1]) for row in rows if row[:1] == [name]), 0)
-
-
-def packed_bytes(
-    shapes: Mapping[str, Sequence[int]], backend: Backend, coded: Mapping[str, Form] | None = None
-) -> int:
-    """An estimate for a checkpoint's weights, before any is read."""
-    coded = coded or {}
-    # Outside Gemma's tower, only the decoder's layers have a norm of this name.
-    marker = "input_layernorm.weight"
-    layers = tuple(
-        name.removesuffix(marker) for name in shapes if name.endswith(marker) and "vision" not in name
-    )
-    has_own_head = any(name.endswith("lm_head.weight") for name in shapes)
-    head = "lm_head.weight" if has_own_head else "embed_tokens.weight"
-    return sum(
-        backend.coded_bytes(shape[0], shape[1], coded[name])
-        if name in coded
-        else backend.quantized_bytes(math.prod(shape[:-1]), shape[-1])
-        if (len(shape) == 2 or (len(shape) == 3 and ".experts." in name))
-        and all(shape)
-        and (name.startswith(layers) or name.endswith(head))
-        else math.prod(shape) * backend.weight_bytes
-        for name, shape in shapes.items()
-    )
 
 
 @dataclass(frozen=True)

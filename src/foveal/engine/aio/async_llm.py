@@ -29,6 +29,7 @@ from foveal.engine.public_tokenizer import PublicTokenizer
 from foveal.engine.request import Delta, Job, Request
 from foveal.errors import FovealError, RequestError
 from foveal.live.watch import Watch, watch_output
+from foveal.loader.checkpoint import Checkpoint
 from foveal.options.engine import REQUEST_MEMORY_BYTES, EngineConfig
 from foveal.options.pooling import PoolingParams
 from foveal.options.sampling import SamplingParams
@@ -171,9 +172,17 @@ class AsyncLLM:
     # The methods from here to `submit` serve foveal's own server and batch jobs, and may change.
 
     @classmethod
-    def for_server(cls, config: EngineConfig, name: str, memory_bytes: int, *, trusted: bool) -> Self:
+    def from_config(
+        cls,
+        config: EngineConfig,
+        name: str,
+        memory_bytes: int = REQUEST_MEMORY_BYTES,
+        *,
+        trusted: bool,
+        checkpoint: Checkpoint | None = None,
+    ) -> Self:
         llm = cls.__new__(cls)
-        llm._start(Engine(config, trusted=trusted), name, memory_bytes)
+        llm._start(Engine(config, trusted=trusted, checkpoint=checkpoint), name, memory_bytes)
         return llm
 
     def health_error(self) -> str | None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import gguf
@@ -12,12 +11,11 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from torch import Tensor
 
-from foveal.loader.gguf.header import TensorInfo
 from foveal.ops.coded import Coded, Codes, Form, Matrix
 
 _Array: TypeAlias = NDArray[Any]
 # Of each block: signed codes [weights], and the scales and any offsets of its equal groups.
-_Decoded: TypeAlias = tuple[_Array, _Array, _Array | None]
+_Unpacked: TypeAlias = tuple[_Array, _Array, _Array | None]
 
 FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 _WIDENED_AT_ONCE = 256  # rows
@@ -34,7 +32,7 @@ def _fields(data: _Array, bits: int, run: int) -> _Array:
     return fields.reshape(len(data), -1)
 
 
-def _signed(codes: _Array, bits: int, scales: _Array, offsets: _Array | None = None) -> _Decoded:
+def _signed(codes: _Array, bits: int, scales: _Array, offsets: _Array | None = None) -> _Unpacked:
     """Centres the codes, and moves them to the top of 4 or 6 bits, where the kernels are most exact."""
     middle, gain = 1 << (bits - 1), 1 << (bits % 2)
     centred = (codes.view(np.int8) - middle) * gain
@@ -53,18 +51,18 @@ def _scales_and_offsets(blocks: _Array) -> tuple[_Array, _Array]:
     return both[:, 0] * _half(blocks, 0), both[:, 1] * -_half(blocks, 2)
 
 
-def _q3_k(blocks: _Array) -> _Decoded:
+def _q3_k(blocks: _Array) -> _Unpacked:
     scales = _fields(blocks[:, 96:104], 4, 8) | _fields(blocks[:, 104:108], 2, 4) * 16
     codes = _fields(blocks[:, 32:96], 2, 32) | _fields(blocks[:, :32], 1, 32) * 4
     return _signed(codes, 3, (scales.view(np.int8) - 32) * _half(blocks, 108))
 
 
-def _q5_k(blocks: _Array) -> _Decoded:
+def _q5_k(blocks: _Array) -> _Unpacked:
     codes = _fields(blocks[:, 48:], 4, 32) | _fields(blocks[:, 16:48], 1, 32) * 16
     return _signed(codes, 5, *_scales_and_offsets(blocks))
 
 
-def _q6_k(blocks: _Array) -> _Decoded:
+def _q6_k(blocks: _Array) -> _Unpacked:
     codes = _fields(blocks[:, :128], 4, 64) | _fields(blocks[:, 128:192], 2, 32) * 16
     return _signed(codes, 6, blocks[:, 192:208].view(np.int8) * _half(blocks, 208))
 
@@ -73,12 +71,12 @@ def _looked_up(data: _Array) -> _Array:
     return np.array(gguf.quants.IQ4_NL.kvalues, np.int8)[_fields(data, 4, 16)]
 
 
-def _iq4_xs(blocks: _Array) -> _Decoded:
+def _iq4_xs(blocks: _Array) -> _Unpacked:
     scales = _fields(blocks[:, 4:8], 4, 1) | _fields(blocks[:, 2:4], 2, 1) * 16
     return _looked_up(blocks[:, 8:]), (scales.view(np.int8) - 32) * _half(blocks, 0), None
 
 
-_CODED: dict[Type, tuple[Form, Callable[[_Array], _Decoded]]] = {
+_CODED: dict[Type, tuple[Form, Callable[[_Array], _Unpacked]]] = {
     Type.Q3_K: (Form(4, False), _q3_k),
     Type.Q4_0: (Form(4, False), lambda b: _signed(_fields(b[:, 2:], 4, 16), 4, _half(b, 0))),
     Type.Q4_1: (Form(4, True), lambda b: _signed(_fields(b[:, 4:], 4, 16), 4, _half(b, 0), _half(b, 2))),
@@ -106,24 +104,23 @@ def is_readable(kind: Type) -> bool:
     return True
 
 
-def read_rows(info: TensorInfo, path: Path, rows: range) -> Matrix:
-    """[rows, the last axis]. It maps only these rows, whose pages leave the memory when it does."""
-    shape, start = (len(rows), info.shape[-1]), info.offset + rows.start * info.row_bytes
-    data = np.asarray(np.memmap(path, np.uint8, "c", start, (len(rows), info.row_bytes)))
-    if info.type in FLOATS:
-        return torch.from_numpy(data).view(FLOATS[info.type])
-    if info.type in _CODED:
-        return Coded(_CODED[info.type][0], shape, lambda own: _codes(data[own.numpy()], info.type))
+def matrix_of(data: _Array, kind: Type, columns: int) -> Matrix:
+    """`data` has the bytes of each row."""
+    shape = (len(data), columns)
+    if kind in FLOATS:
+        return torch.from_numpy(data).view(FLOATS[kind])
+    if kind in _CODED:
+        return Coded(_CODED[kind][0], shape, lambda own: _codes(data[own.numpy()], kind))
     floats = np.empty(shape, np.float32)
-    for first in range(0, len(rows), _WIDENED_AT_ONCE):
+    for first in range(0, len(data), _WIDENED_AT_ONCE):
         piece = slice(first, first + _WIDENED_AT_ONCE)
-        floats[piece] = gguf.dequantize(data[piece], info.type)
+        floats[piece] = gguf.dequantize(data[piece], kind)
     return torch.from_numpy(floats)
 
 
 def _codes(rows: _Array, kind: Type) -> Codes:
-    (form, decode), (weights, size) = _CODED[kind], gguf.GGML_QUANT_SIZES[kind]
-    codes, scales, offsets = decode(rows.reshape(-1, size))
+    (form, unpack), (weights, size) = _CODED[kind], gguf.GGML_QUANT_SIZES[kind]
+    codes, scales, offsets = unpack(rows.reshape(-1, size))
 
     def by_row(x: _Array) -> Tensor:
         return torch.from_numpy(x.reshape(len(rows), -1))

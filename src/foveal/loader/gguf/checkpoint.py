@@ -4,21 +4,18 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from foveal.errors import CheckpointError
 from foveal.loader.checkpoint import Checkpoint, Json, reading
 from foveal.loader.gguf import vocabulary
-from foveal.loader.gguf.decoder_tensors import decoder_tensors
-from foveal.loader.gguf.files import Files
+from foveal.loader.gguf.config import PIXELS
+from foveal.loader.gguf.files import GgufFiles
 from foveal.loader.gguf.header import read_header
-from foveal.loader.gguf.settings import PIXELS, config_of, disagreement, has_towers, stated_in
-from foveal.loader.gguf.tower_tensors import tower_tensors
+from foveal.loader.gguf.layout import GgufLayout
+from foveal.loader.gguf.settings import GgufSettings, layouts_for
 from foveal.loader.tensors import StoredTensor
+from foveal.options.engine import EngineConfig
 from foveal.utils.notices import notice_once
-
-if TYPE_CHECKING:
-    from foveal.options.engine import EngineConfig
 
 _TOKENIZER = "tokenizer.json"
 _REMEDY = (
@@ -27,48 +24,52 @@ _REMEDY = (
 
 
 class GgufCheckpoint(Checkpoint):
-    def __init__(self, config: "EngineConfig", files: Files) -> None:
+    def __init__(self, config: EngineConfig, files: GgufFiles, layouts: Mapping[str, GgufLayout]) -> None:
         self.name, self.folder, self._hub = config.model, files.place.folder, None
         self._overrides, self._tokenizer = config.hf_overrides or {}, config.tokenizer
         self._files, self.commit = files, files.place.commit
-        decoder, tower = read_header(files.decoder), read_header(files.tower) if files.tower else None
-        fields, template = decoder.fields, decoder.fields.get("tokenizer.chat_template")
+        decoder = read_header(files.decoder)
+        tower = read_header(files.tower) if files.tower else None
         with reading(f"{decoder.name} or {tower.name}" if tower else decoder.name):
-            if tower and not files.is_its_tower and not has_towers(decoder):  # it is another model's
+            layouts = layouts_for(decoder, layouts)
+            wants_tower = any(each.tower and each.tower.suits(decoder) for each in layouts.values())
+            if tower and not files.is_its_tower and not wants_tower:  # it is another model's
                 tower, self._files = None, files._replace(tower=[])
-            self._stated = stated = stated_in(decoder, tower)
-            if not tower and config.mmproj is None and has_towers(decoder):
+            settings = GgufSettings(decoder, tower, layouts)
+            if not tower and config.mmproj is None and wants_tower:
                 notice_once(
                     f"{self.name} takes only text, as no mmproj file beside it is its own. See mmproj=."
                 )
-            has_video = stated.projector == "idefics3" and "<video>" in (template or "")
-            self._original = original = self._find_original(
-                {"its video settings": PIXELS} if has_video else {}
-            )
-            published = original.json("config.json") if original else {}
-            if original and (reason := disagreement(stated, published) or _other_token(fields, original)):
-                raise CheckpointError(
-                    f"{self.name} was not made from {original.name}, whose {reason}. {_REMEDY}"
-                )
-            settings = config_of(stated, published)
-            generation = vocabulary.generation_settings(fields)
-            self._own: dict[str, Json] = {
-                "config.json": settings,
-                "generation_config.json": _completed(generation, original),
-                "chat_template.json": {"chat_template": template} if template else {},
+            self._stated, layout = settings.config, settings.layout
+            self._original = self._find_original()
+            self._make_small_files(decoder.fields, settings)
+            self._tensors: dict[str, StoredTensor] = {
+                **layout.decoder.tensors(decoder, self._stated.text, layout.prefix)
             }
-            self.has_own_template = bool(template)
-            self._has_vocabulary = _TOKENIZER not in stated.missing.values()
-            if self._has_vocabulary:
-                self._own["tokenizer_config.json"] = vocabulary.tokenizer_settings(fields)
-            self._tensors: dict[str, StoredTensor] = {**decoder_tensors(decoder, stated.text, stated.prefix)}
-            if tower and stated.projector:
-                self._tensors |= tower_tensors(tower, stated.projector, settings["vision_config"])
+            if tower and layout.tower:
+                self._tensors |= layout.tower.tensors(tower, self._own["config.json"]["vision_config"])
 
-    def _find_original(self, wished: Mapping[str, str]) -> Checkpoint | None:
-        """The one that was named, or else one that has what the file lacks. `wished` may stay lacking."""
+    def _make_small_files(self, fields: Json, settings: GgufSettings) -> None:
+        original, template = self._original, fields.get("tokenizer.chat_template")
+        published = original.json("config.json") if original else {}
+        if original and (reason := settings.disagreement(published) or _other_token(fields, original)):
+            raise CheckpointError(f"{self.name} was not made from {original.name}, whose {reason}. {_REMEDY}")
+        generation = vocabulary.generation_settings(fields, settings.layout.decoder.stop_tokens)
+        self._own: dict[str, Json] = {
+            "config.json": settings.completed(published),
+            "generation_config.json": _completed(generation, original),
+            "chat_template.json": {"chat_template": template} if template else {},
+        }
+        self.has_own_template = bool(template)
+        self._tokenizer_file = b""  # as UTF-8, which is far smaller than the header's lists of strings
+        if _TOKENIZER not in self._stated.missing.values():
+            self._own["tokenizer_config.json"] = vocabulary.tokenizer_settings(fields)
+            self._tokenizer_file = vocabulary.tokenizer_file(fields).encode()
+
+    def _find_original(self) -> Checkpoint | None:
+        """The one that was named, or else one that has what the file lacks."""
         missing = self._stated.missing
-        lacking = {**missing, **wished}
+        lacking = {**missing, **self._stated.wished}
         what = ", ".join(lacking)
         if self.vocabulary is not self:
             if absent := next((file for file in missing.values() if not _has(self.vocabulary, file)), None):
@@ -101,15 +102,14 @@ class GgufCheckpoint(Checkpoint):
         return True
 
     def has(self, file: str) -> bool:
-        is_own = bool(self._own.get(file)) or (file == _TOKENIZER and self._has_vocabulary)
+        is_own = bool(self._own.get(file)) or (file == _TOKENIZER and bool(self._tokenizer_file))
         return is_own or (self._original is not None and self._original.has(file))
 
     def text(self, file: str) -> str | None:
         if self._own.get(file):
             return json.dumps(self._own[file])
-        if file == _TOKENIZER and self._has_vocabulary:  # read again, so as not to keep it in memory
-            with reading(f"The vocabulary of {self.name}"):
-                return vocabulary.tokenizer_file(read_header(self._files.decoder).fields)
+        if file == _TOKENIZER and self._tokenizer_file:
+            return self._tokenizer_file.decode()
         if file == "processor_config.json" and self.has_own_template:  # whose template would come first
             return None
         return self._original.text(file) if self._original else None

@@ -1,16 +1,13 @@
-"""Tells a GGUF model from other checkpoints, and finds its files by their names."""
+"""Finds a GGUF model's files by their names."""
 
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from foveal.errors import CheckpointError, ConfigError
+from foveal.errors import CheckpointError
 from foveal.loader.checkpoint import Checkpoint
-
-if TYPE_CHECKING:
-    from foveal.options.engine import EngineConfig
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _TYPE = re.compile(
@@ -21,53 +18,32 @@ _FILLERS = ("", "mmproj", "model", "ggml", "split", "i1")
 _TOWER_TYPES = ("BF16", "F16", "F32", "Q8_0")  # the best first: a tower's floats all take 16 bits
 
 
-class Files(NamedTuple):
+class GgufFiles(NamedTuple):
     place: Checkpoint  # the folder or the repository
     decoder: Sequence[Path]  # several if it is split
     tower: Sequence[Path]
     is_its_tower: bool = True  # and not just the only one there
 
 
-def find_files(config: "EngineConfig", commit: str | None = None) -> Checkpoint | Files:
-    """A GGUF model's files are fetched now, as its settings are in them."""
-    name, wanted = _place_and_choice(config.model)
-    place = Checkpoint(name, commit or config.revision, config.hf_overrides, config.tokenizer)
-    if wanted is None and (place.has_safetensors or not place.listed(".gguf")):
-        if config.mmproj is not None:
-            raise ConfigError(f"mmproj applies to a GGUF model, which {config.model} is not.")
-        return place
+def gguf_files(place: Checkpoint, wanted: str | None, mmproj: str | None) -> GgufFiles:
+    """They are fetched now, as the model's settings are in them. `wanted` is a file's name or its type."""
     names = sorted({_first_part(name) for name in place.listed(".gguf")})
     towers = [name for name in names if "mmproj" in _stem(name)]
     models = [name for name in names if not _NO_MODEL.search(name)]
     model = _chosen(place, models, wanted)
-    if config.mmproj is None:
+    if mmproj is None:
         tower, is_certain = _tower_of(model, models, towers, is_repository=place.commit is not None)
-        return Files(place, _fetched(place, model), _fetched(place, tower) if tower else [], is_certain)
-    path = Path(os.path.expanduser(config.mmproj))  # noqa: PTH111 - Path fails on an unknown user
-    if not config.mmproj:
+        return GgufFiles(place, _fetched(place, model), _fetched(place, tower) if tower else [], is_certain)
+    path = Path(os.path.expanduser(mmproj))  # noqa: PTH111 - Path fails on an unknown user
+    if not mmproj:
         tower_files = []
     elif path.is_file():
         tower_files = _fetched(Checkpoint(str(path.parent)), path.name)
-    elif path.suffix == ".gguf" and not place.has(config.mmproj):
-        raise CheckpointError(f"mmproj: there is no file {config.mmproj}.")
+    elif path.suffix == ".gguf" and not place.has(mmproj):
+        raise CheckpointError(f"mmproj: there is no file {mmproj}.")
     else:
-        tower_files = _fetched(place, _chosen(place, towers, config.mmproj))
-    return Files(place, _fetched(place, model), tower_files)
-
-
-def _place_and_choice(model: str) -> tuple[str, str | None]:
-    path = Path(os.path.expanduser(model))  # noqa: PTH111
-    if path.is_file():
-        if path.suffix in (".safetensors", ".json"):
-            raise CheckpointError(f"{model} is one file of a checkpoint. Name its folder.")
-        return str(path.parent), path.name
-    if not path.is_dir() and ":" in model and "://" not in model:
-        place, _, wanted = model.rpartition(":")
-        return place, wanted
-    # Repositories' names may end in GGUF too, but nobody writes it in lower case there.
-    if not path.is_dir() and model.endswith(".gguf"):
-        raise CheckpointError(f"There is no file {model}. A GGUF model on the hub is named as REPO:Q4_K_M.")
-    return model, None
+        tower_files = _fetched(place, _chosen(place, towers, mmproj))
+    return GgufFiles(place, _fetched(place, model), tower_files)
 
 
 def _first_part(name: str) -> str:

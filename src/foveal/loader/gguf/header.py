@@ -15,6 +15,9 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType
 
 from foveal.errors import CheckpointError
+from foveal.loader.gguf import blocks
+from foveal.loader.tensors import OpenFiles
+from foveal.ops.coded import Form, Matrix
 
 _VERSIONS = (2, 3)
 _COUNT = struct.Struct("<Q")
@@ -36,11 +39,35 @@ class TensorInfo(NamedTuple):
         weights, size = gguf.GGML_QUANT_SIZES[self.type]
         return self.shape[-1] // weights * size
 
+    @property
+    def is_float(self) -> bool:
+        return self.type in blocks.FLOATS
+
+    @property
+    def form(self) -> Form | None:
+        return blocks.coded_form(self.type)
+
+    def check_readable(self) -> None:
+        if not blocks.is_readable(self.type):
+            raise CheckpointError(
+                f"The tensor {self.name} of {self.path.name} has the type {self.type.name}, which is not "
+                "supported. Take another file of this model, such as Q4_K_M or Q8_0."
+            )
+
+    def read(self, rows: range, files: OpenFiles) -> Matrix:
+        """[rows, the last axis]"""
+        data = files.mapped(self.path, self.offset + rows.start * self.row_bytes, len(rows) * self.row_bytes)
+        return blocks.matrix_of(data.reshape(len(rows), -1), self.type, self.shape[-1])
+
 
 class Header(NamedTuple):
     name: str  # of its first file
     fields: dict[str, Any]
     tensors: dict[str, TensorInfo]
+
+    @property
+    def architecture(self) -> str:
+        return str(self.fields.get("general.architecture"))
 
 
 def read_header(paths: Sequence[Path]) -> Header:

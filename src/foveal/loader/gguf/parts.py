@@ -4,21 +4,22 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor
 
 from foveal.errors import CheckpointError
-from foveal.loader.gguf.blocks import FLOATS, coded_form, is_readable, read_rows
-from foveal.loader.gguf.header import TensorInfo
+from foveal.loader.tensors import OpenFiles
 from foveal.ops.coded import Form, Matrix, as_floats, concatenated
+
+if TYPE_CHECKING:  # families import this file, and most models do without the gguf package
+    from foveal.loader.gguf.header import TensorInfo
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    info: TensorInfo
+    info: "TensorInfo"
     shape: tuple[int, ...]  # as the model knows it
     rows: range  # of the stored tensor. A vector counts as one column.
     row_order: Tensor | None = None
@@ -26,14 +27,10 @@ class Part:
     change: Callable[[Tensor], Tensor] | None = None  # of its floats, in their stored shape
 
     @classmethod
-    def of(cls, info: TensorInfo) -> Self:
-        if len(info.shape) == 1 and info.type in FLOATS:
+    def of(cls, info: "TensorInfo") -> Self:
+        if len(info.shape) == 1 and info.is_float:
             return cls(info._replace(shape=(*info.shape, 1)), info.shape, range(info.shape[0]))
-        if not is_readable(info.type):
-            raise CheckpointError(
-                f"The tensor {info.name} of {info.path.name} has the type {info.type.name}, which is not "
-                "supported. Take another file of this model, such as Q4_K_M or Q8_0."
-            )
+        info.check_readable()
         return cls(info, info.shape, range(info.rows))
 
     @property
@@ -42,12 +39,11 @@ class Part:
 
     @property
     def form(self) -> Form | None:
-        return coded_form(self.info.type) if len(self.shape) == 2 and not self.change else None
+        return self.info.form if len(self.shape) == 2 and not self.change else None
 
     @property
     def reason_to_widen(self) -> str | None:
-        kind = self.info.type
-        return None if kind in FLOATS or coded_form(kind) else f"{kind.name} weights"
+        return None if self.info.is_float or self.info.form else f"{self.info.type.name} weights"
 
     def split(self, *sizes: int) -> list[Self]:
         """Along its first axis. The last part takes what `sizes` leave."""
@@ -60,8 +56,8 @@ class Part:
     def unstacked(self) -> list[Self]:
         return [replace(part, shape=self.shape[1:]) for part in self.split(*[1] * (self.shape[0] - 1))]
 
-    def read(self, locate: Callable[[Path], Path] = Path) -> Matrix:
-        matrix = read_rows(self.info, locate(self.info.path), self.rows)
+    def read(self, files: OpenFiles) -> Matrix:
+        matrix = self.info.read(self.rows, files)
         if self.row_order is not None:
             matrix = matrix[self.row_order, :]
         if self.column_order is not None:
@@ -101,8 +97,8 @@ class Joined:
             return "A tower's queries, keys and values of mixed types"
         return next(filter(None, (part.reason_to_widen for part in self.parts)), None)
 
-    def read(self, locate: Callable[[Path], Path] = Path) -> Matrix:
-        matrices = [part.read(locate) for part in self.parts]
+    def read(self, files: OpenFiles) -> Matrix:
+        matrices = [part.read(files) for part in self.parts]
         if self.new_axis is None:
             return concatenated(matrices)
         return torch.stack(list(map(as_floats, matrices)), self.new_axis)

@@ -1,7 +1,7 @@
 """A GGUF file's vocabulary and template, as the files that a checkpoint keeps them in."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gguf import TokenType
@@ -91,12 +91,10 @@ def tokenizer_settings(fields: Json) -> Json:
     return {**named, "added_tokens_decoder": {}}
 
 
-def generation_settings(fields: Json) -> Json:
+def generation_settings(fields: Json, stop_tokens: Sequence[str]) -> Json:
     own = _own(fields)
     stops = [own[key] for end in ("eos", "eot", "eom") if (key := f"{end}_token_id") in own]
-    # Every Qwen also stops at this, and a file has room for only one stop.
-    if fields["general.architecture"].startswith("qwen") and "<|endoftext|>" in own["tokens"]:
-        stops.append(own["tokens"].index("<|endoftext|>"))
+    stops += [own["tokens"].index(token) for token in stop_tokens if token in own["tokens"]]
     stated = {name: fields.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
     # The file has them in float32, in which 0.7 is 0.69999999.
     return {name: round(value, 6) for name, value in stated.items() if value is not None} | {

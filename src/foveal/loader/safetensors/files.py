@@ -1,60 +1,108 @@
-"""Where a checkpoint's tensors lie in its files. The several of a quantised matrix count as one."""
+"""Where a checkpoint's tensors lie in its files. The several of a quantised matrix count as one.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+The safetensors package gives no offsets, and its pages stay resident until the whole file is closed.
+"""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from safetensors import SafetensorError, safe_open
+import torch
+from torch import Tensor
 
 from foveal.errors import CheckpointError
 from foveal.loader.safetensors.encodings import Encoding
+from foveal.loader.tensors import OpenFiles
 from foveal.ops.coded import Form, Matrix
+
+_LARGEST_HEADER = 100_000_000  # the format's own limit
+_TYPES: dict[str, torch.dtype] = {
+    "BOOL": torch.bool,
+    **{
+        f"{kind[0].upper()}{bits}": getattr(torch, f"{kind}{bits}")
+        for kind in ("int", "uint")
+        for bits in (8, 16, 32, 64)
+    },
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "C64": torch.complex64,
+}
 
 
 class Safetensor(NamedTuple):
     path: Path
     name: str
     shape: Sequence[int]
-    dtype: str = ""  # as safetensors names it
-    encoding: Encoding | None = None
-    parts: Mapping[str, "Safetensor"] | None = None  # by their role in the encoding
+    dtype: str  # as safetensors names it
+    offset: int
+    form: None = None
+    reason_to_widen: None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * _TYPES[self.dtype].itemsize
+
+    def read(self, files: OpenFiles) -> Tensor:
+        dtype = _TYPES[self.dtype]
+        if not self.size:
+            return torch.empty(self.shape, dtype=dtype)
+        data = torch.from_numpy(files.mapped(self.path, self.offset, self.size))
+        aligned = data.clone() if self.offset % dtype.itemsize else data
+        return aligned.view(dtype).view(self.shape)
+
+
+class QuantizedMatrix(NamedTuple):
+    encoding: Encoding
+    parts: Mapping[str, Safetensor]  # by their role in the encoding
+
+    @property
+    def name(self) -> str:
+        return self.parts["codes"].name
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.encoding.shape
 
     @property
     def form(self) -> Form | None:
-        return self.encoding.form if self.encoding and not self.reason_to_widen else None
+        return None if self.reason_to_widen else self.encoding.form
 
     @property
     def reason_to_widen(self) -> str | None:
-        return self.encoding.reason_to_widen if self.encoding else None
+        return self.encoding.reason_to_widen
 
-    def read(self, locate: Callable[[Path], Path] = Path) -> Matrix:
-        """The file is opened for each tensor: mapped pages count as resident until their mapping goes."""
-        if self.encoding and self.parts:
-            tensors: dict[str, Any] = {role: part.read(locate) for role, part in self.parts.items()}
-            return self.encoding.unpack(tensors)
-        with _opened(locate(self.path), "pt") as file:
-            tensor: Matrix = file.get_tensor(self.name)
-        return tensor
+    def read(self, files: OpenFiles) -> Matrix:
+        return self.encoding.unpack({role: part.read(files) for role, part in self.parts.items()})
 
 
-def sources_in(path: Path) -> list[Safetensor]:
-    # PyTorch's mapping is writable, so the system refuses it for a file larger than the memory.
-    with _opened(path, "numpy") as file:
-        slices = ((name, file.get_slice(name)) for name in file.keys())  # noqa: SIM118 - not a dict
-        return [Safetensor(path, name, each.get_shape(), each.get_dtype()) for name, each in slices]
-
-
-def small_list(source: Safetensor) -> list[int]:
-    with _opened(source.path, "numpy") as file:
-        values: list[int] = file.get_tensor(source.name).tolist()
-    return values
-
-
-@contextmanager
-def _opened(path: Path, framework: str) -> Iterator[Any]:
+def tensors_in(path: Path) -> list[Safetensor]:
     try:
-        with safe_open(path, framework) as file:
-            yield file
-    except (SafetensorError, OSError) as error:
+        with path.open("rb") as file:
+            header_size = int.from_bytes(file.read(8), "little")
+            if header_size > _LARGEST_HEADER:
+                raise ValueError("its header is too large")
+            header = json.loads(file.read(header_size))
+        header.pop("__metadata__", None)
+        end, tensors = 8 + header_size, []
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            tensor = Safetensor(path, name, entry["shape"], entry["dtype"], end)
+            if tensor.dtype not in _TYPES:
+                raise CheckpointError(f"The tensor {name} is {tensor.dtype}, which is not supported.")
+            if not all(isinstance(size, int) and size >= 0 for size in tensor.shape):
+                raise ValueError(f"the tensor {name} has no valid shape")
+            end += tensor.size
+            if [8 + header_size + offset for offset in entry["data_offsets"]] != [tensor.offset, end]:
+                raise ValueError(f"the tensor {name} is out of its place")
+            tensors.append(tensor)
+        if end != path.stat().st_size:
+            raise ValueError(f"it should have {end:,} bytes")
+    except CheckpointError:
+        raise
+    except (OSError, AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is damaged or cut short: {error}") from error
+    return tensors

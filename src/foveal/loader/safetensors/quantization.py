@@ -10,7 +10,8 @@ from typing import Any
 from foveal.errors import CheckpointError
 from foveal.loader.checkpoint import Json, reading
 from foveal.loader.safetensors.encodings import Encoding, Layout
-from foveal.loader.safetensors.files import Safetensor, small_list
+from foveal.loader.safetensors.files import QuantizedMatrix, Safetensor
+from foveal.loader.tensors import OpenFiles, StoredTensor
 
 _OF_AWQ_AND_GPTQ = {"qweight": "codes", "scales": "scales", "qzeros": "zeros", "g_idx": "groups"}
 _OF_OTHERS = {
@@ -58,9 +59,10 @@ def quantization_of(config: Json) -> Json | None:
     return dict(settings)
 
 
-def joined(sources: Mapping[str, Safetensor], settings: Json | None) -> dict[str, Safetensor]:
+def joined(sources: Mapping[str, Safetensor], settings: Json | None) -> dict[str, StoredTensor]:
     """With the tensors of each quantised module as one, under the name of its `weight`."""
     result = dict(sources)
+    matrices = {}
     if settings:
         roles = _ROLES[settings["quant_method"]]
         result = {name: source for name, source in sources.items() if not name.endswith(_UNUSED)}
@@ -71,13 +73,13 @@ def joined(sources: Mapping[str, Safetensor], settings: Json | None) -> dict[str
                 for end, role in roles.items()
                 if f"{module}.{end}" in result
             }
-            result[f"{module}.weight"] = _source(module, parts, settings)
+            matrices[f"{module}.weight"] = _matrix(module, parts, settings)
     for source in result.values():
         if source.dtype.startswith("F8"):
             raise CheckpointError(
                 f"The tensor {source.name} is FP8, but has no scale in a form that is read."
             )
-    return result
+    return {**result, **matrices}
 
 
 def _require(field: str, value: object, *allowed: object) -> None:
@@ -91,7 +93,7 @@ def _gptq_format(settings: Json) -> Any:
     return settings.get("checkpoint_format") or settings.get("format") or "gptq"
 
 
-def _source(module: str, parts: dict[str, Safetensor], settings: Json) -> Safetensor:
+def _matrix(module: str, parts: dict[str, Safetensor], settings: Json) -> QuantizedMatrix:
     needed = {"codes", "scales", *["zeros"] * (settings["quant_method"] in ("awq", "gptq"))}
     if missing := needed - parts.keys():
         raise CheckpointError(f"The quantised layer {module} lacks its {' and '.join(sorted(missing))}.")
@@ -108,7 +110,7 @@ def _source(module: str, parts: dict[str, Safetensor], settings: Json) -> Safete
     codes = parts["codes"]
     if codes.dtype != (dtype := {"int8": "I8", "fp8": "F8_E4M3"}.get(encoding.layout, "I32")):
         raise CheckpointError(f"The tensor {codes.name} is {codes.dtype}, but its format has {dtype}.")
-    return Safetensor(codes.path, codes.name, encoding.shape, encoding=encoding, parts=parts)
+    return QuantizedMatrix(encoding, parts)
 
 
 def _encoding(parts: Mapping[str, Safetensor], settings: Json) -> Encoding:
@@ -125,7 +127,7 @@ def _encoding(parts: Mapping[str, Safetensor], settings: Json) -> Encoding:
     schemes = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
     layout, bits, shape = "int8" if parts["codes"].dtype == "I8" else "fp8", 8, (rows, columns)
     if parts["codes"].name.endswith("packed"):
-        outputs, inputs = small_list(parts["shape"])
+        outputs, inputs = parts["shape"].read(OpenFiles()).tolist()
         widths = sorted({scheme.get("num_bits", 8) for scheme in schemes})
         bits = next((bits for bits in widths if -(-inputs * bits // 32) == columns), widths[0])
         layout, shape = "packed", (outputs, inputs)

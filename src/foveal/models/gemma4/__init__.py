@@ -6,6 +6,7 @@ from foveal.layers.weights import Weights
 from foveal.loader.checkpoint import Checkpoint
 from foveal.models.family import Family, Model
 from foveal.models.gemma4.decoder import load_decoder
+from foveal.models.gemma4.gguf import GGUF, TEXT_GGUF
 from foveal.models.gemma4.processor import Gemma4Chat, Gemma4Processor
 from foveal.models.gemma4.tool_calls import GemmaCalls
 from foveal.models.gemma4.tower import Encoder
@@ -31,6 +32,6 @@ _THOUGHTS = ThoughtSyntax(
 _family = partial(Family, has_cuda_kernels=False, thoughts=_THOUGHTS, tool_calls=GemmaCalls)
 
 FAMILIES = {
-    "Gemma4ForConditionalGeneration": _family(Gemma4Processor, _load),
-    "Gemma4ForCausalLM": _family(Gemma4Chat, _load_text, {"model.language_model.": "model."}),
+    "Gemma4ForConditionalGeneration": _family(Gemma4Processor, _load, gguf=GGUF),
+    "Gemma4ForCausalLM": _family(Gemma4Chat, _load_text, {"model.language_model.": "model."}, gguf=TEXT_GGUF),
 }

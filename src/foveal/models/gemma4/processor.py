@@ -30,6 +30,7 @@ class Gemma4Chat(Processor):
 class Gemma4Processor(Gemma4Chat):
     markers: ClassVar[Mapping[Modality, Sequence[str]]] = {"image": [_IMAGE], "video": [_VIDEO]}
     options = frozenset({"max_soft_tokens"})
+    costly_options = options
     size_hint = "max_soft_tokens"
     low_detail: ClassVar[Options] = {"max_soft_tokens": 70}
     control_tokens = (_START, _END, _IMAGE, _VIDEO, *Gemma4Chat.shown_tokens)

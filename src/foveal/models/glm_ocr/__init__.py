@@ -3,5 +3,10 @@
 from foveal.models.family import Family
 from foveal.models.glm_ocr.model import load
 from foveal.models.glm_ocr.processor import GlmOcrProcessor
+from foveal.parsers.markup import Markdown
 
-FAMILIES = {"GlmOcrForConditionalGeneration": Family(GlmOcrProcessor, load, has_cuda_kernels=False)}
+FAMILIES = {
+    "GlmOcrForConditionalGeneration": Family(
+        GlmOcrProcessor, load, has_cuda_kernels=False, document_format=Markdown("Text Recognition:")
+    )
+}

@@ -36,6 +36,7 @@ class GlmOcrProcessor(Processor):
     markers: ClassVar[Mapping[Modality, Sequence[str]]] = {"image": [_IMAGE]}
     chat_markers: ClassVar[Mapping[Modality, str]] = {"image": _START + _IMAGE + _END}
     options = frozenset({"min_pixels", "max_pixels", "size"})
+    costly_options = options
     size_hint = "max_pixels"
     low_detail: ClassVar[Options] = {"max_pixels": PAIR * 448 * 448}
     control_tokens = (_START, _END, _IMAGE)

@@ -24,6 +24,7 @@ _ORDINARY_STRETCH = 4  # squaring a photo or a screen stays well below this
 class Idefics3Processor(Processor):
     markers: ClassVar[Mapping[Modality, Sequence[str]]] = {"image": [_PAD]}
     options = frozenset({"size", "do_image_splitting"})
+    costly_options = options
     size_hint = 'size={"longest_edge": N}, or set do_image_splitting=False'
     low_detail: ClassVar[Options] = {"do_image_splitting": False}
 

@@ -32,6 +32,7 @@ class MiniCpmVProcessor(Processor):
         "video": ["(<video>./</video>)"],
     }
     options = frozenset({"max_slice_nums", "use_image_id"})
+    costly_options = options - {"use_image_id"}
     size_hint = "max_slice_nums"
     low_detail: ClassVar[Options] = {"max_slice_nums": 1}
     control_tokens = tuple(_TOKENS.values())

@@ -32,6 +32,7 @@ def tower_config(config: Json) -> SiglipConfig:
 class MiniCpmV46Processor(Qwen35Chat):
     markers: ClassVar[Mapping[Modality, Sequence[str]]] = {"image": [_IMAGE], "video": [_VIDEO]}
     options = frozenset({"max_slice_nums", "use_image_id", "downsample_mode"})
+    costly_options = options - {"use_image_id"}
     size_hint = "max_slice_nums"
     low_detail: ClassVar[Options] = {"max_slice_nums": 1}
     control_tokens = (

@@ -6,8 +6,11 @@ from functools import partial
 from foveal.layers.decoder import Decoder, DecoderConfig
 from foveal.layers.weights import Weights
 from foveal.loader.checkpoint import Checkpoint, Json
+from foveal.loader.gguf.layout import GgufLayout
 from foveal.models.family import Family, Model
 from foveal.models.qwen.config import qwen2_config, qwen3_config
+from foveal.models.qwen.gguf import QwenDecoder
+from foveal.models.qwen.retrieval import Qwen3VlRetrieval
 from foveal.prompt.processor import Processor
 
 
@@ -16,6 +19,13 @@ def _load(parse: Callable[[Json], DecoderConfig], checkpoint: Checkpoint, weight
 
 
 FAMILIES = {
-    "Qwen2ForCausalLM": Family(Processor, partial(_load, qwen2_config)),
-    "Qwen3ForCausalLM": Family(Processor, partial(_load, qwen3_config)),
+    "Qwen2ForCausalLM": Family(
+        Processor, partial(_load, qwen2_config), gguf=GgufLayout(["qwen2", "qwen2vl"], QwenDecoder())
+    ),
+    "Qwen3ForCausalLM": Family(
+        Processor,
+        partial(_load, qwen3_config),
+        gguf=GgufLayout(["qwen3", "qwen3vl"], QwenDecoder()),
+        retrieval=Qwen3VlRetrieval,
+    ),
 }

@@ -6,12 +6,15 @@ from functools import partial
 from foveal.layers.decoder import Decoder
 from foveal.layers.weights import Weights
 from foveal.loader.checkpoint import Checkpoint
+from foveal.loader.gguf.layout import GgufLayout
 from foveal.models.family import Family, Model
 from foveal.models.qwen3_5.chat import Qwen35Chat
 from foveal.models.qwen3_5.decoder import DRAFT_HEAD, hybrid_decoder
+from foveal.models.qwen3_5.gguf import HybridDecoder
 from foveal.models.qwen3_5.tool_calls import QwenXml
 from foveal.models.qwen_vl import RENAMES
 from foveal.models.qwen_vl.config import TowerConfig
+from foveal.models.qwen_vl.gguf import QWEN3_TOWER
 from foveal.models.qwen_vl.model import assemble
 from foveal.models.qwen_vl.processor import Qwen3VlProcessor
 from foveal.parsers.thoughts import THINK
@@ -33,17 +36,20 @@ def _load_text(checkpoint: Checkpoint, weights: Weights, *, has_experts: bool) -
     return Model(Decoder(config, weights["model"], weights["lm_head"], layers))
 
 
-_TASKS = ("ConditionalGeneration", Qwen35Processor, _load), ("CausalLM", Qwen35Chat, _load_text)
+_TASKS = (
+    ("ConditionalGeneration", Qwen35Processor, _load, QWEN3_TOWER),
+    ("CausalLM", Qwen35Chat, _load_text, None),
+)
 FAMILIES = {
     f"Qwen3_5{kind}For{task}": Family(
         processor,
         partial(load, has_experts=bool(kind)),
         RENAMES,
         has_cuda_kernels=False,
-        unloaded=(DRAFT_HEAD,),
+        gguf=GgufLayout([f"qwen35{kind.lower()}"], HybridDecoder(), tower),
         thoughts=THINK,
         tool_calls=QwenXml,
     )
     for kind in ("", "Moe")
-    for task, processor, load in _TASKS
+    for task, processor, load, tower in _TASKS
 }

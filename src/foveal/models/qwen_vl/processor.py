@@ -39,6 +39,7 @@ class Qwen2VlProcessor(Processor):
         "video": _START + _VIDEO + _END,
     }
     options = frozenset({"min_pixels", "max_pixels", "size", "do_resize"})
+    costly_options = options - {"do_resize"}
     size_hint = "max_pixels"
     low_detail: ClassVar[Options] = {"max_pixels": 448 * 448}
     control_tokens = (_START, _END, _IMAGE, _VIDEO)

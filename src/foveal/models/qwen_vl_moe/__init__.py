@@ -10,10 +10,13 @@ from foveal.layers.experts import ExpertSizes, SparseMlp
 from foveal.layers.layer import Attention, Layer, llama_layer
 from foveal.layers.weights import Weights
 from foveal.loader.checkpoint import Checkpoint, Json
+from foveal.loader.gguf.layout import GgufLayout
 from foveal.models.family import Family, Model
 from foveal.models.qwen.config import qwen3_config
+from foveal.models.qwen.gguf import QwenDecoder
 from foveal.models.qwen_vl import RENAMES
 from foveal.models.qwen_vl.config import TowerConfig, decoder_config
+from foveal.models.qwen_vl.gguf import QWEN3_TOWER
 from foveal.models.qwen_vl.model import assemble
 from foveal.models.qwen_vl.processor import Qwen3VlProcessor
 from foveal.prompt.processor import Processor
@@ -74,6 +77,18 @@ def _load_text(checkpoint: Checkpoint, weights: Weights) -> Model:
 
 
 FAMILIES = {
-    "Qwen3VLMoeForConditionalGeneration": Family(Qwen3VlProcessor, _load, RENAMES, has_cuda_kernels=False),
-    "Qwen3MoeForCausalLM": Family(Processor, _load_text, RENAMES, has_cuda_kernels=False),
+    "Qwen3VLMoeForConditionalGeneration": Family(
+        Qwen3VlProcessor,
+        _load,
+        RENAMES,
+        has_cuda_kernels=False,
+        gguf=GgufLayout(["qwen3vlmoe"], QwenDecoder(), QWEN3_TOWER),
+    ),
+    "Qwen3MoeForCausalLM": Family(
+        Processor,
+        _load_text,
+        RENAMES,
+        has_cuda_kernels=False,
+        gguf=GgufLayout(["qwen3moe", "qwen3vlmoe"], QwenDecoder()),
+    ),
 }

@@ -130,7 +130,8 @@ class CudaBackend(TorchBackend):
         layout = batch.layout or Layout.of(
             upload(lay_out(batch.starts, batch.counts, batch.pages, heads), self.device)
         )
-        qkv, rotation = _with_adjacent_columns(qkv), batch.rotation.contiguous()
+        (rotation,) = batch.rotations.values()
+        qkv, rotation = _with_adjacent_columns(qkv), rotation.contiguous()
         with self._selected():
             queries = rowwise.rotate_and_cache(
                 qkv, rotation, heads, query_norm, key_norm, cache, layout.slots

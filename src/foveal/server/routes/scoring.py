@@ -12,7 +12,7 @@ from foveal.engine.request import Delta, Job
 from foveal.errors import RequestError, places_in
 from foveal.options.pooling import PoolingParams
 from foveal.options.unknown_fields import Unsupported, instead
-from foveal.prompt.retrieval import to_score
+from foveal.prompt.retrieval import pairs_of
 from foveal.server.exchange import Reply, post
 from foveal.server.protocol.replies import media_field, new_id, usage
 from foveal.server.protocol.requests import Body, MediaFields
@@ -47,10 +47,10 @@ class _ScoringBody(Body, MediaFields):
                 "truncate_prompt_tokens",
             )
         check_batch(len(_listed(documents)), field)
-        pairs = to_score(_plain(queries), _plain(documents), self.instruction)
+        pairs = pairs_of(_plain(queries), _plain(documents), self.instruction)
         options, adapter = self.prompt_options(), service.adapters.for_model(self.model)
         return [
-            Job(pair, None, options, adapter, place, PoolingParams(), priority=self.priority, scores=True)
+            Job(pair, None, options, adapter, place, PoolingParams(), priority=self.priority)
             for pair, place in zip(pairs, places_in(field, len(pairs)), strict=True)
         ]
 

@@ -6,8 +6,6 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from foveal.engine.generation_config import is_document_model
-from foveal.parsers import doctags
 from foveal.server.access_log import counts_in
 from foveal.server.protocol.wire import Json, Refusal, json_response
 from foveal.server.service import Service
@@ -65,5 +63,5 @@ def _card(service: Service, name: str) -> Json:
         "max_model_len": service.info.max_length,
         "max_body_bytes": service.settings.max_body_bytes,
         "input_modalities": ["text", *service.info.modalities],
-        "document_prompt": doctags.PROMPT if is_document_model(service.info.tokenizer.id_of) else None,
+        "document_prompt": service.info.document_format and service.info.document_format.prompt,
     }

@@ -1,16 +1,14 @@
 """A hub that fails. Every address here is a port of the test's own."""
 
+import re
 import shutil
 import signal
 import socket
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 
-from foveal import CheckpointError
 from tests.support.hub import MODEL, check_that_the_client_is_not_imported, hub_environment, mock_hub
 from tests.support.processes import INTERRUPTED, finished, started
 
@@ -59,12 +57,27 @@ def cached(_first_use, tmp_path):
     return shutil.copytree(_first_use[0], tmp_path / "home", symlinks=True), _first_use[1]
 
 
-def test_a_cached_copy_costs_one_request_until_there_is_a_new_commit(hub, cached):
+def download(url, home):
+    environment = hub_environment(url, home)
+    return finished("download", MODEL, environment=environment, first=check_that_the_client_is_not_imported)
+
+
+def test_a_cached_copy_costs_no_request_until_a_download_updates_it(hub, cached):
     home, answer = cached
-    assert (ask(hub.url, home), len(hub.requests)) == ((0, answer, []), 1)
     hub.commit, hub.files["config.json"] = "b" * 40, b"{"
-    status, _, [line] = ask(hub.url, home)
-    assert (status, f"{hub.commit}/config.json is not valid JSON" in line) == (1, True)
+    assert ask(hub.url, home) == (0, answer, [])
+    assert hub.requests == []
+    status, _, [line] = download(hub.url, home)
+    assert status == 1
+    assert f"{hub.commit}/config.json is not valid JSON" in line
+
+
+def test_a_copy_that_lacks_some_settings_is_completed(hub, cached):
+    home, answer = cached
+    [settings] = home.glob("hub/*/snapshots/*/generation_config.json")
+    settings.unlink()
+    assert ask(hub.url, home) == (0, answer, [])
+    assert settings.is_file()
 
 
 @pytest.mark.parametrize(
@@ -72,6 +85,7 @@ def test_a_cached_copy_costs_one_request_until_there_is_a_new_commit(hub, cached
 )
 def test_the_cached_copy_stands_in_for_a_hub_that_fails(hub, dead_url, cached, fault, cause):
     home, answer = cached
+    shutil.rmtree(home / "assets")  # as if another program had cached it
     hub.status, hub.stalls_at = 503, "anything" if fault == "silent" else None
     status, out, [line] = ask(dead_url if fault == "refused" else hub.url, home, HF_HUB_ETAG_TIMEOUT="1")
     assert (status, out) == (0, answer)
@@ -79,35 +93,17 @@ def test_the_cached_copy_stands_in_for_a_hub_that_fails(hub, dead_url, cached, f
     assert cause in line
 
 
-def test_a_new_commit_that_cannot_be_fetched_leaves_the_cached_one_in_reach(tmp_path, monkeypatch, caplog):
-    from foveal.loader import (
-        hub,
-    )  # not above, since the processes of other tests must import the client themselves
-
-    old, new = (tmp_path / "snapshots" / (letter * 40) for letter in "ab")
-    for path in (old / "model.safetensors", branch := tmp_path / "refs" / "main", new / "config.json"):
-        path.parent.mkdir(parents=True)
-        path.write_text(old.name)
-
-    def download(*_, local_files_only=False, **__):
-        if not local_files_only:
-            branch.write_text(new.name)  # as the client does, before it fetches
-            fetch_settings()
-        return old.with_name(branch.read_text())
-
-    fetch_settings, latest = (
-        mock.Mock(side_effect=[OSError("cut"), None]),
-        SimpleNamespace(sha=new.name, siblings=[]),
-    )
-    monkeypatch.setattr(hub, "snapshot_download", download)
-    monkeypatch.setattr(hub, "hf_hub_download", mock.Mock(side_effect=OSError("cut")))
-    monkeypatch.setattr(hub, "HfApi", lambda: mock.Mock(model_info=mock.Mock(return_value=latest)))
-    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", False)
-    (model := hub.HubModel(MODEL, None)).provide("model.safetensors")
-    assert (model.folder, branch.read_text()) == (old, old.name)
-    assert f"The cached copy of {MODEL} is used: cut" in caplog.text
-    with pytest.raises(CheckpointError, match=f"did not give model.safetensors .* --revision {old.name}"):
-        hub.HubModel(MODEL, None).provide("model.safetensors")
+def test_a_new_commit_that_cannot_be_fetched_leaves_the_cached_one_in_reach(hub, cached):
+    home, answer = cached
+    old, hub.commit = hub.commit, "b" * 40
+    hub.lost = "tokenizer.json"
+    _, _, [line] = download(hub.url, home)
+    assert f"The cached copy of {MODEL} is used: " in line
+    assert ask(hub.url, home) == (0, answer, [])
+    hub.lost = "model.safetensors"
+    status, _, [line] = download(hub.url, home)
+    assert status == 1
+    assert re.search(f"did not give model.safetensors .* --revision {old}", line)
 
 
 def test_one_file_wins_over_an_index_that_was_left_on_the_hub(hub, cached, tmp_path):
@@ -139,11 +135,7 @@ def test_ctrl_c_ends_a_download_and_leaves_no_part_of_the_weights(hub, dead_url,
 
 
 def test_a_download_is_all_that_offline_use_needs(hub, tmp_path):
-    options = {
-        "environment": hub_environment(hub.url, tmp_path),
-        "first": check_that_the_client_is_not_imported,
-    }
-    status, folder, _ = finished("download", MODEL, **options)
+    status, folder, _ = download(hub.url, tmp_path)
     assert (status, Path(folder.strip(), "model.safetensors").is_file()) == (0, True)
     hub.requests.clear()
     status, answer, lines = ask(hub.url, tmp_path, HF_HUB_OFFLINE="1")
@@ -152,10 +144,6 @@ def test_a_download_is_all_that_offline_use_needs(hub, tmp_path):
 
 def test_a_model_that_would_not_load_is_not_downloaded(hub, tmp_path):
     hub.files["config.json"] = hub.files["config.json"].replace(b"LlamaFor", b"OwlFor")
-    options = {
-        "environment": hub_environment(hub.url, tmp_path),
-        "first": check_that_the_client_is_not_imported,
-    }
-    status, _, [line] = finished("download", MODEL, **options)
+    status, _, [line] = download(hub.url, tmp_path)
     assert (status, "OwlForCausalLM, which is not supported" in line) == (1, True)
     assert not [path for path in hub.requests if path.endswith(".safetensors")]

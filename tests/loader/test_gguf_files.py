@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from foveal import LLM, CheckpointError, ConfigError
 from foveal.batch.fingerprints import model_fingerprint
 from foveal.cluster.placement import anchored
-from foveal.loader.entry import open_checkpoint
-from foveal.loader.gguf.files import find_files
+from foveal.loader.entry import find_files, open_checkpoint
 from foveal.loader.gguf.header import read_header
+from foveal.models.registry import gguf_layouts
 from foveal.ops.cpu_backend import CpuBackend
 from foveal.options.engine import EngineConfig
 from foveal.tokenizer.tokenizer import Tokenizer
@@ -224,7 +224,7 @@ def test_the_files_own_settings_hold_and_unknown_ones_are_reported(smol, tiny_sm
 )
 def test_each_rule_splits_text_in_its_own_way(smol, tmp_path, rule, pieces):
     smol.fields["tokenizer.ggml.pre"] = rule
-    core = Tokenizer(open_checkpoint(EngineConfig(model=str(smol.save(tmp_path)))))._core
+    core = Tokenizer(open_checkpoint(EngineConfig(model=str(smol.save(tmp_path))), gguf_layouts))._core
     text = "".join(pieces)
     assert [text[start:end] for _, (start, end) in core.pre_tokenizer.pre_tokenize_str(text)] == pieces
 
@@ -288,7 +288,7 @@ def test_no_damage_to_a_header_escapes_as_another_error(smol, tmp_path):
     def check(place, byte):
         path.write_bytes(whole[:place] + bytes([byte]) + whole[place + 1 :])
         try:
-            checkpoint = open_checkpoint(EngineConfig(model=str(path)))
+            checkpoint = open_checkpoint(EngineConfig(model=str(path)), gguf_layouts)
         except CheckpointError as error:
             message = str(error)
         else:
@@ -303,5 +303,7 @@ def test_a_batch_job_tells_types_and_towers_apart_wherever_they_lie(smol, tmp_pa
     moved = shutil.copytree(first.parent, tmp_path / "moved")
     smol.fields["general.name"] = "other"
     models = [(first, None), (moved, None), (first, ""), (smol.save(tmp_path / "other"), None)]
-    prints = [model_fingerprint(EngineConfig(model=str(model), mmproj=tower)) for model, tower in models]
+    prints = [
+        model_fingerprint(find_files(EngineConfig(model=str(model), mmproj=tower))) for model, tower in models
+    ]
     assert (prints[0], len(set(prints))) == (prints[1], 3)

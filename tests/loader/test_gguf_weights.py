@@ -11,8 +11,9 @@ import transformers
 from gguf import GGMLQuantizationType as Type
 
 from foveal import LLM, LoRARequest, PoolingParams
-from foveal.loader.gguf.blocks import coded_form, read_rows
+from foveal.loader.gguf.blocks import coded_form
 from foveal.loader.gguf.header import read_header
+from foveal.loader.tensors import OpenFiles
 from foveal.ops import _native
 from foveal.ops.backend import Linear
 from foveal.ops.coded import Coded, Codes, Form, as_floats
@@ -78,7 +79,7 @@ def test_each_type_is_read_as_its_library_reads_it(tmp_path, kind):
     generator, path = np.random.default_rng(0), tmp_path / "one.gguf"
     data = encoded(generator.standard_normal((40, 512), np.float32), Type[kind], generator)
     write(path, "llama", {}, {"one": (data, Type[kind])})
-    matrix = read_rows(read_header([path]).tensors["one"], path, range(3, 40))
+    matrix = read_header([path]).tensors["one"].read(range(3, 40), OpenFiles())
     expected = torch.tensor(gguf.dequantize(data, Type[kind])[3:])
     torch.testing.assert_close(as_floats(matrix).float(), expected, atol=1e-6, rtol=0)
     assert isinstance(matrix, Coded) == (kind in CODED) == bool(coded_form(Type[kind]))
