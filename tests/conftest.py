@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import settings
 
@@ -6,6 +8,11 @@ from tests.support.ray import local_ray  # noqa: F401 - a fixture
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Each full garbage collection would otherwise walk all that the tests have imported."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

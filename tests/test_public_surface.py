@@ -18,6 +18,7 @@ import foveal
 from foveal.cli.commands import cli
 from foveal.cli.flags import engine_flags
 from foveal.engine.public_tokenizer import PublicTokenizer
+from foveal.ops.backend import Backend
 from foveal.options.engine import EngineConfig
 from foveal.server.app import create_app
 from foveal.server.routes import page
@@ -90,8 +91,11 @@ def plug_in_surface():
         for name in re.findall(r"\w+", names):
             piece = getattr(importlib.import_module(module), name)
             words = [word.partition("=")[0] for word in arguments(piece)]
-            words += sorted({*vars(piece), *inspect.get_annotations(piece)} - {*map(bare, words)})
+            if inspect.isclass(piece):
+                words += sorted({*vars(piece), *inspect.get_annotations(piece)} - {*map(bare, words)})
             yield f"{module}.{name}", [word for word in words if bare(word) in shown and word[0] != "_"]
+    for op in (Backend.linear, Backend.norm, Backend.paged_attention):
+        yield f"ops.{op.__name__}()", arguments(op)
 
 
 def flags(command):
@@ -125,7 +129,9 @@ def surface():
         method = re.fullmatch(r"\w+\.(\w+)\(\)", owner)
         if not method or method[1] in shown:
             words.setdefault(owner, []).extend(word for word in own if bare(word) in shown)
-    return words | dict(plug_in_surface())
+    for owner, own in plug_in_surface():
+        words.setdefault(owner, []).extend(own)
+    return words
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,3 @@
-import multiprocessing
 from functools import partial
 from unittest import mock
 
@@ -6,6 +5,7 @@ import pytest
 
 from foveal.distributed import local
 from tests.support.engines import noise, user
+from tests.support.processes import fork_server
 from tests.support.ranks import SMOLVLM, UNSPLIT, Yardstick, logprobs
 
 
@@ -13,9 +13,7 @@ class ForkedLauncher:
     """The real launcher, forked from one server for all tests, as each import of torch takes seconds."""
 
     def __init__(self, folder, ends):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([local.__name__])
-        self._process = context.Process(target=local.supervise, args=(folder, *ends))
+        self._process = fork_server().Process(target=local.supervise, args=(folder, *ends))
         self._process.start()
         self.pid = self._process.pid
 

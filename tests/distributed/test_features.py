@@ -182,7 +182,7 @@ def test_an_interrupt_with_steps_in_flight_leaves_the_engine_usable(one, staged)
 
 
 def test_units_are_divided_and_resumed_and_their_pixels_cross_once(one, staged, monkeypatch):
-    monkeypatch.setattr("foveal.engine.core.STEP_SECONDS", 1e-4)
+    monkeypatch.setattr("foveal.engine.core.STEP_SECONDS", 1e-12)
     core, messages = staged._engine._core, user(noise(seed=21), "What?")
     with recorded_orders(staged) as orders:
         _, photo = add(staged, user("Hi"), greedy(30)), add(staged, messages, greedy())

@@ -59,7 +59,8 @@ def test_an_answer_streams_until_stop_cancels_it_on_the_server(page, url):
 
     button(page, "Stop").click()
     expect(page.locator(".ending")).to_have_text("Stopped.")
-    assert text.text_content().startswith(so_far)
+    plain = re.match(r"[^\n*_`#[\]|<>~\\&]+", so_far)[0]  # what follows a sign may be formatted later
+    assert text.text_content().startswith(plain)
     wait_until(lambda: aborted_requests(url) == aborted + 1)
     expect(page.get_by_role("alert")).to_be_hidden()
 

@@ -19,6 +19,13 @@ _PRELOADED = ["foveal.batch.job", "foveal.cli.commands", "foveal.cli.dialogue", 
 INTERRUPTED = -signal.SIGINT
 
 
+def fork_server():
+    """A process has only one, so all tests must ask for the same imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([*_PRELOADED, "foveal.distributed.local", __name__])
+    return context
+
+
 class Command:
     def __init__(self, process, folder):
         self.process, self._folder = process, folder
@@ -45,8 +52,7 @@ class Command:
 @contextmanager
 def started(*arguments, first=None, environment=None, typed=""):
     """`foveal *arguments`. The process calls `first`, which must pickle, before the command begins."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([*_PRELOADED, __name__])
+    context = fork_server()
     with tempfile.TemporaryDirectory() as name:
         for stream in ("out", "err"):
             Path(name, stream).touch()

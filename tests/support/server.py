@@ -13,6 +13,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from unittest import mock
 
+from tests.support.processes import finished
+
 COMMAND = [sys.executable, "-c", "from foveal.cli.main import main; main()", "serve"]
 
 
@@ -34,10 +36,10 @@ def save_certificate(folder):
 
 def failure(*arguments):
     """The last line of a `foveal serve` that does not start."""
-    result = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120)
-    assert result.returncode != 0
-    assert "Traceback" not in result.stderr
-    return result.stderr.splitlines()[-1]
+    status, _, lines = finished("serve", *arguments)
+    assert status != 0
+    assert not any("Traceback" in line for line in lines)
+    return lines[-1]
 
 
 @contextmanager

@@ -35,12 +35,12 @@ class FileList:
     def __init__(self, index: sqlite3.Connection, selection: str | None) -> None:
         self._index, self._selection = index, selection
         self.count = self.last_number = 0
-        self.has_doubts = False
+        self.has_suspects = False
         index.execute("CREATE TABLE found (name PRIMARY KEY, fingerprint, pages, problem, stamp)")
         index.execute(
             "CREATE TABLE files (name UNIQUE, fingerprint, pages, problem, stamp, first PRIMARY KEY)"
         )
-        index.execute("CREATE TABLE doubts (first PRIMARY KEY, last, name, has_changed)")
+        index.execute("CREATE TABLE suspects (first PRIMARY KEY, last, name, has_changed)")
 
     def __iter__(self) -> Iterator[File]:
         return map(File._make, self._index.execute("SELECT * FROM files ORDER BY first"))
@@ -74,8 +74,8 @@ class FileList:
             entry = os.fsdecode(file.name), file.first, file.pages, file.fingerprint.hex(), file.stamp
             yield json.dumps(entry).encode() + b"\n"
 
-    def doubt_about(self, number: int) -> SuspectFile | None:
-        query = "SELECT last, name, has_changed FROM doubts WHERE first <= ? ORDER BY first DESC LIMIT 1"
+    def suspect_at(self, number: int) -> SuspectFile | None:
+        query = "SELECT last, name, has_changed FROM suspects WHERE first <= ? ORDER BY first DESC LIMIT 1"
         entry = self._index.execute(query, [number]).fetchone()
         return SuspectFile(*entry[1:]) if entry and number <= entry[0] else None
 
@@ -92,9 +92,9 @@ class FileList:
             return "unchanged" if entry and is_same else "missing"
         has_changed = not is_same or now.pages != old.pages
         if has_changed or now.stamp != old.stamp:
-            self.has_doubts = True
+            self.has_suspects = True
             self._index.execute(
-                "INSERT INTO doubts VALUES (?, ?, ?, ?)", (old.first, last, old.name, has_changed)
+                "INSERT INTO suspects VALUES (?, ?, ?, ?)", (old.first, last, old.name, has_changed)
             )
         if len(self.pages_of(now)) == rows:  # or else it gets new numbers, after all others
             self._place(now)

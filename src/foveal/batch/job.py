@@ -124,9 +124,9 @@ def _begin_with_files(journal: Journal, state: State, files: MediaFiles, retry_f
     # In this order, so that the next run can repeat whatever a crash leaves undone.
     if fates["changed"] or fates["appended"]:
         journal.mark_revised()
-    if files.list.has_doubts:
+    if files.list.has_suspects:
         _drop_outdated(journal, files)
-    if not fates or fates["appended"] or files.list.has_doubts:
+    if not fates or fates["appended"] or files.list.has_suspects:
         journal.save_list(files.list.lines())
 
 

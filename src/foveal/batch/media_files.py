@@ -54,12 +54,12 @@ class MediaFiles(RowSource):
         return fates
 
     def is_outdated(self, record: Json) -> bool:
-        if not (doubt := self.list.doubt_about(number_of(record) or 0)):
+        if not (suspect := self.list.suspect_at(number_of(record) or 0)):
             return False
-        if doubt.has_changed or record["error"]:
+        if suspect.has_changed or record["error"]:
             return True
         return "input_fingerprint" in record and self._fingerprint(
-            self._root / os.fsdecode(doubt.name)
+            self._root / os.fsdecode(suspect.name)
         ) not in (
             record["input_fingerprint"],
             None,

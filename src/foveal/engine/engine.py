@@ -94,14 +94,14 @@ class Engine:
             job, params = request.job, request.params
             is_counted = job.params is None and job.pooling is None
             max_tokens = None if is_counted else params.max_tokens
-            room = FitOptions(max_tokens, job.options.drop_oldest_media, is_counted, job.options.truncation)
+            fit = FitOptions(max_tokens, job.options.drop_oldest_media, is_counted, job.options.truncation)
             with at(job.place):
                 if id(params) not in grammars:
                     structure = params.structured_outputs
                     grammars[id(params)] = self._grammars.start(structure) if structure else None
                 if job.lora is not None:
                     request.adapter = self.adapters.get(job.lora)
-                request.planned = self._planner.plan(request.inputs, room, opened)
+                request.planned = self._planner.plan(request.inputs, fit, opened)
                 token_ids, grammar = request.planned.layout.token_ids, grammars[id(params)]
                 if job.check_length:
                     job.check_length(len(token_ids))

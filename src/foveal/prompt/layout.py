@@ -68,7 +68,7 @@ class Layout:
     """A prompt's exact tokens. Nothing has been decoded."""
 
     outline: Outline
-    room: FitOptions
+    fit: FitOptions
     items: Sequence[PlannedItem]
     token_ids: list[int]
     placed: Sequence[Sequence[Placed]]  # for each item
@@ -80,24 +80,24 @@ class ContextFitter:
     processor: Processor
     max_length: int
 
-    def lay_out(self, outline: Outline, items: Sequence[Item], room: FitOptions) -> Layout:
+    def lay_out(self, outline: Outline, items: Sequence[Item], fit: FitOptions) -> Layout:
         check_characters(len(outline.text or ""), self.max_length)
-        limit = max(self.max_length, ALWAYS_COUNTED) if room.only_counting else self.max_length
-        limit += room.max_tokens == 0
+        limit = max(self.max_length, ALWAYS_COUNTED) if fit.only_counting else self.max_length
+        limit += fit.max_tokens == 0
         planned = [self._plan(item) for item in items]
         # A caller who allows a very long answer does not mean to give up the media for it.
         answer = min(
-            self.max_length if room.max_tokens is None else room.max_tokens, max(1, self.max_length // 8)
+            self.max_length if fit.max_tokens is None else fit.max_tokens, max(1, self.max_length // 8)
         )
         budget = self.max_length - answer
-        if (truncation := room.truncation) and truncation.tokens < 0:
-            left = 0 if room.max_tokens is None else self.max_length - room.max_tokens
+        if (truncation := fit.truncation) and truncation.tokens < 0:
+            left = 0 if fit.max_tokens is None else self.max_length - fit.max_tokens
             truncation = truncation._replace(tokens=left if left > 0 else budget)
         budget = min(budget, truncation.tokens) if truncation else budget
         kept, filled = outline, self._fill(outline, planned, limit)
-        can_shrink = room.drop_oldest_media or any(entry.is_flexible for entry in planned)
+        can_shrink = fit.drop_oldest_media or any(entry.is_flexible for entry in planned)
         if items and can_shrink and (not filled or len(filled[0]) + _SAFE_MARGIN * len(items) > budget):
-            kept, planned = self._shrink(outline, planned, budget, room.drop_oldest_media)
+            kept, planned = self._shrink(outline, planned, budget, fit.drop_oldest_media)
             filled = self._fill(kept, planned, limit)
         if truncation and truncation.tokens < (min(limit, len(filled[0])) if filled else limit):
             planned, filled = self._truncate(kept, planned, truncation)
@@ -108,7 +108,7 @@ class ContextFitter:
             raise RequestError("The prompt is empty.", "prompt")
         if len(token_ids) >= limit:
             raise self._too_long(len(token_ids), planned)
-        return Layout(outline, room, planned, token_ids, placed)
+        return Layout(outline, fit, planned, token_ids, placed)
 
     def _fill(
         self, outline: Outline, planned: Sequence[PlannedItem], limit: int

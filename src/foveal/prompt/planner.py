@@ -56,7 +56,7 @@ class Planner:
         self.processor_cache = ProcessorCache(settings.processor_cache_bytes)
         self._fitter = ContextFitter(self.tokenizer, processor, settings.max_length)
 
-    def plan(self, inputs: Inputs, room: FitOptions, opened: Opened) -> Planned:
+    def plan(self, inputs: Inputs, fit: FitOptions, opened: Opened) -> Planned:
         settings, (attachments, counts) = self.settings, self._with_pages(inputs, opened)
         outline = inputs.outline(counts)
         attachments = unstacked(attachments, outline.holes.count("image"), settings.unit_width)
@@ -73,7 +73,7 @@ class Planner:
             ]
             with naming(modality, ordinal):
                 items.append(self._item(of_its_kind[ordinal], ordinal, wider, opened))
-        layout = self._fitter.lay_out(outline, items, room)
+        layout = self._fitter.lay_out(outline, items, fit)
         if max(layout.token_ids) >= settings.vocab_size:
             token = self.tokenizer.token_of(max(layout.token_ids))
             raise RequestError(f"The tokenizer knows {token}, but the model's embedding does not.", "prompt")
@@ -90,7 +90,7 @@ class Planner:
                 units = [] if entry.dropped else self._units(entry, planned.salt, adapter)
             except FramesLost as lost:  # the prompt may state the frames' times, so it is laid out again
                 items = [replace(e.item, media=lost.video) if e is entry else e.item for e in layout.items]
-                again = self._fitter.lay_out(layout.outline, items, layout.room)
+                again = self._fitter.lay_out(layout.outline, items, layout.fit)
                 return self.prepare(Planned(again, planned.salt), adapter)
             spans += [Span(place.start, unit) for place, unit in zip(placed, units, strict=True)]
         positions = self.processor.positions(len(layout.token_ids), layout.placed)
