@@ -32,7 +32,9 @@ def clip(kind="ts"):
     return counter_clip(60, keyframe_interval=10, **KINDS[kind])
 
 
+@cache
 def segment(index):
+    """A server gives the same bytes each time, and the encoder does not."""
     numbers = range(20 * index, 20 * index + 20)
     return clip_bytes(map(counter_frame, numbers), times=[1 + n / 10 for n in numbers], container="mpegts")
 
