@@ -75,3 +75,14 @@ def test_the_sample_profiles_are_applied_as_by_pillow(name):
     expected = ImageCms.profileToProfile(stored, io.BytesIO(profile), io.BytesIO(SRGB), outputMode="RGB")
     assert expected.getpixel((0, 0)) != (200, 30, 30)
     assert np.array_equal(read(image_bytes(stored, "TIFF", icc_profile=profile)).decode(), expected)
+
+
+def test_a_picture_of_many_strips_is_converted_as_one_of_a_single_strip():
+    levels = np.arange(256, dtype=np.uint8)[None]
+    stored = np.random.default_rng(0).integers(0, 256, (700, 600), np.uint8)
+    table, many = (
+        read(image_bytes(PIL.Image.fromarray(each), icc_profile=linear_grey())).decode()
+        for each in (levels, stored)
+    )
+    assert np.array_equal(many, table[0][stored])
+    assert not np.array_equal(many[..., 0], stored)

@@ -21,6 +21,7 @@ from foveal.core.outputs import (
 )
 from foveal.engine.engine import Engine
 from foveal.engine.interrupts import critical_section
+from foveal.engine.preprocessing import preprocess_next
 from foveal.engine.public_tokenizer import PublicTokenizer
 from foveal.engine.request import Delta, Job, Request
 from foveal.errors import FovealError, RequestError, places_in
@@ -300,19 +301,16 @@ class LLM:
 
         Other calls may take steps between those. Closing this aborts whatever is left.
         """
-        engine, running = self._engine, list[Request]()
+        engine, running, ready = self._engine, list[Request](), deque[Request]()
         try:
-            while pending or running:
+            while pending or ready or running:
                 with self._turn():
                     # Pixels are decoded only once the scheduler could use them, so memory stays flat.
-                    while pending and engine.has_capacity:
-                        running.append(request := pending.popleft())
+                    while (pending or ready) and engine.has_capacity:
+                        ready = ready or preprocess_next(engine, pending)
+                        running.append(request := ready.popleft())
                         request.id = str(next(self._request_ids))
-                        try:
-                            engine.preprocess(request)
-                        except FovealError as error:
-                            request.error = error
-                        else:
+                        if not request.error:
                             engine.add(request)
                     engine.step()
                     moved, running = running, [request for request in running if not request.finished]

@@ -8,6 +8,7 @@ from PIL import ExifTags, TiffImagePlugin
 from foveal.errors import MediaError
 from foveal.media.errors import excerpt
 from foveal.media.icc import profile_notes, srgb_conversion
+from foveal.utils.threads import in_threads
 
 Pixels = NDArray[np.uint8]
 """[height, width, 3]"""
@@ -68,7 +69,8 @@ def flatten(picture: PIL.Image.Image, background: Colour) -> Pixels:
     pixels = np.empty((height, width, 3), np.uint8)
     is_transparent, to_srgb = picture.has_transparency_data, srgb_conversion(picture)
     rows = max(1, _STRIP_PIXELS // width)
-    for top in range(0, height, rows):
+
+    def flatten_strip(top: int) -> None:
         strip = picture.crop((0, top, width, min(top + rows, height)))
         if to_srgb:
             strip = to_srgb(strip)
@@ -78,4 +80,12 @@ def flatten(picture: PIL.Image.Image, background: Colour) -> Pixels:
         elif strip.mode != "RGB":
             strip = strip.convert("RGB")
         pixels[top : top + rows] = np.frombuffer(strip.tobytes("raw", "RGB"), np.uint8).reshape(-1, width, 3)
+
+    tops = range(0, height, rows)
+    if to_srgb and len(tops) > 1:
+        # A colour profile takes four times as long as decoding a JPEG, and needs no GIL. The rest does.
+        in_threads(flatten_strip, tops)
+    else:
+        for top in tops:
+            flatten_strip(top)
     return pixels
