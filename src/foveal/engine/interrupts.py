@@ -9,9 +9,10 @@ from contextlib import contextmanager
 @contextmanager
 def critical_section() -> Iterator[None]:
     """A SIGINT within the block is handled at its end, so that the engine is usable afterwards."""
-    handler = signal.getsignal(signal.SIGINT)
     # Python runs handlers on the main thread only.
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+    is_main = threading.current_thread() is threading.main_thread()
+    handler = signal.getsignal(signal.SIGINT) if is_main else None
+    if not callable(handler):
         yield
         return
     postponed = []

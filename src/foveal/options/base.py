@@ -59,7 +59,10 @@ class Option:
     def __init__(self, name: str, annotation: Any, default: Any) -> None:
         self.name, self.annotation, self.default = name, annotation, default
         self.help: str = get_args(annotation)[-1]
-        self._adapter = pydantic.TypeAdapter(annotation, config=_STRICT)
+
+    @cached_property
+    def _adapter(self) -> pydantic.TypeAdapter[Any]:
+        return pydantic.TypeAdapter(self.annotation, config=_STRICT)
 
     @cached_property
     def schema(self) -> Schema:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import cache, partial
 from importlib import metadata
 from typing import Any
 
@@ -9,7 +10,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from foveal.server.auth import KeyGuard
-from foveal.server.openapi import complete_document
+from foveal.server.openapi import document_of
 from foveal.server.protocol.wire import Refusal, error_response
 from foveal.server.routes import (
     adapters,
@@ -66,9 +67,9 @@ def create_app(service: Service, *, front_has_keys: bool = False) -> FastAPI:
     app.state.service = service
     for group in _ROUTE_GROUPS:
         app.include_router(group.router)
-    complete_document(app, has_keys=front_has_keys or bool(service.settings.api_keys))
-    if prefix := service.settings.prefix:
-        app.openapi()["servers"] = [{"url": prefix}]
+    has_keys = front_has_keys or bool(service.settings.api_keys)
+    # It is made when it is first asked for, as that takes a tenth of a second.
+    app.openapi = cache(partial(document_of, app, service.settings.prefix, has_keys=has_keys))  # type: ignore[method-assign]
     return app
 
 

@@ -38,13 +38,15 @@ class _NullMeansUnsent(GenerateJsonSchema):
         return False
 
 
-def complete_document(app: FastAPI, *, has_keys: bool) -> None:
+def document_of(app: FastAPI, prefix: str | None, *, has_keys: bool) -> Json:
     _, bodies = models_json_schema(
         [(body, "validation") for body in BODIES],
         ref_template=_SCHEMAS + "{model}",
         schema_generator=_NullMeansUnsent,
     )
-    document = app.openapi()
+    document = FastAPI.openapi(app)
+    if prefix:
+        document["servers"] = [{"url": prefix}]
     document["components"] = {"schemas": {**bodies["$defs"], "Error": _ERROR}}
     if has_keys:
         document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
@@ -55,3 +57,4 @@ def complete_document(app: FastAPI, *, has_keys: bool) -> None:
             operation["responses"] = {"200": operation["responses"]["200"], **failures}
             if has_keys and needs_key(path):
                 operation["security"] = [{"key": []}]
+    return document

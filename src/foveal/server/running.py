@@ -37,14 +37,17 @@ def run(
             either: list[Future[Any]] = [serving, server.loop]
             if serving in wait(either, return_when=FIRST_COMPLETED).done:
                 serving.result()  # which raises what kept it from starting
+            gc.disable()  # Loading makes half a million objects that stay, and next to no garbage.
             app = stack.enter_context(load(server.loop.result()))
         except BaseException:
             routes.set_result(refusing(503, "The server did not start; its log has the cause."))
             server.give_up()
             raise
+        finally:
+            gc.freeze()  # or each full collection would walk all of PyTorch while every stream waits
+            gc.enable()
         for stop in (signal.SIGTERM, signal.SIGINT):
             signal.signal(stop, server.handle_exit)
-        gc.freeze()  # or each full collection would walk all of PyTorch while every stream waits
         routes.set_result(app)
         logger.info("Ready after %.1f s. Serving %s on %s", time.monotonic() - began, name, url)
         serving.result()

@@ -62,7 +62,7 @@ class GgufCheckpoint(Checkpoint):
         }
         self.has_own_template = bool(template)
         self._tokenizer_file = b""  # as UTF-8, which is far smaller than the header's lists of strings
-        if _TOKENIZER not in self._stated.missing.values():
+        if _TOKENIZER not in self._stated.missing.values() and self.vocabulary is self:
             self._own["tokenizer_config.json"] = vocabulary.tokenizer_settings(fields)
             self._tokenizer_file = vocabulary.tokenizer_file(fields).encode()
 

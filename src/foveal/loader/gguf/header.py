@@ -112,15 +112,24 @@ class _Cursor:
         return values
 
     def string(self) -> str:
-        (size,), start = _COUNT.unpack_from(self.data, self.offset), self.offset + _COUNT.size
-        self.offset = start + size
-        if self.offset > len(self.data):
-            raise IndexError
-        return self.data[start : self.offset].decode()
+        return self.strings(1)[0]
+
+    def strings(self, count: int) -> list[str]:
+        """A vocabulary has half a million, so the loop keeps to local names."""
+        data, end, read_size = self.data, self.offset, _COUNT.unpack_from
+        strings = []
+        for _ in range(count):
+            start = end + _COUNT.size
+            end = start + read_size(data, end)[0]
+            if end > len(data):
+                raise IndexError
+            strings.append(data[start:end].decode())
+        self.offset = end
+        return strings
 
     def values(self, kind: int, count: int) -> list[Any]:
         if kind == GGUFValueType.STRING:
-            return [self.string() for _ in range(count)]
+            return self.strings(count)
         if kind == GGUFValueType.ARRAY:
             return [self.values(*self.numbers("IQ")) for _ in range(count)]
         dtype = np.dtype(gguf.GGUFReader.gguf_scalar_to_np[GGUFValueType(kind)])
