@@ -19,8 +19,8 @@ else()
   set(product _native)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/dispatch.cpp csrc/matrix.cpp csrc/program.cpp
-                      csrc/self_check.cpp csrc/sequences.cpp)
+  nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/dispatch.cpp csrc/ggml_blocks.cpp csrc/matrix.cpp
+                      csrc/program.cpp csrc/self_check.cpp csrc/sequences.cpp)
   install(TARGETS _native LIBRARY DESTINATION foveal/ops)
 
   # On macOS PyTorch brings its own OpenMP runtime, which refuses to run beside a second one.
@@ -51,10 +51,16 @@ function(add_kernels name base sources headers)
   target_compile_definitions(${product} PRIVATE FOVEAL_HAS_${upper})
 endfunction()
 
+set(all_kernels attention.cpp bytes.cpp experts.cpp gated_delta.cpp head.cpp linear.cpp pack.cpp
+                pack_codes.cpp pack_planes.cpp paged_attention.cpp panel.cpp peak.cpp rowwise.cpp table.cpp)
+
 function(add_instruction_set name)
-  set(sources attention.cpp bytes.cpp experts.cpp gated_delta.cpp linear.cpp peak.cpp pack.cpp pack_codes.cpp
-              paged_attention.cpp rowwise.cpp table.cpp)
-  add_kernels(${name} ${name} "${sources}" "" ${ARGN})
+  add_kernels(${name} ${name} "${all_kernels}" "" ${ARGN})
+endfunction()
+
+# The kernels on the vectors of `base`, with Winograd's int16 tile.
+function(add_winograd_set name base)
+  add_kernels(${name} ${name} "${all_kernels}" csrc/${base} -DFOVEAL_WINOGRAD ${ARGN})
 endfunction()
 
 # An x86 extension that brings only an 8-bit tile. Old assemblers lack its `instruction`. The tests also get
@@ -73,8 +79,11 @@ endfunction()
 # Elsewhere the module has no kernels, and the torch back end stands in.
 if(CMAKE_SIZEOF_VOID_P EQUAL 8 AND CMAKE_CXX_BYTE_ORDER STREQUAL "LITTLE_ENDIAN")
   # Without assembly to pin them, GCC regroups and postpones the tile's sums until they spill.
-  add_instruction_set(portable $<$<CXX_COMPILER_ID:GNU>:-fno-tree-reassoc>
-                      $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
+  set(portable $<$<CXX_COMPILER_ID:GNU>:-fno-tree-reassoc -fno-tree-ter>)
+  add_instruction_set(portable ${portable})
+  if(FOVEAL_KERNEL_TESTS)  # so that any machine can compare Winograd's tile with the plain one
+    add_winograd_set(winograd_model portable ${portable})
+  endif()
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
     set(avx2 -mavx2 -mfma)
     set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma
@@ -83,6 +92,7 @@ if(CMAKE_SIZEOF_VOID_P EQUAL 8 AND CMAKE_CXX_BYTE_ORDER STREQUAL "LITTLE_ENDIAN"
     add_instruction_set(avx2 ${avx2})
     add_x86_extension(avxvnni avx2 "{vex} vpdpbusd %ymm0, %ymm0, %ymm0" ${avx2})
     add_instruction_set(avx512 ${avx512})
+    add_winograd_set(winograd avx512 ${avx512})
     add_x86_extension(amx avx512 tilerelease -DFOVEAL_AMX ${avx512})
   elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
     add_instruction_set(neon)

@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 KERNELS := $(shell find csrc -type f)
 NATIVE := $(KERNELS) $(shell find tests/native -type f)
+STUB := src/foveal/ops/_native.pyi
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(KERNELS)
 CONFIGURE_KERNEL_TESTS := cmake -S . -G Ninja --log-level=WARNING -DFOVEAL_KERNEL_TESTS=ON
 
@@ -38,7 +39,11 @@ test-sanitized:
 	cmake --build build/sanitized
 	build/sanitized/test_kernels portable
 
-lint: .venv/installed-dev
+# The type checker reads the kernels' types from this.
+$(STUB): .venv/installed-dev
+	$(BIN)/python -m nanobind.stubgen --quiet --module foveal.ops._native --output-file $@
+
+lint: $(STUB)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

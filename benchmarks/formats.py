@@ -64,7 +64,7 @@ def answer(llm: LLM, content: Any, forced: Sequence[int], most: int) -> Tensor:
     params = SamplingParams(
         temperature=0, max_tokens=len(forced) if forced else most, skip_special_tokens=False
     )
-    with mock.patch.object(model_runner, "sample", record):
+    with mock.patch.multiple(model_runner, sample=record, logits_needed=lambda _: None):
         llm.chat([{"role": "user", "content": content}], params, use_tqdm=False)
     return torch.stack(rows)
 

@@ -28,6 +28,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
+    parser.add_argument("--tokenizer", help="the checkpoint that a GGUF file was made from")
     parser.add_argument("--formats", nargs="+", default=["default", "w8a8"])
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=URL")
     parser.add_argument("--repeats", type=int, default=3)
@@ -38,6 +39,7 @@ def main() -> None:
     if others:
         parser.error("Some of these run with drafts and some without, so run them apart.")
     options = {} if drafts else {"speculative_config": {"num_speculative_tokens": 0}}
+    options |= {"tokenizer": arguments.tokenizer}
     peers = dict(given.split("=", 1) for given in arguments.peer)
     engines = [
         EngineProcess(

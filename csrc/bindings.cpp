@@ -1,11 +1,13 @@
-// The module foveal.ops._native. Its types are declared in _native.pyi.
+// The module foveal.ops._native. `make lint` generates its type stub.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "dispatch.h"
+#include "ggml_blocks.h"
 #include "peak.h"
 #include "program.h"
 #include "self_check.h"
@@ -41,7 +43,10 @@ NB_MODULE(_native, module) {
   const auto output = "output"_a.noconvert();
   module.def("rotation", rotation, "positions"_a, "frequencies"_a, "axes"_a, output);
 
-  nb::class_<Slabs>(module, "Slabs").def(nb::init<>());
+  module.def("unpack_ggml_blocks", unpack_ggml_blocks, "type"_a, "data"_a, "rows"_a, "codes"_a.noconvert(),
+             "scales"_a.noconvert(), "offsets"_a.noconvert().none(), "threads"_a);
+
+  nb::class_<Slabs>(module, "Slabs").def(nb::init<int>(), "threads"_a = 1);
 
   nb::class_<Matrix>(module, "Matrix")
       .def(nb::init<const InstructionSet&, Slabs&, int64_t, int64_t, int, bool, int>(), "kernels"_a,
@@ -76,13 +81,16 @@ NB_MODULE(_native, module) {
                     const std::vector<std::tuple<int64_t, Vector>>&>(),
            nb::arg("updates"), nb::arg("scales") = nb::tuple());
 
+  nb::class_<TimedRehearsal>(module, "Rehearsal").def(nb::init<>()).def_ro("loops", &TimedRehearsal::loops);
+
   nb::class_<Program>(module, "Program")
       .def(nb::init<const InstructionSet&>())
       .def("norm", &Program::norm, "input"_a, output, "norm"_a)
       .def("linear", &Program::linear, "input"_a, output, "weight"_a, "bias"_a.none(), "norm"_a.none(),
            "activation"_a, "up"_a.none(), "up_bias"_a.none(), "residual"_a.none(), "site"_a, "up_site"_a)
+      .def("head", &Program::head, "input"_a, output, "weight"_a, "count"_a)
       .def("attention", &Program::attention, "query"_a, "key"_a, "value"_a, output, "heads"_a,
-           "query_lengths"_a, "key_lengths"_a, "rotation"_a.none())
+           "query_lengths"_a, "key_lengths"_a, "rotation"_a.none(), "in_bytes"_a = false)
       .def("paged_attention", &Program::paged_attention, "qkv"_a, output, "cache"_a.noconvert(), "heads"_a,
            "kv_heads"_a, "rotation"_a, "query_norm"_a.none(), "key_norm"_a.none(),
            "value_norm"_a.none() = nb::none(), "kind"_a = AttentionKind())
@@ -92,5 +100,6 @@ NB_MODULE(_native, module) {
            "activation"_a, "expert_scales"_a.none(), "shared"_a.none(), "residual"_a.none())
       .def("gated_delta", &Program::gated_delta, "input"_a, "steps"_a, output, "states"_a.noconvert(),
            "shape"_a, "filter"_a, "rates"_a, "step_biases"_a, "norm"_a)
-      .def("run", &Program::run, "rows"_a, "sequences"_a.none(), "adapters"_a, "threads"_a);
+      .def("run", &Program::run, "rows"_a, "sequences"_a.none(), "adapters"_a, "threads"_a,
+           "rehearsal"_a.none() = nb::none());
 }

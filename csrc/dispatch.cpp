@@ -19,6 +19,9 @@ extern const InstructionSet kInstructionSet;
 namespace avx512 {
 extern const InstructionSet kInstructionSet;
 }
+namespace winograd {
+extern const InstructionSet kInstructionSet;
+}
 namespace neon {
 extern const InstructionSet kInstructionSet;
 }
@@ -81,7 +84,10 @@ std::vector<InstructionSet> detect() {
 #ifdef FOVEAL_HAS_AMX
     if (may_use_amx()) sets.push_back(extended(avx512::kInstructionSet, "amx", amx::kByteKernels));
 #endif
-    sets.push_back(avx512::kInstructionSet);
+    // Two of AMD's four vector pipes add but do not multiply. Intel's two do both.
+    const bool has_spare_adders = __builtin_cpu_is("amd");
+    sets.push_back(has_spare_adders ? winograd::kInstructionSet : avx512::kInstructionSet);
+    sets.push_back(has_spare_adders ? avx512::kInstructionSet : winograd::kInstructionSet);
   }
 #endif
 #ifdef FOVEAL_HAS_AVX2

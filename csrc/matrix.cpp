@@ -9,21 +9,24 @@
 namespace foveal {
 namespace {
 
+constexpr size_t kSlabBytes = 64 << 20, kHugePage = 2 << 20, kSmallPage = 4 << 10;
+
 Packed unplaced(const InstructionSet& kernels, int64_t outputs, int64_t inputs, int bits, bool rotated,
                 int code_run) {
   require(std::min(outputs, inputs) >= 1 && std::max(outputs, inputs) <= 1 << 24,
           "a matrix has between 1 and 2^24 rows and columns");
-  require(bits == 16 || bits == 8 || bits == 4 || (bits == 6 && code_run),
-          "a weight has 16, 8 or 4 bits, or 6 if it is coded");
+  require(bits == 16 || bits == 15 || bits == 12 || bits == 8 || bits == 4 || (bits == 6 && code_run),
+          "a weight has 16, 15, 12, 8 or 4 bits, or 6 if it is coded");
   require(!rotated || bits == 8, "a rotated weight has 8 bits");
   require(code_run == 0 || code_run == kChunk || code_run == kCodeBlock, "codes come in runs of 16 or 32");
-  require(!code_run || (bits < 16 && !rotated), "a coded weight has at most 8 bits, and is not rotated");
+  require(!code_run || (bits <= 8 && !rotated), "a coded weight has at most 8 bits, and is not rotated");
   return {.outputs = outputs,
           .inputs = inputs,
           .columns = kernels.columns,
-          .bits = bits,
+          .bits = bits == 15 ? 16 : bits,
           .rotated = rotated ? kernels.bytes : nullptr,
-          .code_run = code_run};
+          .code_run = code_run,
+          .headroom = bits == 15};
 }
 
 size_t lay_out(Packed& packed, Carver carver) {
@@ -50,6 +53,12 @@ int widened(const Packed& packed, int64_t output, int64_t input) {
     const int multiplier = header[packed.has_offsets() ? 0 : input / kChunk % 2];
     return ((code * multiplier + 0x4000) >> 15) + (packed.has_offsets() ? header[1] : 0);
   }
+  if (packed.bits == 12) {
+    const int64_t panel = output / packed.columns, word = output % lanes * 2 + input % 2;
+    const int16_t high = packed.high_plane(panel, 0)[input / 2 * packed.columns + word];
+    const int16_t low = packed.low_plane(panel, 0)[input / 4 * packed.columns + word];
+    return signed_field(high, 8, half) * 16 + (signed_field(low, 4, input / 2 % 2 * 2 + half) & 0xf);
+  }
   const int16_t* words = packed.span_values(output / packed.columns, input) + output % lanes * 2 + input % 2;
   const int index = input % kSpan / 2 * 2 + half;
   const int code = signed_field(words[(1 + index / fields) * packed.columns], packed.bits, index % fields);
@@ -59,7 +68,6 @@ int widened(const Packed& packed, int64_t output, int64_t input) {
 }  // namespace
 
 std::shared_ptr<std::byte> Slabs::take(size_t bytes) {
-  constexpr size_t kSlabBytes = 64 << 20, kHugePage = 2 << 20;
   bytes = round_up(bytes, 64);
   if (used_ + bytes > size_) {
     const size_t size = std::max(kSlabBytes, bytes) + kHugePage;
@@ -70,10 +78,31 @@ std::shared_ptr<std::byte> Slabs::take(size_t bytes) {
 #endif
     slab_.reset(static_cast<std::byte*>(memory), [size](std::byte* slab) { munmap(slab, size); });
     size_ = size;
-    used_ = -reinterpret_cast<uintptr_t>(memory) % kHugePage;
+    used_ = touched_ = -reinterpret_cast<uintptr_t>(memory) % kHugePage;
   }
   used_ += bytes;
+  taken_ += bytes;
+  touch_pages();
   return {slab_, slab_.get() + used_ - bytes};
+}
+
+// Clearing fresh pages takes longer than packing them, and threads that pack one matrix would all wait for
+// the same page. So each touches a page of its own beforehand. That also spreads the weights over the
+// threads' NUMA nodes.
+void Slabs::touch_pages() {
+  if (threads_ == 1 || used_ <= touched_ || taken_ < threads_ * kHugePage) return;
+  const size_t first = touched_,
+               pages = std::min<size_t>(round_up(ceil_div(used_ - first, kHugePage), threads_),
+                                        (size_ - first) / kHugePage);
+  touched_ += pages * kHugePage;
+  run_team(threads_, {}, [&](Member& member) {
+    member.share(pages, [&](int64_t page) {
+      std::byte* start = slab_.get() + first + page * kHugePage;
+      // Earlier matrices may lie here already, so this writes what it finds.
+      for (size_t offset = 0; offset < kHugePage; offset += kSmallPage)
+        __atomic_fetch_or(reinterpret_cast<char*>(start + offset), 0, __ATOMIC_RELAXED);
+    });
+  });
 }
 
 Matrix::Matrix(const InstructionSet& kernels, Slabs& slabs, int64_t outputs, int64_t inputs, int bits,

@@ -13,11 +13,17 @@ namespace foveal {
 // pages would wait for address translation. A slab is unmapped when its last matrix goes.
 class Slabs {
  public:
+  explicit Slabs(int threads = 1) : threads_(threads) {}
+
   std::shared_ptr<std::byte> take(size_t bytes);
 
  private:
+  void touch_pages();
+
+  const int threads_;
   std::shared_ptr<std::byte> slab_;
-  size_t used_ = 0, size_ = 0;
+  size_t used_ = 0, touched_ = 0, size_ = 0;  // within the slab
+  size_t taken_ = 0;                          // from all slabs
 };
 
 class Matrix {
@@ -32,6 +38,7 @@ class Matrix {
 
   // Rows arrive in pieces, so that a large matrix is never held in float32. Narrow ones come in whole bands.
   void write_rows(int64_t first, const Array2<const float>& rows, int threads);
+  // Each row may be written only once.
   void write_codes(int64_t first, const Array2<const int8_t>& codes, const Array2<const float>& scales,
                    const std::optional<Array2<const float>>& offsets, int threads);
   void read_rows(const Array1<const int64_t>& indices, const Array2<float>& output) const;

@@ -20,6 +20,7 @@ constexpr int kPageTokens = 16;   // tokens in a page of the KV cache
 constexpr int kMaxHeadDim = 512;  // a head is scaled as one group
 constexpr int kRunTokens = 24;    // query tokens in one task of paged attention
 constexpr int kRunQueries = 96;   // queries in one task of tower attention
+constexpr int kRunKeys = 128;     // that attention weighs together
 constexpr int kBlockRows = 96;    // that are rounded together. Their int16 copy should stay in L2.
 
 constexpr int kMaxRank = 1536;  // of an adapter's update to one matrix, fused parts together
@@ -39,6 +40,9 @@ constexpr int kSpan = 64;   // inputs whose narrow weights share two multipliers
 constexpr int kBand = 128;  // outputs whose 4-bit weights share a gain for each input
 
 constexpr int span_lines(int bits) { return 1 + kSpan * bits / 16; }
+
+constexpr int kCoarseError =
+    8;  // the most that a 12-bit weight lies from the middle of its high plane's step
 
 constexpr int kCodeBlock = 32;  // inputs whose codes follow one pair of headers
 
@@ -80,19 +84,26 @@ struct ByteRows {
 };
 constexpr int kByteRowsRead = 16;
 
-// Of a block's rows, those that go through a whole panel before the later ones start.
-struct Pass {
-  int begin, end, block_rows;
+// Some neighbouring rows of a block.
+struct RowRange {
+  int begin, end;
 };
+
+// Takes each tile's rows as soon as their sums are whole, so that its stores drain behind the next tile.
+struct Epilogue {
+  virtual void operator()(RowRange) const {}
+};
+
+struct AttentionOp;
 
 // An instruction set's matmul of 8 by 8 bits.
 struct ByteKernels {
   int group;          // inputs that share a scale
-  bool takes_passes;  // or only whole blocks
   int weight_offset;  // added to each weight, modulo 256
   void (*pack_row)(const Packed&, const float* weights, int64_t output);
   void (*round_row)(const Packed&, const float* inputs, const ByteRows&, int row);
-  void (*add_panel)(const Packed&, int64_t panel, const ByteRows&, Pass, float* sums);  // to [rows, columns]
+  void (*add_panel)(const Packed&, int64_t panel, const ByteRows&, float* sums, const Epilogue&);
+  void (*attention)(const AttentionOp&, Member&);  // null where 16 bits serve better
 };
 
 // A weight matrix [outputs, inputs] of integers under float scales, cut into panels of `columns` outputs.
@@ -101,6 +112,9 @@ struct ByteKernels {
 // gain of 1 to 16. A narrow panel is [spans, span_lines, columns / 2, 2] words, so that shifts alone widen
 // it. A word serves one column in each half of the panel, for the even or for the odd inputs. The first
 // line holds the multipliers; the rest hold the codes, as fields [pairs, halves] from the lowest bits up.
+//
+// A matrix in planes has 12 bits. All its high planes come first, as [panels, pairs, columns] words of two
+// bytes, laid out as a narrow panel's codes are. The low planes follow, with four fields of 4 bits to a word.
 //
 // A rotated matrix has 8 bits, and meets inputs of 8 bits. Its panel is [padded inputs / 4, columns, 4]
 // bytes.
@@ -119,6 +133,7 @@ struct Packed {
   const ByteKernels* rotated = nullptr;
   int code_run = 0;               // inputs that share a multiplier, if it is coded: a block or a chunk
   const Packed* parts = nullptr;  // if it is stacked
+  bool headroom = false;          // whether its int16 keep within 15 bits, and each panel ends with starts
 
   bool has_offsets() const { return code_run == kCodeBlock; }
   int64_t panels() const { return ceil_div(outputs, columns); }
@@ -129,10 +144,21 @@ struct Packed {
   int64_t panel_words() const {
     if (rotated) return padded_inputs() * columns / 2;
     if (code_run) return ceil_div(inputs, kCodeBlock) * block_lines(bits) * columns;
-    return (bits == 16 ? padded_inputs() : ceil_div(inputs, kSpan) * span_lines(bits)) * columns;
+    if (bits == 12) return padded_inputs() * columns * 3 / 4;
+    if (bits == 16) return (padded_inputs() + (headroom ? 2 * groups() : 0)) * columns;
+    return ceil_div(inputs, kSpan) * span_lines(bits) * columns;
   }
   int16_t* panel_values(int64_t panel) const { return values + panel * panel_words(); }
   int8_t* panel_bytes(int64_t panel) const { return reinterpret_cast<int8_t*>(panel_values(panel)); }
+  int16_t* high_plane(int64_t panel, int64_t group) const {
+    return values + (panel * padded_inputs() + group * kGroup) * columns / 2;
+  }
+  int16_t* low_plane(int64_t panel, int64_t group) const {
+    return high_plane(panels(), 0) + (panel * padded_inputs() + group * kGroup) * columns / 4;
+  }
+  int32_t* group_starts(int64_t panel, int64_t group) const {
+    return reinterpret_cast<int32_t*>(panel_values(panel) + padded_inputs() * columns) + group * columns;
+  }
   int16_t* span_values(int64_t panel, int64_t input) const {
     return panel_values(panel) + input / kSpan * span_lines(bits) * columns;
   }
@@ -180,6 +206,17 @@ struct LinearOp {
   int64_t site, up_site;  // where adapters keep their updates to the two matrices; -1 for nowhere
 };
 
+constexpr int kMostHeadRows = 8;  // beyond which arithmetic, and not memory, bounds a head
+
+// input weight', of which only each row's `count` largest need be exact. `weight` is in planes, and has at
+// least `count` panels.
+struct HeadOp {
+  Rows<const float> input;
+  Rows<float> output;
+  Packed weight;
+  int count;
+};
+
 // At most kBlockRows neighbouring rows, and the matrices that they meet in place of a LinearOp's own.
 struct RowGroup {
   int64_t first;
@@ -220,7 +257,7 @@ struct AdapterRun {
   }
 };
 
-// At most kGroup neighbouring keys of one segment.
+// At most kRunKeys neighbouring keys of one segment.
 struct KeyRun {
   int64_t first, count;
 };
@@ -238,7 +275,7 @@ struct AttentionOp {
   const KeyRun* key_runs;
   const QueryRun* query_runs;
   int64_t key_run_count, query_run_count;
-  int longest_key_run = kGroup;
+  int longest_key_run = kRunKeys;
 };
 
 // At most kRunTokens neighbouring tokens of one sequence.
@@ -312,6 +349,7 @@ struct InstructionSet {
   void (*pack_codes)(const Packed&, const CodedRows&, int64_t first, int64_t count, Member&);
   void (*norm)(const NormOp&, int64_t rows, Member&);
   void (*linear)(const LinearOp&, int64_t rows, std::span<const AdapterRun>, Member&);
+  void (*head)(const HeadOp&, int64_t rows, Member&);
   void (*attention)(const AttentionOp&, Member&);
   void (*paged_attention)(const PagedAttentionOp&, std::span<const TokenRun>, Member&);
   void (*rowwise)(const RowwiseOp&, int64_t rows, Member&);
@@ -320,6 +358,7 @@ struct InstructionSet {
   ScratchSize (*experts_scratch)(const ExpertsOp&);
   ScratchSize (*gated_delta_scratch)(const GatedDeltaOp&);
   ScratchSize (*linear_scratch)(const LinearOp&);
+  ScratchSize (*head_scratch)(const HeadOp&);
   ScratchSize (*attention_scratch)(const AttentionOp&);
   ScratchSize (*paged_attention_scratch)(const PagedAttentionOp&);
   int64_t (*head_page_bytes)(int head_dim);

@@ -154,9 +154,26 @@ void Program::linear(const Input& input, const Output& output, const Matrix& wei
   });
 }
 
+void Program::head(const Input& input, const Output& output, const Matrix& weight, int64_t count) {
+  require(count >= 1, "a head gives at least one output exactly");
+  const int64_t rows = length(input);
+  const Packed& packed = weight.packed();
+  // Where more than a few of the panels would be read twice, the plain way is the faster.
+  constexpr int kPanelsForEach = 16;
+  if (packed.bits != 12 || rows > kMostHeadRows ||
+      count > packed.panels() / kPanelsForEach / std::max<int64_t>(rows, 1)) {
+    return linear(input, output, weight, {}, {}, Activation::kNone, nullptr, {}, {}, -1, -1);
+  }
+  const HeadOp op{hold(input, rows, packed.inputs, "input"), hold(output, rows, packed.outputs, "output"),
+                  hold(weight), static_cast<int>(count)};
+  add(rows, kernels_.head_scratch(op),
+      [op, kernel = kernels_.head](const Step& step, Member& member) { kernel(op, step.rows, member); });
+}
+
 void Program::attention(const Input& query, const Input& key, const Input& value, const Output& output,
                         int heads, const std::vector<int64_t>& query_lengths,
-                        const std::vector<int64_t>& key_lengths, const std::optional<Input>& rotation) {
+                        const std::vector<int64_t>& key_lengths, const std::optional<Input>& rotation,
+                        bool in_bytes) {
   const int64_t width = length(query, 1);
   const int dim = head_dim_of(width, heads);
   require(query_lengths.size() == key_lengths.size(), "each segment needs a query length and a key length");
@@ -171,12 +188,12 @@ void Program::attention(const Input& query, const Input& key, const Input& value
                 key_lengths[i] <= length(key) - keys,
             "a segment is empty or overruns the rows");
     const int64_t first_run = key_runs->size();
-    for (int64_t done = 0; done < key_lengths[i]; done += kGroup) {
-      key_runs->push_back({keys + done, std::min<int64_t>(kGroup, key_lengths[i] - done)});
+    for (int64_t done = 0; done < key_lengths[i]; done += kRunKeys) {
+      key_runs->push_back({keys + done, std::min<int64_t>(kRunKeys, key_lengths[i] - done)});
     }
     for (int64_t done = 0; done < query_lengths[i]; done += kRunQueries) {
       query_runs->push_back({queries + done, std::min<int64_t>(kRunQueries, query_lengths[i] - done),
-                             first_run, ceil_div(key_lengths[i], kGroup)});
+                             first_run, ceil_div(key_lengths[i], kRunKeys)});
     }
     queries += query_lengths[i];
     keys += key_lengths[i];
@@ -195,10 +212,12 @@ void Program::attention(const Input& query, const Input& key, const Input& value
       .query_runs = query_runs->data(),
       .key_run_count = std::ssize(*key_runs),
       .query_run_count = std::ssize(*query_runs),
-      .longest_key_run = static_cast<int>(std::min<int64_t>(longest, kGroup)),
+      .longest_key_run = static_cast<int>(std::min<int64_t>(longest, kRunKeys)),
   };
+  const bool takes_bytes = in_bytes && kernels_.bytes->attention && dim <= kGroup;
+  const auto kernel = takes_bytes ? kernels_.bytes->attention : kernels_.attention;
   add(queries, kernels_.attention_scratch(op),
-      [op, kernel = kernels_.attention](const Step&, Member& member) { kernel(op, member); });
+      [op, kernel](const Step&, Member& member) { kernel(op, member); });
 }
 
 void Program::paged_attention(const Input& qkv, const Output& output, const Array2<uint8_t>& cache, int heads,
@@ -299,7 +318,7 @@ void Program::gated_delta(const Input& input, const Input& steps, const Output& 
 }
 
 void Program::run(int64_t rows, const Sequences* sequences, const std::vector<AdapterRows>& adapters,
-                  int threads) {
+                  int threads, TimedRehearsal* rehearsal) {
   require(rows >= 0 && rows <= max_rows_, "the program was made for fewer rows");
   if (cache_pages_) {
     require(sequences && sequences->rows() == rows, "the sequences must cover the rows exactly");
@@ -327,9 +346,12 @@ void Program::run(int64_t rows, const Sequences* sequences, const std::vector<Ad
   const Step step =
       sequences ? Step{rows, sequences->runs(), sequences->state_runs(), runs} : Step{rows, {}, {}, runs};
   const Counted running(runs_in_progress_);
-  run_team(threads, scratch_, [&](Member& member) {
-    for (const Op& op : ops_) op(step, member);
-  });
+  run_team(
+      threads, scratch_,
+      [&](Member& member) {
+        for (const Op& op : ops_) op(step, member);
+      },
+      rehearsal);
 }
 
 void rotation(const Array2<const int64_t>& positions, const Vector& frequencies,

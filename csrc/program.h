@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "matrix.h"
+#include "rehearsal.h"
 #include "sequences.h"
 
 namespace foveal {
@@ -60,9 +61,10 @@ class Program {
               const std::optional<Vector>& bias, const std::optional<NormArguments>& norm,
               Activation activation, const Matrix* up, const std::optional<Vector>& up_bias,
               const std::optional<Input>& residual, int64_t site, int64_t up_site);
+  void head(const Input& input, const Output& output, const Matrix& weight, int64_t count);
   void attention(const Input& query, const Input& key, const Input& value, const Output& output, int heads,
                  const std::vector<int64_t>& query_lengths, const std::vector<int64_t>& key_lengths,
-                 const std::optional<Input>& rotation);
+                 const std::optional<Input>& rotation, bool in_bytes);
   void paged_attention(const Input& qkv, const Output& output, const Array2<uint8_t>& cache, int heads,
                        int kv_heads, const Input& rotation, const std::optional<NormArguments>& query_norm,
                        const std::optional<NormArguments>& key_norm,
@@ -79,7 +81,8 @@ class Program {
                    const Vector& step_biases, const NormArguments& norm);
 
   // Runs each op on its first `rows` rows. `attention` always covers all of its segments.
-  void run(int64_t rows, const Sequences* sequences, const std::vector<AdapterRows>& adapters, int threads);
+  void run(int64_t rows, const Sequences* sequences, const std::vector<AdapterRows>& adapters, int threads,
+           TimedRehearsal* rehearsal);
 
  private:
   struct Step {

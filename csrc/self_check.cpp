@@ -41,7 +41,7 @@ bool multiplies_bytes_rightly(const InstructionSet& kernels) {
       }
     }
     std::vector<float> sums(rows * columns);
-    bytes.add_panel(weight, 0, left, {0, rows, rows}, sums.data());
+    bytes.add_panel(weight, 0, left, sums.data(), Epilogue());
     if (!std::ranges::equal(sums, expected)) return false;
   }
   return true;

@@ -33,24 +33,29 @@ inline std::byte* scratch_memory(size_t bytes) {
 
 // Calls work(member) on every thread, without the GIL.
 template <class Work>
-void run_team(int threads, ScratchSize scratch, Work&& work) {
-  require(threads >= 1 && threads <= 4096, "threads must lie between 1 and 4096");
+void run_team(int threads, ScratchSize scratch, Work&& work, Rehearsal* rehearsal = nullptr) {
+  require(threads >= 1 && threads <= kMaxThreads, "threads must lie between 1 and 4096");
   const size_t each = round_up(scratch.each, 64);
   std::byte* memory = scratch_memory(threads * each + scratch.shared);
-  std::vector<Counter> taken(2 * threads);
   std::vector<std::byte*> own(threads);
   for (int index = 0; index < threads; ++index) own[index] = memory + index * each;
-  Team team{.taken = taken.data(), .scratch = own.data(), .shared_scratch = memory + threads * each};
+  Team team(std::move(own), memory + threads * each);
+  team.rehearsal = rehearsal;
+  const auto take_part = [&](Member& member) {
+    if (rehearsal) rehearsal->enter(member.index(), member.team_size());
+    work(member);
+    if (rehearsal) rehearsal->leave(member.index());
+  };
   nb::gil_scoped_release release;
 #ifdef _OPENMP
 #pragma omp parallel num_threads(threads)
   {
     Member member(team, omp_get_thread_num(), omp_get_num_threads());
-    work(member);
+    take_part(member);
   }
 #else
   thread_local Pool pool;
-  pool.run(team, threads, work);
+  pool.run(team, threads, take_part);
 #endif
 }
 

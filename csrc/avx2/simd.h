@@ -12,7 +12,7 @@ using Floats = __m256;
 using Ints = __v8si;
 
 constexpr int kLanes = 8;
-constexpr int kTileRows = 6;  // 12 sums, 2 weights, an input and a product fill the 16 registers
+constexpr int kMostTileRows = 6;  // 12 sums, 2 weights, an input and a product fill the 16 registers
 
 inline Floats splat(float x) { return _mm256_set1_ps(x); }
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }

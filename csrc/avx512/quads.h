@@ -3,7 +3,7 @@
 
 #include "simd.h"
 
-namespace foveal::avx512 {
+namespace foveal::FOVEAL_ISA {
 namespace {
 
 constexpr int kWeightOffset = 128;
@@ -16,4 +16,4 @@ inline void add_quad_products(Ints& sum, Ints inputs, Ints weights) {
 inline Ints whole_sums(Ints sums) { return sums; }
 
 }  // namespace
-}  // namespace foveal::avx512
+}  // namespace foveal::FOVEAL_ISA

@@ -6,13 +6,13 @@
 #include <cstdint>
 #include <cstring>
 
-namespace foveal::avx512 {
+namespace foveal::FOVEAL_ISA {
 
 using Floats = __m512;
 using Ints = __v16si;
 
 constexpr int kLanes = 16;
-constexpr int kTileRows = 12;  // 24 sums of the 32 registers
+constexpr int kMostTileRows = 12;  // 24 sums of the 32 registers
 
 inline Floats splat(float x) { return _mm512_set1_ps(x); }
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -24,6 +24,12 @@ inline Floats nearest(Floats x) { return _mm512_roundscale_ps(x, _MM_FROUND_NO_E
 inline Ints to_ints(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
 inline Floats to_floats(Ints x) { return _mm512_cvtepi32_ps((__m512i)x); }
 inline Floats times_power_of_two(Floats x, Floats n) { return _mm512_scalef_ps(x, n); }
+
+// A number whose floor is the exponent for `times_power_of_two`, and what x has beyond that.
+inline void split_exponent(Floats x, Floats& whole, Floats& part) {
+  whole = x;
+  part = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+}
 
 inline __mmask16 first_lanes(int count) { return count >= kLanes ? 0xffff : (1u << count) - 1; }
 inline Floats load_first(const float* p, int count) { return _mm512_maskz_loadu_ps(first_lanes(count), p); }
@@ -53,4 +59,4 @@ inline void add_pair_products(Ints& sum, Ints a, Ints b) {
 // a * b / 2^15 for each int16, rounded.
 inline Ints multiply_fractions(Ints a, Ints b) { return (Ints)_mm512_mulhrs_epi16((__m512i)a, (__m512i)b); }
 
-}  // namespace foveal::avx512
+}  // namespace foveal::FOVEAL_ISA

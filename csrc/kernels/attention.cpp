@@ -1,138 +1,56 @@
-// Attention without a cache or a mask, over packed segments: vision towers and resamplers.
-#include "kernels/query_tile.h"
+// A tower's attention with both products in int16.
 #include "kernels/table.h"
+#include "kernels/tower_attention.h"
 
 namespace foveal::FOVEAL_ISA {
 namespace {
 
-constexpr int kRowsAhead = 12;
-constexpr int kRunTiles = kRunQueries / kTileRows;
+struct ShortFormat {
+  static constexpr int kPerWord = 2;
+  static constexpr bool kCentresKeys = false;
+  // Good to 1e-4, which is about what rounding a typical probability costs.
+  static constexpr auto kPowers = scaled(std::array{0.07826797f, 0.22630768f, 0.69542435f, 1.f}, kMaxSummand);
 
-// One head's keys and values for one key run. Keys have a scale each; values have one a dimension.
-class KeyBlock {
- public:
-  KeyBlock(std::byte* memory, const AttentionOp& op)
-      : dim_(op.head_dim),
-        key_dim_(round_up(dim_, kChunk)),
-        capacity_(round_up(op.longest_key_run, 2 * kChunk)) {
-    static_assert(2 * kChunk % kColumns == 0);
-    Carver carver(memory);
-    keys_ = carver.take<int16_t>(capacity_ * key_dim_);
-    values_ = carver.take<int16_t>(capacity_ * round_up(dim_, kColumns));
-    key_scales_ = carver.take<float>(capacity_);
-    value_scales_ = carver.take<float>(round_up(dim_, kColumns));
-    bytes_ = carver.used();
+  static RoundedRow round_key(const float* x, int dim, int16_t* out) {
+    const float scale = quantize(x, dim, out, kTileChunk);
+    return {scale, start_of(out, ceil_div(dim, kChunk), kTileChunk)};
   }
+  static float round_query(const float* x, int dim, int16_t* out) { return quantize(x, dim, out, kChunk); }
 
-  size_t bytes() const { return bytes_; }
-
-  void set_key(int index, const float* key) {
-    const int column = index % kColumns;
-    key_scales_[index] =
-        quantize_column(key, dim_, keys_ + (index - column) * key_dim_ + 2 * column, kColumns);
+  // Probabilities are never negative, so the values of one sign bound a sum:
+  // 16,383 * (131,000 + 64 from rounding) < 2^31.
+  static Floats value_multiplier(Floats peak, Floats one_sign) {
+    return 1.f / max(peak / kMaxSummand, one_sign / 131000.f);
   }
+  static int32_t value_start(const int16_t* row, int chunks, uint32_t) {
+    return start_of(row, chunks, kTileChunk);
+  }
+  static Ints stored(Ints probabilities) { return probabilities; }
 
-  // As `quantize`, but down the columns, with a dimension in each lane.
-  void set_values(Rows<const float> values, int count) {
-    for (int first = 0; first < round_up(dim_, kColumns); first += kLanes) {
-      const auto value = [&](int key) {
-        return key < count && first < dim_ ? load_some(values[key] + first, dim_ - first) : Floats{};
-      };
-      Floats peak = splat(kTiny), squares{};
-      for (int key = 0; key < count; ++key) peak = max(peak, abs(value(key)));
-      const Floats inverse = 1.f / peak;
-      for (int key = 0; key < count; ++key) squares += (value(key) * inverse) * (value(key) * inverse);
-      const Floats multiplier = inverse * min(splat(kMaxElement), kMaxNorm / sqrt(squares));
-      store(value_scales_ + first, 1.f / multiplier);
-      int16_t* out = values_ + first / kColumns * capacity_ * kColumns + first % kColumns * 2;
-      for (int key = 0; key < round_up(count, kChunk); key += 2) {
-        const Ints even = to_ints(value(key) * multiplier), odd = to_ints(value(key + 1) * multiplier);
-        store(out + key * kColumns, (even & 0xffff) | (odd << 16));
-      }
+  static void start_columns(Panel right, int chunks, int32_t* starts) {
+    FOVEAL_ISA::start_columns(right, chunks, starts);
+  }
+  template <class Finish>
+  [[gnu::always_inline]] static void multiply_whole(const int16_t* left, int chunks, Panel right,
+                                                    Starts starts, const Finish& finish) {
+    if constexpr (kWinograd) {
+      multiply_crossed(left, chunks, right, starts, finish);
+    } else {
+      multiply_rows<kTileRows, add_pair_products>(left, chunks, right, finish, nullptr);
     }
   }
-
-  Panel keys(int panel) const { return {keys_ + panel * kColumns * key_dim_}; }
-  Panel values(int panel) const { return {values_ + panel * kColumns * capacity_}; }
-  const float* key_scales(int key) const { return key_scales_ + key; }
-  const float* value_scales(int dimension) const { return value_scales_ + dimension; }
-
-  static Floats weigh(int, Floats p, int, Spread& spread) {
-    spread.total = fma(p, p, spread.total);
-    return p;
+  template <class Finish>
+  static void multiply_low(int rows, const int16_t* left, int chunks, Panel right, const int32_t*,
+                           const Finish& finish) {
+    multiply_tile<kTileRows - 1>(rows, left, chunks, right, finish);
   }
-  static float multiplier(const Spread& spread) {  // the largest probability is 1
-    return std::min(kMaxElement, kMaxNorm / std::sqrt(sum_lanes(spread.total)));
-  }
-
- private:
-  int dim_, key_dim_, capacity_;
-  int16_t *keys_, *values_;
-  float *key_scales_, *value_scales_;
-  size_t bytes_;
 };
 
 }  // namespace
 
-ScratchSize attention_scratch(const AttentionOp& op) {
-  return {.each = kRunTiles * sizeof(QueryTile),
-          .shared = op.heads * op.key_run_count * KeyBlock(nullptr, op).bytes()};
-}
+// Bytes need no more.
+ScratchSize attention_scratch(const AttentionOp& op) { return TowerAttention<ShortFormat>(op).scratch(); }
 
-void attention(const AttentionOp& op, Member& member) {
-  const int dim = op.head_dim;
-  const size_t block_bytes = KeyBlock(nullptr, op).bytes();
-  const auto block_at = [&](int64_t head, int64_t run) {
-    return KeyBlock(member.shared_scratch() + (head * op.key_run_count + run) * block_bytes, op);
-  };
-  float buffer[kMaxHeadDim];
-  const auto rotated = [&](Rows<const float> rows, int64_t row, int64_t head) {
-    return prepare_head(rows[row] + head * dim, dim, Norm{}, op.rotation ? op.rotation[row] : nullptr,
-                        buffer);
-  };
-
-  member.share(op.heads * op.key_run_count, [&](int64_t task) {
-    const int64_t head = task / op.key_run_count, index = task % op.key_run_count;
-    const KeyRun run = op.key_runs[index];
-    KeyBlock block = block_at(head, index);
-    for (int key = 0; key < run.count; ++key) {
-      prefetch(op.key[run.first + std::min<int64_t>(key + kRowsAhead, run.count - 1)] + head * dim, dim);
-      prefetch(op.value[run.first + key] + head * dim, dim);
-      block.set_key(key, rotated(op.key, run.first + key, head));
-    }
-    block.set_values({op.value[run.first] + head * dim, op.value.stride}, run.count);
-  });
-
-  QueryTile* tiles = reinterpret_cast<QueryTile*>(member.scratch());
-  member.share(op.heads * op.query_run_count, [&](int64_t task) {
-    const int64_t head = task / op.query_run_count;
-    const QueryRun run = op.query_runs[task % op.query_run_count];
-    const int tile_count = ceil_div(run.count, kTileRows);
-    for (int i = 0; i < tile_count; ++i)
-      tiles[i].reset(std::min<int>(kTileRows, run.count - i * kTileRows), dim);
-    for (int i = 0; i < run.count; ++i) {
-      tiles[i / kTileRows].set_query(i % kTileRows, rotated(op.query, run.first + i, head));
-    }
-    // A few at a time between the tiles, it asks for this run's outputs and the next run's queries.
-    const QueryRun next = op.query_runs[(task + 1) % op.query_run_count];
-    const int rows_each = ceil_div(kRunQueries, tile_count * run.key_runs);
-    int asked = 0;
-    const auto ask_ahead = [&] {
-      for (const int end = asked + rows_each; asked < end; ++asked) {
-        if (asked < run.count) prefetch(op.output[run.first + asked] + head * dim, dim);
-        if (asked < next.count) prefetch(op.query[next.first + asked] + head * dim, dim);
-      }
-    };
-    for (int64_t index = run.first_key_run; index < run.first_key_run + run.key_runs; ++index) {
-      Visible visible;
-      std::fill_n(visible.end, kTileRows, visible.keys = op.key_runs[index].count);
-      const KeyBlock block = block_at(head, index);
-      for (int i = 0; i < tile_count; ++i) ask_ahead(), tiles[i].attend(block, visible);
-    }
-    for (int i = 0; i < run.count; ++i) {
-      tiles[i / kTileRows].write(i % kTileRows, op.output[run.first + i] + head * dim);
-    }
-  });
-}
+void attention(const AttentionOp& op, Member& member) { TowerAttention<ShortFormat>(op).run(member); }
 
 }  // namespace foveal::FOVEAL_ISA

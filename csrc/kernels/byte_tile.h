@@ -16,6 +16,17 @@ namespace {  // instruction sets that share a simd.h differ in these
 constexpr int kByteGroup = kShortSums ? kSpan : kGroup;
 constexpr int kSpanBytes = kSpan * kColumns;  // of a panel
 
+// The largest magnitude in an even number of vectors. It compares bit patterns, among which NaN is the
+// largest.
+inline float peak_of(const Floats* x, int vectors) {
+  const auto larger = [](Ints a, Ints b) { return a > b ? a : b; };
+  Ints peaks{};
+#pragma GCC unroll 8
+  for (int i = 0; i < vectors; i += 2) peaks = larger(peaks, larger((Ints)abs(x[i]), (Ints)abs(x[i + 1])));
+  const Ints infinite = Ints{} + 0x7f800000;
+  return max_lane((Floats)(peaks > infinite ? infinite : peaks));
+}
+
 // One group of some rows, times the same group of a panel.
 struct ByteProduct {
   ByteRows left;  // from the first row of that group on
@@ -35,8 +46,7 @@ struct ByteProduct {
 };
 
 template <int Height>
-[[gnu::noinline]] void multiply_quads(const ByteProduct& given, Prefetcher prefetcher) {
-  static_assert(Prefetcher::kBytes == kSpanBytes / 2);
+[[gnu::noinline]] void multiply_quads(const ByteProduct& given, bool streamed) {
   ByteProduct product = given;  // a copy, which the stores cannot alias
   const int8_t *left = product.left.values, *right = product.right;
   for (int span = 0; span < product.spans;) {
@@ -46,7 +56,7 @@ template <int Height>
     do {
 #pragma GCC unroll 1
       for (int part = 0; part < 2; ++part, left += kSpan / 2, right += kSpanBytes / 2) {
-        prefetcher(right);
+        if (streamed) prefetch_ahead<kSpanBytes / 2>(right);
 #pragma GCC unroll 8
         for (int quad = 0; quad < kSpan / 8; ++quad) {
           const Ints right_low = load<Ints>(right + quad * 4 * kColumns);
@@ -69,12 +79,13 @@ template <int Height>
   }
 }
 
-template <int Height = kTileRows>
-void multiply_quad_tile(int rows, const ByteProduct& product, Prefetcher prefetcher) {
+// A tile that is `streamed` is the only one to read its weights, and asks for them as it goes.
+template <int Height = kMostTileRows>
+void multiply_quad_tile(int rows, const ByteProduct& product, bool streamed) {
   if constexpr (Height > 1) {
-    if (rows < Height) return multiply_quad_tile<Height - 1>(rows, product, prefetcher);
+    if (rows < Height) return multiply_quad_tile<Height - 1>(rows, product, streamed);
   }
-  multiply_quads<Height>(product, prefetcher);
+  multiply_quads<Height>(product, streamed);
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
 // Matmuls of 8 by 8 bits: rounding both operands after a rotation, and multiplying them.
+#include "kernels/byte_attention.h"
 #include "kernels/byte_tile.h"
 #include "kernels/quantize.h"
 #include "kernels/rotate.h"
@@ -21,14 +22,6 @@ constexpr Limits kInputLimits{127, 213}, kWeightLimits{kShortSums ? 64 : 127, 14
 // Which of a lane's two 16-bit sums takes a vector: `round_group` makes four vectors the bytes of one.
 constexpr int half_of(int vector) { return vector % 4 / 2; }
 
-// The largest magnitude. It compares bit patterns, among which NaN is the largest.
-float peak_of(const Floats* x, int vectors) {
-  Ints peaks{};
-  for (int i = 0; i < vectors; ++i) peaks = (Ints)abs(x[i]) > peaks ? (Ints)abs(x[i]) : peaks;
-  const Ints infinite = Ints{} + 0x7f800000;
-  return max_lane((Floats)(peaks > infinite ? infinite : peaks));
-}
-
 struct RoundedGroup {
   float scale;    // 0 for zeros, and NaN if an element is not finite
   int32_t start;  // of a row's sums, which cancels what the weights' offset adds to them
@@ -47,6 +40,7 @@ RoundedGroup round_group(const Floats* x, int vectors, Limits limits, Take take)
     multiplier *= std::min(1.f, limits.short_norm / norm);
   }
   Ints totals[2] = {};
+#pragma GCC unroll 4
   for (int first = 0; first < vectors; first += 4) {
     Ints quads{};
 #pragma GCC unroll 4
@@ -64,15 +58,20 @@ RoundedGroup round_group(const Floats* x, int vectors, Limits limits, Take take)
 
 // Calls visit(first input, vectors, their count) for each group of a row, rotated.
 template <class Visit>
-void for_rotated_groups(const Packed& weight, const float* x, Visit visit) {
-  for (int64_t group = 0; group < weight.groups(); ++group) {
-    const int count = weight.group_size(group), padded = round_up(count, kSpan);
+[[gnu::flatten]] void for_rotated_groups(const Packed& weight, const float* x, Visit visit) {
+  const auto take = [&](int64_t start, int count) {
+    const int padded = round_up(count, kSpan);
     Floats rotated[kGroup / kLanes];
-    rotate(x + group * kGroup, count, rotated);
+    rotate(x + start, count, rotated);
     for (int first = 0; first < padded; first += kByteGroup) {
-      visit(group * kGroup + first, rotated + first / kLanes, std::min(kByteGroup, padded - first) / kLanes);
+      visit(start + first, rotated + first / kLanes, std::min(kByteGroup, padded - first) / kLanes);
     }
-  }
+  };
+  // With a constant size, a whole group stays in registers.
+  const int64_t inputs = weight.inputs;
+  int64_t start = 0;
+  for (; start + kGroup <= inputs; start += kGroup) take(start, kGroup);
+  if (start < inputs) take(start, inputs - start);
 }
 
 void round_row(const Packed& weight, const float* x, const ByteRows& out, int row) {
@@ -87,7 +86,6 @@ void round_row(const Packed& weight, const float* x, const ByteRows& out, int ro
 }
 
 void pack_row(const Packed& weight, const float* x, int64_t output) {
-  using Bytes = uint8_t __attribute__((vector_size(sizeof(Ints))));
   const int64_t panel = output / kColumns, column = output % kColumns;
   for_rotated_groups(weight, x, [&](int64_t first, const Floats* group, int vectors) {
     int8_t* out = weight.panel_bytes(panel) + first * kColumns + 4 * column;
@@ -100,28 +98,35 @@ void pack_row(const Packed& weight, const float* x, int64_t output) {
   });
 }
 
-template <class Multiply>
-void for_products(const Packed& weight, int64_t panel, const ByteRows& left, float* sums, Multiply multiply) {
-  for (int64_t first = 0; first < weight.padded_inputs(); first += kGroup) {
+void add_panel(const Packed& weight, int64_t panel, const ByteRows& left, float* sums,
+               const Epilogue& epilogue) {
+  const auto product_from = [&](int64_t first) {
     const int64_t group = first / kByteGroup, at = group * left.rows;
-    multiply(ByteProduct{{left.values + first * left.rows, left.scales + at, left.starts + at, left.rows},
-                         weight.panel_bytes(panel) + first * kColumns,
-                         int(std::min<int64_t>(kGroup, weight.padded_inputs() - first) / kSpan),
-                         weight.panel_scales(panel) + group * kColumns,
-                         sums});
-  }
-}
-
-void add_panel(const Packed& weight, int64_t panel, const ByteRows& left, Pass pass, float* sums) {
+    return ByteProduct{{left.values + first * left.rows, left.scales + at, left.starts + at, left.rows},
+                       weight.panel_bytes(panel) + first * kColumns,
+                       int(std::min<int64_t>(kGroup, weight.padded_inputs() - first) / kSpan),
+                       weight.panel_scales(panel) + group * kColumns,
+                       sums};
+  };
 #ifdef FOVEAL_AMX
-  if (left.rows >= MatrixUnit::kMinRows) return for_products(weight, panel, left, sums, MatrixUnit());
+  if (left.rows >= MatrixUnit::kMinRows) {
+    const MatrixUnit unit;
+    for (int64_t first = 0; first < weight.padded_inputs(); first += kGroup) unit(product_from(first));
+    return epilogue({0, left.rows});
+  }
 #endif
-  const Prefetcher prefetcher(pass, kGroup * kColumns, weight.panel_words() * 2);
-  for_products(weight, panel, left, sums, [&](const ByteProduct& product) {
-    for (int first = pass.begin; first < pass.end; first += kTileRows) {
-      multiply_quad_tile(pass.end - first, product.from(first), prefetcher.of_tile(first));
+  const int tiles = ceil_div(left.rows, kMostTileRows);
+  for (int64_t first = 0; first < weight.padded_inputs(); first += kGroup) {
+    const ByteProduct product = product_from(first);
+    prefetch(product.column_scales + 2 * kColumns, kColumns);
+    const Prefetcher next_group =
+        Prefetcher(product.right + product.spans * kSpanBytes, kGroup * kColumns).in_shares(tiles);
+    for (int row = 0; row < left.rows; row += kMostTileRows) {
+      if (tiles > 1) next_group.ask_for(row / kMostTileRows);
+      multiply_quad_tile(left.rows - row, product.from(row), tiles == 1);
+      if (first + kGroup >= weight.padded_inputs()) epilogue({row, std::min(left.rows, row + kMostTileRows)});
     }
-  });
+  }
 }
 
 }  // namespace
@@ -131,15 +136,11 @@ namespace foveal::FOVEAL_TILE {
 
 extern constinit const ByteKernels kByteKernels = {
     .group = FOVEAL_ISA::kByteGroup,
-#ifdef FOVEAL_AMX
-    .takes_passes = false,  // L2 could not feed it both operands
-#else
-    .takes_passes = true,
-#endif
     .weight_offset = FOVEAL_ISA::kWeightOffset,
     .pack_row = FOVEAL_ISA::pack_row,
     .round_row = FOVEAL_ISA::round_row,
     .add_panel = FOVEAL_ISA::add_panel,
+    .attention = FOVEAL_ISA::byte_attention(),
 };
 
 }  // namespace foveal::FOVEAL_TILE

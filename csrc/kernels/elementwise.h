@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 
@@ -9,6 +10,12 @@
 #include "simd.h"
 
 namespace foveal::FOVEAL_ISA {
+
+// Other views of a vector. Signed numbers may not overflow, so sums that wrap are unsigned.
+using Bytes = uint8_t __attribute__((vector_size(sizeof(Ints))));
+using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
+using Words = uint16_t __attribute__((vector_size(sizeof(Ints))));
+using Wrapping = uint32_t __attribute__((vector_size(sizeof(Ints))));
 
 constexpr float kLog2E = 1.44269504089f;
 
@@ -34,22 +41,53 @@ inline void store_some(float* p, Floats x, int64_t left) {
 }
 
 // For short pieces of rows that lie far apart, which the processor cannot foresee.
-inline void prefetch(const float* p, int64_t count) {
-  for (int64_t i = 0; i < count; i += 64 / sizeof(float)) __builtin_prefetch(p + i, 0, 2);
+// GCC deletes a call to a function that only prefetches, so all such functions are forced inline.
+template <class T>
+[[gnu::always_inline]] inline void prefetch(const T* p, int64_t count) {
+  for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(p + i, 0, 2);
 }
 
 inline Floats abs(Floats x) { return (Floats)((Ints)x & 0x7fffffff); }
 
+// Its coefficients come from the highest power down.
+template <size_t Terms>
+inline Floats polynomial(const std::array<float, Terms>& coefficients, Floats x) {
+  Floats sum = splat(coefficients[0]);
+#pragma GCC unroll 8
+  for (size_t i = 1; i < Terms; ++i) sum = fma(sum, x, splat(coefficients[i]));
+  return sum;
+}
+
 // 2^x for x <= 60, to a relative 2e-7. It is exactly 1 at 0 and keeps NaN. The floor of 2^-60 keeps
 // later products clear of subnormal numbers, which are slow.
 inline Floats exp2(Floats x) {
+  constexpr std::array kPowers{1.32647272e-3f, 9.67151299e-3f, 5.55073358e-2f,
+                               2.40222424e-1f, 6.93147003e-1f, 1.f};
   x = max(splat(-60.f), x);
-  const Floats whole = nearest(x), part = x - whole;
-  Floats p = splat(1.32647272e-3f);
-  for (float c : {9.67151299e-3f, 5.55073358e-2f, 2.40222424e-1f, 6.93147003e-1f, 1.f}) {
-    p = fma(p, part, splat(c));
-  }
-  return times_power_of_two(p, whole);
+  const Floats whole = nearest(x);
+  return times_power_of_two(polynomial(kPowers, x - whole), whole);
+}
+
+// An instruction set may have a quicker one of its own.
+template <class Vector>
+inline void split_exponent(Vector x, Vector& whole, Vector& part) {
+  x = max(splat(-60.f), x);
+  whole = nearest(x - 0.5f);
+  part = x - whole;
+}
+
+// 2^x for x <= 0, where it will be rounded to an integer. `powers` is a polynomial for x in 0..1.
+template <size_t Terms>
+inline Floats rough_exp2(Floats x, const std::array<float, Terms>& powers) {
+  Floats whole, part;
+  split_exponent(x, whole, part);
+  return times_power_of_two(polynomial(powers, part), whole);
+}
+
+template <size_t Terms>
+constexpr std::array<float, Terms> scaled(std::array<float, Terms> coefficients, float factor) {
+  for (float& coefficient : coefficients) coefficient *= factor;
+  return coefficients;
 }
 
 // x * sigmoid(y)

@@ -10,6 +10,7 @@ namespace foveal::FOVEAL_ISA {
 namespace {
 
 constexpr int kTokens = 32;  // that pass one strip of the matrix while it is in L1
+constexpr int kRowsAhead = 16;
 constexpr int kStripVectors = 4, kStrip = kStripVectors * kLanes;
 
 struct Strip {
@@ -33,13 +34,26 @@ class Head {
     head_ = head;
     for (int tap = 0; tap < op_.taps; ++tap) take_channels(op_.filter[tap], filter_ + tap * channels_);
     if (source < 0) std::fill_n(state_, op_.head_floats(), 0.f);
-    if (source >= 0) std::copy_n(in_slot(source), op_.head_floats(), state_);
+    matrix_ = source < 0 ? state_ : in_slot(source);
+    if (source >= 0) std::copy_n(matrix_ + op_.matrix_floats(), input_floats(), last_inputs());
   }
 
-  void save(int64_t slot) const { std::copy_n(state_, op_.head_floats(), in_slot(slot)); }
+  // The first token's update reads the matrix where it lies and writes it to `slot`, so it is never copied.
+  // With a slot of -1, the state is not kept.
+  void advance(int64_t first_row, int64_t count, int64_t slot) {
+    float* target = slot < 0 ? state_ : in_slot(slot);
+    for (int64_t done = 0; done < count; done += kTokens) {
+      advance_piece(first_row + done, std::min<int64_t>(kTokens, count - done), target);
+    }
+    if (slot >= 0) std::copy_n(last_inputs(), input_floats(), target + op_.matrix_floats());
+  }
+
+ private:
+  float* last_inputs() const { return state_ + op_.matrix_floats(); }
+  int input_floats() const { return (op_.taps - 1) * channels_; }
 
   // By at most kTokens rows.
-  void advance(int64_t first_row, int count) {
+  void advance_piece(int64_t first_row, int count, float* target) {
     convolve(first_row, count);
     float decays[kTokens], betas[kTokens];
     for (int i = 0; i < count; ++i) {
@@ -51,14 +65,18 @@ class Head {
       decays[i] = std::exp(std::max(exponent, -40.f));
     }
     for (int column = 0; column < op_.value_dim; column += kStrip) {
-      Strip recalled = recall(column);
-      for (int i = 0; i < count - 1; ++i) recalled = update<true>(i, column, decays[i], betas[i], recalled);
-      update<false>(count - 1, column, decays[count - 1], betas[count - 1], recalled);
+      const float* from = matrix_ + column * op_.key_dim;
+      float* to = target + column * op_.key_dim;
+      Strip recalled = recall(from, to);
+      for (int i = 0; i < count - 1; ++i, from = to) {
+        recalled = update<true>(i, column, decays[i], betas[i], recalled, from, to);
+      }
+      update<false>(count - 1, column, decays[count - 1], betas[count - 1], recalled, from, to);
     }
+    matrix_ = target;
     for (int i = 0; i < count; ++i) write(first_row + i, read_ + i * padded_dim_);
   }
 
- private:
   float* in_slot(int64_t slot) const { return op_.states[slot] + head_ * op_.head_floats(); }
 
   // This head's query, key and value, out of all the channels.
@@ -70,7 +88,7 @@ class Head {
   }
 
   void convolve(int64_t first_row, int count) {
-    float* inputs = state_ + op_.matrix_floats();  // the state's last ones, and the new ones after them
+    float* inputs = last_inputs();  // the state's last ones, and the new ones after them
     for (int i = 0; i < count; ++i) {
       take_channels(op_.input[first_row + i], inputs + (op_.taps - 1 + i) * channels_);
       float* mixed = mixed_ + i * channels_;
@@ -86,7 +104,7 @@ class Head {
       set_length(mixed, 1.f / std::sqrt(static_cast<float>(op_.key_dim)));
       set_length(mixed + op_.key_dim, 1.f);
     }
-    std::memmove(inputs, inputs + count * channels_, (op_.taps - 1) * channels_ * sizeof(float));
+    std::memmove(inputs, inputs + count * channels_, input_floats() * sizeof(float));
   }
 
   void set_length(float* x, float length) const {
@@ -98,11 +116,13 @@ class Head {
   }
 
   // S'k for the first token. The matrix is [strips, key_dim, kStrip].
-  Strip recall(int column) const {
+  Strip recall(const float* strip, const float* target) const {
     const int dim = op_.key_dim;
-    const float *key = mixed_ + dim, *strip = state_ + column * dim;
+    const float* key = mixed_ + dim;
     Strip sums{};
     for (int row = 0; row < dim; ++row) {
+      prefetch(strip + (row + kRowsAhead) * kStrip, kStrip);
+      prefetch(target + row * kStrip, kStrip);
 #pragma GCC unroll 4
       for (int i = 0; i < kStripVectors; ++i) {
         sums.vectors[i] = fma(load(strip + row * kStrip + i * kLanes), splat(key[row]), sums.vectors[i]);
@@ -113,11 +133,11 @@ class Head {
 
   // S = decay S + beta k (v - decay S'k)', and then S'q. It gives the next token's S'k from the same pass.
   template <bool HasNext>
-  Strip update(int token, int column, float decay, float beta, const Strip& recalled) const {
+  Strip update(int token, int column, float decay, float beta, const Strip& recalled, const float* from,
+               float* to) const {
     const int dim = op_.key_dim;
     const float *query = mixed_ + token * channels_, *key = query + dim, *value = key + dim + column;
     const float* next_key = HasNext ? key + channels_ : nullptr;
-    float* strip = state_ + column * dim;
     Floats change[kStripVectors], read[kStripVectors] = {};
     Strip next{};
 #pragma GCC unroll 4
@@ -131,9 +151,9 @@ class Head {
       const Floats next_part = splat(HasNext ? next_key[row] : 0.f);
 #pragma GCC unroll 4
       for (int i = 0; i < kStripVectors; ++i) {
-        float* at = strip + row * kStrip + i * kLanes;
-        const Floats updated = fma(key_part, change[i], load(at) * decay);
-        store(at, updated);
+        const int at = row * kStrip + i * kLanes;
+        const Floats updated = fma(key_part, change[i], load(from + at) * decay);
+        store(to + at, updated);
         read[i] = fma(updated, query_part, read[i]);
         if constexpr (HasNext) next.vectors[i] = fma(updated, next_part, next.vectors[i]);
       }
@@ -156,6 +176,7 @@ class Head {
   const GatedDeltaOp& op_;
   const int channels_, padded_dim_;
   int head_ = 0;
+  const float* matrix_ = nullptr;  // as it stands: in a slot, or in `state_`
   float *state_, *filter_;
   float* mixed_;  // [kTokens, channels]: after the convolution
   float* read_;   // [kTokens, padded_dim]: from the matrix
@@ -172,13 +193,11 @@ void gated_delta(const GatedDeltaOp& op, std::span<const StateRun> runs, Member&
     const StateRun& run = runs[task % runs.size()];
     head.start(task / runs.size(), run.source);
     int64_t done = 0;
-    const auto advance_to = [&](int64_t end) {
-      for (; done < end; done = std::min(end, done + kTokens)) {
-        head.advance(run.first_row + done, std::min<int64_t>(kTokens, end - done));
-      }
-    };
-    for (const StateSave& save : run.saves) advance_to(save.tokens), head.save(save.slot);
-    advance_to(run.count);
+    for (const StateSave& save : run.saves) {
+      head.advance(run.first_row + done, save.tokens - done, save.slot);
+      done = save.tokens;
+    }
+    head.advance(run.first_row + done, run.count - done, -1);
   });
 }
 

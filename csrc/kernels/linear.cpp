@@ -1,34 +1,12 @@
 // The matmul with all that is fused around it.
-#include "kernels/quantize.h"
+#include "kernels/panel.h"
 #include "kernels/table.h"
-#include "kernels/widen.h"
 
 namespace foveal::FOVEAL_ISA {
 namespace {
 
 // From this many rows, and threads to a block, rounding each row once is worth one more wait.
 constexpr int kMinSharedRows = 16, kMinSharers = 4;
-
-// A block's rows as a left operand.
-struct Rounded {
-  int16_t* values;  // [tiles, chunks, kTileRows, kChunk]
-  float* scales;    // [groups, kBlockRows]
-  int64_t padded_width;
-
-  Rounded(Carver& memory, int64_t width)
-      : values(memory.take<int16_t>(kBlockRows * round_up(width, kChunk))),
-        scales(memory.take<float>(kBlockRows * ceil_div(width, kGroup))),
-        padded_width(round_up(width, kChunk)) {}
-
-  int16_t* at(int row, int64_t group) const {
-    const int in_tile = row % kTileRows;
-    return values + (row - in_tile) * padded_width + group * kGroup * kTileRows + in_tile * kChunk;
-  }
-
-  void set_group(int row, int64_t group, const float* x, int count) const {
-    scales[group * kBlockRows + row] = quantize(x, count, at(row, group), kTileChunk);
-  }
-};
 
 static_assert(kBlockRows % kByteRowsRead == 0);
 
@@ -50,7 +28,7 @@ struct Inputs {
 struct Scratch {
   Inputs inputs;
   Rounded shrunk, up_shrunk;  // the inputs after an adapter's first matrix
-  float* normalized;          // [inputs]
+  float* normalized;          // [kTileRows, inputs]
   float *sums, *up_sums;      // [kBlockRows, kColumns]
   float* shrunk_group;        // [kBlockRows, kGroup]
   size_t bytes;
@@ -59,7 +37,7 @@ struct Scratch {
       : inputs(memory, weight),
         shrunk(memory, kMaxRank),
         up_shrunk(memory, kMaxRank),
-        normalized(memory.take<float>(weight.inputs)),
+        normalized(memory.take<float>(kTileRows * weight.inputs)),
         sums(memory.take<float>(kBlockRows * kColumns)),
         up_sums(memory.take<float>(kBlockRows * kColumns)),
         shrunk_group(memory.take<float>(kBlockRows * kGroup)),
@@ -71,104 +49,42 @@ struct Block {
   int rows;
 };
 
-void quantize_row(const LinearOp& op, bool adapted, Block block, int row, float* normalized,
-                  const Inputs& inputs) {
+void round_rows(const LinearOp& op, bool adapted, Block block, RowRange range, float* normalized,
+                const Inputs& inputs) {
   const Packed& weight = op.weight;
-  const float* x = op.input[block.first + row];
-  if (op.norm.weight) {
-    normalize(op.norm, x, weight.inputs, normalized);
-    x = normalized;
-  }
-  if (weight.rotated) weight.rotated->round_row(weight, x, inputs.bytes_of(block.rows), row);
-  if (weight.rotated && !adapted) return;  // an adapter keeps 16 bits
-  for (int64_t group = 0; group < weight.groups(); ++group) {
-    inputs.shorts.set_group(row, group, x + group * kGroup, weight.group_size(group));
-  }
-}
-
-// A panel that is read from memory.
-struct StreamedPanel {
-  Panel panel;
-  Prefetcher prefetcher;
-  Strips operator()(int chunk) const {
-    const Strips strips = panel(chunk);
-    prefetcher(strips.low);
-    return strips;
-  }
-};
-
-// Widening in registers takes some from the sums.
-constexpr int kNarrowTileRows = kTileRows * 2 / 3;
-
-template <int Bits, class Narrow = NarrowPanel<Bits>>
-void add_groups(const Packed& weight, int64_t panel, const Rounded& left, Pass pass, Rows<float> sums) {
-  alignas(64) int16_t widened[Bits < 16 ? kGroup * kColumns : 1];
-  const Prefetcher prefetcher(pass, kGroup * kColumns * 2, weight.panel_words() * 2);
-  for (int64_t group = 0; group < weight.groups(); ++group) {
-    const int chunks = ceil_div(weight.group_size(group), kChunk);
-    for (int first = pass.begin; first < pass.end; first = round_up(first + 1, kTileRows)) {
-      const int rows = std::min<int>(pass.end, round_up(first + 1, kTileRows)) - first;
-      const int16_t* inputs = left.at(first, group);
-      const AddScaled add{left.scales + group * kBlockRows + first,
-                          weight.panel_scales(panel) + group * kColumns,
-                          {sums[first], sums.stride}};
-      if constexpr (Bits == 16) {
-        const Panel right{weight.panel_values(panel) + group * kGroup * kColumns};
-        multiply_tile(rows, inputs, chunks, StreamedPanel{right, prefetcher.of_tile(first)}, add);
-      } else if (const Narrow narrow(weight, panel, group);
-                 first == pass.begin && first + rows == pass.end && rows <= kNarrowTileRows) {
-        multiply_tile<kNarrowTileRows>(rows, inputs, chunks, narrow, add);
-      } else {
-        if (first == pass.begin) widen(narrow, chunks, widened);  // the other tiles find it in L1
-        multiply_tile(rows, inputs, chunks, Panel{widened}, add);
+  for_tiles(range, [&](RowRange tile) {
+    const int rows = tile.end - tile.begin;
+    Rows<const float> x{op.input[block.first + tile.begin], op.input.stride};
+    if (op.norm.weight) {
+      for (int row = 0; row < rows; ++row) {
+        prefetch(x[row] + 2 * x.stride, weight.inputs);
+        normalize(op.norm, x[row], weight.inputs, normalized + row * weight.inputs);
       }
+      x = {normalized, weight.inputs};
     }
-  }
+    for (int row = 0; weight.rotated && row < rows; ++row) {
+      weight.rotated->round_row(weight, x[row], inputs.bytes_of(block.rows), tile.begin + row);
+    }
+    if (weight.rotated && !adapted) return;  // an adapter keeps 16 bits
+    for (int64_t group = 0; group < weight.groups(); ++group) {
+      inputs.shorts.set_group(tile, group, {x.data + group * kGroup, x.stride}, weight.group_size(group));
+    }
+  });
 }
 
-template <int Bits>
-auto coded_adder(const Packed& weight) {
-  return weight.has_offsets() ? add_groups<Bits, CodedPanel<Bits, true>>
-                              : add_groups<Bits, CodedPanel<Bits, false>>;
-}
-
-auto adder(const Packed& weight) {
-  const int bits = weight.bits;
-  if (!weight.code_run) return bits == 4 ? add_groups<4> : bits == 8 ? add_groups<8> : add_groups<16>;
-  return (bits == 4 ? coded_adder<4> : bits == 6 ? coded_adder<6> : coded_adder<8>)(weight);
-}
-
-// Adds the products of some rows with one panel to `sums`.
-void add_panel(const Packed& weight, int64_t panel, const Rounded& left, Pass pass, Rows<float> sums) {
-  const Packed* part = weight.parts ? weight.parts : &weight;
-  for (; panel >= part->panels(); ++part) panel -= part->panels();
-  adder (*part)(*part, panel, left, pass, sums);
-}
-
-// A pass's stores miss the cache, and few enough of them drain while the next pass multiplies. Short passes
-// read the panel again from L2, though, and would widen a narrow one again.
-int pass_rows(const Packed& weight, int block_rows) {
-  constexpr int kPassRows = 12, kMostPanelBytes = 128 << 10;
-  static_assert(kPassRows % kTileRows == 0);
-  const bool rereads_cheaply = weight.rotated ? weight.rotated->takes_passes : weight.bits == 16;
-  return rereads_cheaply && block_rows > 3 * kPassRows && weight.panel_words() * 2 <= kMostPanelBytes
-             ? kPassRows
-             : block_rows;
-}
-
-// Calls visit(update, rows) for each run of a pass's rows whose adapter updates `site`.
+// Calls visit(update, rows) for each run of a block's rows whose adapter updates `site`.
 template <class Visit>
-void for_updates(std::span<const AdapterRun> runs, int64_t site, Block block, Pass pass, Visit visit) {
+void for_updates(std::span<const AdapterRun> runs, int64_t site, Block block, Visit visit) {
   for (const AdapterRun& run : runs) {
-    const int64_t begin = std::max<int64_t>(run.first - block.first, pass.begin);
-    const int64_t end = std::min<int64_t>(run.first + run.count - block.first, pass.end);
-    if (begin < end && run.at(site)) visit(*run.at(site), Pass{int(begin), int(end), block.rows});
+    const int64_t begin = std::max<int64_t>(run.first - block.first, 0);
+    const int64_t end = std::min<int64_t>(run.first + run.count - block.first, block.rows);
+    if (begin < end && run.at(site)) visit(*run.at(site), RowRange{int(begin), int(end)});
   }
 }
 
 void shrink_block(std::span<const AdapterRun> runs, int64_t site, Block block, const Scratch& scratch,
                   const Rounded& shrunk) {
-  for_updates(runs, site, block, {0, block.rows, block.rows}, [&](const LowRank& update, Pass own) {
+  for_updates(runs, site, block, [&](const LowRank& update, RowRange own) {
     const Rows<float> sums{scratch.shrunk_group, kGroup};
     for (int64_t group = 0; group < update.expand.groups(); ++group) {
       const int count = update.expand.group_size(group);
@@ -177,13 +93,14 @@ void shrink_block(std::span<const AdapterRun> runs, int64_t site, Block block, c
         const int64_t panel = (group * kGroup + column) / kColumns;
         add_panel(update.shrink, panel, scratch.inputs.shorts, own, {sums.data + column, kGroup});
       }
-      for (int row = own.begin; row < own.end; ++row) shrunk.set_group(row, group, sums[row], count);
+      for_tiles(own,
+                [&](RowRange tile) { shrunk.set_group(tile, group, {sums[tile.begin], kGroup}, count); });
     }
   });
 }
 
 template <Activation Kind>
-void finish_rows(const LinearOp& op, int64_t panel, Block block, Pass pass, const Scratch& scratch) {
+void finish_rows(const LinearOp& op, int64_t panel, Block block, RowRange range, const Scratch& scratch) {
   // Copies, which the stores cannot alias.
   const int64_t first = panel * kColumns, columns = std::min<int64_t>(kColumns, op.weight.outputs - first);
   const Rows<const float> residual = op.residual;
@@ -194,7 +111,11 @@ void finish_rows(const LinearOp& op, int64_t panel, Block block, Pass pass, cons
     if (op.bias) biases[i / kLanes] = load_some(op.bias + first + i, columns - i);
     if (op.up_bias) up_biases[i / kLanes] = load_some(op.up_bias + first + i, columns - i);
   }
-  for (int row = pass.begin; row < pass.end; ++row) {
+  for (int row = range.begin; row < range.end; ++row) {
+    if (first + kColumns < op.weight.outputs) {  // the next panel is most likely this thread's too
+      prefetch(output[block.first + row] + first + kColumns, kColumns);
+      if (residual) prefetch(residual[block.first + row] + first + kColumns, kColumns);
+    }
 #pragma GCC unroll 2
     for (int i = 0; i < kColumns; i += kLanes) {
       if (i >= columns) break;
@@ -211,38 +132,46 @@ constexpr decltype(&finish_rows<Activation::kNone>) kFinishers[] = {
     finish_rows<Activation::kNone>, finish_rows<Activation::kSilu>, finish_rows<Activation::kGelu>,
     finish_rows<Activation::kGeluTanh>, finish_rows<Activation::kQuickGelu>};
 
-void run_pass(const LinearOp& op, std::span<const AdapterRun> adapters, int64_t panel, Block block, Pass pass,
-              const Scratch& scratch) {
-  const int64_t first = panel * kColumns, columns = std::min<int64_t>(kColumns, op.weight.outputs - first);
-  for (int64_t row = block.first + pass.begin; row < block.first + pass.end; ++row) {
-    prefetch(op.output[row] + first, columns);
-    if (op.residual) prefetch(op.residual[row] + first, columns);
+struct Finisher : Epilogue {
+  const LinearOp& op;
+  const int64_t panel;
+  const Block block;
+  const Scratch& scratch;
+
+  Finisher(const LinearOp& op, int64_t panel, Block block, const Scratch& scratch)
+      : op(op), panel(panel), block(block), scratch(scratch) {}
+
+  void operator()(RowRange range) const override {
+    kFinishers[static_cast<int>(op.activation)](op, panel, block, range, scratch);
   }
-  const auto multiply = [&](const Packed& weight, int64_t site, const Rounded& shrunk, float* sums) {
-    std::fill(sums + pass.begin * kColumns, sums + pass.end * kColumns, 0.f);
+};
+
+void run_panel(const LinearOp& op, std::span<const AdapterRun> adapters, int64_t panel, Block block,
+               const Scratch& scratch) {
+  const int64_t first = panel * kColumns, columns = std::min<int64_t>(kColumns, op.weight.outputs - first);
+  const RowRange all{0, block.rows};
+  const auto multiply = [&](const Packed& weight, int64_t site, const Rounded& shrunk, float* sums,
+                            const Epilogue& epilogue) {
+    std::fill_n(sums, block.rows * kColumns, 0.f);
     if (weight.rotated) {
-      weight.rotated->add_panel(weight, panel, scratch.inputs.bytes_of(block.rows), pass, sums);
+      weight.rotated->add_panel(weight, panel, scratch.inputs.bytes_of(block.rows), sums, epilogue);
     } else {
-      add_panel(weight, panel, scratch.inputs.shorts, pass, {sums, kColumns});
+      add_panel(weight, panel, scratch.inputs.shorts, all, {sums, kColumns}, epilogue);
     }
-    for_updates(adapters, site, block, pass, [&](const LowRank& update, Pass own) {
+    for_updates(adapters, site, block, [&](const LowRank& update, RowRange own) {
       add_panel(update.expand, panel, shrunk, own, {sums, kColumns});
       for (int row = own.begin; update.scale && row < own.end; ++row) {
         for (int i = 0; i < columns; ++i) sums[row * kColumns + i] *= update.scale[first + i];
       }
     });
   };
-  multiply(op.weight, op.site, scratch.shrunk, scratch.sums);
-  if (op.up.values) multiply(op.up, op.up_site, scratch.up_shrunk, scratch.up_sums);
-  kFinishers[static_cast<int>(op.activation)](op, panel, block, pass, scratch);
-}
-
-void run_panel(const LinearOp& op, std::span<const AdapterRun> adapters, int64_t panel, Block block,
-               const Scratch& scratch) {
-  const int height = pass_rows(op.weight, block.rows);
-  for (int begin = 0; begin < block.rows; begin += height) {
-    run_pass(op, adapters, panel, block, {begin, std::min(begin + height, block.rows), block.rows}, scratch);
-  }
+  const Finisher finish(op, panel, block, scratch);
+  const Epilogue wait;
+  // Adapters add to the sums after the tiles are done with them.
+  const Epilogue& last = adapters.empty() ? finish : wait;
+  multiply(op.weight, op.site, scratch.shrunk, scratch.sums, op.up.values ? wait : last);
+  if (op.up.values) multiply(op.up, op.up_site, scratch.up_shrunk, scratch.up_sums, last);
+  if (!adapters.empty()) finish(all);
 }
 
 }  // namespace
@@ -268,10 +197,13 @@ void linear(const LinearOp& op, int64_t rows, std::span<const AdapterRun> adapte
     member.share(blocks * tallest, [&](int64_t task) {
       const int64_t index = task / tallest, row = task % tallest;
       if (row < block_at(index).rows)
-        quantize_row(op, !adapters.empty(), block_at(index), row, scratch.normalized, shared_inputs(index));
+        round_rows(op, !adapters.empty(), block_at(index), {int(row), int(row) + 1}, scratch.normalized,
+                   shared_inputs(index));
     });
   }
   int64_t held = -1;
+  if (const int64_t task = member.first_task(blocks * panels); task >= 0)
+    prefetch_panel(op.weight, task % panels);
   member.share(blocks * panels, [&](int64_t task) {
     const int64_t index = task / panels, panel = task % panels;
     const Block block = block_at(index);
@@ -280,8 +212,7 @@ void linear(const LinearOp& op, int64_t rows, std::span<const AdapterRun> adapte
       if (together) {
         scratch.inputs = shared_inputs(index);
       } else {
-        for (int row = 0; row < block.rows; ++row)
-          quantize_row(op, !adapters.empty(), block, row, scratch.normalized, scratch.inputs);
+        round_rows(op, !adapters.empty(), block, {0, block.rows}, scratch.normalized, scratch.inputs);
       }
       shrink_block(adapters, op.site, block, scratch, scratch.shrunk);
       shrink_block(adapters, op.up_site, block, scratch, scratch.up_shrunk);
@@ -302,8 +233,7 @@ void grouped_linear(const LinearOp& shape, std::span<const RowGroup> groups, Mem
       held = task / panels;
       op.weight = *group.weight;
       if (group.up) op.up = *group.up;
-      for (int row = 0; row < block.rows; ++row)
-        quantize_row(op, false, block, row, scratch.normalized, scratch.inputs);
+      round_rows(op, false, block, {0, block.rows}, scratch.normalized, scratch.inputs);
     }
     run_panel(op, {}, task % panels, block, scratch);
   });

@@ -128,8 +128,8 @@ void pack_narrow(const Packed& weight, Rows<const float> source, int64_t first, 
     const int rows = std::min<int64_t>(kBand, count - top), inputs = weight.group_size(group);
     Patch patch;
     for (int row = 0; row < rows; ++row) {
-      patch.scales[row] =
-          quantize_column(source[top + row] + group * kGroup, inputs, &patch.values[0][row][0], kBand);
+      patch.scales[row] = quantize_column(source[top + row] + group * kGroup, inputs,
+                                          &patch.values[0][row][0], kBand, kMaxElement);
     }
     int16_t* gains = Bits == 4 ? weight.band_gains(first + top) + group * kGroup : nullptr;
     if (gains) choose_gains(patch, inputs, gains);
@@ -149,15 +149,22 @@ void pack(const Packed& weight, Rows<const float> source, int64_t first, int64_t
       }
     });
   }
+  if (weight.bits == 12) return pack_planes(weight, source, first, count, member);
   if (weight.bits == 8) return pack_narrow<8>(weight, source, first, count, member);
   if (weight.bits == 4) return pack_narrow<4>(weight, source, first, count, member);
   member.share(ceil_div(count, kColumns), [&](int64_t task) {
     for (int64_t row = task * kColumns; row < std::min(count, (task + 1) * kColumns); ++row) {
       const int64_t panel = (first + row) / kColumns, column = (first + row) % kColumns;
       for (int64_t group = 0; group < weight.groups(); ++group) {
-        int16_t* out = weight.panel_values(panel) + group * kGroup * kColumns + 2 * column;
+        const int inputs = weight.group_size(group);
+        int16_t rounded[kGroup];
         weight.panel_scales(panel)[group * kColumns + column] =
-            quantize_column(source[row] + group * kGroup, weight.group_size(group), out, kColumns);
+            quantize(source[row] + group * kGroup, inputs, rounded, kChunk,
+                     weight.headroom ? kMaxSummand : kMaxElement);
+        set_column(rounded, inputs, weight.panel_values(panel) + group * kGroup * kColumns + 2 * column,
+                   kColumns);
+        if (weight.headroom)
+          weight.group_starts(panel, group)[column] = start_of(rounded, ceil_div(inputs, kChunk), kChunk);
       }
     }
   });

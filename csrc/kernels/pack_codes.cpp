@@ -1,62 +1,129 @@
 // Laying out a quantised checkpoint's codes as they are. Only their scales and offsets are rounded.
 #include "kernels/quantize.h"
 #include "kernels/table.h"
+#include "kernels/transpose.h"
+#include "kernels/widen.h"
 
 namespace foveal::FOVEAL_ISA {
 namespace {
 
-// Widening leaves each weight within 1.5 of its scaled value, which lengthens a group by at most 24.
-constexpr float kMaxCodedNorm = kMaxNorm - 24, kMaxCodedElement = kMaxElement - 2;
+// Widening leaves each weight within 1.5 of its scaled value, which lengthens a group by at most 24. The norm
+// is summed in float32, which the rest of its margin covers.
+constexpr float kMaxCodedNorm = kMaxNorm - 40, kMaxCodedElement = kMaxSummand - 2;
+constexpr int kMostRuns = kGroup / kChunk;
 
-// Into one column's fields of a block.
-template <int Bits, int Half>
-void write_block(const int8_t* codes, int count, int16_t* lines) {
-#pragma GCC unroll 32
-  for (int i = 0; i < kCodeBlock; ++i) {
-    const uint16_t code = i < count ? static_cast<uint8_t>(codes[i]) << (16 - Bits) : 0;
-    const auto write = [&](CodePiece piece) {
-      int16_t& word = lines[piece.line * kColumns + i % 2];
-      if (piece.mask) word = (word & ~(piece.mask >> piece.shift)) | (code & piece.mask) >> piece.shift;
-    };
-    const auto [high, low] = code_pieces(Bits, i / 2 * 2 + Half);
-    write(high), write(low);
-  }
-}
-
-// One group of one row.
+// One group of kLanes neighbouring rows, with a row in each lane. Rows that the source lacks are zeros.
 template <int Bits>
-void pack_group(const Packed& weight, const CodedRows& source, int64_t row, int64_t output, int64_t group) {
-  const int run = weight.code_run, count = weight.group_size(group);
-  const int64_t first = group * kGroup, panel = output / kColumns;
-  const int8_t* codes = source.codes[row] + first;
-  const float *scales = source.scales[row] + first / run, top = 1 << (Bits - 1);
-  const auto offset = [&](int index) {
-    return source.offsets ? source.offsets[row][first / run + index] : 0.f;
-  };
-  double squares = 0, peak = 0;
-  for (int index = 0; index * run < count; ++index) {
-    int sum = 0, sum_of_squares = 0;
-    const int end = std::min(count, (index + 1) * run);
-    for (int i = index * run; i < end; ++i) sum += codes[i], sum_of_squares += codes[i] * codes[i];
-    const double scale = scales[index], shift = offset(index);
-    squares += scale * (scale * sum_of_squares + 2 * shift * sum) + shift * shift * (end - index * run);
-    peak = std::max(peak, std::abs(scale) * top + std::abs(shift));
+class Strip {
+ public:
+  Strip(const Packed& weight, const CodedRows& source, int64_t first_row, int64_t rows, int64_t group)
+      : weight_(weight),
+        group_(group),
+        count_(weight.group_size(group)),
+        run_(weight.code_run),
+        runs_(ceil_div(count_, run_)) {
+    for (int lane = 0; lane < kLanes; ++lane)
+      exists_[lane] = -(first_row + lane >= 0 && first_row + lane < rows);
+    gather(source.codes, first_row, group * kGroup, count_, quads_);
+    gather(source.scales, first_row, group * kGroup / run_, runs_, scales_);
+    if (source.offsets) gather(source.offsets, first_row, group * kGroup / run_, runs_, offsets_);
   }
-  const bool usable = std::isfinite(squares) && peak > kTiny;
-  const double factor =
-      usable ? std::min(kMaxCodedElement / peak, kMaxCodedNorm / std::sqrt(std::abs(squares))) : 0;
-  weight.panel_scales(panel)[group * kColumns + output % kColumns] = usable ? 1 / factor : squares * 0;
 
-  const int half = output % kColumns / kLanes, lane = output % kLanes;
-  const auto rounded = [&](float x) { return static_cast<int16_t>(usable ? std::lrint(x * factor) : 0); };
-  for (int start = 0; start < count; start += kCodeBlock) {
-    int16_t* lines = weight.block_values(panel, first + start) + 2 * lane;
-    const int index = start / run;
-    lines[half * kColumns] = rounded(scales[index] * top);
-    lines[half * kColumns + 1] = rounded(weight.has_offsets()  ? offset(index)
-                                         : start + run < count ? scales[index + 1] * top
-                                                               : 0);
-    (half ? write_block<Bits, 1> : write_block<Bits, 0>)(codes + start, count - start, lines);
+  // Adds these rows to one half of a panel, in which they must still be zeros.
+  void write(int64_t panel, int half) const {
+    float* scales = weight_.panel_scales(panel) + group_ * kColumns + half * kLanes;
+    const Floats scale = group_scale();
+    store(scales, exists_ ? scale : load(scales));
+    const auto rounded = [&](Floats x) {
+      return (Wrapping)to_ints(scale > 0 ? x / scale : Floats{}) & 0xffff;
+    };
+    for (int first = 0; first < count_; first += kCodeBlock) {
+      Wrapping lines[block_lines(Bits)] = {};
+      const int run = first / run_;
+      const Wrapping header = rounded(scales_[run] * kTop) |
+                              rounded(weight_.has_offsets() ? offsets_[run] : scales_[run + 1] * kTop) << 16;
+      lines[0] = half ? Wrapping{} : header;
+      lines[1] = half ? header : Wrapping{};
+      half ? add_codes<1>(quads_ + first / 4, lines) : add_codes<0>(quads_ + first / 4, lines);
+      int16_t* out = weight_.block_values(panel, group_ * kGroup + first);
+      for (int i = 0; i < block_lines(Bits); ++i)
+        store(out + i * kColumns, load<Wrapping>(out + i * kColumns) | lines[i]);
+    }
+  }
+
+ private:
+  static constexpr float kTop = 1 << (Bits - 1);
+
+  // Transposes `count` elements of each row, in words of 32 bits.
+  template <class T, class Vector>
+  void gather(Rows<const T> source, int64_t first_row, int64_t first, int count, Vector* out) const {
+    constexpr int kInVector = sizeof(Vector) / sizeof(T);
+    for (int done = 0; done < count; done += kInVector, out += kLanes) {
+      Vector square[kLanes] = {};
+      for (int lane = 0; lane < kLanes; ++lane) {
+        if (!exists_[lane]) continue;
+        const T* given = source[first_row + lane] + first + done;
+        if (count - done >= kInVector) {
+          square[lane] = load<Vector>(given);
+        } else {
+          std::memcpy(&square[lane], given, (count - done) * sizeof(T));
+        }
+      }
+      transpose(square);
+      std::copy_n(square, kLanes, out);
+    }
+  }
+
+  // The step of the integers that the weights widen to: 0 for zeros, and NaN if a weight is not finite.
+  Floats group_scale() const {
+    Floats peak = splat(kTiny), squares{};
+    for (int run = 0; run < runs_; ++run) peak = max(peak, abs(scales_[run]) * kTop + abs(offsets_[run]));
+    for (int run = 0; run < runs_; ++run) {
+      Ints sum{}, sum_of_squares{};
+      for (int quad = run * run_ / 4; quad < (run + 1) * run_ / 4; ++quad) {
+        for (int byte = 0; byte < 2; ++byte) {
+          const Ints codes = (Ints)field<8>((Words)quads_[quad], byte);
+          const Ints low = (Ints)((Wrapping)codes << 16) >> 16, high = codes >> 16;
+          sum += low + high;
+          sum_of_squares += low * low + high * high;
+        }
+      }
+      const Floats scale = scales_[run] / peak,
+                   offset = offsets_[run] / peak;  // so that squares cannot overflow
+      const float size = std::min(run_, count_ - run * run_);
+      squares += scale * (scale * to_floats(sum_of_squares) + 2.f * offset * to_floats(sum)) +
+                 offset * offset * size;
+    }
+    const Floats scale = peak * max(splat(1 / kMaxCodedElement), sqrt(abs(squares)) / kMaxCodedNorm);
+    return peak > kTiny ? scale : squares * 0.f;
+  }
+
+  template <int Half>
+  static void add_codes(const Wrapping* quads, Wrapping* lines) {
+#pragma GCC unroll 16
+    for (int pair = 0; pair < kCodeBlock / 2; ++pair) {
+      const Wrapping bytes = quads[pair / 2] >> 16 * (pair % 2);
+      const Words codes = (Words)((bytes & 0xff) | (bytes & 0xff00) << 8) << (16 - Bits);
+#pragma GCC unroll 2
+      for (const CodePiece piece : code_pieces(Bits, 2 * pair + Half)) {
+        lines[piece.line] |= (Wrapping)((codes & piece.mask) >> piece.shift);
+      }
+    }
+  }
+
+  const Packed& weight_;
+  const int64_t group_;
+  const int count_, run_, runs_;
+  Ints exists_;
+  Wrapping quads_[kGroup / 4] = {};  // the codes of four inputs
+  Floats scales_[kMostRuns] = {}, offsets_[kMostRuns] = {};
+};
+
+template <int Bits>
+void pack_group(const Packed& weight, const CodedRows& source, int64_t first, int64_t count, int64_t panel,
+                int64_t group) {
+  for (int half = 0; half < 2; ++half) {
+    Strip<Bits>(weight, source, panel * kColumns + half * kLanes - first, count, group).write(panel, half);
   }
 }
 
@@ -64,14 +131,9 @@ void pack_group(const Packed& weight, const CodedRows& source, int64_t row, int6
 
 void pack_codes(const Packed& weight, const CodedRows& source, int64_t first, int64_t count, Member& member) {
   const auto pack = weight.bits == 4 ? pack_group<4> : weight.bits == 6 ? pack_group<6> : pack_group<8>;
-  // By panel, as two of its columns share each word.
-  const int64_t first_panel = first / kColumns;
-  member.share(ceil_div(first + count, kColumns) - first_panel, [&](int64_t task) {
-    const int64_t top = (first_panel + task) * kColumns, end = std::min(top + kColumns, first + count);
-    for (int64_t output = std::max(top, first); output < end; ++output) {
-      for (int64_t group = 0; group < weight.groups(); ++group)
-        pack(weight, source, output - first, output, group);
-    }
+  const int64_t first_panel = first / kColumns, groups = weight.groups();
+  member.share((ceil_div(first + count, kColumns) - first_panel) * groups, [&](int64_t task) {
+    pack(weight, source, first, count, first_panel + task / groups, task % groups);
   });
 }
 

@@ -1,8 +1,4 @@
 // Causal attention over the paged cache: QK norm, rotary, cache write, attend.
-//
-// Each cached key and value has its own scale, and blocks start at fixed places in the sequence, so a
-// token's result does not depend on the chunk that it came in.
-#include <array>
 #include <utility>
 
 #include "kernels/query_tile.h"
@@ -11,79 +7,11 @@
 namespace foveal::FOVEAL_ISA {
 namespace {
 
-constexpr int kBlockKeys = 128;
-constexpr int kBlockPages = kBlockKeys / kPageTokens;
-static_assert(kPageTokens == kChunk, "a page of values is one chunk of a right operand");
-
-// No norm down a column of values is known when they are cached, so the sums are bounded by
-// max|value| * sum(weights) instead: 16,383 * (131,000 + 64 from rounding) < 2^31.
-constexpr float kMaxValue = 16383.f;
-constexpr float kMaxWeightSum = 131000.f;
+constexpr int kTokensAhead = 4;
 
 // A step with more rows has tasks enough, and would only pay for storing its blocks' parts.
 constexpr int kMaxSplitRows = 64;
 constexpr size_t kPartsBytes = 16 << 20;  // one token of 32 heads of 128, at a context of about 120,000
-
-// One head's part of a page.
-struct PageLayout {
-  int key_dim, value_dim;
-  explicit PageLayout(int dim) : key_dim(round_up(dim, kChunk)), value_dim(round_up(dim, kColumns)) {}
-
-  float* key_scales(std::byte* page) const { return reinterpret_cast<float*>(page); }
-  float* value_scales(std::byte* page) const { return key_scales(page) + kPageTokens; }
-  int16_t* keys(std::byte* page) const {  // [key_dim / 2, tokens, 2]
-    return reinterpret_cast<int16_t*>(value_scales(page) + kPageTokens);
-  }
-  int16_t* values(std::byte* page) const {  // [tokens / 2, value_dim, 2]
-    return keys(page) + kPageTokens * key_dim;
-  }
-  int64_t bytes() const {
-    return kPageTokens * (2 * sizeof(float) + (key_dim + value_dim) * sizeof(int16_t));
-  }
-};
-
-constexpr std::array<float, kColumns> kOnes = [] {
-  std::array<float, kColumns> ones;
-  ones.fill(1.f);
-  return ones;
-}();
-
-struct PageBlock {
-  PageLayout layout;
-  std::byte* pages[kBlockPages];  // past the sequence's end, its last page again
-
-  auto keys(int panel) const {
-    const auto strip = [&](int key) { return layout.keys(pages[key / kPageTokens]) + key % kPageTokens * 2; };
-    return [low = strip(panel * kColumns), high = strip(panel * kColumns + kLanes)](int chunk) {
-      const int offset = chunk * kChunk * kPageTokens;
-      return Strips{low + offset, high + offset, 2 * kPageTokens};
-    };
-  }
-  auto values(int panel) const {
-    return [this, panel](int chunk) {
-      const int16_t* low = layout.values(pages[chunk]) + panel * kColumns * 2;
-      return Strips{low, low + 2 * kLanes, 2 * layout.value_dim};
-    };
-  }
-  const float* key_scales(int key) const {
-    return layout.key_scales(pages[key / kPageTokens]) + key % kPageTokens;
-  }
-  static const float* value_scales(int) { return kOnes.data(); }
-
-  Floats weigh(int key, Floats p, int left, Spread& spread) const {
-    p *= load(layout.value_scales(pages[key / kPageTokens]) + key % kPageTokens);
-    if (left < kLanes) p = keep_first(p, left, Floats{});
-    spread.peak = max(spread.peak, p);
-    spread.total += p;
-    return p;
-  }
-  static float multiplier(const Spread& spread) {
-    // In this order std::min and std::max pass a NaN on.
-    const float total = std::max(sum_lanes(spread.total), kTiny),
-                peak = std::max(max_lane(spread.peak), kTiny);
-    return std::min(kMaxWeightSum / total, kMaxElement / peak);
-  }
-};
 
 // The keys that the token at `index` sees are those from `first_seen` up to `end_seen`.
 int64_t first_seen(const PagedAttentionOp& op, int64_t index) {
@@ -97,8 +25,8 @@ int64_t end_seen(const PagedAttentionOp& op, const TokenRun& run, int64_t index)
 struct Blocks {
   int64_t first, end;
   Blocks(const PagedAttentionOp& op, const TokenRun& run)
-      : first(first_seen(op, run.first_index) / kBlockKeys),
-        end(ceil_div(end_seen(op, run, run.first_index + run.count - 1), kBlockKeys)) {}
+      : first(first_seen(op, run.first_index) / kRunKeys),
+        end(ceil_div(end_seen(op, run, run.first_index + run.count - 1), kRunKeys)) {}
 };
 
 class Kernel {
@@ -112,13 +40,18 @@ class Kernel {
       std::byte* page = page_of(run, index, kv_head);
       float buffer[kMaxHeadDim];
       const int key_block = op_.query_blocks() + kv_head;
+      const int value_block = key_block + (op_.kind.keys_are_values ? 0 : op_.kv_heads);
+      if (i + kTokensAhead < run.count) {
+        prefetch(head(row + kTokensAhead, key_block), dim_);
+        prefetch(head(row + kTokensAhead, value_block), dim_);
+      }
       const float* key = rotated(row, key_block, op_.key_norm, buffer);
       layout_.key_scales(page)[slot] = quantize_column(key, dim_, layout_.keys(page) + 2 * slot, kPageTokens);
 
       int16_t value[kMaxHeadDim];
-      const float* given = head(row, key_block + (op_.kind.keys_are_values ? 0 : op_.kv_heads));
-      layout_.value_scales(page)[slot] = quantize(prepare_head(given, dim_, op_.value_norm, nullptr, buffer),
-                                                  dim_, value, kChunk, kMaxValue);
+      const float* given = head(row, value_block);
+      layout_.value_scales(page)[slot] =
+          quantize(prepare_head(given, dim_, op_.value_norm, nullptr, buffer), dim_, value, kChunk);
       int16_t* out = layout_.values(page) + slot / 2 * 2 * layout_.value_dim + slot % 2;
       for (int d = 0; d < dim_; ++d) out[2 * d] = value[d];
     }
@@ -138,20 +71,24 @@ class Kernel {
       const int64_t row = run.first_row + i / group_;
       float buffer[kMaxHeadDim];
       const int block = (kv_head * group_ + i % group_) * (op_.kind.gated ? 2 : 1);
+      if (row + kTokensAhead < run.first_row + run.count) prefetch(head(row + kTokensAhead, block), dim_);
+      prefetch(op_.output[row] + (kv_head * group_ + i % group_) * dim_, dim_);
       tiles[i / kTileRows].set_query(i % kTileRows, rotated(row, block, op_.query_norm, buffer));
     }
   }
 
   PageBlock block(const TokenRun& run, int kv_head, int64_t index) const {
     const int64_t last = end_seen(op_, run, run.first_index + run.count - 1) - 1;
-    PageBlock block{layout_, {}};
+    PageBlock block(layout_);
     for (int p = 0; p < kBlockPages; ++p) {
-      block.pages[p] = page_of(run, std::min(index * kBlockKeys + p * kPageTokens, last), kv_head);
+      block.pages[p] = page_of(run, std::min(index * kRunKeys + p * kPageTokens, last), kv_head);
       // A stream's pages are cold, and the tile reads them in strides that the processor cannot foresee.
-      if (run.count == 1 && index * kBlockKeys + p * kPageTokens <= last) {
+      if (run.count == 1 && index * kRunKeys + p * kPageTokens <= last) {
         prefetch(layout_.key_scales(block.pages[p]), layout_.bytes() / sizeof(float));
       }
     }
+    const bool is_written = (index + 1) * kRunKeys <= last + 1;
+    if (kWinograd && is_written && run.count * group_ >= 2 * kTileRows) block.compute_starts();
     return block;
   }
 
@@ -162,13 +99,15 @@ class Kernel {
     for (int first = 0; first < rows; first += kTileRows) {
       const int height = std::min(kTileRows, rows - first);
       const auto within = [&](int64_t key) {
-        return std::clamp<int64_t>(key - block * kBlockKeys, 0, kBlockKeys);
+        return std::clamp<int64_t>(key - block * kRunKeys, 0, kRunKeys);
       };
       Visible visible;
       for (int r = 0; r < height; ++r) {
         const int64_t index = run.first_index + (first + r) / group_;
         const int begin = within(first_seen(op_, index)), end = within(end_seen(op_, run, index));
-        if (begin < end) visible.first[r] = begin, visible.keys = visible.end[r] = end;
+        if (begin >= end) continue;
+        visible.first[r] = begin;
+        visible.keys = visible.end[r] = end;
       }
       if (visible.keys) visit(first / kTileRows, visible);
     }

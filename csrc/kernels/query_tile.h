@@ -1,25 +1,19 @@
-// Attention for one tile of queries, a block of keys at a time, with both products in int16.
-//
-// A block of keys provides, for its panels of kColumns keys and of kColumns value dimensions:
-//   keys(panel), values(panel)    right operands for the tile
-//   key_scales(key)               the scales of a vector of keys
-//   value_scales(dimension)       the scales of a vector of value dimensions
-//   weigh(key, p, left, spread)   folds per-key scales into probabilities, and measures their spread
-//   multiplier(spread)            the largest factor at which the probabilities cannot overflow the sums
+// Attention for one tile of queries over the KV cache, a block of keys at a time, with both products in
+// int16.
 #pragma once
 
 #include <limits>
 #include <new>
 
-#include "kernels/quantize.h"
+#include "kernels/page_block.h"
 
 namespace foveal::FOVEAL_ISA {
 
 constexpr int kRowLanes = round_up(kTileRows, kLanes);  // one number a row, in whole vectors
 
-struct Spread {
-  Floats peak{}, total{};
-};
+// No norm down a column of values is known when they are cached, so the sums are bounded by
+// max|value| * sum(weights) instead: 16,383 * (131,000 + 64 from rounding) < 2^31.
+constexpr float kMaxWeightSum = 131000.f;
 
 // Each row's softmax over one block alone, and the factor at which its probabilities were rounded.
 struct alignas(64) Softmax {
@@ -49,11 +43,11 @@ class alignas(64) QueryTile {
     // Scores are kept in units of log 2, for exp2.
     const float scale = quantize(query, dim_, queries_ + row * kChunk, kTileChunk);
     query_scales_[row] = scale * (kLog2E / std::sqrt(static_cast<float>(dim_)));
+    query_starts_[row] = start_of(queries_ + row * kChunk, ceil_div(dim_, kChunk), kTileChunk);
   }
 
-  template <class Block>
-  void attend(const Block& block, const Visible& visible) {
-    alignas(64) int16_t weights[kGroup * kTileRows];
+  void attend(const PageBlock& block, const Visible& visible) {
+    alignas(64) int16_t weights[kRunKeys * kTileRows];
     const Shares shares = merge(weigh(block, visible, weights));
     mix(block, visible, weights, [&shares, output = output_, stride = padded_dim_](int row, int i, Floats x) {
       shares.add(row, x, output + row * stride + i);
@@ -66,9 +60,8 @@ class alignas(64) QueryTile {
     return sizeof(Softmax) + round_up(rows * round_up(dim, kColumns) * sizeof(float), 64);
   }
 
-  template <class Block>
-  void write_part(const Block& block, const Visible& visible, std::byte* part) const {
-    alignas(64) int16_t weights[kGroup * kTileRows];
+  void write_part(const PageBlock& block, const Visible& visible, std::byte* part) const {
+    alignas(64) int16_t weights[kRunKeys * kTileRows];
     new (part) Softmax(weigh(block, visible, weights));
     float* mixed = reinterpret_cast<float*>(part + sizeof(Softmax));  // [rows, padded_dim]
     mix(block, visible, weights,
@@ -93,6 +86,9 @@ class alignas(64) QueryTile {
   }
 
  private:
+  // 2^x for x in 0..1, to a relative 4e-6.
+  static constexpr std::array kPowers{0.01355575f, 0.05203237f, 0.24137976f, 0.69303212f, 1.f};
+
   // What the earlier blocks and the new one each count for in a row.
   struct alignas(64) Shares {
     float earlier[kRowLanes], block[kRowLanes];
@@ -102,9 +98,8 @@ class alignas(64) QueryTile {
   };
 
   // Fills `weights`, a left operand, with the rounded probabilities.
-  template <class Block>
-  Softmax weigh(const Block& block, const Visible& visible, int16_t* weights) const {
-    alignas(64) float scores[kTileRows][kGroup];
+  Softmax weigh(const PageBlock& block, const Visible& visible, int16_t* weights) const {
+    alignas(64) float scores[kTileRows][kRunKeys];
     const int keys = visible.keys;
     score(block, keys, scores);
 
@@ -114,15 +109,22 @@ class alignas(64) QueryTile {
     for (int row = 0; row < rows_; ++row)
       peaks[row] = peak(scores[row], visible.first[row], visible.end[row]);
     for (int row = 0; row < rows_; ++row) {
-      Floats sum{};
-      Spread spread;
+      // Each value's scale is folded into its probability.
+      Floats sum{}, largest{}, total{};
       for (int key = 0; key < visible.end[row]; key += kLanes) {
-        const Floats p = exp2(load(scores[row] + key) - peaks[row]);
+        const Floats p = rough_exp2(load(scores[row] + key) - peaks[row], kPowers);
+        Floats weight = p * block.value_scales(key);
+        if (visible.end[row] - key < kLanes) weight = keep_first(weight, visible.end[row] - key, Floats{});
+        store(scores[row] + key, weight);
         sum += p;
-        store(scores[row] + key, block.weigh(key, p, visible.end[row] - key, spread));
+        largest = max(largest, weight);
+        total += weight;
       }
       sums[row] = sum_lanes(sum);
-      multipliers[row] = visible.end[row] ? block.multiplier(spread) : 1.f;
+      // In this order std::max passes a NaN on.
+      const float step =
+          std::max(sum_lanes(total) / kMaxWeightSum, std::max(max_lane(largest), kTiny) / kMaxSummand);
+      multipliers[row] = visible.end[row] ? 1.f / step : 1.f;
     }
     for (int row = 0; row < rows_; ++row) {
       for (int key = 0; key < round_up(keys, kChunk); key += kLanes) {
@@ -147,16 +149,16 @@ class alignas(64) QueryTile {
     return shares;
   }
 
-  template <class Block>
-  void score(const Block& block, int keys, float (*scores)[kGroup]) const {
+  void score(const PageBlock& block, int keys, float (*scores)[kRunKeys]) const {
     for (int first = 0; first < keys; first += kColumns) {
-      const float *low_scales = block.key_scales(first), *high_scales = block.key_scales(first + kLanes);
+      const Floats low_scales = block.key_scales(first), high_scales = block.key_scales(first + kLanes);
+      const Starts starts{query_starts_, block.has_starts ? block.key_starts + first : nullptr};
       const float* scales = query_scales_;
-      multiply_tile(rows_, queries_, ceil_div(dim_, kChunk), block.keys(first / kColumns),
+      multiply_tile(rows_, queries_, ceil_div(dim_, kChunk), block.keys(first / kColumns), starts,
                     [=](int row, Floats low, Floats high) {
                       const Floats scale = splat(scales[row]);
-                      store(scores[row] + first, low * load(low_scales) * scale);
-                      store(scores[row] + first + kLanes, high * load(high_scales) * scale);
+                      store(scores[row] + first, low * low_scales * scale);
+                      store(scores[row] + first + kLanes, high * high_scales * scale);
                     });
     }
   }
@@ -175,14 +177,20 @@ class alignas(64) QueryTile {
   }
 
   // Calls take(row, first dimension, vector) with the weighted sums of the block's values.
-  template <class Block, class Take>
-  void mix(const Block& block, const Visible& visible, const int16_t* weights, Take take) const {
+  template <class Take>
+  void mix(const PageBlock& block, const Visible& visible, const int16_t* weights, Take take) const {
+    const int chunks = ceil_div(visible.keys, kChunk);
+    const bool has_starts = block.has_starts && chunks == kBlockPages;
+    int32_t row_starts[kTileRows];
+    for (int row = 0; has_starts && row < rows_; ++row) {
+      row_starts[row] = start_of(weights + row * kChunk, chunks, kTileChunk);
+    }
     for (int first = 0; first < padded_dim_; first += kColumns) {
-      const float* value_scales = block.value_scales(first);
-      multiply_tile(rows_, weights, ceil_div(visible.keys, kChunk), block.values(first / kColumns),
+      const Starts starts{row_starts, has_starts ? block.value_starts + first : nullptr};
+      multiply_tile(rows_, weights, chunks, block.values(first / kColumns), starts,
                     [=](int row, Floats low, Floats high) {
-                      take(row, first, low * load(value_scales));
-                      take(row, first + kLanes, high * load(value_scales + kLanes));
+                      take(row, first, low);
+                      take(row, first + kLanes, high);
                     });
     }
   }
@@ -191,6 +199,7 @@ class alignas(64) QueryTile {
   alignas(64) float output_[kTileRows * kMaxHeadDim];  // [rows, padded_dim]
   int16_t queries_[kTileRows * kMaxHeadDim];           // a left operand
   float query_scales_[kTileRows];
+  int32_t query_starts_[kTileRows];
   int rows_, dim_, padded_dim_;
 };
 

@@ -47,7 +47,10 @@ inline void butterflies(Floats* x, int stride) {
 constexpr int kSpanVectors = kSpan / kLanes;
 
 // How many of a group's `count` elements are rotated together: the largest power of two that tiles them.
-constexpr int rotated_block(int count) { return round_up(count, kSpan) & -round_up(count, kSpan); }
+template <int Span = kSpan>
+constexpr int rotated_block(int count) {
+  return round_up(count, Span) & -round_up(count, Span);
+}
 
 // Without these, what a group's elements have in common would gather in one of them. They are a bent
 // function, whose transform has equal magnitudes.
@@ -59,22 +62,30 @@ constexpr std::array<float, kGroup> kSigns = [] {
 
 // Rotates x[0..count), count <= kGroup, padded with zeros to whole spans. The result is longer by the square
 // root of `rotated_block`.
+template <int Span = kSpan>
 inline void rotate(const float* x, int count, Floats* out) {
-  for (int first = 0; first < count; first += kSpan) {
-    Floats span[kSpanVectors];
+  constexpr int kVectors = Span / kLanes;
+#pragma GCC unroll 4
+  for (int first = 0; first < count; first += Span) {
+    Floats span[kVectors];
 #pragma GCC unroll 16
-    for (int i = 0; i < kSpanVectors; ++i) {
+    for (int i = 0; i < kVectors; ++i) {
       const int at = first + i * kLanes;
       span[i] = at < count ? load_some(x + at, count - at) * load(&kSigns[at]) : Floats{};
       span[i] = butterflies_in_lanes(span[i]);
     }
-    butterflies<kSpanVectors>(span, 1);
-    std::copy_n(span, kSpanVectors, out + first / kLanes);
+    butterflies<kVectors>(span, 1);
+#pragma GCC unroll 16
+    for (int i = 0; i < kVectors; ++i) out[first / kLanes + i] = span[i];
   }
-  const int spans = rotated_block(count) / kSpan;
-  for (int i = 0; i < kSpanVectors; ++i) {
-    if (spans == 4) butterflies<4>(out + i, kSpanVectors);
-    if (spans == 2) butterflies<2>(out + i, kSpanVectors);
+  const int block = rotated_block<Span>(count);
+  for (int first = 0; first < count; first += block) {
+#pragma GCC unroll 4
+    for (int i = first / kLanes; i < first / kLanes + kVectors; ++i) {
+      if (Span < kSpan && block == 8 * Span) butterflies<8>(out + i, kVectors);
+      if (block == 4 * Span) butterflies<4>(out + i, kVectors);
+      if (block == 2 * Span) butterflies<2>(out + i, kVectors);
+    }
   }
 }
 

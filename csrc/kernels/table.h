@@ -6,9 +6,11 @@
 namespace foveal::FOVEAL_ISA {
 
 void pack(const Packed&, Rows<const float> source, int64_t first, int64_t count, Member&);
+void pack_planes(const Packed&, Rows<const float> source, int64_t first, int64_t count, Member&);
 void pack_codes(const Packed&, const CodedRows&, int64_t first, int64_t count, Member&);
 void norm(const NormOp&, int64_t rows, Member&);
 void linear(const LinearOp&, int64_t rows, std::span<const AdapterRun>, Member&);
+void head(const HeadOp&, int64_t rows, Member&);
 void attention(const AttentionOp&, Member&);
 void paged_attention(const PagedAttentionOp&, std::span<const TokenRun>, Member&);
 void rowwise(const RowwiseOp&, int64_t rows, Member&);
@@ -18,6 +20,7 @@ void gated_delta(const GatedDeltaOp&, std::span<const StateRun>, Member&);
 ScratchSize experts_scratch(const ExpertsOp&);
 ScratchSize gated_delta_scratch(const GatedDeltaOp&);
 ScratchSize linear_scratch(const LinearOp&);
+ScratchSize head_scratch(const HeadOp&);
 ScratchSize attention_scratch(const AttentionOp&);
 ScratchSize paged_attention_scratch(const PagedAttentionOp&);
 int64_t head_page_bytes(int head_dim);

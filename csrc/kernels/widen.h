@@ -1,12 +1,25 @@
-// Reading narrow and coded weights as the int16 that the matmul tile multiplies. `Packed` gives the layout.
+// Reading weights as the int16 that the matmul tile multiplies. `Packed` gives the layouts.
+//
+// Each form has a reader for one group of one panel, which provides:
+//   reader(chunk)      that chunk of a right operand
+//   ask_ahead(chunk)   prefetches a chunk's worth of what lies some way past it
+//   after(chunks)      a Prefetcher for the next group
 #pragma once
 
 #include "kernels/tile.h"
 
 namespace foveal::FOVEAL_ISA {
 
-using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
-using Words = uint16_t __attribute__((vector_size(sizeof(Ints))));
+// Weights that are int16 already.
+struct WidePanel : Panel {
+  WidePanel(const Packed& weight, int64_t panel, int64_t group)
+      : Panel{weight.panel_values(panel) + group * kGroup * kColumns} {}
+
+  [[gnu::always_inline]] void ask_ahead(int chunk) const {
+    prefetch_ahead<kChunk * kColumns * 2>((*this)(chunk).low);
+  }
+  Prefetcher after(int chunks) const { return {(*this)(chunks).low, kGroup * kColumns * 2}; }
+};
 
 // The signed field number `index` of each word, counted from the lowest bits.
 template <int Bits>
@@ -44,17 +57,25 @@ class NarrowPanel {
         gains_(Bits == 4 ? weight.band_gains(panel * kColumns) + group * kGroup : nullptr) {}
 
   NarrowStrips<Bits> operator()(unsigned chunk) const {
-    constexpr int kChunksInSpan = kSpan / kChunk, kChunkWords = kChunk * kColumns * Bits / 16;
     const int16_t* span = spans_ + chunk / kChunksInSpan * span_lines(Bits) * kColumns;
     const int16_t* codes = span + kColumns + chunk % kChunksInSpan * kChunkWords;
-    // One line more than the codes fill, or the multipliers between them would leave gaps.
-    prefetch_ahead<(kChunkWords + kColumns) * 2>(codes);
     const Words multipliers = load<Words>(span);
     return {codes, Bits == 4 ? gains_ + chunk * kChunk : nullptr, field<8>(multipliers, 0),
             field<8>(multipliers, 1)};
   }
 
+  [[gnu::always_inline]] void ask_ahead(unsigned chunk) const {
+    constexpr int kWords = span_lines(Bits) * kColumns / kChunksInSpan;
+    prefetch_ahead<2 * kWords>(spans_ + chunk * kWords);
+  }
+
+  Prefetcher after(int chunks) const {
+    constexpr int kSpanWords = span_lines(Bits) * kColumns;
+    return {spans_ + ceil_div(chunks, kChunksInSpan) * kSpanWords, 2 * kSpanWords * kGroup / kSpan};
+  }
+
  private:
+  static constexpr int kChunksInSpan = kSpan / kChunk, kChunkWords = kChunk * kColumns * Bits / 16;
   const int16_t *spans_, *gains_;
 };
 
@@ -87,12 +108,10 @@ class CodedPanel {
       : blocks_(weight.block_values(panel, group * kGroup)) {}
 
   CodedStrips<Bits, HasOffsets> operator()(unsigned chunk) const {
-    using Pairs = uint32_t __attribute__((vector_size(sizeof(Ints))));
     constexpr int kChunkWords = kChunk * kColumns * Bits / 16;
     const int16_t* block = blocks_ + chunk / 2 * block_lines(Bits) * kColumns;
-    prefetch_ahead<(kChunkWords + kColumns) * 2>(block + chunk % 2 * (kChunkWords + kColumns));
     const auto word = [&](int half, int index) {
-      const Pairs own = load<Pairs>(block + half * kColumns) >> 16 * index & 0xffff;
+      const Wrapping own = load<Wrapping>(block + half * kColumns) >> 16 * index & 0xffff;
       return (Ints)(own | own << 16);
     };
     const int multiplier = HasOffsets ? 0 : chunk % 2;
@@ -101,8 +120,60 @@ class CodedPanel {
             {word(0, 1), word(1, 1)}};
   }
 
+  [[gnu::always_inline]] void ask_ahead(unsigned chunk) const {
+    prefetch_ahead<kBlockWords>(blocks_ + chunk * kBlockWords / 2);
+  }
+
+  Prefetcher after(int chunks) const {
+    return {blocks_ + ceil_div(chunks, 2) * kBlockWords, 2 * kBlockWords * kGroup / kCodeBlock};
+  }
+
  private:
+  static constexpr int kBlockWords = block_lines(Bits) * kColumns;
   const int16_t* blocks_;
+};
+
+// One chunk of a panel in planes, widened in registers. Without the low plane, each weight is the middle of
+// what it could be.
+template <bool HasLow>
+struct PlanarStrips {
+  const int16_t *high, *low;
+
+  [[gnu::always_inline]] PairWeights operator[](int pair) const {
+    const Words highs = load<Words>(high + pair * kColumns);
+    const auto widened = [&](int half) {
+      const Words top = (Words)((Shorts)(half ? highs : highs << 8) >> 4) & 0xfff0;
+      if constexpr (!HasLow) return (Ints)(top | kCoarseError);
+      return (Ints)(top | (load<Words>(low + pair / 2 * kColumns) >> (8 * (pair % 2) + 4 * half) & 0xf));
+    };
+    return {widened(0), widened(1)};
+  }
+};
+
+// The chunks of one group of a panel in planes.
+template <bool HasLow>
+class PlanarPanel {
+ public:
+  PlanarPanel(const Packed& weight, int64_t panel, int64_t group)
+      : high_(weight.high_plane(panel, group)), low_(weight.low_plane(panel, group)) {}
+
+  PlanarStrips<HasLow> operator()(unsigned chunk) const {
+    return {high_ + chunk * kHighBytes / 2, low_ + chunk * kHighBytes / 4};
+  }
+
+  [[gnu::always_inline]] void ask_ahead(unsigned chunk) const {
+    prefetch_ahead<kHighBytes>((*this)(chunk).high);
+    if constexpr (HasLow) prefetch_ahead<kHighBytes / 2>((*this)(chunk).low);
+  }
+
+  Prefetcher after(int chunks) const {
+    const PlanarStrips<HasLow> next = (*this)(round_up(chunks, kSpan / kChunk));
+    return {next.high, kGroup * kColumns, next.low, HasLow ? kGroup * kColumns / 2 : 0};
+  }
+
+ private:
+  static constexpr int kHighBytes = kChunk * kColumns;  // of a chunk
+  const int16_t *high_, *low_;
 };
 
 // Writes the first chunks as a `Panel` reads them. It takes a copy, which the stores cannot alias.

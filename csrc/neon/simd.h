@@ -11,7 +11,7 @@ using Floats = float32x4_t;
 using Ints = int32x4_t;
 
 constexpr int kLanes = 4;
-constexpr int kTileRows = 12;  // 24 sums of the 32 registers
+constexpr int kMostTileRows = 12;  // 24 sums of the 32 registers
 
 inline Floats splat(float x) { return vdupq_n_f32(x); }
 inline Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
-namespace foveal::portable {
+namespace foveal::FOVEAL_ISA {
 
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
@@ -12,7 +12,7 @@ using Ints = int32_t __attribute__((vector_size(16)));
 using Wrapping = uint32_t __attribute__((vector_size(16)));
 
 constexpr int kLanes = 4;
-constexpr int kTileRows = 6;  // 12 sums, as there may be only 16 registers
+constexpr int kMostTileRows = 6;  // 12 sums, as there may be only 16 registers
 
 inline Floats splat(float x) { return Floats{x, x, x, x}; }
 // Rounds twice: without the instruction, a true fma is a slow library call.
@@ -82,4 +82,4 @@ inline Ints multiply_fractions(Ints a, Ints b) {
   return (lows & 0xffff) | (Ints)((Wrapping)highs << 16);
 }
 
-}  // namespace foveal::portable
+}  // namespace foveal::FOVEAL_ISA

@@ -30,20 +30,17 @@ class Counting(CpuBackend):
 
     total = 0
 
-    def pack(self, *parts):
-        self.total += sum(part.numel() for part in parts) * self.weight_bytes
-        return super().pack(*parts)
-
-    def pack_quantized(self, *parts):
-        self.total += self.quantized_bytes(sum(map(len, parts)), parts[0].shape[1])
-        return super().pack_quantized(*parts)
+    def pack_as(self, role, *parts):
+        self.total += self.bytes_as(role, sum(map(len, parts)), parts[0].shape[1], None)
+        return super().pack_as(role, *parts)
 
 
+@pytest.mark.parametrize("quantization", ["int4", "w8a8"])
 @pytest.mark.parametrize("name", SAVERS)
-def test_the_dry_run_reads_nothing_and_counts_what_loading_packs(tmp_path, name):
+def test_the_dry_run_reads_nothing_and_counts_what_loading_packs(tmp_path, name, quantization):
     SAVERS[name](tmp_path)
     checkpoint = SafetensorsCheckpoint(str(tmp_path))
-    family, backend = family_of(checkpoint), Counting(next(iter(instruction_sets())), "int4")
+    family, backend = family_of(checkpoint), Counting(next(iter(instruction_sets())), quantization)
     with mock.patch.object(OpenFiles, "mapped", side_effect=AssertionError):
         needed = dry_run(checkpoint, checkpoint.tensors(), family, backend)
     load_model(checkpoint, family, backend)

@@ -46,7 +46,7 @@ def answer(model, **options):
 
 def refusal(model, **options):
     with (
-        mock.patch.object(CpuBackend, "pack_by", side_effect=AssertionError),
+        mock.patch.object(CpuBackend, "pack_as", side_effect=AssertionError),
         pytest.raises((CheckpointError, ConfigError)) as caught,
     ):
         LLM(model, **options)

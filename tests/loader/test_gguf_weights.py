@@ -18,6 +18,7 @@ from foveal.ops import _native
 from foveal.ops.backend import Linear
 from foveal.ops.coded import Coded, Codes, Form, as_floats
 from foveal.ops.cpu_backend import CpuBackend, instruction_sets
+from foveal.ops.cpu_packing import Packer
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import save_idefics3, save_llama
 from tests.support.engines import bits, greedy, mean_kl, noise, recorded_logits, user
@@ -85,7 +86,7 @@ def test_each_type_is_read_as_its_library_reads_it(tmp_path, kind):
     assert isinstance(matrix, Coded) == (kind in CODED) == bool(coded_form(Type[kind]))
     for name in instruction_sets():
         ops = CpuBackend(name)
-        packed = ops.embed(ops.pack_by(ops.pack, matrix), torch.arange(37))
+        packed = ops.embed(ops.pack_as("plain", matrix), torch.arange(37))
         assert (packed - expected).norm() < 5e-4 * expected.norm()
 
 
@@ -123,9 +124,10 @@ def test_the_types_of_256_weights_and_floats_mix_in_one_layer(tmp_path, caplog):
     path = converted.save(tmp_path / "gguf")
     assert_matches(path, converted.save_dequantised(tmp_path / "plain"))
     assert [record.message[:28] for record in caplog.records] == ["Q2_K weights are widened as "]
-    with mock.patch.object(CpuBackend, "pack", autospec=True, side_effect=CpuBackend.pack) as pack:
+    with mock.patch.object(Packer, "_from_floats", autospec=True, side_effect=Packer._from_floats) as pack:
         load(path)
-    assert [call.args[1].shape for call in pack.call_args_list] == [(128, 256)] * 2  # the keys' floats
+    shapes = [part.shape for call in pack.call_args_list for part in call.args[2]]
+    assert shapes == [(128, 256), (256, 256)] * 2  # the keys' floats, and the widened Q2_K
 
 
 def test_fused_tensors_and_a_draft_layer_change_nothing(source_of, tmp_path):
@@ -183,8 +185,8 @@ def test_parts_of_mixed_types_that_end_within_a_panel_are_widened(caplog):
     ops, scales, x = CpuBackend("portable"), torch.rand(5, 2), torch.randn(3, 32)
     codes = Codes(torch.randint(-8, 8, (5, 32), dtype=torch.int8), scales, None)
     parts = [Coded.of(Form(bits, has_offsets=False), codes) for bits in (4, 8)]
-    actual = ops.linear(x, Linear(ops.pack_by(ops.pack, *parts)))
+    actual = ops.linear(x, Linear(ops.pack_as("plain", *parts)))
     torch.testing.assert_close(actual, x @ torch.cat(list(map(as_floats, parts))).T, atol=1e-2, rtol=0)
     assert "take 16 bits a weight" in caplog.text
     with pytest.raises(ValueError, match="each of which starts a panel"):
-        _native.Matrix([ops.pack_coded(part).native for part in parts])
+        _native.Matrix([ops.pack_as("plain", part).native for part in parts])

@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from foveal import LLM, CheckpointError, LoRARequest
+from foveal.ops.coded import form_of
 from foveal.ops.cpu_backend import CpuBackend
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import save_llama
@@ -64,10 +65,9 @@ def logits_of(llm, **options):
 
 
 def coded_layers(folder, **options):
-    with mock.patch.object(
-        CpuBackend, "pack_coded", autospec=True, side_effect=CpuBackend.pack_coded
-    ) as pack:
-        return LLM(folder, max_model_len=256, **options), pack.call_count
+    with mock.patch.object(CpuBackend, "pack_as", autospec=True, side_effect=CpuBackend.pack_as) as pack:
+        llm = LLM(folder, max_model_len=256, **options)
+    return llm, sum(any(map(form_of, call.args[2:])) for call in pack.call_args_list)
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -16,8 +16,15 @@ namespace foveal::testing {
 void test_linear(const InstructionSet&);
 void test_rotated(const InstructionSet&);
 void test_attention(const InstructionSet&);
+void test_byte_attention(const InstructionSet&);
+void test_head(const InstructionSet&);
+void test_team();
 void test_paged_attention(const InstructionSet&);
 void test_layer_kinds(const InstructionSet&);
+
+// The set with the same vectors and the plain int16 tile, if `kernels` has Winograd's. They must agree to the
+// bit.
+const InstructionSet* plain_twin(const InstructionSet& kernels);
 
 // Counts a check, and prints it if it fails.
 void expect(bool holds, const std::string& what);
@@ -44,8 +51,7 @@ class Threads {
   void run(const std::function<void(Member&)>& work) const {
     std::vector<std::byte*> own;
     for (const auto& memory : own_) own.push_back(memory.get());
-    std::vector<Counter> taken(2 * own.size());
-    Team team{.taken = taken.data(), .scratch = own.data(), .shared_scratch = shared_.get()};
+    Team team(own, shared_.get());
     thread_local Pool pool;
     pool.run(team, own.size(), work);
   }

@@ -14,6 +14,10 @@ namespace foveal::avxvnni_model {
 extern const ByteKernels kByteKernels;
 }
 
+namespace foveal::winograd_model {
+extern const InstructionSet kInstructionSet;
+}
+
 namespace foveal::testing {
 namespace {
 
@@ -30,10 +34,20 @@ std::vector<InstructionSet> sets_to_test() {
     if (name == "avx2") sets.push_back(extended(*kernels, "avxvnni-model", avxvnni_model::kByteKernels));
 #endif
   }
+  sets.push_back(winograd_model::kInstructionSet);
   return sets;
 }
 
 }  // namespace
+
+const InstructionSet* plain_twin(const InstructionSet& kernels) {
+  const std::string name = kernels.name;
+  const std::string twin = name == "winograd" ? "avx512" : name == "winograd_model" ? "portable" : "";
+  for (const InstructionSet* each : supported_instruction_sets()) {
+    if (each->name == twin) return each;
+  }
+  return nullptr;
+}
 
 void expect(bool holds, const std::string& what) {
   ++(holds ? passed : failed);
@@ -44,6 +58,7 @@ void expect(bool holds, const std::string& what) {
 
 int main(int count, char** arguments) {
   using namespace foveal::testing;
+  test_team();
   std::vector<std::string> tested;
   std::set<decltype(foveal::InstructionSet::linear)> bases;
   for (const foveal::InstructionSet& kernels : sets_to_test()) {
@@ -52,12 +67,14 @@ int main(int count, char** arguments) {
     generator.seed();  // so that a set meets the same inputs whatever others the processor has
     if (bases.insert(kernels.linear).second) {  // an extension shares all else with its base
       test_linear(kernels);
+      test_head(kernels);
       test_attention(kernels);
       test_paged_attention(kernels);
       test_layer_kinds(kernels);
     }
     generator.seed();
     test_rotated(kernels);
+    if (kernels.bytes->attention) test_byte_attention(kernels);
     tested.push_back(kernels.name);
   }
   for (int i = 1; i < count; ++i) {

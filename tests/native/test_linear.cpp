@@ -5,34 +5,10 @@
 #include "inputs.h"
 #include "reference.h"
 #include "self_check.h"
+#include "weight.h"
 
 namespace foveal::testing {
 namespace {
-
-// A matrix in both its forms.
-struct Weight {
-  Table floats;
-  Packed packed;
-  std::vector<int16_t> values, gains;
-  std::vector<float> scales;
-
-  Weight(const InstructionSet& kernels, Table table, int bits = 16, bool rotated = false)
-      : floats(std::move(table)),
-        packed{.outputs = floats.rows,
-               .inputs = floats.width,
-               .columns = kernels.columns,
-               .bits = bits,
-               .rotated = rotated ? kernels.bytes : nullptr},
-        values(packed.panels() * packed.panel_words()),
-        gains(bits == 4 ? ceil_div(packed.outputs, kBand) * packed.padded_inputs() : 0),
-        scales(packed.panels() * packed.columns * packed.scales_a_column()) {
-    packed.values = values.data();
-    packed.scales = scales.data();
-    packed.gains = bits == 4 ? gains.data() : nullptr;
-    Threads(2, {}).run([&](Member& member) { kernels.pack(packed, floats.in(), 0, floats.rows, member); });
-  }
-  Weight(const Weight&) = delete;
-};
 
 struct Bounded {
   double value, error;
@@ -91,9 +67,12 @@ bool is_product(const Table& y, const Table& x, const Weight& weight, Kind kind)
 void test_product(const InstructionSet& kernels, Kind kind, int rows, int outputs, int inputs,
                   float scale = 1) {
   const Table x = draw(kind, rows, inputs, scale);
-  const Weight weight(kernels, draw(kind, outputs, inputs));
-  expect(is_product(run(kernels, plain(weight), x), x, weight, kind),
-         label("linear of kind and shape", {kind, rows, outputs, inputs}));
+  const Table floats = draw(kind, outputs, inputs);
+  for (int bits : {16, 15}) {
+    const Weight weight(kernels, floats, bits);
+    expect(is_product(run(kernels, plain(weight), x), x, weight, kind),
+           label("linear of bits, kind and shape", {bits, kind, rows, outputs, inputs}));
+  }
 }
 
 // The identity reads out the weights as rounded, which the products must then match as closely as at 16 bits.
@@ -112,8 +91,10 @@ void test_narrow(const InstructionSet& kernels, int bits, Kind kind, int rows, i
   }
   const std::string name =
       label("narrow linear of bits, kind and shape", {bits, kind, rows, outputs, inputs});
-  // A step is the block's peak over half the codes, and errs by 0.29 steps RMS. No peak exceeds √32 RMS.
-  expect(std::sqrt(error / total) <= 0.29 * std::sqrt(32) / (1 << (bits - 1)), name + ": its weights");
+  // A step is the block's peak over half the codes, and errs by 0.29 steps RMS. No peak exceeds the root
+  // of the block's size, in RMS.
+  const int block = bits == 12 ? kGroup : kSpan / 2;
+  expect(std::sqrt(error / total) <= 0.29 * std::sqrt(block) / (1 << (bits - 1)), name + ": its weights");
 
   const Table x = draw(kind, rows, inputs), y = run(kernels, plain(weight), x);
   expect(is_product(y, x, weight, kind), name);
@@ -247,6 +228,20 @@ void test_schedules(const InstructionSet& kernels, bool rotated) {
   }
 }
 
+// Spikes of one sign bring the sums of two elements nearest to overflow. Each number of tiles prefetches its
+// own way.
+void test_twins(const InstructionSet& kernels, const InstructionSet& twin, int bits, Kind kind) {
+  constexpr int kInputs = 281;
+  Table x = draw(kind, 43, kInputs), floats = draw(kind, 9, kInputs);
+  for (int i = 0; i < 9; ++i) x[i][i] = floats[i][i + 8] = 1e4f;
+  const Weight own(kernels, floats, bits), other(twin, floats, bits);
+  const Table expected = run(twin, plain(other), x);
+  for (int chunk : {43, 16}) {
+    expect(same_bits(run(kernels, plain(own), x, 1, chunk), expected),
+           label("Winograd's tile with bits, kind and rows", {bits, kind, chunk}));
+  }
+}
+
 void test_rotated_product(const InstructionSet& kernels, Kind kind, int rows, int outputs, int inputs,
                           float scale = 1) {
   const Weight weight(kernels, draw(kind, outputs, inputs), 8, true);
@@ -305,9 +300,15 @@ void test_linear(const InstructionSet& kernels) {
   for (int rows = 1; rows <= 12; ++rows) test_product(kernels, kNormal, rows, 9, 35);  // every tile height
   for (float scale : {1e-25f, 1e25f}) test_product(kernels, kNormal, 3, 9, 70, scale);
   for (float poison : kNotFinite) test_not_finite(kernels, poison);
-  for (int bits : {8, 4}) {
+  for (int bits : {12, 8, 4}) {
     for (Kind kind : kKinds) test_narrow(kernels, bits, kind, 2, 9, 257);
     for (int rows : {1, 3, 7, 13, 40}) test_narrow(kernels, bits, kNormal, rows, 131, 17);
+  }
+
+  if (const InstructionSet* twin = plain_twin(kernels)) {
+    for (int bits : {16, 15, 12, 8, 4}) {
+      for (Kind kind : kKinds) test_twins(kernels, *twin, bits, kind);
+    }
   }
 
   using enum Activation;

@@ -94,6 +94,10 @@ void test_paged_attention(const InstructionSet& kernels) {
   for (Shape shape : {Shape{4, 2, 10, 270}, Shape{13, 1, 6, 135}, Shape{2, 1, 4, 270, 131}}) {
     const Paged paged(shape, kHeavyTailed, true);
     const Table whole = paged.run(kernels, 1, shape.tokens);
+    if (const InstructionSet* twin = plain_twin(kernels)) {
+      expect(same_bits(paged.run(*twin, 1, shape.tokens), whole),
+             label("paged attention by the plain tile", {shape.heads}));
+    }
     for (auto [threads, prompt, chunk, guests] : kSchedules) {
       expect(same_bits(paged.run(kernels, threads, std::min(prompt, shape.tokens - 9), chunk, guests), whole),
              label("paged attention on threads, in chunks", {shape.heads, threads, prompt, chunk}));

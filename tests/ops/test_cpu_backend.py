@@ -43,7 +43,7 @@ def test_narrow_weights_give_a_row_the_same_in_any_batch_on_any_threads(narrow):
 def test_parts_and_pieces_pack_as_the_whole_does(narrow, monkeypatch):
     weight, ids = torch.randn(400, 70), torch.arange(400)
     whole = narrow.embed(narrow.pack_quantized(weight), ids)
-    monkeypatch.setattr("foveal.ops.cpu_backend._PACKED_AT_ONCE", 1)
+    monkeypatch.setattr("foveal.ops.cpu_packing._PACKED_AT_ONCE", 1)
     assert torch.equal(narrow.embed(narrow.pack_quantized(*weight.split([5, 260, 1, 134])), ids), whole)
 
 
@@ -54,7 +54,7 @@ def test_the_size_of_a_narrow_matrix(narrow, bits):
 
 def test_narrow_rows_that_would_leave_a_band_are_refused(backend):
     kernels = instruction_sets()[backend.name]
-    with pytest.raises(ValueError, match="16, 8 or 4 bits"):
+    with pytest.raises(ValueError, match="12, 8 or 4 bits"):
         _native.Matrix(kernels, _native.Slabs(), 200, 8, 5)
     matrix = _native.Matrix(kernels, _native.Slabs(), 200, 8, 4)
     for first, count in [(199, 1), (0, 127), (128, 128)]:

@@ -295,3 +295,33 @@ def test_a_program_cannot_grow_under_a_thread_that_runs_it(kernels):
         done.set()
         runner.join()
     program.norm(*arguments)
+
+
+def test_blocks_that_do_not_fit_their_arrays_are_refused():
+    data, rows = np.zeros((3, 2 * 18), np.uint8), np.arange(2)
+    given = {"type": "Q4_0", "data": data, "rows": rows, "offsets": None, "threads": 1}
+    given |= {"codes": np.ones((2, 64), np.int8), "scales": ones(2, 4)}
+    _native.unpack_ggml_blocks(**given)
+    assert (given["codes"] == -8).all()
+    faults = {
+        "type": "Q9",
+        "data": data[:, :35],
+        "rows": rows + 2,
+        "offsets": ones(2, 4),
+        "scales": ones(2, 3),
+    }
+    for name, value in (faults | {"codes": np.ones((2, 63), np.int8)}).items():
+        with pytest.raises(ValueError, match=r"must|no such|outside"):
+            _native.unpack_ggml_blocks(**given | {name: value})
+
+
+def test_a_rehearsal_times_every_task_and_gives_the_same_result(kernels):
+    outputs, rehearsal = np.zeros((2, 1, 10 * kernels.columns), np.float32), _native.Rehearsal()
+    weight = matrix(kernels, outputs.shape[2], 8)
+    for output, own in zip(outputs, [None, rehearsal], strict=True):
+        program = _native.Program(kernels)
+        program.linear(ones(1, 8), output, weight, None, None, NONE, None, None, None, -1, -1)
+        program.run(1, None, [], 5, own)
+    assert outputs.all()
+    assert np.array_equal(*outputs)
+    assert [[len(times) for times in loop] for loop in rehearsal.loops] == [[3] * 5]

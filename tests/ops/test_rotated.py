@@ -8,6 +8,7 @@ import torch
 from foveal import LLM, ConfigError
 from foveal.ops import selection
 from foveal.ops.backend import Linear
+from foveal.ops.coded import Coded, Codes, Form
 from foveal.ops.cpu_backend import CpuBackend, instruction_sets
 from foveal.ops.selection import select_backend
 from tests.support.minicpmv import save_minicpmv
@@ -24,13 +25,13 @@ def test_a_product_errs_by_about_one_percent_despite_an_outlier(rotating, inputs
     """tests/native/test_linear.cpp derives the noise: 1.0%, and 1.5% with AVX2's short sums."""
     x, weight = torch.randn(50, inputs), torch.randn(70, inputs)
     x[:, 3] *= 300
-    exact, y = x @ weight.T, rotating.linear(x, Linear(rotating.pack_for_tower(*weight.split(33))))
+    exact, y = x @ weight.T, rotating.linear(x, Linear(rotating.pack_as("block", *weight.split(33))))
     assert 0.002 < (y - exact).norm() / exact.norm() < (0.017 if rotating.name == "avx2" else 0.011)
 
 
 def test_a_rotated_matrix_is_refused_where_it_cannot_serve(rotating):
     weight = torch.randn(8, 8)
-    rotated, plain = rotating.pack_for_tower(weight), rotating.pack(weight)
+    rotated, plain = rotating.pack_as("block", weight), rotating.pack(weight)
     with pytest.raises(ValueError, match="can only be multiplied"):
         rotating.embed(rotated, torch.tensor([0]))
     with pytest.raises(ValueError, match="both be rotated"):
@@ -76,3 +77,21 @@ def test_w8a8_says_where_it_does_not_pay(monkeypatch, caplog):
     pretend(monkeypatch, neon=True, portable=True)
     assert select_backend("cpu", "auto", "w8a8").name == "neon"
     assert "'int8' would be faster" in caplog.text
+
+
+@pytest.mark.parametrize("role", ["block", "layer", "down", "expert", "quantized"])
+def test_a_checkpoints_codes_reach_the_8_bit_tile_only_in_blocks_and_layers(rotating, role):
+    codes = Codes(torch.randint(-8, 8, (70, 320), dtype=torch.int8), torch.rand(70, 10), torch.randn(70, 10))
+    weight, x = Coded.of(Form(4, has_offsets=True), codes), torch.randn(30, 320)
+    exact = x @ weight.widened().T
+    error = (rotating.linear(x, Linear(rotating.pack_as(role, weight))) - exact).norm() / exact.norm()
+    is_rounded = role == "block" or (role == "layer" and rotating.name != "avx2")
+    assert 0.002 < error < 0.017 if is_rounded else error < 4e-4
+
+
+def test_a_towers_attention_is_rounded_unless_the_sums_are_short(rotating):
+    """tests/native/test_attention.cpp derives the noise."""
+    arguments = *torch.randn(3, 300, 128), 2, [300], [300]
+    exact = CpuBackend(rotating.name).attention(*arguments)
+    error = (rotating.attention(*arguments) - exact).norm() / exact.norm()
+    assert error == 0 if rotating.name == "avx2" else 0.002 < error < 0.016

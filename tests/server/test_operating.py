@@ -185,7 +185,7 @@ def wait_for(path, then_fail):
 @pytest.mark.parametrize("fails", [False, True])
 def test_while_it_loads_health_says_so_and_requests_wait(tiny_llama, tmp_path, fails):
     hold = partial(wait_for, go := tmp_path / "go", fails)
-    first = partial(before_call, "foveal.ops.cpu_backend.CpuBackend.pack_by", 1, hold)
+    first = partial(before_call, "foveal.ops.cpu_backend.CpuBackend.pack_as", 1, hold)
     with started("serve", tiny_llama, "--port", 0, first=first) as command, ThreadPoolExecutor(1) as pool:
         wait_until(lambda: "Reading the weights" in "".join(command.lines))
         with Client("http://" + re.search(r"/health at (\S+)", command.lines[0])[1]) as client:

@@ -54,7 +54,7 @@ def recorded_logits(forced=None):
         rows.append(logits.clone())
         return sample(logits, draw) if forced is None else Sample(forced[draw.generated])
 
-    with mock.patch.object(model_runner, "sample", record):
+    with mock.patch.multiple(model_runner, sample=record, logits_needed=lambda _: None):
         yield rows
 
 

@@ -129,3 +129,7 @@ def test_logits_that_are_not_finite_fail(poison):
 def test_bad_values_are_refused_by_name(name, value):
     with pytest.raises(RequestError, match=name):
         SamplingParams(**{name: value})
+
+
+def test_top_k_keeps_the_lowest_ids_of_equal_logits():
+    assert {draw([0.0, 1, 2, 1, 1], seed=seed, top_k=2).token_id for seed in range(50)} == {1, 2}

@@ -12,22 +12,33 @@ from foveal.core.units import Unit
 from foveal.layers.decoder_config import text_settings
 from foveal.loader.checkpoint import Checkpoint
 from foveal.models.registry import family_of
-from foveal.ops.backend import Linear
-from foveal.ops.coded import Matrix
+from foveal.ops.backend import Backend, Linear, Packed, Role
+from foveal.ops.coded import Matrix, form_of
 from foveal.ops.selection import select_backend
 from foveal.ops.torch_backend import TorchBackend
 from foveal.worker.loading import weights_of
 
 
 class _Counter(TorchBackend):
-    products = 0
-    expert_shapes: Sequence[tuple[int, int]] = ()  # of one expert in each layer
+    def __init__(self, native: Backend) -> None:
+        super().__init__("meta")
+        self._native = native
+        self.products = 0
+        self.dense_bytes = 0  # of the decoder's matrices that every token reads
+        self.expert_bytes = self.expert_weights = 0  # of one expert in each layer
+
+    def pack_as(self, role: Role, *parts: Matrix) -> Packed:
+        if role in ("quantized", "layer", "down"):
+            self.dense_bytes += self._bytes(role, parts)
+        return super().pack_as(role, *parts)
 
     def pack_experts(self, experts: Iterable[tuple[Matrix, Matrix, Matrix]]) -> None:
-        self.expert_shapes = [
-            *self.expert_shapes,
-            *((len(x), x.shape[1]) for x in next(iter(experts))),
-        ]
+        first = next(iter(experts))
+        self.expert_bytes += self._bytes("expert", first)
+        self.expert_weights += sum(len(matrix) * matrix.shape[1] for matrix in first)
+
+    def _bytes(self, role: Role, matrices: Sequence[Matrix]) -> int:
+        return sum(self._native.bytes_as(role, len(x), x.shape[1], form_of(x)) for x in matrices)
 
     def linear(self, x: Tensor, layer: Linear, **fused: Any) -> Tensor:
         self.products += len(x) * layer.weight.numel() * (2 if fused.get("up") else 1)
@@ -49,26 +60,15 @@ class _Counter(TorchBackend):
 
 class WorkCounter:
     def __init__(self, checkpoint: Checkpoint, quantization: str | None) -> None:
-        family, self._ops = family_of(checkpoint), _Counter("meta")
+        family, self._ops = family_of(checkpoint), _Counter(select_backend("cpu", "auto", quantization))
         weights = weights_of(checkpoint.tensors(), family, self._ops)
         self._model = family.model(checkpoint, weights)
         config, sites = self._model.decoder.config, weights.sites
-        layers = {name: site for name, site in sites.by_name.items() if site.index in sites.of_decoder}
-        shapes, coded = [(s.outputs, s.inputs) for s in layers.values()], weights.coded_forms()
+        layers = [site for site in sites.by_name.values() if site.index in sites.of_decoder]
         text = text_settings(checkpoint.config)
-        shapes += [*self._ops.expert_shapes] * (
-            text.get("num_experts_per_tok") or text.get("top_k_experts") or 0
-        )
-        native = select_backend("cpu", "auto", quantization)
-        forms = [coded.get(f"{name}.weight") for name in layers]
-        forms += [next((own for name, own in coded.items() if ".experts." in name), None)] * (
-            len(shapes) - len(forms)
-        )
-        self._bytes = sum(
-            native.coded_bytes(*shape, own) if own else native.quantized_bytes(*shape)
-            for shape, own in zip(shapes, forms, strict=True)
-        )
-        self._weights = sum(outputs * inputs for outputs, inputs in shapes)
+        chosen = text.get("num_experts_per_tok") or text.get("top_k_experts") or 0
+        self._bytes = self._ops.dense_bytes + chosen * self._ops.expert_bytes
+        self._weights = sum(site.outputs * site.inputs for site in layers) + chosen * self._ops.expert_weights
         self._head = config.vocab_size * config.width
         self._per_key = sum(2 * s.heads.query * s.heads.dim for s in self._model.decoder.attention_specs)
 

@@ -4,8 +4,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from foveal.core.step import PAGE_TOKENS
-from foveal.distributed.startup import start_ranks
 from foveal.engine.core import EngineCore
 from foveal.engine.generation_config import default_params
 from foveal.engine.pooler import Pooler, published_pooling, published_verdict
@@ -41,8 +42,8 @@ from foveal.utils.notices import stages
 from foveal.worker.heads import HeadSet
 from foveal.worker.in_process import start_in_process
 
-# Patches in a step, for each rank. One tile already fills a CPU, and more would only keep streams waiting.
-_CPU_ENCODE_BUDGET = 1024
+# Patches in a step, for each thread. That is a few blocks of rows, and more would only keep streams waiting.
+_THREAD_PATCHES = 512
 
 
 @dataclass(frozen=True)
@@ -94,11 +95,12 @@ def build(
     calls = tool_syntax(config.tool_call_parser, family)
     eos_ids = _eos_ids(checkpoint, tokenizer, processor)
 
-    executor, facts, capacity = (
-        start_ranks(config, checkpoint)
-        if config.uses_ranks
-        else start_in_process(config, checkpoint, family, heads)
-    )
+    if config.uses_ranks:
+        from foveal.distributed.startup import start_ranks  # One process does without it, and starts sooner.
+
+        executor, facts, capacity = start_ranks(config, checkpoint)
+    else:
+        executor, facts, capacity = start_in_process(config, checkpoint, family, heads)
     cached = capacity.pages * PAGE_TOKENS
     stages.debug("The context has %d tokens, and the KV cache holds %d.", capacity.max_length, cached)
     if (dimensions := pooler_config.dimensions) and dimensions > facts.width:
@@ -128,7 +130,9 @@ def build(
         tool_syntax=calls,
         document_format=document_format(family.document_format, tokenizer),
     )
-    encode_budget = config.ranks * (_CPU_ENCODE_BUDGET if facts.on_cpu else MOST_PATCHES)
+    encode_budget = config.ranks * MOST_PATCHES
+    if facts.on_cpu:
+        encode_budget = min(encode_budget, max(2 * config.ranks, torch.get_num_threads()) * _THREAD_PATCHES)
     speculative = config.speculative_config or (SpeculativeConfig() if facts.is_native else None)
     most_drafts = speculative.num_speculative_tokens if speculative else 0
     # A draft needs the last token, so a GPU's next step cannot then be planned before that is known.

@@ -139,9 +139,12 @@ class Decoder:
                 x = ops.add_rows(x, side.rows, side.features[index])
         return ops.norm(x, self._norm) if self.shard.samples else x
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits, cap = self._ops.linear(hidden, self._language_head()), self.config.logit_cap
-        return self._ops.rowwise(logits, cap=cap) if cap else logits
+    def logits(self, hidden: Tensor, best: int | None = None) -> Tensor:
+        """With `best`, only that many of each row's largest need be exact."""
+        ops, head = self._ops, self._language_head()
+        if self.config.logit_cap:  # It can round two logits to one, so their order is no guide.
+            return ops.rowwise(ops.linear(hidden, head), cap=self.config.logit_cap)
+        return ops.linear(hidden, head) if best is None else ops.best_logits(hidden, head, best)
 
     def output_embeddings(self, token_ids: Tensor) -> Tensor:
         return self._ops.embed(self._language_head().weight, token_ids)
@@ -166,14 +169,14 @@ def _embeddings(
         for name, twin in (names, reversed(names)):
             sites.tensors[name] = sites.tensors.get(name) or sites.tensors[twin]
         if shard.embeds and (first is last or torch.equal(as_floats(first), as_floats(last))):
-            both = ops.pack_by(ops.pack_quantized, last)
+            both = ops.pack_as("quantized", last)
             return both, both if shard.samples else None
     else:
         first = inputs.weight("weight", *shape)
         if "weight" not in outputs:
-            return ops.pack_by(ops.pack, first) if shard.embeds else None, None
+            return ops.pack_as("plain", first) if shard.embeds else None, None
         last = outputs.weight("weight", *shape)
     return (
-        ops.pack_by(ops.pack, first) if shard.embeds else None,
-        ops.pack_by(ops.pack_quantized, last) if shard.samples else None,
+        ops.pack_as("plain", first) if shard.embeds else None,
+        ops.pack_as("quantized", last) if shard.samples else None,
     )

@@ -118,7 +118,7 @@ class GatedMlp:
             first=scope.cut({"gate_proj": inner}, width, Cut([own]), bias=bias),
             activation=config.activation,
             up=scope.cut({"up_proj": inner}, width, Cut([own]), bias=bias),
-            last=scope.cut({"down_proj": width}, inner, Cut([slice(None)], own), bias=bias),
+            last=scope.of_down().cut({"down_proj": width}, inner, Cut([slice(None)], own), bias=bias),
         )
 
     def __call__(self, ops: Backend, x: Tensor, residual: Tensor | None) -> Tensor:

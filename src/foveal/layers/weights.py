@@ -13,8 +13,8 @@ from foveal.errors import CheckpointError
 from foveal.layers.shard import WHOLE, Shard
 from foveal.loader.tensors import OpenFiles, StoredTensor
 from foveal.lora.sites import Cut, Sites
-from foveal.ops.backend import Backend, Linear, Norm, Packed
-from foveal.ops.coded import Form, Matrix, as_floats
+from foveal.ops.backend import Backend, Linear, Norm, Packed, Role
+from foveal.ops.coded import Matrix, as_floats
 from foveal.utils.notices import notice_once
 
 # Buffers that some exporters save, and that are computed from the config.
@@ -42,7 +42,9 @@ class Weights:
         self.shard = shard
         self.sites = Sites(renames or {})
         self.files = OpenFiles()
-        self._prefix, self._pack, self._held = "", backend.pack, True
+        self._prefix = ""
+        self._role: Role = "plain"
+        self._held = True
         self._sources: dict[str, StoredTensor] = {}
         for saved, tensor in tensors.items():
             name = self.sites.canonical(f"model.{saved.removeprefix('model.')}" if bare else saved)
@@ -74,21 +76,25 @@ class Weights:
 
     def quantized(self) -> Self:
         """The same tensors, whose linear layers take the back end's narrow format if it has one."""
-        return self._packed_by(self.backend.pack_quantized)
+        return self._in_role("quantized")
 
     def unquantized(self) -> Self:
         """The same tensors, whose linear layers keep the back end's full precision."""
-        return self._packed_by(self.backend.pack)
+        return self._in_role("plain")
 
     def of_block(self) -> Self:
         """The same tensors as those of a tower's block, whose linear layers `w8a8` rounds."""
-        return self._packed_by(self.backend.pack_for_tower)
+        return self._in_role("block")
 
     def of_layer(self, *, held: bool) -> Self:
         """As `quantized`. The matrices of a layer that another stage holds are checked but not loaded."""
-        scope = self._packed_by(self.backend.pack_for_decoder)
+        scope = self._in_role("layer")
         scope._held = held
         return scope
+
+    def of_down(self) -> Self:
+        """The same tensors of a decoder's layer, for its down projection, which bears rounding least well."""
+        return self._in_role("down") if self._role == "layer" else self
 
     def replacing(self, tensors: Mapping[str, Tensor]) -> Self:
         """For making the model again, with `tensors` in place of the checkpoint's."""
@@ -146,10 +152,6 @@ class Weights:
             return self._matrix(name, outputs, *inputs)
         return self.stored(name, outputs, *inputs).flatten(1)
 
-    def coded_forms(self) -> dict[str, Form]:
-        """Of the matrices that keep their codes."""
-        return {name: form for name, source in self._sources.items() if (form := source.form)}
-
     def tensor(self, name: str, *shape: int) -> Tensor:
         """On the device, in the type of activations."""
         return self.stored(name, *shape).to(self.backend.device, self.backend.dtype, copy=True)
@@ -205,9 +207,9 @@ class Weights:
             more = f" and {len(names) - 5} more" if len(names) > 5 else ""
             raise CheckpointError(f"The model has no place for the tensors {', '.join(names[:5])}{more}.")
 
-    def _packed_by(self, pack: Callable[..., Packed]) -> Self:
+    def _in_role(self, role: Role) -> Self:
         scope = copy.copy(self)
-        scope._pack = pack
+        scope._role = role
         return scope
 
     def _linear(
@@ -226,7 +228,7 @@ class Weights:
             self.sites.cuts[site] = None
             return Linear(None, site=site)
         parts = [part[rows, cut.inputs] for part, rows in zip(parts, cut.outputs, strict=True)]
-        weight = self.backend.pack_by(self._pack, *parts)
+        weight = self.backend.pack_as(self._role, *parts)
         if not bias or cut.inputs.start:  # ranks that divide the inputs sum their results
             return Linear(weight, None, site)
         own = [vector[rows] for vector, rows in zip(biases, cut.outputs, strict=True)]

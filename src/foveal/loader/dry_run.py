@@ -4,14 +4,15 @@ That finds a wrong tensor before any memory is spent, and tells how much memory 
 """
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from foveal.loader.tensors import OpenFiles, StoredTensor
-from foveal.ops.backend import Backend
-from foveal.ops.coded import Coded, Codes, Form, Matrix
+from foveal.ops.backend import Backend, Role
+from foveal.ops.coded import Coded, Codes, Form, Matrix, form_of
 from foveal.ops.torch_backend import TorchBackend
 
 
@@ -48,21 +49,11 @@ class SizingBackend(TorchBackend):
         self.packed_bytes = 0
 
     def pack(self, *parts: Tensor) -> Tensor:
-        return self._counted(parts, sum(part.numel() for part in parts) * self._real.weight_bytes)
+        return self.pack_as("plain", *parts)
 
-    def pack_quantized(self, *parts: Tensor) -> Tensor:
-        return self._counted(parts, self._real.quantized_bytes(sum(map(len, parts)), parts[0].shape[1]))
-
-    def pack_coded(self, *parts: Matrix) -> Tensor:
-        sizes = (
-            self._real.coded_bytes(*part.shape, part.form)
-            if isinstance(part, Coded)
-            else part.numel() * self._real.weight_bytes
-            for part in parts
-        )
-        return self._counted(parts, sum(sizes))
-
-    def _counted(self, parts: Sequence[Matrix], size: int) -> Tensor:
+    def pack_as(self, role: Role, *parts: Matrix) -> Tensor:
         """The result works in ops, since a family may compute something once as it loads."""
-        self.packed_bytes += size
-        return torch.ones(()).expand(sum(map(len, parts)), parts[0].shape[1])
+        inputs = parts[0].shape[1]
+        for form, run in groupby(parts, form_of):
+            self.packed_bytes += self._real.bytes_as(role, sum(map(len, run)), inputs, form)
+        return torch.ones(()).expand(sum(map(len, parts)), inputs)

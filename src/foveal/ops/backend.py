@@ -13,6 +13,13 @@ from foveal.core.step import StateSlots
 from foveal.ops.coded import Form, Matrix, as_floats, form_of
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
+Role: TypeAlias = Literal["plain", "quantized", "layer", "down", "expert", "block"]
+"""What a matrix is for, which decides how far it may be rounded.
+
+A "plain" one keeps full precision, and a "quantized" one takes the narrow format. `embed` can read both.
+Only `linear` can read the others, and it may round their inputs: those of a decoder's "layer", its "down"
+projection, an "expert", and a tower's "block".
+"""
 Packed: TypeAlias = Any
 """A weight matrix, an adapter or a layer's cache, in a form that only the back end that made it can read."""
 Lengths: TypeAlias = Any
@@ -167,29 +174,21 @@ class Backend(ABC):
         """As `pack`, but in the narrow format that the back end was made with, if any."""
         return self.pack(*parts)
 
-    def pack_for_decoder(self, *parts: Tensor) -> Packed:
-        """As `pack_quantized`, for a decoder's layer. Only `linear` can read it, and may round its inputs."""
-        return self.pack_quantized(*parts)
+    def pack_as(self, role: Role, *parts: Matrix) -> Packed:
+        """As `pack`, in the form that suits `role`. By default, codes are widened and not rounded again."""
+        if any(map(form_of, parts)) or role in ("plain", "block"):
+            return self.pack(*map(as_floats, parts))
+        return self.pack_quantized(*map(as_floats, parts))
 
-    def pack_for_tower(self, *parts: Tensor) -> Packed:
-        """As `pack`, for a tower's block. Only `linear` can read it, and may round it and its inputs."""
-        return self.pack(*parts)
-
-    def pack_coded(self, *parts: Matrix) -> Packed:
-        """As `pack`, where a part is coded. Codes are not rounded again; by default they are widened."""
-        return self.pack(*map(as_floats, parts))
-
-    def coded_bytes(self, outputs: int, inputs: int, form: Form) -> int:
-        """The size of what `pack_coded` makes."""
-        return outputs * inputs * self.weight_bytes
-
-    def pack_by(self, pack: Callable[..., Packed], *parts: Matrix) -> Packed:
-        """`pack` takes the parts if all are floats."""
-        return self.pack_coded(*parts) if any(map(form_of, parts)) else pack(*parts)
+    def bytes_as(self, role: Role, outputs: int, inputs: int, form: Form | None) -> int:
+        """The size of what `pack_as` makes."""
+        if form or role in ("plain", "block"):
+            return outputs * inputs * self.weight_bytes
+        return self.quantized_bytes(outputs, inputs)
 
     def pack_experts(self, experts: Iterable[tuple[Matrix, Matrix, Matrix]]) -> Packed:
         """From each one's gate, up and down projections."""
-        return [tuple(self.pack_by(self.pack_for_decoder, each) for each in matrices) for matrices in experts]
+        return [tuple(self.pack_as("expert", each) for each in matrices) for matrices in experts]
 
     def quantized_bytes(self, outputs: int, inputs: int) -> int:
         """The size of what `pack_quantized` makes."""
@@ -281,6 +280,10 @@ class Backend(ABC):
         residual: Tensor | None = None,
     ) -> Tensor:
         """activation(layer(norm(x))) * up(norm(x)) + residual"""
+
+    def best_logits(self, x: Tensor, head: Linear, count: int) -> Tensor:
+        """As `linear`, but only each row's `count` largest need be exact. The others stay below those."""
+        return self.linear(x, head)
 
     @abstractmethod
     def rotation(self, positions: Tensor, table: RotaryTable) -> Tensor:

@@ -2,8 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -26,29 +25,23 @@ from foveal.ops.backend import (
     Linear,
     LowRank,
     Norm,
+    Role,
     RotaryTable,
 )
-from foveal.ops.coded import Coded, Form, Matrix, as_floats, form_of
+from foveal.ops.coded import Form, Matrix
 from foveal.ops.cpu_modes import Array, Eager, Recorder
-from foveal.utils.notices import notice_once
+from foveal.ops.cpu_packing import PackedMatrix, Packer
 
 # Beyond this many rows the kernels dwarf the cost of calling them one by one.
 _CAPTURED_ROWS = 256
-_PIECE_PRODUCTS = 1 << 32  # multiplications between two chances to pause: some tens of milliseconds
-_PACKED_AT_ONCE = 1 << 20  # weights converted to float32 at a time
-_BITS = {None: 16, "int8": 8, "int4": 4, "w8a8": 8}
+_PIECE_PRODUCTS = (
+    1 << 32
+)  # a thread's multiplications between two chances to pause: some tens of milliseconds
 
 
 def instruction_sets() -> dict[str, _native.InstructionSet]:
     """Those that this processor runs, the best first."""
     return {kernels.name: kernels for kernels in _native.supported_instruction_sets()}
-
-
-@dataclass(frozen=True)
-class _Matrix:
-    native: _native.Matrix
-    outputs: int
-    inputs: int
 
 
 class CpuBackend(Backend):
@@ -58,82 +51,40 @@ class CpuBackend(Backend):
 
     def __init__(self, instruction_set: str, quantization: str | None = None) -> None:
         self.name = instruction_set
-        self._quantized_bits = _BITS[quantization]
-        self._rotates = quantization == "w8a8"
+        self._attends_in_bytes = quantization == "w8a8"
         self._kernels = instruction_sets()[instruction_set]
-        self._slabs = _native.Slabs()
         self._mode = Eager(self._kernels)
+        self._packer = Packer(self._kernels, self._mode.pool, quantization)
 
-    def pack(self, *parts: Tensor) -> _Matrix:
-        return self._pack(self._slabs, *parts)
+    def pack(self, *parts: Tensor) -> PackedMatrix:
+        return self.pack_as("plain", *parts)
 
-    def pack_quantized(self, *parts: Tensor) -> _Matrix:
-        return self._pack(self._slabs, *parts, bits=self._quantized_bits)
+    def pack_quantized(self, *parts: Tensor) -> PackedMatrix:
+        return self.pack_as("quantized", *parts)
 
-    def pack_for_decoder(self, *parts: Tensor) -> _Matrix:
-        # AVX2's 16-bit sums triple the rounding noise, which a tower bears and a decoder does not.
-        if self._rotates and self.name != "avx2":
-            return self.pack_for_tower(*parts)
-        return self.pack_quantized(*parts)
+    def pack_as(self, role: Role, *parts: Matrix) -> PackedMatrix:
+        return self._packer.pack(role, parts)
 
-    def pack_for_tower(self, *parts: Tensor) -> _Matrix:
-        return self._pack(self._slabs, *parts, bits=8, rotated=True) if self._rotates else self.pack(*parts)
+    def bytes_as(self, role: Role, outputs: int, inputs: int, form: Form | None) -> int:
+        return self._packer.bytes_of(role, outputs, inputs, form)
 
-    def pack_coded(self, *parts: Matrix) -> _Matrix:
-        alike = [list(run) for _, run in groupby(parts, form_of)]
-        if any(sum(map(len, run)) % self._kernels.columns for run in alike[:-1]):
-            notice_once(
-                "Some quantised layers are fused with layers of another type, and so take 16 bits a weight."
-            )
-            return self.pack(*map(as_floats, parts))
-        matrices = [self._pack_alike(run).native for run in alike]
-        native = _native.Matrix(matrices) if matrices[1:] else matrices[0]
-        return _Matrix(native, sum(map(len, parts)), parts[0].shape[1])
-
-    def _pack_alike(self, parts: Sequence[Matrix]) -> _Matrix:
-        if not (coded := [part for part in parts if isinstance(part, Coded)]):
-            return self.pack(*map(as_floats, parts))
-        outputs, inputs, form, first = sum(map(len, coded)), coded[0].shape[1], coded[0].form, 0
-        matrix = _native.Matrix(self._kernels, self._slabs, outputs, inputs, form.bits, code_run=form.run)
-        for codes, scales, offsets in (part.read(rows) for part in coded for rows in part.pieces()):
-            matrix.write_codes(
-                first,
-                codes.contiguous().numpy(),
-                scales.contiguous().numpy(),
-                None if offsets is None else offsets.contiguous().numpy(),
-                torch.get_num_threads(),
-            )
-            first += len(codes)
-        return _Matrix(matrix, outputs, inputs)
-
-    def coded_bytes(self, outputs: int, inputs: int, form: Form) -> int:
-        return _native.Matrix.bytes(self._kernels, outputs, inputs, form.bits, code_run=form.run)
+    def quantized_bytes(self, outputs: int, inputs: int) -> int:
+        return self.bytes_as("quantized", outputs, inputs, None)
 
     def pack_experts(self, experts: Iterable[tuple[Matrix, Matrix, Matrix]]) -> _native.Experts:
         packed = super().pack_experts(experts)
         return _native.Experts([(gate.native, up.native, down.native) for gate, up, down in packed])
 
-    def quantized_bytes(self, outputs: int, inputs: int) -> int:
-        return _native.Matrix.bytes(self._kernels, outputs, inputs, self._quantized_bits)
-
     def pack_adapter(self, updates: Mapping[int, LowRank]) -> _native.Adapter:
-        slabs = _native.Slabs()  # its own, which go when it does
+        packer = Packer(
+            self._kernels, self._mode.pool
+        )  # with slabs of its own, which go when the adapter does
         factors = [
-            (site, self._pack(slabs, shrink).native, self._pack(slabs, expand).native)
+            (site, packer.pack("plain", [shrink]).native, packer.pack("plain", [expand]).native)
             for site, (shrink, expand, _) in updates.items()
         ]
         scales = [(site, scale.numpy()) for site, (_, _, scale) in updates.items() if scale is not None]
         return _native.Adapter(factors, scales)
-
-    def _pack(self, slabs: _native.Slabs, *parts: Tensor, bits: int = 16, rotated: bool = False) -> _Matrix:
-        outputs, inputs = sum(map(len, parts)), parts[0].shape[1]
-        matrix = _native.Matrix(self._kernels, slabs, outputs, inputs, bits, rotated)
-        step = max(1, _PACKED_AT_ONCE // inputs // _native.BAND_ROWS) * _native.BAND_ROWS
-        for first in range(0, outputs, step):
-            staged = self._mode.new_rows(min(step, outputs - first), inputs)
-            _copy_rows(parts, first, torch.from_numpy(staged))
-            matrix.write_rows(first, staged, torch.get_num_threads())
-        return _Matrix(matrix, outputs, inputs)
 
     def measure_limits(self) -> tuple[int, float, float]:
         """The threads, and their peak rates: int16 operations, and bytes read from memory."""
@@ -152,7 +103,7 @@ class CpuBackend(Backend):
     def state_bytes(self, shape: DeltaShape) -> int:
         return _native.DeltaShape(*shape).state_floats * torch.float32.itemsize
 
-    def embed(self, table: _Matrix, ids: Tensor) -> Tensor:
+    def embed(self, table: PackedMatrix, ids: Tensor) -> Tensor:
         indices = ids.numpy()
         output = np.empty((len(indices), table.inputs), np.float32)
         table.native.read_rows(indices, output)
@@ -224,6 +175,15 @@ class CpuBackend(Backend):
             mode.run(program, len(output[rows]), adapted=_from_row(rows.start or 0, self._adapted))
         return mode.result(output)
 
+    def best_logits(self, x: Tensor, head: Linear, count: int) -> Tensor:
+        if self._adapted or head.bias is not None:
+            return self.linear(x, head)
+        mode = self._mode
+        program, output = mode.program(), mode.new_rows(len(x), head.weight.outputs)
+        program.head(mode.read(x), output, head.weight.native, count)
+        mode.run(program, len(x))
+        return mode.result(output)
+
     def rotation(self, positions: Tensor, table: RotaryTable) -> Tensor:
         places, frequencies = positions.numpy(), table.frequencies.numpy()
         output = np.empty((places.shape[1], 2 * len(frequencies)), np.float32)
@@ -248,14 +208,23 @@ class CpuBackend(Backend):
             queries, keys, values, output = (array[:, columns] for array in arrays)
             program = mode.program()
             program.attention(
-                queries, keys, values, output, len(range(heads)[piece]), query_lengths, key_lengths, angles
+                queries,
+                keys,
+                values,
+                output,
+                len(range(heads)[piece]),
+                query_lengths,
+                key_lengths,
+                angles,
+                self._attends_in_bytes,
             )
             mode.run(program, len(query))
         return mode.result(arrays[-1])
 
     def _pieces(self, count: int, products_each: int) -> Iterator[slice]:
         """Even slices of an op's rows or heads, where its caller may want to pause between them."""
-        pieces = min(count, -(-count * products_each // _PIECE_PRODUCTS)) if self._pause else 1
+        most = _PIECE_PRODUCTS * torch.get_num_threads()
+        pieces = min(count, -(-count * products_each // most)) if self._pause else 1
         for index in range(max(1, pieces)):
             self._may_pause()
             yield slice(count * index // pieces, count * (index + 1) // pieces) if pieces > 1 else slice(None)
@@ -356,14 +325,6 @@ class CpuBackend(Backend):
             return torch.from_numpy(outputs[:rows])
 
         return replay
-
-
-def _copy_rows(parts: Sequence[Tensor], first: int, target: Tensor) -> None:
-    """Fills `target` from row `first` on of the parts, taken one below another."""
-    for part in parts:
-        rows = part[first : first + len(target)]
-        target[: len(rows)] = rows
-        first, target = max(0, first - len(part)), target[len(rows) :]
 
 
 def _vector(vector: Tensor | None) -> Array | None:

@@ -26,7 +26,7 @@ class Eager:
 
     def __init__(self, kernels: _native.InstructionSet) -> None:
         self._kernels = kernels
-        self._pool = BufferPool()
+        self.pool = BufferPool()
 
     def program(self) -> _native.Program:
         return _native.Program(self._kernels)
@@ -36,7 +36,7 @@ class Eager:
         return rows if rows.strides[1] == rows.itemsize else np.ascontiguousarray(rows)
 
     def new_rows(self, rows: int, width: int) -> Array:
-        return self._pool.take(rows, width)
+        return self.pool.take(rows, width)
 
     def run(
         self,

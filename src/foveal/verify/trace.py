@@ -57,7 +57,8 @@ class _Taps:
         model.decoder.logits = partial(self._logits, model.decoder.logits)  # type: ignore[method-assign]
         return replace(model, encode=partial(self._encode, model) if model.encode else None)
 
-    def _logits(self, compute: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    def _logits(self, compute: Callable[[Tensor], Tensor], hidden: Tensor, best: int | None = None) -> Tensor:
+        """It computes every logit, however few the sampler needs."""
         self.logits.append(_kept(logits := compute(hidden)))
         return logits
 

@@ -21,7 +21,7 @@ from foveal.worker.adapted_models import AdaptedModels, Rebuild
 from foveal.worker.encoder import Encoder
 from foveal.worker.isolation import require_finite, together_or_singly
 from foveal.worker.pooling import HiddenStates
-from foveal.worker.sampler import sample
+from foveal.worker.sampler import logits_needed, sample
 
 
 class ModelRunner:
@@ -78,7 +78,7 @@ class ModelRunner:
             return
         if len(rows) < len(hidden):
             hidden = self._ops.take_rows(hidden, torch.tensor(rows))
-        logits, first = self._logits(sampled, hidden), 0
+        logits, first = self._logits(sampled, hidden, logits_needed(sampled)), 0
 
         def sample_row(row: int, chunk: Chunk) -> Sample:
             assert chunk.metadata
@@ -91,13 +91,13 @@ class ModelRunner:
             result.samples[chunk.sequence_id] = chunk.kept(map(sample_row, count(first), chunk.to_sample()))
             first += 1 + len(chunk.drafts)
 
-    def _logits(self, chunks: Sequence[Chunk], rows: Tensor) -> Tensor:
+    def _logits(self, chunks: Sequence[Chunk], rows: Tensor, best: int | None = None) -> Tensor:
         parts, end = [], 0
         for decoder, run in self._models.by_decoder(chunks):
             counts = [(chunk.adapter, 1 + len(chunk.drafts)) for chunk in run]
             first, end = end, end + sum(length for _, length in counts)
             with self._ops.adapting(self._adapters.for_rows(counts)):
-                parts.append(decoder.logits(rows[first:end]))
+                parts.append(decoder.logits(rows[first:end], best))
         return _joined(parts)
 
     def _token_rows(self, chunks: Sequence[Chunk], token_ids: Tensor) -> Tensor:

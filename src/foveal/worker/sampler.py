@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal.core.step import FORBIDDEN, RankedToken, Sample, SamplingMetadata
+from foveal.core.step import FORBIDDEN, Chunk, RankedToken, Sample, SamplingMetadata
 from foveal.options.sampling import SamplingParams
 from foveal.worker.isolation import require_finite
 
@@ -26,15 +26,29 @@ def sample(logits: Tensor, metadata: SamplingMetadata) -> Sample:
     best = _argmax(scores)
     if scores is not logits and scores[best] == -torch.inf:
         raise ValueError(FORBIDDEN)
-    if is_greedy(params):
-        token_id = best
-    else:
-        token_id = _choose(
-            (scores - scores[best]) / min(params.temperature, HOTTEST), params, uniform_of(metadata)
-        )
+    token_id = best if is_greedy(params) else _choose(scores, best, params, uniform_of(metadata))
     if params.logprobs is None:
         return Sample(token_id)
     return Sample(token_id, ranked(logits[None], [token_id], params.logprobs)[0])
+
+
+def logits_needed(chunks: Sequence[Chunk]) -> int | None:
+    """How many of each row's largest logits decide these chunks' samples, or None if any may."""
+    most = 1
+    for chunk in chunks:
+        assert chunk.metadata
+        params = chunk.metadata.sampling.params
+        if (
+            params.logprobs is not None
+            or _is_adjusted(chunk.metadata)
+            or any(d.allowed for d in chunk.drafts)
+        ):
+            return None
+        if not is_greedy(params):
+            if params.top_k <= 0:
+                return None
+            most = max(most, params.top_k)
+    return most
 
 
 def is_greedy(params: SamplingParams) -> bool:
@@ -45,14 +59,20 @@ def _argmax(scores: Tensor) -> int:
     return int(scores.numpy().argmax())  # NumPy's is vectorised
 
 
+def _is_adjusted(metadata: SamplingMetadata) -> bool:
+    params = metadata.sampling.params
+    penalises = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+    restricts = params.allowed_token_ids or metadata.allowed or metadata.generated < params.min_tokens
+    return bool(params.logit_bias or penalises or restricts)
+
+
 def _adjusted(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
+    if not _is_adjusted(metadata):
+        return logits
     params, generated = metadata.sampling.params, metadata.generated
     counts_output = generated and (params.presence_penalty or params.frequency_penalty)
     bans_stops = generated < params.min_tokens
     repels = params.repetition_penalty != 1
-    restricts = params.allowed_token_ids or metadata.allowed
-    if not (params.logit_bias or repels or counts_output or bans_stops or restricts):
-        return logits
 
     def ids(values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64)
@@ -84,20 +104,26 @@ def uniform_of(metadata: SamplingMetadata) -> float:
     return ((int.from_bytes(bits) >> 11) + 1) / 2**53
 
 
-def _choose(scores: Tensor, params: SamplingParams, uniform: float) -> int:
-    """Applies min_p, top_k and top_p in that order. Sums are cumulative, as those run in one fixed order."""
-    weights = torch.softmax(scores, dim=0).double()
-    candidates = None
+def _choose(scores: Tensor, best: int, params: SamplingParams, uniform: float) -> int:
+    """Applies top_k, min_p and top_p. Sums are cumulative, as those run in one fixed order."""
+    candidates = _largest(scores, params.top_k) if 0 < params.top_k < len(scores) else None
+    gaps = (scores if candidates is None else scores[candidates]) - scores[best]
+    weights = torch.softmax(gaps / min(params.temperature, HOTTEST), dim=0).double()
     if params.min_p:
         weights = torch.where(weights >= params.min_p * weights.max(), weights, 0)
-    if 0 < params.top_k < len(weights):
-        weights, candidates = weights.topk(params.top_k)
     if params.top_p < 1:
         weights, nucleus = _nucleus(weights, params.top_p)
         candidates = nucleus if candidates is None else candidates[nucleus]
     cumulative = weights.cumsum(0)
     chosen = int(torch.searchsorted(cumulative, uniform * cumulative[-1]))
     return chosen if candidates is None else int(candidates[chosen])
+
+
+def _largest(scores: Tensor, count: int) -> Tensor:
+    """From the largest down, and of equals the lowest id first, so that no smaller score has any say."""
+    values = scores.numpy()
+    reaching = np.flatnonzero(values >= np.partition(values, -count)[-count])
+    return torch.from_numpy(reaching[np.argsort(-values[reaching], kind="stable")[:count]])
 
 
 def _nucleus(weights: Tensor, share: float) -> tuple[Tensor, Tensor]:
