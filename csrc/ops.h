@@ -21,7 +21,7 @@ constexpr int kMaxHeadDim = 512;  // a head is scaled as one group
 constexpr int kRunTokens = 24;    // query tokens in one task of paged attention
 constexpr int kRunQueries = 96;   // queries in one task of tower attention
 constexpr int kRunKeys = 128;     // that attention weighs together
-constexpr int kBlockRows = 96;    // that are rounded together. Their int16 copy should stay in L2.
+constexpr int kBlockRows = 192;   // the most that are rounded together
 
 constexpr int kMaxRank = 1536;  // of an adapter's update to one matrix, fused parts together
 

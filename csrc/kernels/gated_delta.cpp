@@ -69,6 +69,7 @@ class Head {
       float* to = target + column * op_.key_dim;
       Strip recalled = recall(from, to);
       for (int i = 0; i < count - 1; ++i, from = to) {
+        if (column == 0) ask_ahead(first_row + i);
         recalled = update<true>(i, column, decays[i], betas[i], recalled, from, to);
       }
       update<false>(count - 1, column, decays[count - 1], betas[count - 1], recalled, from, to);
@@ -78,6 +79,19 @@ class Head {
   }
 
   float* in_slot(int64_t slot) const { return op_.states[slot] + head_ * op_.head_floats(); }
+
+  // For this row's gates and output, and the channels of the next piece's row. Rows lie too far apart to be
+  // foreseen.
+  [[gnu::always_inline]] void ask_ahead(int64_t row) const {
+    const int key_head = head_ / (op_.value_heads / op_.key_heads), dim = op_.key_dim,
+              own = head_ * op_.value_dim;
+    const float* later = op_.input[row + kTokens];
+    prefetch(later + key_head * dim, dim);
+    prefetch(later + (op_.key_heads + key_head) * dim, dim);
+    prefetch(later + 2 * op_.key_heads * dim + own, op_.value_dim);
+    prefetch(op_.input[row] + op_.channels() + own, op_.value_dim);
+    prefetch(op_.output[row] + own, op_.value_dim);
+  }
 
   // This head's query, key and value, out of all the channels.
   void take_channels(const float* all, float* out) const {

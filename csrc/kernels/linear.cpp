@@ -8,7 +8,7 @@ namespace {
 // From this many rows, and threads to a block, rounding each row once is worth one more wait.
 constexpr int kMinSharedRows = 16, kMinSharers = 4;
 
-static_assert(kBlockRows % kByteRowsRead == 0);
+static_assert(kBlockRows % kByteRowsRead == 0 && kBlockRows / 2 % kTileRows == 0);
 
 // A block's rows, in each form that its matrices take.
 struct Inputs {
@@ -174,13 +174,22 @@ void run_panel(const LinearOp& op, std::span<const AdapterRun> adapters, int64_t
   if (!adapters.empty()) finish(all);
 }
 
+// Each block reads all the weights again, and widens narrow ones again. Tall blocks halve that, if their
+// rounded rows still fit L2, and if each thread has a block to itself.
+int block_rows(const Packed& weight, int64_t rows, int threads) {
+  constexpr int kMostBytes = 400 << 10;
+  const bool fits = kBlockRows * weight.inputs * (weight.rotated ? 1 : 2) <= kMostBytes;
+  return fits && rows >= threads * kBlockRows ? kBlockRows : kBlockRows / 2;
+}
+
 }  // namespace
 
 ScratchSize linear_scratch(const LinearOp& op) { return {.each = Scratch(Carver(), op.weight).bytes}; }
 
 void linear(const LinearOp& op, int64_t rows, std::span<const AdapterRun> adapters, Member& member) {
   Scratch scratch(Carver(member.scratch()), op.weight);
-  const int64_t blocks = ceil_div(rows, kBlockRows), panels = op.weight.panels();
+  const int64_t blocks = ceil_div(rows, block_rows(op.weight, rows, member.team_size())),
+                panels = op.weight.panels();
   const int64_t tiles = ceil_div(rows, kTileRows);
   const auto block_at = [&](int64_t index) {
     const int64_t first = tiles * index / blocks * kTileRows;  // even blocks, of whole tiles
@@ -193,7 +202,7 @@ void linear(const LinearOp& op, int64_t rows, std::span<const AdapterRun> adapte
     return Scratch(Carver(member.scratch_of(index)), op.weight).inputs;
   };
   if (together) {
-    const int64_t tallest = std::min<int64_t>(rows, kBlockRows);
+    const int64_t tallest = ceil_div(tiles, blocks) * kTileRows;
     member.share(blocks * tallest, [&](int64_t task) {
       const int64_t index = task / tallest, row = task % tallest;
       if (row < block_at(index).rows)

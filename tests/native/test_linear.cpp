@@ -324,6 +324,11 @@ void test_linear(const InstructionSet& kernels) {
   }
 
   test_schedules(kernels, false);
+
+  const Weight weight(kernels, draw(kNormal, 3, 17), 12);
+  const Table x = draw(kNormal, 2 * kBlockRows - 1, 17);
+  expect(same_bits(run(kernels, plain(weight), x), run(kernels, plain(weight), x, 2)),
+         "tall blocks and low ones agree");
 }
 
 }  // namespace foveal::testing
