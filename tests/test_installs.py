@@ -21,7 +21,7 @@ _SAMPLE_OF_TESTS = [
         f"tests/server/test_{name}.py"
         for name in ("chat", "connections", "files", "guards", "limits", "refusals", "tools")
     ),
-    "tests/documents/test_convert.py",
+    "tests/conversion/test_convert.py",
     "tests/engine/test_structured_outputs.py",
     "tests/models/test_folders.py",
 ]

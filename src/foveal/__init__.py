@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from foveal.batch.job import run_batch
+    from foveal.conversion.job import ConvertedDocument, convert
     from foveal.core.heads import Head, HeadInput
     from foveal.core.lora import LoRARequest
     from foveal.core.outputs import (
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
         ScoringRequestOutput,
         WatchOutput,
     )
-    from foveal.documents.job import ConvertedDocument, convert
     from foveal.engine.aio.async_llm import AsyncLLM
     from foveal.engine.llm import LLM
     from foveal.errors import (

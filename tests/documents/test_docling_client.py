@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from foveal.documents import DEFAULT_MODEL
+from foveal.conversion import DEFAULT_MODEL
 from tests.support.server import serving
 from tests.support.shared import shared_file
 

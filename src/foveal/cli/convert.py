@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from foveal.cli.flags import PARTLY_DONE, EngineCommand, engine_flags, page_flags, replica_flags
-from foveal.documents import DEFAULT_MODEL, FORMATS, MAX_TOKENS
+from foveal.conversion import DEFAULT_MODEL, FORMATS, MAX_TOKENS
 from foveal.utils.notices import logger
 
 
@@ -31,7 +31,7 @@ def convert(context: click.Context, /, **arguments: Any) -> None:
     """
     from tqdm.contrib.logging import logging_redirect_tqdm
 
-    from foveal.documents import job
+    from foveal.conversion import job
 
     try:
         with logging_redirect_tqdm([logger]):

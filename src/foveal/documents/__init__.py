@@ -1,5 +1,1 @@
-"""Converts documents to Markdown, HTML or JSON, a page at a time."""
-
-DEFAULT_MODEL = "ibm-granite/granite-docling-258M"
-FORMATS = ("md", "html", "json", "doctags")
-MAX_TOKENS = 8192  # of a page
+"""Reads pages into elements, and writes those as one document."""

@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from foveal.parsers import doctags
+from foveal.parsers import doctags, doctags_elements
+from foveal.parsers.elements import Element, Span
 from foveal.tokenizer.tokenizer import Tokenizer
 
 CELL_TAGS = frozenset(f"<{name}>" for name in ("fcel", "ecel", "lcel", "ucel", "xcel", "ched", "rhed", "nl"))
@@ -30,6 +31,9 @@ class Markdown:
     def plain(self, text: str) -> str:
         return text
 
+    def elements(self, text: str) -> list[Element]:
+        return [Element("text", spans=[Span(part)]) for part in self.finished(text).split("\n\n") if part]
+
 
 @dataclass(frozen=True)
 class DocTags(Markdown):
@@ -47,6 +51,9 @@ class DocTags(Markdown):
 
     def plain(self, text: str) -> str:
         return doctags.plain(text)
+
+    def elements(self, text: str) -> list[Element]:
+        return doctags_elements.elements(text)
 
 
 def document_format(own: Markdown | None, tokenizer: Tokenizer) -> Markdown | None:

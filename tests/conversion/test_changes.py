@@ -7,7 +7,7 @@ import pytest
 
 import foveal
 from foveal import ConfigError
-from foveal.documents import job
+from foveal.conversion import job
 
 
 @pytest.fixture

@@ -18,9 +18,9 @@ from foveal.batch.pdf_options import pages_and_password, with_pdf_options
 from foveal.batch.rows import Row, number_of
 from foveal.batch.state import State
 from foveal.batch.workers import workers
-from foveal.documents import DEFAULT_MODEL, FORMATS, MAX_TOKENS
-from foveal.documents.inputs import Document, find_documents
-from foveal.documents.output import check_format, files_of, in_the_way, write_files
+from foveal.conversion import DEFAULT_MODEL, FORMATS, MAX_TOKENS
+from foveal.conversion.inputs import Document, find_documents
+from foveal.conversion.output import check_format, files_of, in_the_way, write_files
 from foveal.documents.reader import PageReader, Reading
 from foveal.engine.startup import media_access
 from foveal.errors import FovealError, MediaError
