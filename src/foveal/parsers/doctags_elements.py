@@ -37,7 +37,7 @@ _CELL = re.compile(r"<(fcel|ecel|lcel|ucel|xcel|ched|rhed|srow|nl)>")
 _LANGUAGE = re.compile(r"<_([^<>\s]{1,24})_>")
 _MATH = re.compile(r"\$(?=\S)([^$\n]*[\\^_{][^$\n]*)(?<=\S)\$")
 _SCRIPT = re.compile(r"([\^_])\{([^\\{}^_]*)\}")
-_MARKER = re.compile(r"(?:[·•◦▪■□●○‣∙*–-]|\(?(?:\d{1,3}|[a-zA-Z]|[ivxIVX]{1,5})[.)])(?=\s)")
+_MARKER = re.compile(r"(?:[·•◦▪■□●○‣∙*\u2013-]|\(?(?:\d{1,3}|[a-zA-Z]|[ivxIVX]{1,5})[.)])(?=\s)")
 
 
 @dataclass
