@@ -21,6 +21,7 @@ def written_pdf(
     font=HELVETICA,
     catalog="",
     page="",
+    resources="",
     trailer="",
     objects=(),
 ):
@@ -29,7 +30,7 @@ def written_pdf(
     bodies = [
         f"<</Type/Catalog/Pages 2 0 R{catalog}>>",
         "<</Type/Pages/Kids[3 0 R]/Count 1>>",
-        f"<</Type/Page/Parent 2 0 R{box}/Contents 4 0 R/Resources<</Font<</F1 {font}>>>>{page}>>",
+        f"<</Type/Page/Parent 2 0 R{box}/Contents 4 0 R/Resources<</Font<</F1 {font}>>{resources}>>{page}>>",
         stream(content),
         *objects,
     ]

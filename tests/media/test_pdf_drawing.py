@@ -1,6 +1,8 @@
 """PDFs as people save them. Each is written here by hand."""
 
 import os
+import re
+from collections import OrderedDict
 from unittest import mock
 
 import numpy as np
@@ -8,9 +10,8 @@ import pypdfium2
 import pytest
 
 from foveal import MediaError
-from foveal.media import pdfium
+from foveal.media import pdf, pdfium
 from foveal.media.blobs import FileBlob
-from foveal.media.cancellation import is_cancelled
 from foveal.media.formats import format_of
 from foveal.media.image import open_image
 from foveal.media.limits import MediaLimits
@@ -139,32 +140,52 @@ def test_a_password_for_other_files_does_no_harm(first_page, data):
     assert first_page(data, PASSWORD).width == 1700
 
 
-def test_a_document_is_parsed_once_and_few_are_kept(tmp_path):
+@pytest.fixture
+def parse(monkeypatch):
+    """Runs the child's part in this process, and counts the documents that it parses."""
+    monkeypatch.setattr(pdf, "call_in_child", lambda function, *arguments, **_: function(*arguments))
+    monkeypatch.setattr(pdfium, "_parsed", OrderedDict())
+    with mock.patch.object(pdfium, "_parse", wraps=pdfium._parse) as parse:
+        yield parse
+    for document, _ in pdfium._parsed.values():
+        document.close()
+
+
+def test_a_document_is_parsed_once_and_few_are_kept(tmp_path, parse):
     paths = [tmp_path / f"{index}.pdf" for index in range(7)]
     files = len(os.listdir("/dev/fd"))  # noqa: PTH208
-    with mock.patch.object(pdfium, "_parse", wraps=pdfium._parse) as parse:
-        for path in paths:
-            texts = [f"{path.stem} of 7, page {number}" for number in range(5)]
-            path.write_bytes(text_pdf(*texts))
-            assert [open_image(page, ANY_FILE).text_layer() for page in pages_of(path)] == texts
+    for path in paths:
+        texts = [f"{path.stem} of 7, page {number}" for number in range(5)]
+        path.write_bytes(text_pdf(*texts))
+        with pytest.raises(MediaError, match="cannot read page 6"):
+            open_image(Page(path, 6), ANY_FILE)
+        assert [open_image(page, ANY_FILE).text_layer() for page in pages_of(path)] == texts
     assert parse.call_count == 7
     assert len(pdfium._parsed) == 4
     assert len(os.listdir("/dev/fd")) <= files  # noqa: PTH208
 
 
-def test_a_document_that_changed_while_it_was_read_is_not_kept(tmp_path):
+def test_a_document_that_changed_while_it_was_read_is_not_kept(tmp_path, parse):
     (path := tmp_path / "a.pdf").write_bytes(text_pdf("Before its change"))
-    before = set(pdfium._parsed)
-    with pytest.raises(MediaError, match="changed"), pdfium.open_document(FileBlob(path), None):
-        path.write_bytes(text_pdf("After"))
-    assert set(pdfium._parsed) == before
+    with pytest.raises(MediaError, match="changed"):
+        pdfium.on_page(FileBlob(path), pdfium.Key(1, None), 1, lambda _: path.write_bytes(text_pdf("After")))
+    assert not pdfium._parsed
 
 
-def test_a_document_that_has_grown_large_is_closed(first_page, monkeypatch):
-    monkeypatch.setattr(pdfium, "_MAX_BYTES_READ", 100)
-    before = set(pdfium._parsed)
-    assert first_page(text_pdf("Large")).text_layer() == "Large"
-    assert set(pdfium._parsed) == before
+def test_a_document_that_has_grown_large_is_closed(first_page, parse, monkeypatch):
+    monkeypatch.setattr(pdfium, "_MAX_BYTES_READ", 10_000)
+    assert first_page(written_pdf("q Q " * 10_000)).width == 1700
+    assert not pdfium._parsed
+
+
+@pytest.mark.parametrize("count", [40, 160])
+def test_a_large_document_with_a_wrong_xref_is_parsed_a_few_times(tmp_path, parse, monkeypatch, count):
+    monkeypatch.setattr(pdfium, "_MAX_BYTES_READ", 1000)
+    rng = np.random.default_rng(0)
+    texts = [f"A) Tj %{rng.bytes(4000).hex()}\n(B" for _ in range(count)]  # each with a long comment
+    (path := tmp_path / "a.pdf").write_bytes(re.sub(rb"startxref\s+\d+", b"startxref\n9", text_pdf(*texts)))
+    assert len([open_image(page, ANY_FILE) for page in pages_of(path)]) == count
+    assert parse.call_count <= 8
 
 
 @pytest.mark.parametrize("settled_seconds", [3, -1])
@@ -179,14 +200,32 @@ def test_a_rewritten_file_is_parsed_again(tmp_path, monkeypatch, settled_seconds
     assert len(digests) == 2
 
 
-def test_drawing_stops_when_it_is_late_or_cancelled(first_page):
-    busy = written_pdf("0 0 9 9 re f " * 1000)
-    hurried = MediaAccess(any_local_file=True, limits=MediaLimits(decode_seconds=1e-9))
-    with pytest.raises(MediaError, match=r"drawing page 1 took more than .*decode_seconds"):
-        first_page(busy, access=hurried).decode()
-    page, answers = first_page(busy), iter([False] * 3)
-    token = is_cancelled.set(lambda: next(answers, True))
-    with pytest.raises(MediaError, match="cancelled"):
-        page.decode()
-    is_cancelled.reset(token)
-    assert ink(page) == 25 * 25 * 3
+def test_forms_that_draw_each_other_without_end_fail_alone(first_page):
+    def form(number):
+        entries = f"/Subtype/Form/BBox[0 0 9 9]/Resources<</XObject<</X {number + 1} 0 R>>>>"
+        return stream("/X Do " * 14 if number < 12 else "0 0 9 9 re f", entries)
+
+    bomb = written_pdf("/X Do", resources="/XObject<</X 5 0 R>>", objects=map(form, range(5, 13)))
+    limits = MediaLimits(max_decode_bytes=200 * 2**20)
+    with pytest.raises(MediaError, match=r"drawing page 1 took more than .* memory \(max_decode_bytes\)"):
+        first_page(bomb, access=MediaAccess(any_local_file=True, limits=limits))
+    assert ink(first_page(written_pdf("0 0 9 9 re f"))) == 25 * 25 * 3
+
+
+def test_a_region_is_drawn_afresh_where_a_picture_is_enlarged(first_page):
+    # Four black bars, each an eighth of a point wide, within what is under three pixels of the whole page.
+    bars = " ".join(f"{306 + index / 4} 0 0.125 396 re f" for index in range(4))
+    page = first_page(written_pdf(bars))
+    part = page.region((0.5, 0.5 - 0.25 / 792, 0.5 + 1 / 612, 0.5 + 0.25 / 792), 80)
+    assert part.shape == (40, 80, 3)
+    assert (part[:19] == 255).all()
+    assert part[30, 5::10, 0].tolist() == [0, 255] * 4
+
+
+@pytest.mark.parametrize(("box", "shape"), [((0, 0, 1, 1), (220, 170)), ((-1, 0.75, 0.5, 2), (142, 220))])
+def test_a_region_of_a_page_is_that_of_its_picture(first_page, box, shape):
+    page = first_page(written_pdf("1 0 0 rg 0 0 153 99 re f 0 0 1 rg 306 396 306 396 re f"))
+    drawn, cropped = page.region(box, 220), open_image(page.decode(), ANY_FILE).region(box, 220)
+    assert drawn.shape == cropped.shape == (*shape, 3)
+    assert drawn[-1, 0].tolist() == cropped[-1, 0].tolist() == [255, 0, 0]
+    assert np.abs(drawn.astype(int) - cropped).mean() < 1

@@ -7,10 +7,10 @@ import stat
 import time
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -153,9 +153,11 @@ def start_of(file: BinaryIO, size: int) -> BinaryIO:
     return io.BufferedReader(_Start(file, size))
 
 
-class _Start(io.RawIOBase):
-    def __init__(self, file: BinaryIO, size: int) -> None:
-        self._file, self._size, self._offset = file, size, 0
+class Window(io.RawIOBase):
+    """A file of `size` bytes, which `read_at(offset, count)` gives."""
+
+    def __init__(self, read_at: Callable[[int, int], bytes], size: int) -> None:
+        self._read_at, self._size, self._offset = read_at, size, 0
 
     def readable(self) -> bool:
         return True
@@ -163,19 +165,32 @@ class _Start(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def fileno(self) -> int:
-        return self._file.fileno()
-
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._offset = offset + (0, self._offset, self._size)[whence]
         return self._offset
 
     def readinto(self, buffer: Any) -> int:
-        self._file.seek(self._offset)
-        data = self._file.read(max(0, min(len(buffer), self._size - self._offset)))
+        data = self._read_at(self._offset, max(0, min(len(buffer), self._size - self._offset)))
         buffer[: len(data)] = data
         self._offset += len(data)
         return len(data)
+
+    def readall(self) -> bytes:
+        return self.read(max(0, self._size - self._offset)) or b""
+
+
+class _Start(Window):
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        super().__init__(partial(read_at, file), size)
+        self._file = file
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+
+def read_at(file: BinaryIO, offset: int, count: int) -> bytes:
+    file.seek(offset)
+    return file.read(count)
 
 
 @lru_cache(maxsize=1024)

@@ -6,6 +6,8 @@ from contextvars import ContextVar
 from foveal.errors import MediaError
 
 is_cancelled: ContextVar[Callable[[], bool]] = ContextVar("is_cancelled", default=lambda: False)
+excuse_wait: ContextVar[Callable[[float], None]] = ContextVar("excuse_wait", default=lambda seconds: None)
+"""Is told the seconds that the thread has waited for others' work, which its deadline should not count."""
 
 
 def check_cancelled() -> None:

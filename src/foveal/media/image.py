@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import PIL.Image
 from PIL import ImageFile
 
@@ -23,16 +24,34 @@ from foveal.media.tiff import shown_size
 
 _REOPENABLE_FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF")
 
+Box = tuple[float, float, float, float]
+"""Left, top, right and bottom, as shares of the picture's width and height."""
+
 
 class Image(ABC):
     width: int
     height: int
     notes: tuple[str, ...] = ()
     """What the user should be told about how the image was read."""
+    doubts: tuple[str, ...] = ()
+    """Those of the notes which mean that the picture may lack what its file holds."""
 
     @abstractmethod
     def decode(self) -> Pixels:
         """[height, width, 3]: upright, opaque, C-contiguous, and the caller's to keep or change."""
+
+    def region(self, box: Box, longest_edge: int) -> Pixels:
+        """A part of the picture, at a size of its own."""
+        area, size = self._area_and_size(box, longest_edge)
+        return np.array(PIL.Image.fromarray(self.decode()).resize(size, PIL.Image.Resampling.LANCZOS, area))
+
+    def _area_and_size(self, box: Box, longest_edge: int) -> tuple[Box, tuple[int, int]]:
+        """The box in pixels, within the picture and at least one each way, and the size of its region."""
+        left, right = _span(box[0], box[2], self.width)
+        top, bottom = _span(box[1], box[3], self.height)
+        zoom = longest_edge / max(right - left, bottom - top)
+        size = max(1, round((right - left) * zoom)), max(1, round((bottom - top) * zoom))
+        return (left, top, right, bottom), size
 
     def text_layer(self) -> str:
         """The text that its file has for it, as a PDF does for a page. The model never sees it."""
@@ -41,6 +60,11 @@ class Image(ABC):
     def digest(self) -> bytes:
         """SHA-256 over everything that shapes the decoded pixels."""
         return digest_of("pixels", self.width, self.height, self.decode().data)
+
+
+def _span(start: float, end: float, length: int) -> tuple[float, float]:
+    first = min(max(start * length, 0), length - 1)
+    return first, min(max(end * length, first + 1), length)
 
 
 class DeferredImage(ABC):

@@ -10,6 +10,7 @@ from foveal.media.blobs import Blob, FileBlob
 from foveal.media.errors import blaming_input, excerpt
 from foveal.media.formats import HEAD_BYTES, IMAGE_FORMATS, require_format
 from foveal.media.image import DeferredImage, Image, open_image
+from foveal.media.limits import MediaLimits
 from foveal.media.pixels import Colour
 from foveal.media.sources import MediaAccess, is_encoded_source, open_blob
 
@@ -29,10 +30,11 @@ class Page(DeferredImage):
         return _open_page(blob, self.number, self.password, access, background)
 
 
-def pages_of(path: Path, password: str | None = None) -> list[Page]:
+def pages_of(path: Path, password: str | None = None, limits: MediaLimits | None = None) -> list[Page]:
     with blaming_input(f"cannot read {excerpt(path)}"):
         blob = FileBlob(path.resolve())
-    return [Page(path, number, password) for number in range(1, count_pages(blob, password) + 1)]
+    count = count_pages(blob, password, limits or MediaLimits())
+    return [Page(path, number, password) for number in range(1, count + 1)]
 
 
 def page_ranges(selection: str) -> list[tuple[int, int | None]]:
@@ -77,7 +79,7 @@ def images_in_file(
     blob = open_blob(source, access, "image")
     if require_format(blob.read(HEAD_BYTES), ("PDF", *IMAGE_FORMATS)) not in DOCUMENT_FORMATS:
         return [blob]
-    count, limit = count_pages(blob, password), access.limits.max_pages
+    count, limit = count_pages(blob, password, access.limits), access.limits.max_pages
     numbers = chosen_pages(selection, count)
     if not numbers:
         raise MediaError(
@@ -103,12 +105,12 @@ class SentPage(DeferredImage):
         return _open_page(self.blob, self.number, self.password, access, background, checked=True)
 
 
-def count_pages(blob: Blob, password: str | None) -> int:
+def count_pages(blob: Blob, password: str | None, limits: MediaLimits) -> int:
     if not _is_pdf(blob):
         return tiff.count_pages(blob)
     from foveal.media import pdf  # the engine runs without pdfium until it meets a PDF
 
-    return pdf.count_pages(blob, password)
+    return pdf.count_pages(blob, password, limits)
 
 
 def _open_page(

@@ -1,24 +1,45 @@
-"""The one place where pdfium is given input. It keeps the last few documents parsed, and no file open."""
+"""The one place where pdfium is given input, which is always in a child process with one thread at work.
 
-import atexit
-import os
-import threading
+It keeps the last few documents parsed, and no file open.
+"""
+
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
-from typing import Any, BinaryIO
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import pypdfium2
 from pypdfium2 import raw
 
 from foveal.errors import MediaError
 from foveal.media.blobs import Blob
-from foveal.media.cancellation import check_cancelled
+from foveal.media.errors import blaming_input
 
-_LOCK = threading.Lock()  # no two threads may be in pdfium at once, even for different documents
-os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
 _MAX_DOCUMENTS = 4
-_MAX_BYTES_READ = 32 * 2**20  # pdfium keeps what it reads of a document, until that is closed
+_MAX_BYTES_READ = 32 * 2**20  # pdfium keeps what it reads for a page, until the document is closed
+_MOST_PARSES = 4
+_Result = TypeVar("_Result")
+
+
+class Key(NamedTuple):
+    version: Hashable  # of the blob
+    password: str | None
+
+
+def page_count(blob: Blob, key: Key) -> int:
+    with blaming_input("cannot read the PDF"), _open_document(blob, key) as document:
+        return len(document)
+
+
+def on_page(
+    blob: Blob, key: Key, number: int, function: Callable[..., _Result], *arguments: object
+) -> _Result:
+    with (
+        blaming_input(f"cannot read page {number} of the PDF"),
+        _open_document(blob, key) as document,
+        closing(document[number - 1]) as page,
+    ):
+        return function(page, *arguments)
 
 
 class _Reader:
@@ -26,6 +47,7 @@ class _Reader:
 
     file: BinaryIO | None = None
     bytes_read = 0
+    most_bytes = 0  # after which its document is closed
 
     def readinto(self, buffer: Any) -> int:
         self.bytes_read += len(buffer)
@@ -38,32 +60,37 @@ class _Reader:
         return getattr(self.file, name)
 
 
-_parsed: OrderedDict[Hashable, tuple[pypdfium2.PdfDocument, _Reader]] = OrderedDict()
+_parsed: OrderedDict[Key, tuple[pypdfium2.PdfDocument, _Reader]] = OrderedDict()
 
 
 @contextmanager
-def open_document(blob: Blob, password: str | None) -> Iterator[pypdfium2.PdfDocument]:
-    """Close all that you open of it inside, where the collector would do so on any thread.
-
-    Parsing a book again for each of its pages would take time as the square of its length.
-    """
-    key = blob.version(), password
-    with _locked():
-        document, reader = _parsed.pop(key, None) or (None, _Reader())
-        is_sound = False  # after a failure it may hold pieces of a file that has changed
-        try:
-            with blob.open() as reader.file:
-                if document is None:
-                    document = _parse(reader, password)
+def _open_document(blob: Blob, key: Key) -> Iterator[pypdfium2.PdfDocument]:
+    """Parsing a book again for each of its pages would take time as the square of its length."""
+    document, reader = _parsed.pop(key, None) or (None, _Reader())
+    failure, is_unchanged = None, False  # or else it may hold pieces of two versions
+    try:
+        with blob.open() as reader.file:
+            if document is None:
+                document = _parse(reader, key.password)
+                # To mend a wrong table of objects, pdfium reads the whole file, and keeps none of it.
+                reader.most_bytes = reader.bytes_read + max(
+                    _MAX_BYTES_READ, reader.bytes_read // _MOST_PARSES
+                )
+            try:
                 yield document
-            is_sound = True
-        finally:
-            reader.file = None
-            if is_sound and reader.bytes_read <= _MAX_BYTES_READ:
-                _parsed[key] = document, reader
-            elif document is not None:
-                document.close()
-            _keep_at_most(_MAX_DOCUMENTS)
+            except Exception as error:
+                failure = error
+        is_unchanged = True
+    finally:
+        reader.file = None
+        if is_unchanged and reader.bytes_read <= reader.most_bytes:
+            _parsed[key] = document, reader
+        elif document is not None:
+            document.close()
+        while len(_parsed) > _MAX_DOCUMENTS:
+            _parsed.popitem(last=False)[1][0].close()
+    if failure:
+        raise failure
 
 
 def _parse(reader: _Reader, password: str | None) -> pypdfium2.PdfDocument:
@@ -82,25 +109,3 @@ def _parse(reader: _Reader, password: str | None) -> pypdfium2.PdfDocument:
     config = raw.FPDF_FORMFILLINFO(version=2)
     document.formenv = pypdfium2.PdfFormEnv(raw.FPDFDOC_InitFormFillEnvironment(document, config), config)
     return document
-
-
-@contextmanager
-def _locked() -> Iterator[None]:
-    check_cancelled()
-    while not _LOCK.acquire(timeout=0.1):
-        check_cancelled()
-    try:
-        yield
-    finally:
-        _LOCK.release()
-
-
-def _keep_at_most(count: int) -> None:
-    while len(_parsed) > count:
-        _parsed.popitem(last=False)[1][0].close()
-
-
-@atexit.register
-def _close_all() -> None:
-    with _LOCK:
-        _keep_at_most(0)

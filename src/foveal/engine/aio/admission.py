@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import Context
@@ -13,7 +13,7 @@ from foveal.engine.aio.memory_budget import Claim, MemoryBudget
 from foveal.engine.aio.tally import Tally
 from foveal.engine.engine import CLOSED
 from foveal.errors import EngineError, MediaError, OverloadedError, RequestError
-from foveal.media.cancellation import is_cancelled
+from foveal.media.cancellation import excuse_wait, is_cancelled
 from foveal.media.limits import MediaLimits
 from foveal.utils.platform import usable_cores
 from foveal.utils.shortages import shortage_behind
@@ -161,8 +161,10 @@ class Ticket:
         seconds = admission.limits.decode_seconds if preprocesses else self._seconds
 
         def timed() -> _Result:
+            waits: list[float] = []  # for a decoder's process
             with self.budget.lock:  # time in the queue is not the request's fault
-                self._on_loop(self._set_deadline, started, seconds)
+                self._on_loop(self._set_deadline, started, seconds, waits)
+            excuse_wait.set(waits.append)
             is_cancelled.set(lambda: self._is_cancelled)
             return work()
 
@@ -196,13 +198,21 @@ class Ticket:
         finally:
             future.cancel()
 
-    def _set_deadline(self, work: Future[Any] | asyncio.Future[Any], seconds: float) -> None:
-        def expire() -> None:
-            self.fail(MediaError(f"Reading the request took more than {seconds:g} s (media_limits)."))
+    def _set_deadline(
+        self, work: Future[Any] | asyncio.Future[Any], seconds: float, waits: Sequence[float] = ()
+    ) -> None:
+        start = self.loop.time()
 
-        if not self.has_left:
-            self._deadlines.append(deadline := self.loop.call_later(seconds, expire))
-            work.add_done_callback(lambda _: self._on_loop(deadline.cancel))
+        def check() -> None:
+            if self.has_left or work.done():
+                return
+            if (left := start + seconds + sum(waits) - self.loop.time()) <= 0:
+                self.fail(MediaError(f"Reading the request took more than {seconds:g} s (media_limits)."))
+            else:
+                self._deadlines.append(deadline := self.loop.call_later(left, check))
+                work.add_done_callback(lambda _: self._on_loop(deadline.cancel))
+
+        check()
 
     def _on_loop(self, callback: Callable[..., object], *arguments: object) -> None:
         with suppress(RuntimeError):  # the caller's loop has closed

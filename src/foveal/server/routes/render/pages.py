@@ -47,7 +47,7 @@ async def render_pages(service: Service, ticket: Ticket, body: PagesBody) -> Rep
         check_pdf_options({"password": body.password})
         blob = open_blob(body.file_data, access, "image")
         require_format(blob.read(HEAD_BYTES), ("PDF",))
-        count, pages = count_pages(blob, body.password), []
+        count, pages = count_pages(blob, body.password, access.limits), []
         for number in body.pages:
             try:
                 page = _drawn(open_image(SentPage(blob, number, body.password), access), body.thumbnails)
