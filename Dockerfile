@@ -14,4 +14,4 @@ ENV PATH=/opt/foveal/bin:$PATH HF_HOME=/models
 USER 1000
 EXPOSE 8000
 ENTRYPOINT ["foveal"]
-CMD ["serve", "HuggingFaceTB/SmolVLM-256M-Instruct", "--host", "0.0.0.0"]
+CMD ["serve", "HuggingFaceTB/SmolVLM-256M-Instruct", "--host", "0.0.0.0", "--require-api-key"]

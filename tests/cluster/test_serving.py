@@ -29,7 +29,7 @@ def adapter(tiny_smolvlm, tmp_path_factory):
 @pytest.fixture(scope="module")
 def pair(tiny_smolvlm, adapter):
     """Starts a Ray of its own, as a user's server would."""
-    flags = ["--data-parallel-size", 2, "--api-key", "none", "--lora-modules", f"owl={adapter}"]
+    flags = ["--data-parallel-size", 2, "--api-key", "none", "second", "--lora-modules", f"owl={adapter}"]
     flags += ["--served-model-name", "tiny", "--max-body-bytes", 2**20]
     with server_process(tiny_smolvlm, *flags) as (process, url), Client(url) as client:
         client.headers["Authorization"] = "Bearer none"
@@ -79,6 +79,22 @@ def test_the_api_is_that_of_one_server(pair, tiny_smolvlm, adapter):
     refusal(pair.post(CHAT, json=question(), headers={"Authorization": "Bearer other"}), 401)
     refusal(pair.post("/v1/unload_lora_adapter", json={"lora_name": "owl"}), 403)
     refusal(pair.get("/nowhere"), 404)
+
+
+def test_the_replicas_keep_each_keys_caches_apart(pair):
+    def cached(key):
+        reply = pair.post(CHAT, json=question("A secret. " * 8), headers={"Authorization": f"Bearer {key}"})
+        return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert (cached("none"), cached("none") > 0) == (0, True)
+    # With nothing to go by, the front sends a request to the replica that has waited longest for a new one.
+    pair.ask(question("Something else."))
+    before = each(pair, "prompt_tokens_total")
+    assert cached("second") == 0
+    between = each(pair, "prompt_tokens_total")
+    assert cached("none") > 0
+    after = each(pair, "prompt_tokens_total")
+    assert (between[0] > before[0]) == (after[0] > between[0])  # One replica served both.
 
 
 def test_the_front_logs_what_a_replica_did(pair):

@@ -120,7 +120,7 @@ class Client(httpx.Client):
     def connection(self, body, path=CHAT, withheld=0):
         """Sends a request, but for its last `withheld` bytes, and hangs up when the block ends."""
         data = json.dumps(body).encode()
-        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
         head += f"Authorization: {self.headers.get('Authorization', 'none')}\r\n"
         with socket.create_connection((self.base_url.host, self.base_url.port), timeout=60) as stream:
             stream.sendall(

@@ -3,6 +3,7 @@
 import resource
 import signal
 import socket
+import ssl
 import sys
 import threading
 import time
@@ -16,7 +17,7 @@ from foveal.server import connections, draining
 from tests.server.client import CHAT, question, refusal, served
 from tests.server.command import command_serving, notices
 from tests.support.processes import before_call
-from tests.support.server import latched, wait_until
+from tests.support.server import latched, save_certificate, wait_until
 
 # Its reply is far larger than the sockets' buffers.
 LARGE = {"input": [[5] * 1000] * 16}, "/pooling"
@@ -55,7 +56,7 @@ def test_a_reader_is_late_only_if_it_takes_nothing():
     transport = mock.Mock()
     with mock.patch.object(connections, "AutoHTTPProtocol"):
         connection = connections.Connection(connections.Connections(None, 1))
-    connection.connection_made(transport)
+        connection.connection_made(transport)
     sizes = [9000, 8000, 7000, 7000, 7500]
     transport.get_write_buffer_size.side_effect = sizes
     times = [index * 0.6 * connections.PATIENCE_SECONDS for index in range(len(sizes))]
@@ -144,6 +145,29 @@ def test_others_are_served_beside_more_stalled_clients_than_descriptors(tiny_lla
         time.sleep(connections._STALL_SECONDS)
         wait_until(lambda: client.post(CHAT, json=question()).status_code == 200, 15)
         assert notices(command) == []
+
+
+def limit_descriptors_and_wait_long():
+    limit_descriptors(256, plain=False)
+    connections.SILENCE_SECONDS = 600  # so that no sweep ends a connection
+
+
+def test_stalled_handshakes_shut_nobody_out_and_idle_tls_does_not_delay_a_stop(tiny_llama, tmp_path):
+    save_certificate(tmp_path)
+    flags = "--ssl-certfile", tmp_path / "cert.pem", "--ssl-keyfile", tmp_path / "key.pem"
+    first = limit_descriptors_and_wait_long
+    with command_serving(tiny_llama, *flags, first=first) as (command, client), ExitStack() as stack:
+        mute = [stack.enter_context(silent(client)) for _ in range(300)]
+        mute[-1].sendall(b"GET / HTTP/1.1\r\n\r\n")
+        assert len(client.ask({"input": [[5] * 500]}, "/pooling")["data"][0]["data"]) == 500
+        assert rest_of(mute[0]) == b""
+        trust = ssl.create_default_context(cafile=tmp_path / "cert.pem")
+        idle = stack.enter_context(trust.wrap_socket(silent(client), server_hostname="127.0.0.1"))
+        idle.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert idle.recv(1000).startswith(b"HTTP/1.1 200")
+        command.send(signal.SIGTERM)
+        wait_until(lambda: not command.process.is_alive(), 20)  # The event loop itself gives up after 30 s.
+        assert (command.wait(), notices(command)) == (0, ["foveal: Stopping."])
 
 
 def test_the_drain_drops_an_unread_reply_at_its_deadline(tiny_llama):

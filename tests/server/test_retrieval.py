@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import tokenizers
@@ -12,6 +13,7 @@ from foveal import LLM, RequestError
 from tests.server.client import image, picture, refusal, served
 from tests.support.engines import noise, user
 from tests.support.qwen import IMAGE, Reference, qwen_tokenizer, raw_prompt, save_qwen_vl
+from tests.support.server import latched, wait_until
 
 OPTIONS = {"dtype": "float32", "mm_processor_kwargs": {"min_pixels": 4096, "max_pixels": 9000}}
 JUDGE = (
@@ -111,6 +113,24 @@ def test_the_routes_give_the_same_scores(reranker):
             ("/rerank", {"query": "a", "documents": "b", "truncate_prompt_tokens": 9}, "would cut"),
         ]:
             assert cause in refusal(server.post(path, json=body))["message"]
+
+
+def test_a_rerank_is_charged_and_cancelled_by_prompt(reranker):
+    body = {"query": QUERY * 15, "documents": ["a"] * 1000}
+    with served(reranker, {"request_memory_bytes": 2**20}) as server:
+        planner = server.service.llm._engine._planner
+        with mock.patch.object(planner, "plan", wraps=planner.plan) as plan:
+            assert "request-memory-bytes" in refusal(server.post("/rerank", json=body))["message"]
+        assert plan.call_count < 20
+        server.wait_until_idle()
+        tickets = server.service.llm.admission.tickets
+        with mock.patch.object(planner, "_with_pages", wraps=planner._with_pages) as planned:
+            with latched(planner, "plan") as begun:
+                with server.connection(body, "/rerank"):
+                    wait_until(lambda: begun)
+                wait_until(lambda: all(ticket.has_left for ticket in list(tickets)))
+            server.wait_until_idle()
+        assert planned.call_count == 1
 
 
 def test_other_models_refuse_to_score(embedder, tiny_llama):

@@ -3,6 +3,7 @@
 import logging
 import os
 from dataclasses import fields
+from ipaddress import ip_address
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -10,7 +11,8 @@ import click
 from foveal.cli.allocator import tune_allocator
 from foveal.cli.config_file import config_flag
 from foveal.cli.flags import EngineCommand, engine_flags, flag, flags, lora_flag, parsed_json, replica_flags
-from foveal.server.listening import check_certificate, listen
+from foveal.errors import ConfigError
+from foveal.server.listening import listen, resolved, tls_context
 from foveal.server.settings import ServerSettings
 from foveal.utils.notices import access_logger, notice_once, stages
 
@@ -33,10 +35,20 @@ def _keys(_: click.Context, __: click.Parameter, keys: tuple[str, ...]) -> tuple
     return keys
 
 
-def _origins(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+def _listed(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
     """vLLM takes them as one JSON list."""
-    lists = (parsed_json(text) if text.lstrip().startswith("[") else [text] for text in given)
-    return tuple(str(origin) for origins in lists for origin in origins)
+    lists = (parsed_json(text) if text.lstrip().startswith("[") else text.split(",") for text in given)
+    return tuple(str(name).strip() for names in lists for name in names)
+
+
+def _check_keyless(settings: ServerSettings, address: str, needs_key: bool) -> None:
+    remedy = "Set FOVEAL_API_KEY, or pass --api-key."
+    if needs_key:
+        raise ConfigError(f"This server needs a key (--require-api-key). {remedy}")
+    if not ip_address(address).is_loopback:
+        if settings.allow_runtime_lora_updating:
+            raise ConfigError(f"--allow-runtime-lora-updating needs a key on {address}. {remedy}")
+        notice_once(f"Anyone who can reach {address} may use this server. {remedy}")
 
 
 @click.command(cls=EngineCommand, context_settings={"show_default": True})
@@ -52,13 +64,21 @@ def _origins(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> t
     callback=_keys,
     help="Ask clients for one of these keys. Without the flag, FOVEAL_API_KEY is read.",
 )
+@click.option("--require-api-key", is_flag=True, help="Do not start without a key.")
 @click.option("--served-model-name", "model_names", multiple=True, help="Give the model these names.")
 @click.option(
     "--allowed-origins",
     multiple=True,
     metavar="JSON_LIST",
-    callback=_origins,
+    callback=_listed,
     help='Let pages from these origins call the server, as in ["https://app.example.com"].',
+)
+@click.option(
+    "--allowed-hosts",
+    multiple=True,
+    metavar="NAME ...",
+    callback=_listed,
+    help="Answer to these names in the header Host, beside addresses and localhost; * takes any.",
 )
 @flags(*(flag(option, option.default) for option in ServerSettings._options.values()))
 @lora_flag
@@ -71,10 +91,11 @@ def serve(
     """Serves a model to OpenAI, Anthropic, vLLM and SGLang clients, with a page to try it."""
     if options.pop("enable_auto_tool_choice"):
         notice_once("Tool calls are always read; they need no flag.")
+    needs_key = options.pop("require_api_key")
     options["model_names"] = options["model_names"] or (model,)
     settings = ServerSettings(**{field.name: options.pop(field.name) for field in fields(ServerSettings)})
     tune_allocator(options.get("dtype"))
-    check_certificate(settings.ssl_certfile, settings.ssl_keyfile)
+    tls_context(settings.ssl_certfile, settings.ssl_keyfile)  # A bad one is refused before the port opens.
     has_replicas = data_parallel_size > 1 or ray_address is not None
 
     def load(loop: "asyncio.AbstractEventLoop") -> "AbstractContextManager[ASGIApp]":
@@ -87,6 +108,8 @@ def serve(
 
         return loaded(model, settings, options)
 
+    if not settings.api_keys:
+        _check_keyless(settings, resolved(host, port)[1][0], needs_key)
     with listen(host, port) as listener:
         from foveal.server.running import run
 

@@ -13,7 +13,7 @@ from starlette.types import Message, Receive, Scope, Send
 from foveal.cluster.affinity import Affinity
 from foveal.cluster.replica_link import ReplicaLink, ReplicaLost
 from foveal.cluster.traces import Traces, traces_of
-from foveal.engine.aio.admission import Admission, Ticket
+from foveal.engine.aio.admission import Admission, Ticket, cache_owner
 from foveal.errors import ConfigError
 from foveal.media.limits import MediaLimits
 from foveal.server.access_log import counts_in
@@ -71,7 +71,7 @@ class Front:
             return await self._relay(scope, b"", Traces(), send)
 
         async def answer(ticket: Ticket, data: bytearray, send: Send) -> None:
-            traces, body = await ticket.run(lambda: (traces_of(json_object(data)), bytes(data)))
+            traces, body = await ticket.run(lambda: (traces_of(json_object(data), ticket.owner), bytes(data)))
             data.clear()
             await self._relay(scope, body, traces, send)
 
@@ -82,7 +82,7 @@ class Front:
     async def _relay(self, scope: Scope, body: bytes, traces: Traces, send: Send) -> None:
         """A request whose replica is lost goes to another, unless the client has part of the answer."""
         headers = [(name, value) for name, value in scope["headers"] if name not in _KEY_HEADERS]
-        portable = {key: scope[key] for key in _SCOPE_KEYS} | {"headers": headers}
+        portable = {key: scope[key] for key in _SCOPE_KEYS} | {"headers": headers, "owner": cache_owner.get()}
         sent: Message | None = None
         opening = b""
 

@@ -12,6 +12,7 @@ from prometheus_client import Metric
 from starlette.types import Message, Scope
 
 from foveal.distributed.ray_cluster import bind_serve_to_this_node
+from foveal.engine.aio.admission import cache_owner
 from foveal.errors import EngineError, FovealError
 from foveal.server.app import create_app
 from foveal.server.log_record import IN_MESSAGE, Entry, current_entry
@@ -70,6 +71,7 @@ class Replica:
 
         async def serve() -> None:
             current_entry.set(entry)
+            cache_owner.set(scope["owner"])
             await self._app(scope, incoming.get, outgoing.put)
 
         serving = asyncio.ensure_future(serve())

@@ -19,10 +19,10 @@ class Traces(NamedTuple):
     prefixes: Sequence[bytes] = ()  # of the prompt, shortest first
 
 
-def traces_of(body: Json) -> Traces:
+def traces_of(body: Json, owner: str = "") -> Traces:
     prompt = next((body[name] for name in _PROMPT_FIELDS if body.get(name)), None)
     try:
-        salt = _digest(b"", body.get("cache_salt"))
+        salt = _digest(owner.encode(), body.get("cache_salt"))
         media = [_digest(salt, source) for source in _sources(body)[:_MOST]]
         prefixes = [_digest(salt, [body.get("model"), body.get("lora_path")])]
         for piece in _pieces(prompt):

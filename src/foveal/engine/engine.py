@@ -1,7 +1,7 @@
 """The engine: a model, and each stage that a request passes. `LLM` and `AsyncLLM` drive it."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from foveal.engine.request import Job, Request
 from foveal.engine.startup import build
 from foveal.errors import EngineError, MediaError, RequestError, at
 from foveal.loader.checkpoint import Checkpoint
+from foveal.media.cancellation import check_cancelled
 from foveal.media.downloads import Downloads
 from foveal.media.image import Image
 from foveal.models.family import Family
@@ -71,6 +72,7 @@ class Engine:
         requests: list[Request] = []
         call, downloads = object(), Downloads(self._planner.settings.access)
         for index, job in enumerate(jobs):
+            check_cancelled()
             with at(job.place):
                 checks.integer("priority", job.priority, -(2**63), 2**63 - 1)
                 is_shared = index and job.params is jobs[index - 1].params  # and so checked and held once
@@ -85,12 +87,16 @@ class Engine:
             requests.append(Request(job, call, index, inputs, params, readout))
         return requests, downloads
 
-    def plan(self, requests: Sequence[Request]) -> None:
-        """Lays out each prompt's exact tokens from probed sizes, so that a refusal wastes no work."""
+    def plan(self, requests: Sequence[Request], charge: Callable[[Request], object] | None = None) -> None:
+        """Lays out each prompt's exact tokens from probed sizes, so that a refusal wastes no work.
+
+        `charge` sees each once it is planned, and may refuse the rest.
+        """
         opened: Opened = {}
         grammars: dict[int, Matcher | None] = {}  # by their params, which prompts may share
         constraints: dict[tuple[int, Phase], Constraint | None] = {}
         for request in requests:
+            check_cancelled()
             job, params = request.job, request.params
             is_counted = job.params is None and job.pooling is None
             max_tokens = None if is_counted else params.max_tokens
@@ -111,6 +117,8 @@ class Engine:
                 if (id(params), phase) not in constraints:
                     constraints[id(params), phase] = self._constraint(params, grammar, phase)
                 request.constraint = constraints[id(params), phase]
+            if charge:
+                charge(request)
 
     def read_and_plan(self, jobs: Sequence[Job]) -> deque[Request]:
         """Both, with the downloads between them, for a caller that may block. The most urgent come first."""

@@ -92,6 +92,10 @@ class Inputs:
     media: Sequence[MediaOptions]  # the call's, then the prompt's
     salt: bytes
 
+    def owned_by(self, owner: str) -> "Inputs":
+        """No `cache_salt` can spell another owner's, as UTF-8 never has this byte."""
+        return replace(self, salt=owner.encode() + b"\xff" + self.salt)
+
     def fetching(self, downloads: Downloads, place: Place | None) -> "Inputs":
         """With its URLs left to `downloads`. `place` is the prompt's among those of its call."""
         attachments, ordinals = [], {kind: count() for kind in ("image", "video")}

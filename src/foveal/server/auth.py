@@ -1,4 +1,4 @@
-"""Asks for the API key. A route is guarded unless it is listed here."""
+"""Asks for the API key, and gives each key caches of its own. A route is guarded unless it is listed here."""
 
 import hashlib
 import hmac
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from foveal.engine.aio.admission import cache_owner
 from foveal.server.protocol.wire import Refusal, error_response
 
 _OPEN_PATHS = ("/", "/health", "/version", "/metrics", "/openapi.json")
@@ -24,19 +25,27 @@ class KeyGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A browser sends its preflight without the key, and no route takes that method.
-        if scope["method"] == "OPTIONS" or not needs_key(scope["path"]) or self._has_key(scope):
+        if scope["method"] == "OPTIONS" or not needs_key(scope["path"]):
             await self._app(scope, receive, send)
+        elif (index := self._key_in(scope)) is not None:
+            # By its place, so that nothing made from a key goes to a replica.
+            token = cache_owner.set(f"key {index}")
+            try:
+                await self._app(scope, receive, send)
+            finally:
+                cache_owner.reset(token)
         else:
             refusal = Refusal(
                 401, "Send the API key in the header Authorization, as Bearer KEY, or in X-Api-Key."
             )
             await error_response(refusal, scope["path"])(scope, receive, send)
 
-    def _has_key(self, scope: Scope) -> bool:
+    def _key_in(self, scope: Scope) -> int | None:
         headers = dict(scope["headers"])
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         sent = map(_digest, (token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")))
-        return sum(hmac.compare_digest(each, known) for each in sent for known in self._digests) > 0
+        known = list(enumerate(self._digests))
+        return min((i for each in sent for i, key in known if hmac.compare_digest(each, key)), default=None)
 
 
 def _digest(key: bytes) -> bytes:

@@ -1,11 +1,14 @@
 """Ends every wait for a client, and keeps connections from taking all of the process's descriptors.
 
 ASGI cannot see or drop a connection, so each of uvicorn's HTTP protocols is wrapped in a `Connection`.
+That also does the TLS handshake, since uvicorn would tell it of a client only after one.
 """
 
 import asyncio
 import json
+import ssl
 import time
+from contextlib import suppress
 from typing import Any, cast
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -75,33 +78,45 @@ class Connections:
         for connection in [each for each in self.open if each.is_late(now)]:
             connection.drop()
 
+    def drop_spent(self) -> None:
+        for connection in [each for each in self.open if each.is_spent]:
+            connection.drop()
+
     def drop_all(self) -> None:
         for connection in list(self.open):
             connection.drop()
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, connections: Connections, **options: Any) -> None:
+    def __init__(self, connections: Connections, tls: ssl.SSLContext | None = None, **options: Any) -> None:
         self.requests = 0  # in progress; a pipelined one may begin before the last has returned
         self.idle_since = self.heard_at = time.monotonic()
         self.awaits_body_since: float | None = None
-        self._connections = connections
+        self._connections, self._tls = connections, tls
+        self._stream: asyncio.Transport | None = None  # of plain text, once there is one
+        self._early = bytearray()  # what came with the end of the handshake
         self._unsent, self._read_at = 0, time.monotonic()
-        self._http = AutoHTTPProtocol(**{**options, "app_state": {"connection": self}})
+        self._options, self._http = options, asyncio.Protocol()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._http.connection_made(transport)
         self._connections.add(self)
+        if self._tls:
+            self._handshake = asyncio.create_task(self._shake_hands())
+        else:
+            self._begin(self._transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._connections.open.discard(self)
         self._http.connection_lost(exc)
-        del self._http  # which refers back to this
+        self._http = asyncio.Protocol()  # uvicorn's refers back to this
 
     def data_received(self, data: bytes) -> None:
         self.heard_at = time.monotonic()
-        self._http.data_received(data)
+        if self._stream:
+            self._http.data_received(data)
+        else:
+            self._early += data
 
     def eof_received(self) -> bool | None:
         return self._http.eof_received()
@@ -112,6 +127,12 @@ class Connection(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._read_at = time.monotonic()
         self._http.resume_writing()
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether all that is left of it is TLS's greeting or farewell, which a client may never answer."""
+        is_open = self._stream and not self._stream.is_closing()
+        return not (is_open or self.requests or self._transport.get_write_buffer_size())
 
     def is_late(self, now: float) -> bool:
         """A late upload is left to its `Exchange`, which answers 408."""
@@ -131,9 +152,9 @@ class Connection(asyncio.Protocol):
 
     def turn_away(self) -> None:
         """Its request may be on its way, so it gets a reply unless it has part of one."""
-        if not (self._unsent or self._transport.is_closing()):
+        if self._stream and not (self._unsent or self._stream.is_closing()):
             body = json.dumps({"error": describe(Refusal(503, _FULL))})
-            self._transport.write(
+            self._stream.write(
                 "HTTP/1.1 503 Service Unavailable\r\nContent-Type: application/json\r\nRetry-After: 1\r\n"
                 f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n{body}".encode()
             )
@@ -143,6 +164,25 @@ class Connection(asyncio.Protocol):
         """Its request ends as if the client had left. `close` would wait for the client to read."""
         self._connections.open.discard(self)
         self._transport.abort()
+
+    async def _shake_hands(self) -> None:
+        assert self._tls
+        loop, stream = asyncio.get_running_loop(), None
+        with suppress(OSError):
+            if self in self._connections.open:
+                stream = await loop.start_tls(self._transport, self, self._tls, server_side=True)
+        if stream and self in self._connections.open and not self._transport.is_closing():
+            self._begin(stream)
+        else:
+            self.drop()
+
+    def _begin(self, stream: asyncio.Transport) -> None:
+        self._stream = stream
+        self._http = AutoHTTPProtocol(**{**self._options, "app_state": {"connection": self}})
+        self._http.connection_made(stream)
+        if self._early:
+            self._http.data_received(bytes(self._early))
+            self._early.clear()
 
     def _unread_for(self, now: float) -> float | None:
         """Since the client last took any of what waits to be sent, if anything does."""

@@ -14,7 +14,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from foveal.server.connections import Connection, Connections
-from foveal.server.listening import BACKLOG, connection_limit
+from foveal.server.listening import BACKLOG, connection_limit, tls_context
 from foveal.server.settings import ServerSettings
 from foveal.utils.notices import logger
 
@@ -35,14 +35,14 @@ class DrainingServer(uvicorn.Server):
         self._timeout, self._owns_process, self._signals = settings.shutdown_timeout, owns_process, 0
         self._has_given_up = False
         self.loop = Future[asyncio.AbstractEventLoop]()  # once it takes connections
+        tls = tls_context(settings.ssl_certfile, settings.ssl_keyfile)
         config = uvicorn.Config(
             self.connections,
-            http=partial(Connection, self.connections),  # type: ignore[arg-type]
+            http=partial(Connection, self.connections, tls),  # type: ignore[arg-type]
             backlog=_ACCEPTS_AT_ONCE,
+            loop="asyncio" if tls else "auto",  # uvloop would read a greeting before TLS could take it.
             lifespan="off",
             ws="none",
-            ssl_certfile=settings.ssl_certfile,
-            ssl_keyfile=settings.ssl_keyfile,
             # Its lines at the level info only repeat ours.
             log_level="warning" if settings.uvicorn_log_level == "info" else settings.uvicorn_log_level,
             access_log=False,
@@ -87,6 +87,7 @@ class DrainingServer(uvicorn.Server):
                         self._timeout,
                     )
                 break
+            self.connections.drop_spent()
             await asyncio.wait([draining], timeout=_POLL_SECONDS)
         if self._owns_process:
             last_resort = threading.Timer(_CLEAN_UP_SECONDS, _end_process)

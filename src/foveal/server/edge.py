@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from foveal.server.access_log import AccessLog
 from foveal.server.connections import unless_full
+from foveal.server.hosts import HostGuard
 from foveal.server.protocol.wire import Refusal, error_response
 from foveal.server.settings import ServerSettings
 
@@ -27,7 +28,9 @@ def edge(routes: Future[ASGIApp], settings: ServerSettings) -> ASGIApp:
     if prefix := settings.prefix:
         app = partial(_with_slash_after, prefix, app)
     quiet = [route.strip() for route in (settings.disable_access_log_for_endpoints or "").split(",")]
-    return partial(_without_prefix, prefix, AccessLog(app, settings.model_names[0], quiet))
+    return partial(
+        _without_prefix, prefix, AccessLog(HostGuard(app, settings), settings.model_names[0], quiet)
+    )
 
 
 def refusing(status: int, message: str) -> ASGIApp:

@@ -5,7 +5,7 @@ import resource
 import socket
 import ssl
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from foveal.errors import ConfigError
 
@@ -14,12 +14,17 @@ _DESCRIPTORS = resource.RLIMIT_NOFILE
 _SPARE_CONNECTIONS = 4096  # beside those of admitted requests: idle ones, uploads and probes
 
 
-def listen(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a taken port is reported at once."""
+def resolved(host: str, port: int) -> tuple[socket.AddressFamily, tuple[Any, ...]]:
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     except (OSError, UnicodeError):
         raise ConfigError(f"--host {host!r} is not a known name or address.") from None
+    return family, address
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a taken port is reported at once."""
+    family, address = resolved(host, port)
     try:
         listener = socket.create_server(address, family=family, backlog=BACKLOG)
     except OSError as error:
@@ -50,17 +55,19 @@ def url_of(listener: socket.socket, *, secure: bool = False) -> str:
     return f"{'https' if secure else 'http'}://{address_of(listener)}"
 
 
-def check_certificate(certfile: str | None, keyfile: str | None) -> None:
-    """uvicorn would read them only once it runs, and would ask on the terminal for a password."""
+def tls_context(certfile: str | None, keyfile: str | None) -> ssl.SSLContext | None:
+    """None for plain HTTP. OpenSSL alone would ask on the terminal for a key's password."""
 
     def refuse_password() -> NoReturn:
         raise ConfigError("The key for --ssl-certfile has a password. Take it off with `openssl pkey`.")
 
     if certfile is None and keyfile is not None:
         raise ConfigError("--ssl-keyfile needs --ssl-certfile.")
+    if certfile is None:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
-        if certfile is not None:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certfile, keyfile, refuse_password)
+        context.load_cert_chain(certfile, keyfile, refuse_password)
     except OSError as error:
         cause = (
             "they must be a certificate and its own key, as PEM"
@@ -70,3 +77,4 @@ def check_certificate(certfile: str | None, keyfile: str | None) -> None:
         raise ConfigError(
             f"--ssl-certfile {certfile} and --ssl-keyfile {keyfile or '(none)'} cannot be used: {cause}."
         ) from None
+    return context

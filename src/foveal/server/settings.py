@@ -14,6 +14,7 @@ from foveal.options.engine import REQUEST_MEMORY_BYTES
 # The first step of a prefix must differ from those of the routes, as it may or may not have been taken off.
 _PREFIX = re.compile(r"(?!/(v1|page|health|metrics|version)(/|$))(/\w[\w.~-]*)*/?", re.ASCII)
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
+_HOST = re.compile(r"\*|(\*\.)?[\w-]+(\.[\w-]+)*", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class ServerSettings(Options):
         float, Field(ge=0), "After SIGTERM or Ctrl-C, drop the requests that take longer than these seconds."
     ] = 60.0
     allowed_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
     root_path: Annotated[Text | None, "Serve under this prefix too, as a reverse proxy does."] = None
     ssl_certfile: Annotated[Text | None, "Speak HTTPS, with the certificate chain in this file."] = None
     ssl_keyfile: Annotated[Text | None, "Take the certificate's key from this file."] = None
@@ -59,6 +61,11 @@ class ServerSettings(Options):
             checks.refuse(
                 "disable_access_log_for_endpoints", "routes with commas between, as /health,/metrics", quiet
             )
+        for host in self.allowed_hosts:
+            if not _HOST.fullmatch(host):
+                checks.refuse(
+                    "allowed_hosts", "*, or names as example.com or *.example.com, with no port", host
+                )
         for origin in self.allowed_origins:
             if not _ORIGIN.fullmatch(origin):
                 checks.refuse(

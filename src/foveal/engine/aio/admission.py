@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from contextvars import Context
+from contextvars import Context, ContextVar
 from typing import Any, Self, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -21,6 +21,12 @@ from foveal.utils.shortages import shortage_behind
 _PLANNING_THREADS = 4
 _DOWNLOADING_REQUESTS = 32
 _Result = TypeVar("_Result")
+
+cache_owner: ContextVar[str] = ContextVar("cache_owner", default="")
+"""Whose requests these are. Those of two owners share nothing in any cache, whatever their `cache_salt`.
+
+A server sets it for each API key, and it reaches every call of `AsyncLLM` that a route or its tasks make.
+"""
 
 
 class Admission:
@@ -77,7 +83,7 @@ class Ticket:
 
     def __init__(self, admission: Admission, *, pays_for_input: bool) -> None:
         self.arrival_time = time.time()
-        self.loop = asyncio.get_running_loop()
+        self.loop, self.owner = asyncio.get_running_loop(), cache_owner.get()
         self.is_small = True  # so that reading it would not hold up the event loop
         self.is_large = False  # its media or its many prompts may keep a thread for long
         self.is_waiting = True  # until the engine has one of its prompts

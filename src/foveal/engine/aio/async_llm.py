@@ -30,6 +30,7 @@ from foveal.engine.request import Delta, Job, Request
 from foveal.errors import FovealError, RequestError
 from foveal.live.watch import Watch, watch_output
 from foveal.loader.checkpoint import Checkpoint
+from foveal.media.cancellation import check_cancelled
 from foveal.options.engine import REQUEST_MEMORY_BYTES, EngineConfig
 from foveal.options.pooling import PoolingParams
 from foveal.options.sampling import SamplingParams
@@ -231,7 +232,12 @@ class AsyncLLM:
         self._shut_down = weakref.finalize(self, _shut_down, self.admission, self._loop, engine.fork_guard)
 
     async def _read(self, ticket: Ticket, jobs: Sequence[Job]) -> list[Request]:
+        # Prompts can share a long text, such as a rerank's query, so that a small body is much work.
+        ticket.is_small &= len(jobs) <= _FEW_PROMPTS_AND_IMAGES
         requests, downloads = await ticket.read(partial(self._engine.read, jobs))
+        if ticket.owner:
+            for request in requests:
+                request.inputs = request.inputs.owned_by(ticket.owner)
         ticket.is_large = _are_large(requests)
         for job in jobs:
             if self._engine.adapters.needs_download(job.lora):  # which must not hold a planning thread
@@ -244,9 +250,10 @@ class AsyncLLM:
     def _plan(self, requests: list[Request], collector: OutputCollector, bytes_per_value: int) -> None:
         """In the planning pool. It empties `requests`, as whatever holds one will hold its pixels."""
         ticket = collector.ticket
-        self._engine.plan(requests)
-        ticket.charge(sum(result_bytes(each, self.info.max_length, bytes_per_value) for each in requests))
+        length = self.info.max_length
+        self._engine.plan(requests, lambda each: ticket.charge(result_bytes(each, length, bytes_per_value)))
         while requests:
+            check_cancelled()
             preprocess = partial(self._preprocess, request := requests.pop(0), collector)
             if request.planned.layout.items:
                 ticket.claim(

@@ -1,5 +1,6 @@
 """One count of the bytes that requests hold: as they arrived, and as pixels."""
 
+import sys
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
@@ -138,4 +139,6 @@ def result_bytes(request: Request, max_length: int, bytes_per_value: int) -> int
     if isinstance(pool := request.readout, Pool):
         rows = min(tokens + (params.max_tokens or 0), max_length) if pool.kind == "ALL" else 1
         values = rows * pool.dimensions
-    return params.n * _BYTES_PER_ANSWER + tokens * per_token + values * bytes_per_value
+    # Its text is kept whole and in stretches, even where most of its tokens were cut.
+    text = 2 * sys.getsizeof(request.planned.layout.outline.text)
+    return params.n * _BYTES_PER_ANSWER + text + tokens * per_token + values * bytes_per_value
