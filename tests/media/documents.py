@@ -72,3 +72,9 @@ def _rc4(key, data):
         state[i], state[j] = state[j], state[i]
         result.append(byte ^ state[(state[i] + state[j]) % 256])
     return result
+
+
+def large_invoice(total="1000"):
+    """Of 17 MiB. The total lies between the blocks that earlier releases hashed."""
+    content = f"{' ' * 3900}BT /F1 24 Tf 72 50 Td (Total {total}) Tj ET"
+    return written_pdf(content, size=(400, 100), objects=[stream(" " * 17 * 2**20)])

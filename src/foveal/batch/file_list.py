@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from foveal.batch.fingerprints import was_written
 from foveal.media.pages import chosen_pages
 
 _GONE = b"the file is no longer there"
@@ -27,6 +28,7 @@ class SuspectFile(NamedTuple):
 
     name: bytes
     has_changed: bool  # if not, only its stamp has, as when it is copied
+    was_written: bool  # if not, it may have been edited by a program that sets the time back
 
 
 class FileList:
@@ -40,7 +42,7 @@ class FileList:
         index.execute(
             "CREATE TABLE files (name UNIQUE, fingerprint, pages, problem, stamp, first PRIMARY KEY)"
         )
-        index.execute("CREATE TABLE suspects (first PRIMARY KEY, last, name, has_changed)")
+        index.execute("CREATE TABLE suspects (first PRIMARY KEY, last, name, has_changed, was_written)")
 
     def __iter__(self) -> Iterator[File]:
         return map(File._make, self._index.execute("SELECT * FROM files ORDER BY first"))
@@ -75,9 +77,9 @@ class FileList:
             yield json.dumps(entry).encode() + b"\n"
 
     def suspect_at(self, number: int) -> SuspectFile | None:
-        query = "SELECT last, name, has_changed FROM suspects WHERE first <= ? ORDER BY first DESC LIMIT 1"
+        query = "SELECT * FROM suspects WHERE first <= ? ORDER BY first DESC LIMIT 1"
         entry = self._index.execute(query, [number]).fetchone()
-        return SuspectFile(*entry[1:]) if entry and number <= entry[0] else None
+        return SuspectFile(*entry[2:]) if entry and number <= entry[1] else None
 
     def _follow(self, old: File) -> str:
         rows = len(self.pages_of(old))
@@ -93,9 +95,8 @@ class FileList:
         has_changed = not is_same or now.pages != old.pages
         if has_changed or now.stamp != old.stamp:
             self.has_suspects = True
-            self._index.execute(
-                "INSERT INTO suspects VALUES (?, ?, ?, ?)", (old.first, last, old.name, has_changed)
-            )
+            suspect = SuspectFile(old.name, has_changed, was_written(old.stamp, now.stamp))
+            self._index.execute("INSERT INTO suspects VALUES (?, ?, ?, ?, ?)", (old.first, last, *suspect))
         if len(self.pages_of(now)) == rows:  # or else it gets new numbers, after all others
             self._place(now)
         return "unchanged" if is_same else "changed"

@@ -7,6 +7,7 @@ from pathlib import Path
 from foveal.core.lora import ADAPTER_SETTINGS, ADAPTER_TENSORS
 from foveal.loader.checkpoint import Checkpoint
 from foveal.loader.gguf.files import GgufFiles
+from foveal.media.formats import sniff_modality
 
 _BLOCK = 4096
 MANY_BLOCKS = 4096  # all of a file of up to 16 MiB
@@ -14,31 +15,54 @@ _MODEL_SUFFIXES = (".json", ".jinja", ".safetensors")
 
 
 def stamp_of(file: Path | int) -> str | None:
-    """Changes when a file is written, and often when it is only copied. None if it cannot be found."""
+    """The size, the time of writing, and the time of any change, which no program can set back.
+
+    A copy has another stamp. None if the file cannot be found.
+    """
     try:
         status = os.stat(file)  # noqa: PTH116 - it may be a descriptor
     except OSError:
         return None
-    return f"{status.st_size} {status.st_mtime_ns}"
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def file_fingerprint(path: Path, blocks: int) -> bytes:
-    """Covers the size, and evenly spaced blocks from the first byte to the last."""
+def was_written(before: str | None, after: str | None) -> bool:
+    """By two stamps. A file that was only renamed, or given other permissions, was not."""
+    return (before or "").split()[:2] != (after or "").split()[:2]
+
+
+def file_fingerprint(path: Path, blocks: int | None = None) -> bytes:
+    """Covers the size and all the bytes, or so many `blocks`, evenly spaced from the first to the last."""
     with path.open("rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         sha = hashlib.sha256(b"%d " % size)
-        if size <= blocks * _BLOCK:
-            sha.update(file.readall())
-        else:
-            for index in range(blocks):
-                sha.update(os.pread(file.fileno(), _BLOCK, index * (size - _BLOCK) // (blocks - 1)))
+        if blocks is None or size <= blocks * _BLOCK:
+            return hashlib.file_digest(file, lambda: sha).digest()
+        for index in range(blocks):
+            sha.update(os.pread(file.fileno(), _BLOCK, index * (size - _BLOCK) // (blocks - 1)))
     return sha.digest()
 
 
-def close_fingerprint(path: Path) -> str | None:
-    """For a file that a row reads in any case. It notices a small edit. None if it cannot be read."""
+def row_fingerprint(path: Path) -> str | None:
+    """Of all of a document or a picture, and of samples of a video. None if it cannot be read."""
     try:
-        return file_fingerprint(path, MANY_BLOCKS)[:16].hex()
+        is_video = sniff_modality(path) == "video"
+    except Exception:  # It is a PDF, or its row will say what is wrong with it.
+        is_video = False
+    return _short_fingerprint(path, MANY_BLOCKS if is_video else None)
+
+
+def differs_from(recorded: str | None, path: Path, *, is_written_since: bool) -> bool:
+    """Whether a file may be another than a row read. One that is gone is still that which it last was."""
+    if row_fingerprint(path) in (recorded, None):
+        return False
+    # Earlier releases recorded nothing, or samples of any large file. An edit may lie between those.
+    return is_written_since or recorded not in (None, _short_fingerprint(path, MANY_BLOCKS))
+
+
+def _short_fingerprint(path: Path, blocks: int | None) -> str | None:
+    try:
+        return file_fingerprint(path, blocks)[:16].hex()
     except OSError:
         return None
 

@@ -57,7 +57,8 @@ def run_batch(
     """`foveal run-batch`, with the options of `LLM`. The job advances only while it is iterated.
 
     Yields each row that this run adds to `output_file`, once it is written. Closing it stops the job.
-    Returns the number of rows in the file that have an error, those of earlier runs included.
+    Returns the number of rows in the file that have an error, those of earlier runs included,
+    plus that of the folders that could not be listed.
     """
     options = with_pdf_options(options, pages=pages, password=password)
     config = EngineConfig.from_options(model, options)
@@ -69,18 +70,20 @@ def run_batch(
     settings = ServerSettings(model_names=names or (config.model,), lora_modules=adapters)
 
     with ExitStack() as stack:
-        given = Path(input_file).expanduser()
+        given = Path(os.path.expanduser(input_file))  # noqa: PTH111 - Path raises for a name like ~draft.pdf
         media_root = media_access(config, any_local_file=False).local_root
         source: RowSource | None = (
             None if question else stack.enter_context(closing(RequestFile(given, media_root)))
         )
-        journal = stack.enter_context(closing(Journal(Path(output_file).expanduser())))
+        journal = stack.enter_context(closing(Journal(Path(os.path.expanduser(output_file)))))  # noqa: PTH111
         if source is None:
             files = MediaFiles(given, *pages_and_password(options), journal.version)
             source = stack.enter_context(closing(files))
         if journal.version == 1:
             question, options = _with_first_defaults(question, options)
         source.survey()
+        if not journal.earlier:
+            journal.restrict(source.readers)
         own = {f"lora_modules.{name}": adapter_fingerprint(path) for name, path in adapters.items()}
         own |= question.settings() if question else {}
         state = State.of(config, own, source.count, source.digest)
@@ -96,7 +99,7 @@ def run_batch(
             start = partial(Answerer, settings, question)
             answer = stack.enter_context(workers(start, config.model, options, replicas, ray_address))
             records = map(source.checked, answer(source.rows(journal.is_done)))
-            yield from _write(records, journal, source.count, use_tqdm)
+            yield from _write(records, journal, source, use_tqdm)
         journal.confirm()
         if journal.failed:
             logger.warning(
@@ -104,9 +107,11 @@ def run_batch(
                 f"{journal.failed:,} of {source.count:,} rows failed",
                 output_file,
             )
-        else:
+        if source.unlisted:
+            logger.warning("Folders that could not be listed, and have no rows: %s.", f"{source.unlisted:,}")
+        elif not journal.failed:
             logger.info("%s has every row (%s).", output_file, f"{source.count:,}")
-    return journal.failed
+    return journal.failed + source.unlisted
 
 
 def _begin_with_files(journal: Journal, state: State, files: MediaFiles, retry_failed: bool) -> None:
@@ -162,11 +167,12 @@ def _adapters(given: object, question: Question | None) -> dict[str, str]:
     return paths
 
 
-def _write(records: Iterator[Json], journal: Journal, total: int, use_tqdm: bool) -> Iterator[Json]:
+def _write(records: Iterator[Json], journal: Journal, source: RowSource, use_tqdm: bool) -> Iterator[Json]:
     failed_before, cut_off = journal.failed, 0
     postfix = {"errors": journal.failed}
-    with progress("row", shown=use_tqdm, total=total, initial=journal.written, postfix=postfix) as bar:
+    with progress("row", shown=use_tqdm, total=source.count, initial=journal.written, postfix=postfix) as bar:
         for record in records:
+            journal.restrict(source.readers)
             journal.append(record)
             if record["error"] and journal.failed == failed_before + 1:  # it may be what all will say
                 name = excerpt(record["custom_id"] or record["id"])

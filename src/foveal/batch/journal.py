@@ -17,6 +17,7 @@ from foveal.batch.rows import number_of
 from foveal.batch.state import VERSION, State
 from foveal.errors import ConfigError
 from foveal.server.protocol.wire import Json
+from foveal.utils.files import Readers, beside, no_wider_than
 from foveal.utils.notices import logger
 
 _SYNC_SECONDS = 1.0  # a kill loses nothing in any case; this bounds what a power cut makes us do again
@@ -31,11 +32,12 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         self._name, self._given, self._path = path, path.absolute(), path.resolve()
-        self._state_path = self._path.with_name(self._path.name + ".state")
-        self.list_path = self._path.with_name(self._path.name + ".state.files")
+        self._state_path = beside(self._path, ".state")
+        self.list_path = beside(self._path, ".state.files")
         self._marks = bytearray()  # by row number
         self._synced = time.monotonic()
         self.written = self.failed = 0
+        self._asked_mode: int | None = None
         self._is_new = not path.exists()
         if not (self._is_new or path.is_file()):
             raise ConfigError(f"The output {path} must be a regular file, since a job resumes from it.")
@@ -58,6 +60,24 @@ class Journal:
         self._recover()
         if retry_failed and self.failed:
             self.drop(lambda record: record["error"] is not None)
+
+    def restrict(self, sources: Iterable[Readers | None]) -> None:
+        """Keeps the job's files from those who may not read what it is made from."""
+        status = os.fstat(self._file)
+        if (mode := no_wider_than(sources, status)) in (stat.S_IMODE(status.st_mode), self._asked_mode):
+            return
+        self._asked_mode = mode
+        try:
+            os.fchmod(self._file, mode)
+        except PermissionError:  # It is another user's, or on a disk that has no permissions.
+            logger.warning("%s cannot be kept from those who may not read the input.", self._name)
+            return
+        if self._is_new and not self._length:  # Whoever has opened it meanwhile keeps an empty file.
+            self._rewrite([])
+        for path in (self._state_path, self.list_path):
+            if (self.earlier or self._wrote_state) and path.exists():
+                with path.open("rb") as lines:
+                    os.close(self._replace(path, lines))
 
     def refusal(self, reason: str) -> ConfigError:
         return ConfigError(f"Cannot resume {self._name}: {reason}. Choose another output for a new job.")
@@ -114,11 +134,7 @@ class Journal:
             self._marks[number_of(record) or 0] = _PENDING
             self.written, self.failed = self.written - 1, self.failed - (record["error"] is not None)
         if self.written < before:
-            self._check_undisturbed()
-            kept = (line for line in self._lines() if self.is_done(number_of(_parsed(line)) or 0))
-            old, self._file = self._file, self._replace(self._path, kept)
-            os.close(old)
-            self._length = self._size()
+            self._rewrite(line for line in self._lines() if self.is_done(number_of(_parsed(line)) or 0))
         return before - self.written
 
     def confirm(self) -> None:
@@ -194,12 +210,18 @@ class Journal:
     def _size(self) -> int:
         return os.fstat(self._file).st_size
 
+    def _rewrite(self, lines: Iterable[bytes]) -> None:
+        self._check_undisturbed()
+        old, self._file = self._file, self._replace(self._path, lines)
+        os.close(old)
+        self._length = self._size()
+
     def _replace(self, path: Path, lines: Iterable[bytes]) -> int:
         """All at once or not at all. The new file is locked before it has its name."""
-        draft = path.with_name(f".{path.name}.foveal-draft")
-        descriptor = self._locked(draft)
+        draft = beside(path, ".foveal-draft", prefix=".")
+        draft.unlink(missing_ok=True)  # A crash may have left one, and a link must not be followed.
+        descriptor = self._locked(draft, os.O_EXCL, 0o600)
         try:
-            os.ftruncate(descriptor, 0)
             os.fchmod(descriptor, stat.S_IMODE(os.fstat(self._file).st_mode))
             with open(descriptor, "ab", closefd=False) as file:
                 file.writelines(lines)
@@ -217,8 +239,8 @@ class Journal:
                 os.close(folder)
         return descriptor
 
-    def _locked(self, path: Path) -> int:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+    def _locked(self, path: Path, flags: int = 0, mode: int = 0o666) -> int:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND | flags, mode)
         with suppress(BlockingIOError):
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if _is_open_as(descriptor, path):  # unless its holder just replaced it

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from foveal.batch.file_list import File, FileList
 from foveal.batch.file_walk import FileWalk
-from foveal.batch.fingerprints import close_fingerprint, file_fingerprint, stamp_of
+from foveal.batch.fingerprints import differs_from, file_fingerprint, row_fingerprint, stamp_of, was_written
 from foveal.batch.pdf_options import choose
 from foveal.batch.rows import CHANGED, Row, RowSource, number_of, spoilt
 from foveal.batch.state import VERSION
@@ -17,6 +17,7 @@ from foveal.media.errors import blaming_input, excerpt
 from foveal.media.formats import MEDIA_FORMATS, MEDIA_SUFFIXES, format_of_file
 from foveal.media.pages import DOCUMENT_FORMATS, Page, pages_of
 from foveal.server.protocol.wire import Json
+from foveal.utils.files import Readers
 from foveal.utils.notices import logger
 
 _SAMPLED_BLOCKS = 3
@@ -29,10 +30,11 @@ class MediaFiles(RowSource):
         """A job of `version` 1 keeps the rows that it had: a TIFF is one, and a PDF has no leading bytes."""
         super().__init__()
         self._selection, self._password, self._version = pages, password, version
-        self._given, self._files = given, FileWalk(given, self._skip)
+        self._given, self._files = given, FileWalk(given, self._skip, self._miss)
         self._root, self.list = self._files.root.absolute(), FileList(self._index, pages)
         self._running: dict[int | None, tuple[File, str | None]] = {}  # with its fingerprint, by row
-        self._fingerprint = lru_cache(64)(close_fingerprint)  # once for all of a document's pages
+        # Each is asked once for all of a document's pages.
+        self._fingerprint, self._differs_from = lru_cache(64)(row_fingerprint), lru_cache(64)(differs_from)
 
     def survey(self) -> None:
         for path in self._files:
@@ -56,14 +58,10 @@ class MediaFiles(RowSource):
     def is_outdated(self, record: Json) -> bool:
         if not (suspect := self.list.suspect_at(number_of(record) or 0)):
             return False
-        if suspect.has_changed or record["error"]:
+        if suspect.has_changed or (record["error"] and suspect.was_written):
             return True
-        return "input_fingerprint" in record and self._fingerprint(
-            self._root / os.fsdecode(suspect.name)
-        ) not in (
-            record["input_fingerprint"],
-            None,
-        )
+        path = self._root / os.fsdecode(suspect.name)
+        return self._differs_from(record.get("input_fingerprint"), path, is_written_since=suspect.was_written)
 
     def rows(self, is_done: Callable[[int], bool]) -> Iterator[Row]:
         for file in self.list:
@@ -90,7 +88,7 @@ class MediaFiles(RowSource):
         return {**record, "input_fingerprint": fingerprint}
 
     def _has_changed(self, file: File) -> bool:
-        return stamp_of(self._root / os.fsdecode(file.name)) != file.stamp
+        return was_written(file.stamp, stamp_of(self._root / os.fsdecode(file.name)))
 
     def _add(self, path: Path) -> None:
         # A file with such a name was meant to be read, so if it cannot be, it fails and is not skipped.
@@ -111,6 +109,7 @@ class MediaFiles(RowSource):
         if is_media:
             name = os.fsencode(path.relative_to(self._files.root))
             self.list.add(File(name, fingerprint, pages, os.fsencode(problem), stamp))
+            self.readers.update(map(Readers.of, self._files.way_to(path)))
         else:
             self._skip(path, problem)
 
@@ -126,6 +125,10 @@ class MediaFiles(RowSource):
 
     def _skip(self, path: Path, reason: str) -> None:
         self._warn(f"Skipped {excerpt(path, 300)}: {reason}.")
+
+    def _miss(self, folder: Path, reason: str) -> None:
+        self.unlisted += 1
+        logger.error("The files in %s are left out: %s.", excerpt(folder, 300), reason)
 
 
 def _starts_as_pdf(path: Path) -> bool:

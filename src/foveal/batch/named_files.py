@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from foveal.batch.fingerprints import close_fingerprint, stamp_of
+from foveal.batch.fingerprints import differs_from, row_fingerprint, stamp_of, was_written
 from foveal.media.sources import path_within
 from foveal.server.protocol.wire import Json
 
@@ -16,13 +16,14 @@ def named_files(line: str, root: Path) -> list[Json]:
     paths = dict.fromkeys(
         filter(None, (path_within(each, root) for each in _sources(json.loads(line)["body"])))
     )
-    return [{"path": str(p), "stamp": stamp_of(p), "fingerprint": close_fingerprint(p)} for p in paths]
+    return [{"path": str(p), "stamp": stamp_of(p), "fingerprint": row_fingerprint(p)} for p in paths]
 
 
 def has_changed(file: Json) -> bool:
-    """One that is gone has not, as its row is still about the last contents that it had."""
     path = Path(file["path"])
-    return stamp_of(path) != file["stamp"] and close_fingerprint(path) not in (file["fingerprint"], None)
+    if (stamp := stamp_of(path)) == file["stamp"]:
+        return False
+    return differs_from(file["fingerprint"], path, is_written_since=was_written(file["stamp"], stamp))
 
 
 def _sources(body: Json) -> Iterator[str]:

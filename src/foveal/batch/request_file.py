@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from foveal.batch.answerer import ROUTES
-from foveal.batch.fingerprints import stamp_of
+from foveal.batch.fingerprints import stamp_of, was_written
 from foveal.batch.lines import Line, read_lines
 from foveal.batch.named_files import has_changed, named_files
 from foveal.batch.rows import Row, RowSource, number_of, spoilt
@@ -18,6 +18,7 @@ from foveal.server.protocol.json_body import json_object
 from foveal.server.protocol.requests import Fields, validated
 from foveal.server.protocol.unsupported import sampling_options_outside
 from foveal.server.protocol.wire import Json
+from foveal.utils.files import Readers
 from foveal.utils.notices import logger
 
 
@@ -40,6 +41,7 @@ class RequestFile(RowSource):
         self._stamp = stamp_of(self._file.fileno())
         self._media_root, self._running = media_root, dict[int | None, list[Json]]()  # files, by row
         super().__init__()
+        self.readers.add(Readers.of(self._file.fileno()))
 
     def survey(self) -> None:
         # Text is kept as bytes, since JSON can spell strings that SQLite refuses.
@@ -69,12 +71,13 @@ class RequestFile(RowSource):
             if not is_done(line.number):
                 content = RequestError(_unpacked(problem)) if problem else line.text.encode()
                 if self._media_root and not problem:
-                    self._running[line.number] = named_files(line.text, self._media_root)
+                    self._running[line.number] = files = named_files(line.text, self._media_root)
+                    self.readers.update(Readers.of(Path(file["path"])) for file in files)
                 yield Row(line.number, None if name is None else _unpacked(name), content)
 
     def checked(self, record: Json) -> Json:
         files = self._running.pop(number_of(record), [])
-        if any(stamp_of(Path(file["path"])) != file["stamp"] for file in files):
+        if any(was_written(file["stamp"], stamp_of(Path(file["path"]))) for file in files):
             record = spoilt(record)
         return {**record, "input_files": files} if files else record
 
@@ -92,11 +95,11 @@ class RequestFile(RowSource):
                 self._check_unchanged()
                 yield line
         self._check_unchanged()
-        if stamp_of(self._path) not in (None, self._stamp):
+        if (stamp := stamp_of(self._path)) and was_written(self._stamp, stamp):
             logger.warning("%s was replaced. This job answers the lines that it had before.", self._path)
 
     def _check_unchanged(self) -> None:
-        if stamp_of(self._file.fileno()) != self._stamp:
+        if was_written(self._stamp, stamp_of(self._file.fileno())):
             raise ConfigError(f"{self._path} changed while the job was reading it.")
 
     def _examine(self, line: Line) -> tuple[str | None, str]:

@@ -11,6 +11,7 @@ from foveal.errors import MediaError
 from foveal.media.pages import Page
 from foveal.server.protocol.replies import new_id
 from foveal.server.protocol.wire import Json, describe
+from foveal.utils.files import Readers
 from foveal.utils.notices import logger
 
 _ID = re.compile(r"row-([1-9][0-9]{0,17})")
@@ -69,6 +70,10 @@ class RowSource(ABC):
         self._index = sqlite3.connect("", check_same_thread=False)
         self._index.execute("PRAGMA cache_size = -1024")  # KiB
         self._warnings = 0
+        self.readers: set[Readers | None] = set()
+        """Of the files that it has met so far. The output is for those who may read them all."""
+        self.unlisted = 0
+        """Folders that may hold files which have no row."""
 
     @abstractmethod
     def survey(self) -> None: ...

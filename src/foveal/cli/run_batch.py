@@ -54,7 +54,7 @@ def _schema(_context: click.Context, _flag: click.Parameter, given: str | None) 
 def run_batch(context: click.Context, /, **arguments: Any) -> None:
     """Answers a file of requests, or one question about many files. The same command resumes.
 
-    It exits with 3 if every row is written but some have an error.
+    It exits with 3 if some rows have an error, or if a folder could not be listed.
     """
     if context.args:
         raise click.UsageError(f"{context.args[0]} is an extra argument. Put a glob pattern in quotes.")

@@ -3,12 +3,13 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from foveal.batch.file_walk import FileWalk
-from foveal.batch.fingerprints import stamp_of
+from foveal.batch.fingerprints import MANY_BLOCKS, file_fingerprint, stamp_of, was_written
 from foveal.batch.pdf_options import choose
 from foveal.errors import ConfigError, MediaError
 from foveal.media.errors import excerpt
@@ -33,20 +34,48 @@ class Document:
         self._path = self.source.absolute()
         self._stamp = stamp_of(self._path)
 
+    @cached_property
+    def _whole_digest(self) -> str:
+        return file_fingerprint(self._path).hex()
+
+    def digest(self, journal_for: Callable[[str], Path]) -> str:
+        """Stands for all of its bytes. `journal_for` gives the path of its journal under a digest.
+
+        The first release hashed only samples of a large file. Its journal holds for a file that has not
+        been saved since, and the whole digest is then recorded beside it.
+        """
+        whole = self._whole_digest
+        sampled = file_fingerprint(self._path, MANY_BLOCKS).hex()
+        self.check_unchanged()
+        if sampled == whole or not (journal := journal_for(sampled)).exists():
+            return whole
+        record = journal.with_suffix(".whole")
+        if not (record.exists() and record.read_text()):
+            if self._path.stat().st_mtime > journal.stat().st_mtime:
+                return whole
+            record.unlink(missing_ok=True)
+            with record.open("x") as file:
+                file.write(whole)
+        return sampled if record.read_text() == whole else whole
+
     def check_unchanged(self) -> None:
         """Since it was found. Otherwise its pages, or their pictures, might come from two versions."""
-        if stamp_of(self._path) != self._stamp:
+        if (stamp := stamp_of(self._path)) == self._stamp:
+            return
+        if was_written(self._stamp, stamp) or self._whole_digest != file_fingerprint(self._path).hex():
             raise MediaError("it changed or was removed while it was being converted; run the command again")
+        self._stamp = stamp
 
 
 def find_documents(
     inputs: Sequence[Path], output: Path, selection: str | None, password: str | None
 ) -> list[Document]:
     by_file: dict[str, Document] = {}
+    unlisted: list[Document] = []
     for given in inputs:
-        for document in _documents_at(given, output):
+        for document in _documents_at(given, output, unlisted):
             by_file.setdefault(os.path.realpath(document.source), document)
-    if not (documents := list(by_file.values())):
+    if not (documents := list(by_file.values())) and not unlisted:
         raise ConfigError(f"No PDF or image was found at {', '.join(map(str, inputs))}.")
     stems = Counter(_folded(document.name.with_suffix("")) for document in documents)
     owners: dict[str, Document] = {}
@@ -60,10 +89,12 @@ def find_documents(
             _choose_pages(document, selection, password)
         except MediaError as error:
             document.error = str(error)
-    return documents
+    return documents + unlisted
 
 
-def _documents_at(given: Path, output: Path) -> Iterator[Document]:
+def _documents_at(given: Path, output: Path, unlisted: list[Document]) -> Iterator[Document]:
+    """A folder that cannot be listed is added to `unlisted`, as a document that has failed."""
+
     def is_own(path: Path) -> bool:
         return bool(_OWN.search(path.as_posix())) and path.resolve().is_relative_to(output.resolve())
 
@@ -71,8 +102,11 @@ def _documents_at(given: Path, output: Path) -> Iterator[Document]:
         if not is_own(path):
             logger.warning("Skipped %s: %s.", excerpt(path, 300), reason)
 
-    files = FileWalk(given, skip)
-    if not (paths := sorted(files)) and not given.is_dir():
+    def miss(folder: Path, reason: str) -> None:
+        unlisted.append(Document(folder, Path(folder.name), error=reason))
+
+    files = FileWalk(given, skip, miss)
+    if not (paths := sorted(files)) and files.root != given:
         paths = [given]  # which fails by its name
     for path in paths:
         if path == given or (_is_meant(path) and not is_own(path)):

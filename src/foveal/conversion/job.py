@@ -12,7 +12,6 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-from foveal.batch.fingerprints import MANY_BLOCKS, file_fingerprint
 from foveal.batch.journal import Journal
 from foveal.batch.pdf_options import pages_and_password, with_pdf_options
 from foveal.batch.rows import Row, number_of
@@ -160,16 +159,17 @@ class _Job:
     def _output(self, document: Document) -> Path:
         return self._folder / f"{document.name}.{self._to}"
 
+    def _journal_path(self, document: Document, digest: str) -> Path:
+        """A journal is named after all that its answers depend on."""
+        parts = [str(document.name), digest, self._state.model_fingerprint, self._state.settings]
+        key = json.dumps(parts, sort_keys=True)
+        return self._folder / ".foveal" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.jsonl"
+
     def _begin(self, document: Document) -> list[int]:
-        """The pages still to read. A journal is named after all that its answers depend on."""
-        digest = file_fingerprint(document.source, MANY_BLOCKS).hex()
-        document.check_unchanged()
+        """The pages still to read."""
+        digest = document.digest(partial(self._journal_path, document))
         state = replace(self._state, rows=document.count, input_digest=digest)
-        key = json.dumps(
-            [str(document.name), digest, state.model_fingerprint, state.settings], sort_keys=True
-        )
-        path = self._folder / ".foveal" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.jsonl"
-        self._journals[document.source] = journal = Journal(path)
+        self._journals[document.source] = journal = Journal(self._journal_path(document, digest))
         is_written = os.path.lexists(self._output(document))
         journal.begin(state, document.count, retry_failed=not is_written)
         pending = [page for page in document.pages if not journal.is_done(page)]
