@@ -78,7 +78,7 @@ __all__ = [
 # Imported on first use: torch takes seconds that `foveal --help` should not, and the command cannot
 # handle Ctrl-C until this file has run.
 _LIGHT = ("errors", "core.heads", "core.outputs", "core.lora", "options.pooling", "options.sampling")
-_MODULES = (*_LIGHT, "engine.llm", "engine.aio.async_llm", "batch.job", "documents.job")
+_MODULES = (*_LIGHT, "engine.llm", "engine.aio.async_llm", "batch.job", "conversion.job")
 
 
 def __getattr__(name: str) -> Any:
