@@ -81,10 +81,11 @@ inline void rotate(const float* x, int count, Floats* out) {
   const int block = rotated_block<Span>(count);
   for (int first = 0; first < count; first += block) {
 #pragma GCC unroll 4
-    for (int i = first / kLanes; i < first / kLanes + kVectors; ++i) {
-      if (Span < kSpan && block == 8 * Span) butterflies<8>(out + i, kVectors);
-      if (block == 4 * Span) butterflies<4>(out + i, kVectors);
-      if (block == 2 * Span) butterflies<2>(out + i, kVectors);
+    for (int i = 0; i < kVectors; ++i) {
+      Floats* strided = out + first / kLanes + i;
+      if (Span < kSpan && block == 8 * Span) butterflies<8>(strided, kVectors);
+      if (block == 4 * Span) butterflies<4>(strided, kVectors);
+      if (block == 2 * Span) butterflies<2>(strided, kVectors);
     }
   }
 }
