@@ -50,7 +50,7 @@ class AnswerOptions(Options):
     ] = None
     hf_overrides: Annotated[AnyDict | None, "Replace these values of config.json."] = None
     chat_template: Annotated[Text | None, "Use this Jinja template, or the one in this file."] = None
-    dtype: Annotated[_Dtype, "Compute in this type. auto uses 16 bits; float32 is full precision."] = "auto"
+    dtype: Annotated[_Dtype, "The arithmetic: auto has up to 16 bits; float32 is full precision."] = "auto"
     quantization: Annotated[
         Literal["int8", "int4", "w8a8"] | None,
         "Round the decoder's weights for speed; w8a8 also speeds up images.",
