@@ -11,7 +11,6 @@ from tokenizers import Tokenizer
 
 from foveal import LLM, RequestError
 from foveal.prompt import sandbox
-from foveal.utils.notices import notice_once
 from tests.support.engines import bits, greedy, noise, user
 from tests.support.shared import shared_file
 
@@ -118,20 +117,30 @@ def test_ids_equal_transformers(text_llm, tiny_llama, options):
     assert ids_of(text_llm, messages, **options) == expected["input_ids"]
 
 
-def test_a_role_that_the_template_skips_is_noticed(text_llm, caplog):
-    notice_once.cache_clear()
-    messages = [{"role": role, "content": "Hi"} for role in ("system", "user", "assistant", "tool")]
-    ids_of(text_llm, messages)
-    assert "does not show" not in caplog.text
-    template = "{% for m in messages if m.role != 'tool' %}{{ m.content }}{% endfor %}"
-    ids_of(text_llm, messages, chat_template=template)
-    assert caplog.messages == ["The chat template does not show the text of tool messages."]
+@pytest.mark.parametrize(
+    ("shown", "role"),
+    [("m.role != 'tool'", "tool"), ("m.role != 'assistant'", "assistant"), ("m != messages[1]", "user")],
+)
+def test_text_that_the_template_would_drop_is_refused(text_llm, shown, role):
+    messages = [{"role": role, "content": "Hi"} for role in ("system", "user", "assistant", "tool", "user")]
+    with pytest.raises(RequestError, match=f"would leave out part of a message whose role is {role}"):
+        ids_of(text_llm, messages, chat_template=EACH.replace("WHICH", shown))
+
+
+def test_words_beside_a_call_are_shown_where_the_template_would_drop_them(text_llm):
+    shown = "m.tool_calls[0].function.name if m.tool_calls else m.content"
+    template = "{% for m in messages %}[{{ " + shown + " }}]{% endfor %}"
+    messages = [
+        *user("A"),
+        {"role": "assistant", "content": "B", "tool_calls": [{"function": {"name": "f"}}]},
+    ]
+    assert text_llm.get_tokenizer().decode(ids_of(text_llm, messages, chat_template=template)) == "[A][B][f]"
 
 
 EACH = "{% for m in messages if WHICH %}[{{ m.role }} {{ m.content }}]{% endfor %}"
 LATER = "(m.role == 'system' and m != messages[0])"
 INSTRUCTED = [("developer", "A"), ("system", "B"), ("user", "C"), ("developer", "D"), ("user", "E")]
-JOINED = "[system A\n\nB\n\nD][user C][user E]"
+JOINED = "[system A\n\nB][user C\n\nD][user E]"
 
 
 @pytest.mark.parametrize(
@@ -141,14 +150,14 @@ JOINED = "[system A\n\nB\n\nD][user C][user E]"
         ("m.role in ('developer', 'system', 'user')", "[developer A][system B][user C][developer D][user E]"),
         (f"not {LATER}", JOINED),
         (f"not {LATER} or raise_exception('too late')", JOINED),
-        ("m.role == 'user'", "[user A\n\nB\n\nD\n\nC][user E]"),
+        ("m.role not in ('developer', 'system') or m in messages[:2]", JOINED),  # as Unsloth's
+        ("m.role == 'user'", "[user A\n\nB\n\nC\n\nD][user E]"),
     ],
 )
-def test_no_instruction_is_lost(text_llm, caplog, which, expected):
+def test_no_instruction_is_lost(text_llm, which, expected):
     messages = [{"role": role, "content": text} for role, text in INSTRUCTED]
     ids = ids_of(text_llm, messages, chat_template=EACH.replace("WHICH", which))
     assert text_llm.get_tokenizer().decode(ids) == expected
-    assert len(caplog.messages) == caplog.text.count("is joined to the first") == ("\n" in expected)
 
 
 def test_the_published_qwen3_vl_template_gets_every_instruction(text_llm):
@@ -158,8 +167,10 @@ def test_the_published_qwen3_vl_template_gets_every_instruction(text_llm):
         messages = [{"role": role, "content": text} for role, text in turns]
         return ids_of(text_llm, messages, chat_template=json.loads(file.read_text())["chat_template"])
 
-    assert ids(*INSTRUCTED) == ids(("system", "A\n\nB\n\nD"), ("user", "C"), ("user", "E"))
-    assert ids(("user", "C"), ("developer", "D")) == ids(("system", "D"), ("user", "C")) != ids(("user", "C"))
+    assert ids(*INSTRUCTED) == ids(("system", "A\n\nB"), ("user", "C\n\nD"), ("user", "E"))
+    start = ("user", "C"), ("assistant", "X")
+    assert ids(*start, ("developer", "D")) == ids(*start, ("user", "D"))
+    assert ids(*start, ("system", "D"), ("user", "E")) == ids(*start, ("user", "D\n\nE"))
 
 
 def test_a_part_may_carry_its_own_options(llm):

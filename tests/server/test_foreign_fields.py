@@ -188,7 +188,7 @@ def test_a_priority_reaches_the_engine_in_each_protocols_own_sense(server, path)
 
 
 def test_reasoning_fields_and_documents_go_to_the_template(server):
-    template = "{{ messages | length }} {{ reasoning_effort }} {{ enable_thinking }} {{ documents }}"
+    template = "{{ messages[0].content }} {{ reasoning_effort }} {{ enable_thinking }} {{ documents }}"
     trusting = replace(server.service.settings, trust_request_chat_template=True)
     with mock.patch.object(server.service, "settings", trusting):
         prompts = [
@@ -199,7 +199,7 @@ def test_reasoning_fields_and_documents_go_to_the_template(server):
                 {"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": False}},
             )
         ]
-    assert prompts == ["1 low True ", "1 none False [{'a': 'b'}]", "1 low False "]
+    assert prompts == ["Hi low True ", "Hi none False [{'a': 'b'}]", "Hi low False "]
 
 
 def test_tokens_may_be_spelt_as_their_ids(server):

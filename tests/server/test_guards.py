@@ -220,7 +220,7 @@ def test_a_private_host_is_reached_only_if_allowed(server, guarded):
 
 
 def test_a_trusted_template_still_runs_in_the_sandbox(guarded):
-    body = {"messages": said("Hi"), "chat_template": "{{ messages[0].role }}!"}
-    assert guarded.prompt_of(body) == "user!"
+    body = {"messages": said("Hi"), "chat_template": "{{ messages[0].role }}: {{ messages[0].content }}!"}
+    assert guarded.prompt_of(body) == "user: Hi!"
     prying = question(chat_template="{{ messages.__class__.__mro__ }}")
     assert "__class__" in refusal(guarded.post(CHAT, json=prying))["message"]

@@ -119,6 +119,26 @@ def test_a_message_has_a_thinking_block_if_it_asks_for_one(model):
     assert counts[0] != counts[1]
 
 
+@pytest.mark.parametrize(
+    "budget", [{"thinking_token_budget": 30}, {"reasoning": {"max_tokens": 30}, "bad_words": ["zz"]}]
+)
+def test_thoughts_end_at_their_budget(model, budget):
+    thoughts = model.server.service.info.thoughts
+    opening = THOUGHTS[model.name].partition("Let")[0]
+    asked = {"max_tokens": 60, "return_token_ids": True, "reasoning_effort": "low", **budget}
+    with model.wishing(opening + "a" * 30 + f"b{thoughts.marks.open}" * 30):
+        [choice] = model.server.ask(question(**asked))["choices"]
+        body = {
+            "messages": said("Hi"),
+            "max_tokens": 60,
+            "thinking": {"type": "enabled", "budget_tokens": 30},
+        }
+        thought, answer = model.server.ask(body | {"temperature": 0}, "/v1/messages")["content"]
+    assert (choice["token_ids"].index(thoughts.close), choice["token_ids"].count(thoughts.close)) == (30, 1)
+    assert (thought["thinking"], answer["type"]) == (choice["message"]["reasoning"], "text")
+    assert set(thought["thinking"]) == {"a"}
+
+
 def test_a_response_has_a_reasoning_item(model):
     body = {"model": model.server.service.name, "input": "Hi", "reasoning": {"effort": "low"}}
     with model.server.scripted(THOUGHTS[model.name] + "A river."):
@@ -142,13 +162,14 @@ def test_a_schema_binds_only_the_answer(model):
         jsonschema.validate(json.loads(each["content"]), POINT)
 
 
-def test_drafts_change_nothing_around_the_end_of_the_thoughts(model):
+@pytest.mark.parametrize("held", [{"structured_outputs": {"regex": "[ab]{9}"}}, {"thinking_token_budget": 7}])
+def test_drafts_change_nothing_around_the_end_of_the_thoughts(model, held):
     thoughts, options = (
         model.server.service.info.thoughts,
         {"chat_template_kwargs": {"enable_thinking": True}},
     )
     bias = {thoughts.open: 3.5, thoughts.close: 3.5, thoughts.gap or thoughts.close: 3.5}
-    params = greedy(60, temperature=1, seed=0, n=8, logit_bias=bias, structured_outputs={"regex": "[ab]{9}"})
+    params = greedy(60, temperature=1, seed=0, n=8, logit_bias=bias, **held)
     expected = LLM(model.folder, max_model_len=256, speculative_config=OFF).chat(
         said("Hi"), params, **options
     )
@@ -234,8 +255,7 @@ def test_the_parts_do_not_depend_on_the_cuts(model, data):
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"type": "boolean"}, "True", True),
         ({"type": ["string", "null"]}, "None", None),
-        ({"type": "integer"}, "many", "many"),
-        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": ["number", "string"]}, "NaN", "NaN"),
         ({}, "[1]", [1]),
     ],
 )
@@ -248,7 +268,7 @@ def test_the_schema_gives_an_unquoted_value_its_type(node, text, value):
 
 
 @pytest.mark.parametrize(("name", "syntax"), [("qwen3.5-moe", "qwen3.5"), ("gemma-e", "gemma-e")])
-def test_the_published_templates_write_back_what_was_read(tmp_path, name, syntax, caplog):
+def test_the_published_templates_write_back_what_was_read(tmp_path, name, syntax):
     call = {"id": "1", "type": "function", "function": {"name": "click", "arguments": json.dumps(ARGUMENTS)}}
     turns = [
         *said("Go on."),
@@ -263,7 +283,6 @@ def test_the_published_templates_write_back_what_was_read(tmp_path, name, syntax
             )
     assert THOUGHTS[syntax] + CALLS[syntax] in prompt
     assert "Clicked." in prompt
-    assert "does not show the text" not in caplog.text
     assert message["choices"][0]["message"]["content"] == "Done."
 
 

@@ -110,9 +110,35 @@ def test_the_routes_give_the_same_scores(reranker):
             ("/score", {"queries": "a"}, "Send queries and documents"),
             ("/rerank", {"query": "a", "documents": []}, "0 prompts"),
             ("/rerank", {"query": "a", "documents": ["b", {"image": "data:,"}]}, "documents[1]"),
-            ("/rerank", {"query": "a", "documents": "b", "truncate_prompt_tokens": 9}, "would cut"),
+            (
+                "/rerank",
+                {"query": "a", "documents": "b", "truncate_prompt_tokens": 9},
+                "leave nothing of 9 tokens",
+            ),
         ]:
             assert cause in refusal(server.post(path, json=body))["message"]
+
+
+def test_a_long_document_is_cut_and_not_the_question(reranker):
+    def ranked(documents, query=QUERY, **fields):
+        reply = server.ask({"query": query, "documents": documents, **fields}, "/v2/rerank")
+        scores = {each["index"]: each["relevance_score"] for each in reply["results"]}
+        return scores, reply["usage"]["prompt_tokens"]
+
+    long = "A market. " + "x" * 2000 + " A bridge."  # Each of its characters is a token.
+    with served(reranker) as server:
+        assert (
+            "too long" in refusal(server.post("/rerank", json={"query": "a", "documents": long}))["message"]
+        )
+        assert ranked([long, "B"], max_tokens_per_doc=9) == ranked(["A market.", "B"])
+        assert ranked("B", QUERY + long, max_tokens_per_query=len(QUERY)) == ranked("B")
+        for query in (QUERY, {"text": QUERY, "image": picture()}):
+            fitting = {"truncate_prompt_tokens": ranked("A market.", query)[1]}
+            assert ranked([long, "B"], query, **fitting) == ranked(["A market.", "B"], query)
+            assert ranked(long, query, truncation_side="left", **fitting) == ranked("A bridge.", query)
+            with_image = {"content": ["A market.", image(picture(1))]}
+            assert ranked(with_image, query, **fitting) == ranked("A market.", query)
+        assert ranked(long, truncate_prompt_tokens=-1)[1] == server.service.info.max_length
 
 
 def test_a_rerank_is_charged_and_cancelled_by_prompt(reranker):

@@ -16,7 +16,15 @@ from foveal.distributed.rpc import AdapterChanges, Order, Reply
 from foveal.errors import EngineError
 from foveal.options.sampling import SamplingParams
 
-_ENGINES_OWN = ("stop", "bad_words", "extra_args", "structured_outputs", "repetition_detection", "prediction")
+_ENGINES_OWN = (
+    "stop",
+    "bad_words",
+    "extra_args",
+    "structured_outputs",
+    "repetition_detection",
+    "prediction",
+    "thinking_token_budget",
+)
 _SAMPLERS_OWN = [field.name for field in fields(SamplingParams) if field.name not in _ENGINES_OWN]
 
 

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,7 @@ from foveal.options import checks
 from foveal.options.engine import EngineConfig
 from foveal.options.sampling import SamplingParams
 from foveal.parsers.after_thoughts import AfterThoughts, all_tokens_but
+from foveal.parsers.thought_budget import Spending, ThoughtBudget
 from foveal.parsers.thoughts import Phase
 from foveal.prompt.layout import FitOptions
 from foveal.prompt.planner import Opened
@@ -84,6 +86,9 @@ class Engine:
                 elif isinstance(readout, Pool) and readout.kind != "ALL":
                     prompt, options = retrieval.to_embed(prompt, options)
                 inputs = self._planner.reader.read(prompt, options).fetching(downloads, job.place)
+                if isinstance(job.prompt, Pair) and options.truncation:
+                    spared = retrieval.to_score(job.prompt.without_document())
+                    inputs = replace(inputs, spared=self._planner.reader.read(spared, options))
             requests.append(Request(job, call, index, inputs, params, readout))
         return requests, downloads
 
@@ -111,9 +116,8 @@ class Engine:
                 token_ids, grammar = request.planned.layout.token_ids, grammars[id(params)]
                 if job.check_length:
                     job.check_length(len(token_ids))
-                phase = (
-                    self.info.thoughts.phase_after(token_ids) if self.info.thoughts and grammar else "over"
-                )
+                thoughts = self.info.thoughts if params._is_constrained else None
+                phase = thoughts.phase_after(token_ids) if thoughts else "over"
                 if (id(params), phase) not in constraints:
                     constraints[id(params), phase] = self._constraint(params, grammar, phase)
                 request.constraint = constraints[id(params), phase]
@@ -211,7 +215,11 @@ class Engine:
         held: Constraint | None = grammar
         if grammar and info.thoughts and phase != "over":
             held = AfterThoughts(grammar, info.thoughts, phase, all_tokens_but(info.eos_ids, info.vocab_size))
-        return Bans.of(params, held, info.tokenizer, info.vocab_size) if params._has_bans else held
+        if params._has_bans:
+            held = Bans.of(params, held, info.tokenizer, info.vocab_size)
+        if info.thoughts and phase != "over" and (budget := params.thinking_token_budget) is not None:
+            held = ThoughtBudget(held, info.thoughts, Spending(phase, budget), info.vocab_size)
+        return held
 
     def _checked(self, job: Job) -> SamplingParams:
         """The engine's own copy, held against this model's vocabulary."""

@@ -67,6 +67,7 @@ class SamplingParams(Options):
     extra_args: Annotated[AnyDict | None, "Its no_repeat_ngram_size bans repeats of so many tokens."] = None
     structured_outputs: Annotated[StructuredOutputsParams | None, "Hold answers to exactly one form."] = None
     repetition_detection: Annotated[RepetitionDetectionParams | None, "End an answer that loops."] = None
+    thinking_token_budget: Annotated[NonNegative | None, "End the thoughts after this many tokens."] = None
     prediction: Annotated[Text | None, "Expect the answer to repeat much of this; it only adds speed."] = None
 
     def clone(self) -> Self:
@@ -79,6 +80,11 @@ class SamplingParams(Options):
     @property
     def _has_bans(self) -> bool:
         return bool(self.bad_words or self._ngram_size)
+
+    @property
+    def _is_constrained(self) -> bool:
+        """Whether the tokens that may come next depend on the last one."""
+        return bool(self.structured_outputs) or self._has_bans or self.thinking_token_budget is not None
 
     def _checked_copy(self, vocab_size: int) -> Self:
         """Fields may have been set since construction, and may be set again while the request runs."""
@@ -96,6 +102,11 @@ class SamplingParams(Options):
         self.stop_token_ids = self.stop_token_ids or []
         _honoured(self.extra_args)
         checks.integer("min_tokens", self.min_tokens, 0, self.max_tokens)
+        if self.allowed_token_ids and self.thinking_token_budget is not None:
+            raise RequestError(
+                "allowed_token_ids cannot go with thinking_token_budget, which it could contradict.",
+                "allowed_token_ids",
+            )
         for name in ("min_tokens", "allowed_token_ids"):
             if self.structured_outputs and getattr(self, name):
                 raise RequestError(

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from foveal.parsers.schemas import Json
-from foveal.parsers.tool_calls import ToolSyntax, quoted
+from foveal.parsers.tool_calls import ToolSyntax, quoted, unambiguous
 from foveal.structured_outputs.compiler import json_rule
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -18,7 +18,7 @@ class Hermes(ToolSyntax):
     through_close = re.compile(rf'((?:[^"<]|"(?:[^"\\]|\\.)*+"|(?!{CLOSE})<)*+){CLOSE}', re.DOTALL)
 
     def read(self, spelt: str, schemas: Mapping[str, Json | None]) -> tuple[str, object] | None:
-        match json.loads(spelt, strict=False):
+        match json.loads(spelt, strict=False, object_pairs_hook=unambiguous):
             case {"name": str(name), **rest} if rest.keys() <= {"arguments"}:
                 return name, rest.get("arguments", {})
         return None

@@ -18,7 +18,7 @@ class ThoughtSyntax(NamedTuple):
     open: str
     close: str
     turn: str  # opens each turn of a chat
-    label: str = ""  # follows `open`
+    label: str = ""  # follows `open`; with one, thoughts may also come later in an answer
     switch: str = ""  # if there is one, the model thinks only where the prompt has it
     gap: str = ""  # the model writes it after `close`
 
@@ -61,6 +61,9 @@ class Thoughts:
 
     def count(self, prompt: Sequence[int], answer: Sequence[int]) -> int:
         """The answer's tokens that are thoughts or their marks."""
-        if not (self.phase_after(prompt) == "open" or self.open in answer[:1]):
-            return 0
-        return answer.index(self.close) + 1 if self.close in answer else len(answer)
+        count, is_open = 0, self.phase_after(prompt) == "open"
+        for index, token_id in enumerate(answer):
+            is_open |= token_id == self.open and bool(self.marks.label or not index)
+            count += is_open
+            is_open &= token_id != self.close
+        return count

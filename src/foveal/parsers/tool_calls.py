@@ -58,6 +58,14 @@ def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
+def unambiguous(pairs: Sequence[tuple[str, object]]) -> Json:
+    """An object's entries. Raises ValueError if a name has two values, as either may have been meant."""
+    entries = dict(pairs)
+    if any(entries[name] is not value and entries[name] != value for name, value in pairs):
+        raise ValueError("a name has two values")
+    return entries
+
+
 class ToolCallParser:
     """Gives the same text and calls however its input is cut, so streamed and whole replies agree.
 
@@ -74,16 +82,34 @@ class ToolCallParser:
         only_first: bool = False,
         only_calls: bool = False,
     ) -> None:
-        """`schemas` are by function. `only_calls` says that a grammar allows nothing but calls."""
+        """`schemas` are by function. `only_calls` says that a last "<tool" is the start of a call."""
         self.calls = 0
+        self.said = 0  # characters of the input, through the last words that were given as text
+        self._pushed = 0
         self._only_calls = only_calls
         self._syntax, self._schemas, self._only_first = syntax, schemas, only_first
         self._space = ""  # its fate depends on what follows
         self._held = ""  # a possible start of an opening tag, or all since one
         self._follows_call = False
 
+    @property
+    def is_in_call(self) -> bool:
+        return self._held.startswith(self._syntax.open)
+
+    def finder(self) -> "ToolCallParser":
+        """A new one for the same functions, which gives all that it reads."""
+        return ToolCallParser(self._syntax, self._schemas)
+
+    def adopt(self, calls: Sequence[ToolCall]) -> Sequence[ToolCall]:
+        """Counts calls as its own, and gives those that the request allows."""
+        allowed = calls[: 1 - self.calls] if self._only_first else calls
+        self.calls += len(allowed)
+        return allowed
+
     def push(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> list[str | ToolCall]:
+        self._pushed += len(text)
         if not self._schemas:
+            self.said = self._pushed
             return [text] if text else []
         pieces: list[str | ToolCall] = []
         opening, closing = self._syntax.open, self._syntax.close
@@ -91,7 +117,7 @@ class ToolCallParser:
         self._held += text
         while self._held:
             if not self._held.startswith(opening):
-                self._give_text(self._end_of_text(is_last), pieces)
+                self._give_text(self._end_of_text(is_last and not self._only_calls), pieces)
                 if not self._held.startswith(opening):
                     break
             elif closing in self._held[max(0, searched) :] and (
@@ -107,7 +133,7 @@ class ToolCallParser:
             searched = 0
         if is_last and self._space and not self._follows_call:
             pieces.append(self._space)
-        return [piece for piece in pieces if not (self._only_calls and isinstance(piece, str))]
+        return pieces
 
     def _end_of_text(self, is_last: bool) -> int:
         held, opening = self._held, self._syntax.open
@@ -120,15 +146,14 @@ class ToolCallParser:
         if words := text.rstrip():
             pieces.append(words)
             self._follows_call = False
+            self.said = self._pushed - len(self._held) - len(text) + len(words)
         self._space = text[len(words) :]
 
     def _give_call(self, spelt: str, end: int, pieces: list[str | ToolCall], is_cut: bool = False) -> None:
         if (call := self._call(spelt)) is None and not is_cut:
             self._give_text(end, pieces)
             return
-        if call and not (self._only_first and self.calls):
-            pieces.append(call)
-            self.calls += 1
+        pieces += self.adopt([call] if call else [])
         self._space, self._held, self._follows_call = "", self._held[end:], True
 
     def _call(self, spelt: str) -> ToolCall | None:

@@ -1,5 +1,6 @@
 """Lays a conversation out as text. Only the template's own words can become control tokens or markers."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -10,15 +11,16 @@ from foveal.errors import CheckpointError, RequestError
 from foveal.loader.checkpoint import Checkpoint
 from foveal.options import checks
 from foveal.prompt.conversation import Message
-from foveal.prompt.instructions import joined_to_first
+from foveal.prompt.instructions import with_instructions_in_turns
 from foveal.prompt.items import Attachment
 from foveal.prompt.processor import Processor
 from foveal.prompt.sandbox import SandboxedTemplate
 from foveal.tokenizer.escapes import END, Escaper
 from foveal.tokenizer.tokenizer import Tokenizer
-from foveal.utils.notices import notice_for_client, notice_once
+from foveal.utils.notices import notice_for_client
 
 _MAX_DEPTH = 64
+_NUMBERED = re.compile(r"\[probe (\d+)\]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,17 @@ def text_escaper(tokenizer: Tokenizer, processor: Processor) -> Escaper:
     return Escaper([*tokenizer.control_tokens, *spellings])
 
 
+def _is_a_result(part: str | Attachment) -> bool:
+    """Some clients send a tool's result as a user's message."""
+    return isinstance(part, str) and part.lstrip().startswith("<tool_response>")
+
+
+def _mentions_thoughts(text: str) -> bool:
+    """Unless given the thoughts apart, Qwen's templates take all that is before a closing tag for them."""
+    before, opened, _ = text.partition("<think>")
+    return bool(opened and before.strip()) and "</think>" not in before
+
+
 class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer, processor: Processor) -> None:
         self._source = source
@@ -73,7 +86,8 @@ class ChatTemplate:
         self._named_tokens = tokenizer.named_tokens
         self._markers, self._chat_marker = processor.markers, processor.chat_marker
         self._escape = text_escaper(tokenizer, processor)
-        self._skips = cache(self._probe_role)
+        self._turn_token = processor.turn_token
+        self._places_of, self._takes_parts = cache(self._probe_places), cache(self._probe_parts)
 
     def shows(self, field: str) -> bool:
         """Whether the template mentions a variable or a message's field."""
@@ -82,31 +96,85 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], options: ChatOptions) -> str:
         """The text is escaped, and has a marker for each attachment."""
         variables = self._variables(options)
-        messages = self._with_instructions_shown(messages, options.continue_final_message)
+        messages = self._with_a_user(self._with_instructions_shown(self._with_words_shown(messages)))
         laid_out = [self._message(message) for message in messages]
-        for role in {message.role for message in messages if any(message.parts)}:
-            if self._skips(role):
-                notice_once(f"The chat template does not show the text of {role} messages.")
-        if not options.continue_final_message:
-            return self._template.render({**variables, "messages": laid_out})
-        final = laid_out[-1]
-        final["content"] += END if isinstance(final["content"], str) else [{"type": "text", "text": END}]
-        text, found, _ = self._template.render({**variables, "messages": laid_out}).partition(END)
-        if not found:
-            raise RequestError("The chat template does not show the final message.", "continue_final_message")
+        if options.continue_final_message:
+            final = laid_out[-1]
+            final["content"] += END if isinstance(final["content"], str) else [{"type": "text", "text": END}]
+        text = self._template.render({**variables, "messages": laid_out})
+        self._check_shown(messages, variables)
+        if options.continue_final_message:
+            text, found, _ = text.partition(END)
+            if not found:
+                raise RequestError(
+                    "The chat template does not show the final message.", "continue_final_message"
+                )
+        elif options.add_generation_prompt and messages[-1].role == "tool":
+            text = self._with_a_turn_open(text, variables)
         return text
 
-    def _with_instructions_shown(self, messages: Sequence[Message], keeps_last: bool) -> Sequence[Message]:
-        if not (self.shows("'developer'") or self.shows('"developer"')):
-            messages = [replace(m, role="system") if m.role == "developer" else m for m in messages]
-        movable = messages[: len(messages) - keeps_last]
-        if not any(message.role == "system" for message in movable):
+    def _with_instructions_shown(self, messages: Sequence[Message]) -> Sequence[Message]:
+        if not any(message.role in ("system", "developer") for message in messages):
             return messages
-        if self._skips("system"):
-            return [*joined_to_first(movable, "user"), *messages[len(movable) :]]
-        if any(message.role == "system" for message in movable[1:]) and self._takes_one_system_message:
-            return [*joined_to_first(movable, "system"), *messages[len(movable) :]]
-        return messages
+        if not (self._knows_developer and all(self._places_of("developer"))):
+            messages = [replace(m, role="system") if m.role == "developer" else m for m in messages]
+        shows_first, shows_later = self._places_of("system")
+        return messages if shows_later else with_instructions_in_turns(messages, shows_first=shows_first)
+
+    def _with_words_shown(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Llama 3's template drops what is said beside a call, so that becomes a message of its own."""
+        shown: list[Message] = []
+        for message in messages:
+            if "tool_calls" in message.extras and any(message.parts) and self._drops_words_beside_calls:
+                shown += [replace(message, extras={}), replace(message, parts=[""])]
+            else:
+                shown.append(message)
+        return shown
+
+    def _with_a_user(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Qwen3.5's template refuses a chat in which no user speaks, so one says nothing at its start."""
+        said = (message.parts[0] for message in messages if message.role == "user")
+        if not (all(map(_is_a_result, said)) and self._needs_a_user):
+            return messages
+        start = int(messages[0].role in ("system", "developer"))
+        return [*messages[:start], Message("user", [""], {}), *messages[start:]]
+
+    def _with_a_turn_open(self, text: str, variables: Mapping[str, Any]) -> str:
+        """Gemma 4's template ends the model's turn after words beside a call, and then opens no other."""
+        turn, asked = self._turn_token, [self._message(Message("user", ["[probe]"], {}))]
+        ending = (self._try(asked, variables) or "").partition("[probe]")[2]
+        closing, found, opening = ending.partition(turn) if turn else ("", "", "")
+        if not (found and closing.strip() and closing in text.rpartition(turn)[2]):
+            return text
+        return text.rpartition(closing)[0] + closing + turn + opening
+
+    def _check_shown(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> None:
+        """Lays the same conversation out with a number for each text and call, and looks for every one."""
+        roles: list[str] = []
+
+        def number(role: str) -> str:
+            roles.append(role)
+            return f"[probe {len(roles) - 1}]"
+
+        def numbered(message: Message) -> dict[str, Any]:
+            role, extras = message.role, dict(message.extras)
+            parts = [number(role) if isinstance(p, str) and p.strip() else p for p in message.parts]
+            if calls := extras.get("tool_calls"):
+                extras["tool_calls"] = [
+                    {**c, "function": {**c["function"], "name": number(role)}} for c in calls
+                ]
+            return self._message(Message(role, parts, extras))
+
+        if (text := self._try(list(map(numbered, messages)), variables)) is None:
+            return
+        shown = set(_NUMBERED.findall(text))
+        if lost := next((role for index, role in enumerate(roles) if str(index) not in shown), None):
+            remedy = "Put it right after its call" if lost == "tool" else "Send it in another role"
+            raise RequestError(
+                f"The chat template would leave out part of a message whose role is {lost}. "
+                f"{remedy}, or use another template.",
+                "messages",
+            )
 
     def _variables(self, options: ChatOptions) -> dict[str, Any]:
         prompts = checks.boolean("add_generation_prompt", options.add_generation_prompt)
@@ -124,6 +192,11 @@ class ChatTemplate:
         for name in extra:
             if name in (*own, "messages", "chat_template", *self._named_tokens):
                 raise RequestError(f"chat_template_kwargs may not set {name!r}.", "chat_template_kwargs")
+            if name == "documents" and extra[name] and name not in self._template.variables:
+                raise RequestError(
+                    "This model's chat template has no place for documents. Put their text in a message.",
+                    name,
+                )
             if name not in self._template.variables:
                 notice_for_client(
                     f"The chat template does not use {str(name)[:60]!a} of chat_template_kwargs."
@@ -140,9 +213,11 @@ class ChatTemplate:
             if not self.shows(str(field)):
                 notice_for_client(f"The chat template does not show a message's {str(field)[:60]!a}.")
         texts = [self._text(part) for part in message.parts]
+        if message.role == "assistant" and _mentions_thoughts("".join(texts)):
+            extras.setdefault("reasoning_content", "")
         content: str | list[dict[str, str]] = "\n".join(texts)
         is_one_text = len(texts) == 1 and isinstance(message.parts[0], str)
-        if self._takes_parts and not (is_one_text and self._takes_strings):
+        if self._takes_parts(message.role) and not (is_one_text and self._takes_strings):
             content = [
                 {"type": part.modality}
                 if isinstance(part, Attachment) and part.modality in self._native_modalities
@@ -173,10 +248,12 @@ class ChatTemplate:
     def _takes_strings(self) -> bool:
         return "[probe]" in self._probe("[probe]")
 
-    @cached_property
-    def _takes_parts(self) -> bool:
-        text = self._probe([{"type": "text", "text": "[probe]"}])
-        return "[probe]" in text and "'[probe]'" not in text
+    def _probe_parts(self, role: str) -> bool:
+        """One that takes a user's parts may still print another role's as a Python list."""
+        parts = [{"type": "text", "text": "[probe]"}]
+        own, other = {"role": role, "content": parts}, {"role": "user", "content": "x"}
+        as_users, as_own = self._probe(parts), self._try([own, other]) or self._try([other, own]) or ""
+        return "[probe]" in as_users and "'[probe]'" not in as_users + as_own
 
     @cached_property
     def _native_modalities(self) -> set[Modality]:
@@ -187,40 +264,40 @@ class ChatTemplate:
             if any(marker in self._probe([{"type": modality}]) for marker in markers)
         }
 
-    def _probe_role(self, role: str) -> bool:
-        """Whether the template leaves out this role's text, at its usual place in a conversation."""
-        around = {
-            "system": ([], ["user"]),
-            "developer": ([], ["user"]),
-            "user": ([], []),
-            "assistant": (["user"], []),
-        }
-        return self._shows_between(role, *around.get(role, (["user", "assistant"], []))) is False
+    @cached_property
+    def _knows_developer(self) -> bool:
+        return self.shows("'developer'") or self.shows('"developer"')
 
     @cached_property
-    def _takes_one_system_message(self) -> bool:
-        """Whether it shows one at the start, and drops or refuses a later one."""
-        first, *later = (
-            self._shows_between("system", before, ["user"])
-            for before in ([], ["system"], ["user", "assistant"])
-        )
-        return bool(first) and not all(later)
+    def _needs_a_user(self) -> bool:
+        return self._try([self._message(Message("system", ["x"], {}))]) is None
 
-    def _shows_between(self, role: str, before: Sequence[str], after: Sequence[str]) -> bool | None:
-        """None if the template refuses such a conversation."""
-        turns = [*((other, "x") for other in before), (role, "[probe]"), *((other, "x") for other in after)]
-        extras: dict[str, dict[str, Any]] = {}
-        if role == "tool" and self.shows("tool_calls"):  # some show a result only after its call
-            call = {"id": "x", "type": "function", "function": {"name": "x", "arguments": {}}}
-            extras["assistant"] = {"tool_calls": [call]}
-        text = self._try([self._message(Message(who, [said], extras.get(who, {}))) for who, said in turns])
-        return None if text is None else "[probe]" in text
+    @cached_property
+    def _drops_words_beside_calls(self) -> bool:
+        call = {"id": "x" * 9, "type": "function", "function": {"name": "x", "arguments": {}}}
+        turns = Message("user", ["x"], {}), Message("assistant", ["[probe]"], {"tool_calls": [call]})
+        text = self._try(list(map(self._message, turns)))
+        return text is not None and "[probe]" not in text
+
+    def _probe_places(self, role: str) -> tuple[bool, bool]:
+        """Whether the template shows an instruction at the start, and whether it shows one anywhere."""
+
+        def is_shown(*before: str) -> bool:
+            turns = [*((other, "x") for other in before), (role, "[probe]"), ("user", "x")]
+            return "[probe]" in (
+                self._try([self._message(Message(who, [said], {})) for who, said in turns]) or ""
+            )
+
+        return is_shown(), is_shown() and is_shown(role, role) and is_shown("user", "assistant")
 
     def _probe(self, content: object) -> str:
         return self._try([{"role": "user", "content": content}]) or ""
 
-    def _try(self, messages: Sequence[Mapping[str, object]]) -> str | None:
+    def _try(
+        self, messages: Sequence[Mapping[str, object]], variables: Mapping[str, Any] | None = None
+    ) -> str | None:
+        """None if the template refuses such a conversation."""
         try:
-            return self._template.render({**self._named_tokens, "messages": messages})
+            return self._template.render({**(variables or self._named_tokens), "messages": messages})
         except RequestError:
             return None

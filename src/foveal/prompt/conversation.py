@@ -76,6 +76,8 @@ def _message(message: Mapping[str, Any], processor: Processor) -> Message:
         check_spelling(str(name), _MESSAGE_FIELDS)
     if "tool_calls" in extras:
         extras["tool_calls"] = [_tool_call(call) for call in checks.items("tool_calls", extras["tool_calls"])]
+    if _is_blank(content) and "refusal" in extras:  # OpenAI gives it in place of the content.
+        content = extras.pop("refusal")
     if content is None and role in ("assistant", "tool"):
         content = ""
     if not isinstance(content, str | list | tuple):

@@ -91,6 +91,7 @@ class Inputs:
     outline: Outliner  # put off, as it runs the template, and grows with the text
     media: Sequence[MediaOptions]  # the call's, then the prompt's
     salt: bytes
+    spared: "Inputs | None" = None  # the same prompt with another text in place of all that may be cut
 
     def owned_by(self, owner: str) -> "Inputs":
         """No `cache_salt` can spell another owner's, as UTF-8 never has this byte."""

@@ -122,6 +122,12 @@ class ContextFitter:
         self, outline: Outline, planned: Sequence[PlannedItem], truncation: Truncation
     ) -> tuple[list[PlannedItem], tuple[list[int], list[list[Placed]]]]:
         compact, plans = truncated(outline, _plans(planned), truncation, self.processor, self.tokenizer)
+        if not compact and truncation.spared:
+            raise RequestError(
+                f"The query and the reranker's own words leave nothing of {truncation.tokens} tokens for the "
+                "document. Raise truncate_prompt_tokens, or send max_tokens_per_query.",
+                "truncate_prompt_tokens",
+            )
         if not compact:
             raise RequestError(
                 f"Nothing of the prompt is left in {truncation.tokens} tokens, as no image or video is cut. "

@@ -73,6 +73,9 @@ class Planner:
             ]
             with naming(modality, ordinal):
                 items.append(self._item(of_its_kind[ordinal], ordinal, wider, opened))
+        if fit.truncation and (spared := inputs.spared):
+            spared_outline = spared.outline(counts[: len(spared.attachments)])
+            fit = replace(fit, truncation=fit.truncation._replace(spared=spared_outline))
         layout = self._fitter.lay_out(outline, items, fit)
         if max(layout.token_ids) >= settings.vocab_size:
             token = self.tokenizer.token_of(max(layout.token_ids))

@@ -6,8 +6,14 @@ from typing import NamedTuple
 
 from foveal.errors import RequestError
 from foveal.loader.checkpoint import Checkpoint
+from foveal.media.cancellation import check_cancelled
 from foveal.options import checks
+from foveal.prompt.conversation import text_of
 from foveal.prompt.inputs import PromptOptions
+from foveal.prompt.size_limits import check_characters
+from foveal.tokenizer.tokenizer import Tokenizer
+
+_CHARACTERS_PER_TOKEN = 32  # far above the average of any text
 
 
 class Pair(NamedTuple):
@@ -16,6 +22,10 @@ class Pair(NamedTuple):
     query: Sequence[object]
     document: Sequence[object]
     instruction: str | None
+
+    def without_document(self) -> "Pair":
+        """With a character in its place that no text begins or ends with."""
+        return self._replace(document=["\x01"])
 
 
 class Retrieval:
@@ -33,7 +43,7 @@ class Retrieval:
         return prompt, options
 
     def to_score(self, pair: Pair) -> object:
-        """A prompt after which the verdict comes."""
+        """A prompt after which the verdict comes. The query's media must come before the document's."""
         raise NotImplementedError
 
 
@@ -46,6 +56,22 @@ def pairs_of(queries: object, documents: object, instruction: object = None) -> 
             f"There are {len(asked)} queries for {len(given)} documents; send 1, or one each.", "query"
         )
     return [Pair(query, document, task) for query, document in zip(cycle(asked), given)]
+
+
+def shortened(parts: Sequence[object], tokens: int, tokenizer: Tokenizer, max_length: int) -> list[object]:
+    """With only the first `tokens` of their text. Images and videos stay."""
+    kept: list[object] = []
+    for part in parts:
+        check_cancelled()
+        if (text := text_of(part)) is None:
+            kept.append(part)
+        elif tokens:
+            text = text[: tokens * _CHARACTERS_PER_TOKEN]
+            check_characters(len(text), max_length)
+            starts = tokenizer.starts_in(text)
+            kept.append(text[: starts[tokens]] if tokens < len(starts) else text)
+            tokens = max(0, tokens - len(starts))
+    return kept
 
 
 def _each(name: str, given: object) -> list[Sequence[object]]:

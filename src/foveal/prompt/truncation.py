@@ -1,8 +1,9 @@
 """Cuts a prompt to a number of tokens. A cut never goes through an image or a video."""
 
+import operator
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Literal, NamedTuple
 
 from foveal.prompt.placeholders import Outline, expansion
@@ -14,6 +15,7 @@ from foveal.tokenizer.tokenizer import SLOT_ID, Tokenizer
 class Truncation(NamedTuple):
     tokens: int  # to keep; -1 for as many as leave room for the answer
     side: Literal["left", "right"]  # that which is cut off
+    spared: Outline | None = None  # the same prompt with another text in place of all that may be cut
 
 
 def truncated(
@@ -23,7 +25,7 @@ def truncated(
     processor: Processor,
     tokenizer: Tokenizer,
 ) -> tuple[list[int], list[MediaPlan | None]]:
-    """The outline's compact ids that are kept, and the plans of the items that are."""
+    """The outline's compact ids that are kept, and the plans of the items that are. No ids if none can be."""
     ids = outline.compact(plans, tokenizer)
     rows = (slot.rows for plan in plans if plan for slot in plan.slots)
     before = [0, *accumulate(next(rows) if token_id == SLOT_ID else 1 for token_id in ids)]  # once expanded
@@ -32,6 +34,9 @@ def truncated(
     # The tokens that the tokenizer puts around a text stay: an embedding may be read at the last of them.
     added = tokenizer.encode(SLOT, add_special_tokens=outline.add_special_tokens)
     first, last = added.index(SLOT_ID), len(ids) - added[::-1].index(SLOT_ID)
+    if spared := truncation.spared:
+        others = spared.compact(plans[: len(spared.holes)], tokenizer)
+        first, last = _alike(ids, others), len(ids) - _alike(ids[::-1], others[::-1])
     extents = _extents(outline, ids, plans, processor, tokenizer)
     if truncation.side == "left":
         start, end = bisect_left(before, before[first] + excess), last
@@ -41,10 +46,15 @@ def truncated(
         end = next((begin for begin, stop in extents.values() if begin < end < stop), end)
     if start >= end:
         return [], [None] * len(plans)
-    kept = {item for item, (begin, stop) in extents.items() if start <= begin and stop <= end}
+    kept = {item for item, (begin, stop) in extents.items() if stop <= first or start <= begin < stop <= end}
     return [*ids[:first], *ids[start:end], *ids[last:]], [
         plan if item in kept else None for item, plan in enumerate(plans)
     ]
+
+
+def _alike(ids: Sequence[int], others: Sequence[int]) -> int:
+    """How many they begin with alike."""
+    return sum(takewhile(bool, map(operator.eq, ids, others)))
 
 
 def _extents(

@@ -103,7 +103,7 @@ class StepPlan:
         if not (self._budgets.runs_ahead and flying.metadata and flying.end == start):
             return
         params = sequence.sampling.params  # a grammar or a ban must see each token before the next is drawn
-        if params.structured_outputs or params._has_bans or start + 1 >= sequence.max_length:
+        if params._is_constrained or start + 1 >= sequence.max_length:
             return
         if start == len(sequence.pages) * PAGE_TOKENS:
             if not self._pages.available:

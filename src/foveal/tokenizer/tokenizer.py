@@ -70,6 +70,10 @@ class Tokenizer:
         ids: list[int] = self._core.encode_batch_fast([escaped], add_special_tokens=add_special_tokens)[0].ids
         return [SLOT_ID if token_id == self._slot_id else token_id for token_id in ids]
 
+    def starts_in(self, text: str) -> list[int]:
+        """The index of each token's first character."""
+        return [start for start, _ in self._core.encode_batch([text], add_special_tokens=False)[0].offsets]
+
     def id_of(self, token: str) -> int | None:
         token_id: int | None = self._core.token_to_id(token)
         return token_id

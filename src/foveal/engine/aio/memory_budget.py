@@ -124,7 +124,7 @@ class MemoryBudget:
 def peak_pixel_bytes(layout: Layout) -> int:
     """An estimate: items are decoded one at a time, and only their resized pixels are kept."""
     entries = [entry for entry in layout.items if not entry.dropped]
-    largest = max(entry.item.media.width * entry.item.media.height for entry in entries)
+    largest = max((entry.item.media.width * entry.item.media.height for entry in entries), default=0)
     # An image counts twice, for its overview.
     kept = sum(e.plan.size[0] * e.plan.size[1] * (len(e.clip.indices) if e.clip else 2) for e in entries)
     return _DECODER_BYTES_PER_PIXEL * largest + 3 * kept

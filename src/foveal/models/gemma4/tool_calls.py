@@ -6,14 +6,15 @@ from collections.abc import Mapping
 
 from foveal.errors import ConfigError
 from foveal.parsers.schemas import Json, Schema
-from foveal.parsers.tool_calls import ToolSyntax, quoted
+from foveal.parsers.tool_calls import ToolSyntax, quoted, unambiguous
 from foveal.tokenizer.tokenizer import Tokenizer
 
 _QUOTE = '<|"|>'
 _STRING = r'<\|"\|>((?:[^<]|<(?!\|"\|>))*+)<\|"\|>'
-_KEY = r"[^\s{}\[\],:<][^{}\[\],:<]*+"
+_KEY = r"""[^\s{}\[\],:<"'`][^{}\[\],:<"`]*+"""
+_JSON_STRING = r'"(?:[^"\\]|\\.)*+"?'  # The model sometimes falls back on JSON.
 _CALL = re.compile(r"\s*call:([^{]*+)(\{.*\})\s*", re.DOTALL)
-_STRING_OR_KEY = re.compile(rf"{_STRING}|(?<=[{{,])\s*+({_KEY})(?=:)")
+_STRING_OR_KEY = re.compile(rf"{_STRING}|(?<=[{{,])\s*+({_KEY})(?=:)|{_JSON_STRING}", re.DOTALL)
 _MOST_RULES = 20_000
 
 
@@ -31,8 +32,8 @@ class GemmaCalls(ToolSyntax):
     def read(self, spelt: str, schemas: Mapping[str, Json | None]) -> tuple[str, object] | None:
         if not (call := _CALL.fullmatch(spelt)):
             return None
-        as_json = _STRING_OR_KEY.sub(lambda m: quoted(m[1] if m[2] is None else m[2].rstrip()), call[2])
-        return call[1].strip(), json.loads(as_json)
+        as_json = _STRING_OR_KEY.sub(_in_json, call[2])
+        return call[1].strip(), json.loads(as_json, strict=False, object_pairs_hook=unambiguous)
 
     def framing(self, name: str) -> tuple[str, str]:
         return f"call:{name}", ""
@@ -46,6 +47,11 @@ class GemmaCalls(ToolSyntax):
     def argument_rules(self, name: str, schema: Json, *, strict: bool) -> list[str]:
         grammar = _Grammar(name, Schema(schema, strict=strict), self.tag(_QUOTE))
         return [f"{name}: {grammar.value(schema)}", *grammar.rules]
+
+
+def _in_json(found: re.Match[str]) -> str:
+    string, key = found.groups()
+    return quoted(key.rstrip()) if key else found[0] if string is None else quoted(string)
 
 
 class _Grammar:

@@ -152,6 +152,7 @@ class MediaFields(PromptFields):
 class Reasoning(Fields):
     effort: str | None = None
     enabled: bool | None = None
+    max_tokens: types.NonNegative | None = None  # OpenRouter's budget
 
 
 class TemplateFields(Fields):
@@ -176,6 +177,12 @@ class TemplateFields(Fields):
         own = {"reasoning_effort": effort, "enable_thinking": thinks, "documents": self.documents}
         sent = {name: value for name, value in own.items() if value is not None}
         return sent | (self.chat_template_kwargs or {})
+
+    def thought_limit(self) -> Json:
+        """As an option of `SamplingParams`, if this route's own field for it was sent."""
+        return (
+            {} if self.reasoning.max_tokens is None else {"thinking_token_budget": self.reasoning.max_tokens}
+        )
 
 
 class BookkeepingFields(Fields):

@@ -1,9 +1,9 @@
 """Turns `response_format`, `tools` and `tool_choice` into the grammar that an answer must follow."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -17,6 +17,7 @@ from foveal.server.protocol.types import Listed
 from foveal.server.protocol.wire import Json
 from foveal.structured_outputs.compiler import json_rule
 from foveal.structured_outputs.matcher import GrammarError
+from foveal.utils.notices import notice_for_client
 
 MAX_TOOLS = 512
 _OF_NO_ARGUMENTS = {"type", "properties", "required", "title", "description"}
@@ -83,6 +84,7 @@ class ToolUse:
     must_call: bool
     only_one: bool
     syntax: ToolSyntax
+    aliases: Mapping[str, str] = field(default_factory=dict)  # other names that the model may use for them
 
     @classmethod
     def of(
@@ -109,6 +111,7 @@ class ToolUse:
 
     def parser(self) -> ToolCallParser:
         schemas = {function.name: function.parameters for function in self.callable}
+        schemas |= {alias: schemas[name] for alias, name in self.aliases.items() if name in schemas}
         return ToolCallParser(self.syntax, schemas, only_first=self.only_one, only_calls=self.must_call)
 
     def constraint(self, for_text: Json | None) -> Json | None:
@@ -194,6 +197,10 @@ class ToolUse:
             except (ValueError, RecursionError) as error:
                 raise _refusal(function, str(error)) from None
         return [f"call: ({' | '.join(heads)}) {self.syntax.tag(tail + self.syntax.close)}", *rules]
+
+
+def note_hosted(kind: str) -> None:
+    notice_for_client(f"The tool {kind} is left out, as only its provider could run or describe it.")
 
 
 def _refusal(function: Function, cause: str) -> RequestError:

@@ -99,10 +99,15 @@ _INPUT_FILE = _object({"type": _one_of(["input_file"])}, _FILE, True, _AS_PAGES)
 _INPUT_CONTENT = either(
     _TEXT, _list(either(_INPUT_TEXT, _input_part("image"), _input_part("video"), _INPUT_FILE))
 )
+_OF_A_CALL = {"call_id": {}, "namespace": _TEXT}
 _INPUT_ITEM = either(
     _object({"role": _one_of(ROLES), "content": _INPUT_CONTENT}, {"type": _one_of(["message"])}),
-    _object({"type": _one_of(["function_call"]), "name": _TEXT, "arguments": _TEXT}, {"call_id": {}}),
-    _object({"type": _one_of(["function_call_output"]), "output": _INPUT_CONTENT}, {"call_id": {}}),
+    _object({"type": _one_of(["function_call"]), "name": _TEXT, "arguments": _TEXT}, _OF_A_CALL),
+    _object({"type": _one_of(["custom_tool_call"]), "name": _TEXT, "input": _TEXT}, _OF_A_CALL),
+    _object(
+        {"type": _one_of(["function_call_output", "custom_tool_call_output"]), "output": _INPUT_CONTENT},
+        {"call_id": {}},
+    ),
     _object({"type": _one_of(["reasoning"])}, {}),
 )
 

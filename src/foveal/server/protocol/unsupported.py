@@ -27,7 +27,7 @@ OF_SAMPLING = {
     **instead("Send structured_outputs.", "json_schema", "regex", "ebnf", "grammar", "structural_tag"),
     **instead("Send structured_outputs.", "response_format", "format", "guided_whitespace_pattern"),
     **instead("Ask for the logprobs of the likeliest tokens.", "logprob_token_ids"),
-    **instead("Send reasoning_effort.", "thinking_token_budget"),
+    **instead("Send thinking_token_budget.", "thinking_budget", "thinking_budget_tokens"),
     **instead("Send its fields beside the others.", "options", "sampling_params"),
 }
 OF_ANY_PROMPT = {

@@ -134,6 +134,7 @@ class _ChatCompletion:
             logprobs=body.top_logprobs if body.logprobs else None,
             prompt_logprobs=body.prompt_logprobs,
             prediction=body.predicted_text(),
+            **body.thought_limit(),
         )
         chat = service.chat(body.messages, body, tools.definitions())
         adapter = service.adapters.for_model(body.model)

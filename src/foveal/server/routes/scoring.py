@@ -1,7 +1,7 @@
 """`/score` and `/v1/rerank`"""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, ClassVar
 
 from fastapi import APIRouter
@@ -12,11 +12,11 @@ from foveal.engine.request import Delta, Job
 from foveal.errors import RequestError, places_in
 from foveal.options.pooling import PoolingParams
 from foveal.options.unknown_fields import Unsupported, instead
-from foveal.prompt.retrieval import pairs_of
+from foveal.prompt.retrieval import Pair, pairs_of, shortened
 from foveal.server.exchange import Reply, post
 from foveal.server.protocol.replies import media_field, new_id, usage
 from foveal.server.protocol.requests import Body, MediaFields
-from foveal.server.protocol.types import Batch
+from foveal.server.protocol.types import Batch, NonNegative
 from foveal.server.protocol.wire import Json
 from foveal.server.routes.pooling import Item
 from foveal.server.service import Service, check_batch
@@ -31,27 +31,44 @@ class _ScoringBody(Body, MediaFields):
             ("use_activation", "activation"), Unsupported("Take the logit of the score.", (True,))
         ),
         **instead("Send instruction.", "chat_template_kwargs", "chat_template"),
-        **instead(
-            "Send shorter documents.", "max_tokens_per_doc", "max_tokens_per_query", "max_chunks_per_doc"
-        ),
+        **instead("Send max_tokens_per_doc.", "max_chunks_per_doc"),
         **instead("Send the fields' text as each document.", "rank_fields"),
     }
 
+    truncated_side = "right"
+
     instruction: str | None = None
+    max_tokens_per_doc: NonNegative = 0  # no limit, as in vLLM
+    max_tokens_per_query: NonNegative = 0
     user: str | None = None
 
     def jobs(self, service: Service, queries: _Inputs, documents: _Inputs, field: str) -> list[Job]:
-        if self.truncate_prompt_tokens is not None:
-            raise RequestError(
-                "truncate_prompt_tokens would cut the reranker's own question. Send shorter documents.",
-                "truncate_prompt_tokens",
-            )
         check_batch(len(_listed(documents)), field)
         pairs = pairs_of(_plain(queries), _plain(documents), self.instruction)
+        pairs = self._shortened(pairs, service)
         options, adapter = self.prompt_options(), service.adapters.for_model(self.model)
         return [
             Job(pair, None, options, adapter, place, PoolingParams(), priority=self.priority)
             for pair, place in zip(pairs, places_in(field, len(pairs)), strict=True)
+        ]
+
+    async def read(self, ticket: Ticket, jobs: Callable[[], list[Job]]) -> list[Job]:
+        """Counting tokens may take long, however few the body's values are."""
+        if self.max_tokens_per_doc or self.max_tokens_per_query:
+            return await ticket.run(jobs, is_large=True)
+        return await ticket.read(jobs)
+
+    def _shortened(self, pairs: list[Pair], service: Service) -> list[Pair]:
+        def cut(parts: Sequence[object], tokens: int) -> Sequence[object]:
+            return (
+                shortened(parts, tokens, service.info.tokenizer, service.info.max_length) if tokens else parts
+            )
+
+        queries = {id(pair.query): pair.query for pair in pairs}  # One may serve all the documents.
+        queries = {key: cut(query, self.max_tokens_per_query) for key, query in queries.items()}
+        return [
+            Pair(queries[id(query)], cut(document, self.max_tokens_per_doc), instruction)
+            for query, document, instruction in pairs
         ]
 
 
@@ -97,10 +114,11 @@ async def score(service: Service, ticket: Ticket, body: ScoreBody) -> Reply:
         head = {"id": new_id("score-"), "created": int(time.time()), "model": service.name_for(body.model)}
         return {**head, "object": "list", "data": data, "usage": usage(outputs)}
 
-    return await service.answer(ticket, await ticket.read(jobs), whole)
+    return await service.answer(ticket, await body.read(ticket, jobs), whole)
 
 
 @post(router, "/rerank", RerankBody)
+@post(router, "/v2/rerank", RerankBody)
 @post(router, "/v1/rerank", RerankBody)
 async def rerank(service: Service, ticket: Ticket, body: RerankBody) -> Reply:
     """The documents that best answer the query, the best first."""
@@ -115,7 +133,7 @@ async def rerank(service: Service, ticket: Ticket, body: RerankBody) -> Reply:
         head = {"id": new_id("rerank-"), "model": service.name_for(body.model)}
         return {**head, "results": results[: body.top_n or None], "usage": usage(outputs)}
 
-    jobs = await ticket.read(lambda: body.jobs(service, body.query, body.documents, "documents"))
+    jobs = await body.read(ticket, lambda: body.jobs(service, body.query, body.documents, "documents"))
     return await service.answer(ticket, jobs, whole)
 
 

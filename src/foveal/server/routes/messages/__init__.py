@@ -55,6 +55,7 @@ def _job_and_reply(service: Service, body: MessagesBody) -> tuple[Job, MessageRe
         format_constraint(body.response_format(), body.structure()),
         max_tokens=body.max_tokens,
         **({"stop": stops} if stops else {}),
+        **body.thought_limit(),
     )
     adapter = service.adapters.for_model(body.model)
     job = Job(_chat(service, body, tools), params, body.prompt_options(), adapter, priority=body.priority)

@@ -88,6 +88,9 @@ def _parts(block: Json) -> list[Json]:
     kind, rest = block.get("type"), {key: value for key, value in block.items() if key not in _OF_ANY_BLOCK}
     if kind == "text":
         return [{"type": "text", "text": _fields(block, "text", "citations", "parsed_output").get("text")}]
+    if kind == "tool_reference":  # Its definition is among the tools already.
+        name = checks.text("tool_name", _fields(block, "tool_name").get("tool_name"))
+        return [{"type": "text", "text": f"The tool {name} is available.\n"}]
     if kind not in ("image", "document"):
         checks.refuse(
             "a content block's type",

@@ -23,11 +23,11 @@ from foveal.server.protocol.tools import (
     JsonSchema,
     ResponseFormat,
     ToolUse,
+    note_hosted,
 )
 from foveal.server.protocol.types import Listed
 from foveal.server.protocol.unsupported import limits_other_than
 from foveal.server.protocol.wire import Json
-from foveal.utils.notices import notice_for_client
 
 
 class CustomTool(Fields):
@@ -35,17 +35,27 @@ class CustomTool(Fields):
         "Put it in the description.", "input_examples"
     )
 
-    type: Literal["custom"] = "custom"  # the others would run on Anthropic's servers, or have no schema
+    type: Literal["custom"] = "custom"  # Anthropic's own have no schema.
     name: FunctionName
     description: str | None = None
     input_schema: Json
     strict: bool = False
     cache_control: Json | None = None
+    defer_loading: bool = False  # All are shown at once, so that loading one changes no cached prompt.
 
     def function(self) -> Function:
         return Function(
             name=self.name, description=self.description, parameters=self.input_schema, strict=self.strict
         )
+
+
+class HostedTool(Fields):
+    """It would run on Anthropic's servers."""
+
+    type: Annotated[
+        str, Field(pattern=r"^(web_search|web_fetch|code_execution|tool_search_tool|advisor)\w{0,40}$")
+    ]
+    name: str | None = None
 
 
 class ToolChoice(Fields):
@@ -55,7 +65,7 @@ class ToolChoice(Fields):
 
 
 class Thinking(Fields):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]  # Newer clients say the last for off.
     budget_tokens: types.Positive | None = None
 
 
@@ -77,7 +87,9 @@ class CountBody(Body, MediaFields, TemplateFields, BookkeepingFields):
 
     messages: Annotated[Listed[Json], Field(min_length=1)]
     system: str | Listed[Json] | None = None
-    tools: Annotated[Listed[CustomTool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
+    tools: Annotated[Listed[CustomTool | HostedTool], Field(max_length=MAX_TOOLS)] = Field(
+        default_factory=list
+    )
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
@@ -88,20 +100,32 @@ class CountBody(Body, MediaFields, TemplateFields, BookkeepingFields):
         if (choice.type == "tool") != (choice.name is not None):
             raise RequestError('tool_choice has a name if its type is "tool", and only then.', "tool_choice")
         mode = "required" if choice.type in ("any", "tool") else choice.type
-        functions = [tool.function() for tool in self.tools]
+        functions = [tool.function() for tool in self.tools if isinstance(tool, CustomTool)]
+        hosted = [tool.type for tool in self.tools if isinstance(tool, HostedTool)]
+        if hosted and not functions:  # Claude Code would take the answer for the results of a search.
+            raise RequestError(
+                f"tools[0].type: this server cannot run {hosted[0]}. Offer a function.", "tools"
+            )
+        for kind in hosted:
+            note_hosted(kind)
         return ToolUse.of(functions, mode, choice.name, not choice.disable_parallel_tool_use, syntax)
 
     def template_variables(self, template: str) -> Json:
         """As at Anthropic, a model thinks only when it is asked to."""
         own: Json = {"reasoning_effort": self.output_config.effort or self.reasoning_effort}
-        if self.thinking and self.thinking.budget_tokens:
-            notice_for_client("thinking.budget_tokens has no effect: only max_tokens limits the thoughts.")
         is_unsaid = self.enable_thinking is None and not (
             self.reasoning_effort or self.reasoning.model_fields_set
         )
         if self.thinking or (is_unsaid and "enable_thinking" in template):
-            own["enable_thinking"] = self.thinking is not None and self.thinking.type != "disabled"
+            own["enable_thinking"] = self.thinking is not None and self.thinking.type in (
+                "enabled",
+                "adaptive",
+            )
         return TemplateFields.template_variables(self.model_copy(update=own), template)
+
+    def thought_limit(self) -> Json:
+        budget = self.thinking and self.thinking.budget_tokens
+        return {"thinking_token_budget": budget} if budget else TemplateFields.thought_limit(self)
 
 
 class MessagesBody(CountBody, SamplingFields):

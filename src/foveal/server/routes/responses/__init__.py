@@ -10,6 +10,7 @@ from foveal.server.exchange import Reply, post
 from foveal.server.protocol.tools import format_constraint
 from foveal.server.routes.responses.body import ResponseBody
 from foveal.server.routes.responses.reply import ResponseReply
+from foveal.server.routes.responses.tools import Toolbox
 from foveal.server.service import Service
 
 router = APIRouter()
@@ -27,16 +28,16 @@ async def responses(service: Service, ticket: Ticket, body: ResponseBody) -> Rep
 def _job_and_reply(service: Service, body: ResponseBody) -> tuple[Job, ResponseReply]:
     if body.n not in (None, 1):
         raise RequestError("n must be 1: a response holds one answer.", "n")
-    tools, has_logprobs = (
-        body.tool_use(service.call_syntax),
-        body.top_logprobs or "message.output_text.logprobs" in body.include,
-    )
+    toolbox = Toolbox(body.tools)
+    tools = body.tool_use(toolbox, service.call_syntax)
+    has_logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
     params = tools.sampling(
         body,
         service.info.default_params,
         format_constraint(body.response_format(), body.structure()),
         max_tokens=body.max_output_tokens,
         logprobs=body.top_logprobs if has_logprobs else None,
+        **body.thought_limit(),
     )
     check_bulk(body.input, service.info.max_length)
     by_place = body.messages()
@@ -44,4 +45,4 @@ def _job_and_reply(service: Service, body: ResponseBody) -> tuple[Job, ResponseR
     job = Job(
         chat, params, body.prompt_options(), service.adapters.for_model(body.model), priority=body.priority
     )
-    return job, ResponseReply(service, body, params, tools)
+    return job, ResponseReply(service, body, params, tools, toolbox)

@@ -21,10 +21,11 @@ from foveal.server.protocol.requests import (
     SamplingFields,
     TemplateFields,
 )
-from foveal.server.protocol.tools import MAX_TOOLS, Function, JsonSchema, ResponseFormat, ToolUse
+from foveal.server.protocol.tools import MAX_TOOLS, JsonSchema, ResponseFormat, ToolUse
 from foveal.server.protocol.types import Listed
 from foveal.server.protocol.unsupported import limits_other_than
 from foveal.server.protocol.wire import Json
+from foveal.server.routes.responses.tools import AnyTool, Toolbox, full_name
 from foveal.utils.notices import notice_for_client
 
 # Clients send earlier output back as it came. These of its fields never reach a model.
@@ -45,13 +46,10 @@ _OF_CHAT_MESSAGES = {
 _MEDIA_PARTS = {"input_image": "image_url", "input_video": "video_url", "input_file": "file"}
 
 
-class FunctionTool(Function):
-    type: Literal["function"]
-
-
 class ChosenFunction(Fields):
-    type: Literal["function"]
+    type: Literal["function", "custom"]
     name: str
+    namespace: str | None = None
 
 
 class PlainFormat(Fields):
@@ -96,7 +94,7 @@ class ResponseBody(Body, SamplingFields, MediaFields, TemplateFields, Bookkeepin
     stream: bool = False
     stream_options: ResponseStreamOptions | None = None
     text: TextOptions = TextOptions()
-    tools: Annotated[Listed[FunctionTool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
+    tools: Annotated[Listed[AnyTool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | ChosenFunction = "auto"
     parallel_tool_calls: bool = True
     truncation: Literal["auto", "disabled"] = "disabled"
@@ -107,10 +105,14 @@ class ResponseBody(Body, SamplingFields, MediaFields, TemplateFields, Bookkeepin
         fitting = Truncation(-1, self.truncation_side or "left") if self.truncation == "auto" else None
         return replace(options, truncation=options.truncation or fitting)
 
-    def tool_use(self, syntax: ToolSyntax) -> ToolUse:
-        choice = self.tool_choice
-        mode, name = (choice, None) if isinstance(choice, str) else ("required", choice.name)
-        return ToolUse.of(self.tools, mode, name, self.parallel_tool_calls, syntax)
+    def tool_use(self, toolbox: Toolbox, syntax: ToolSyntax) -> ToolUse:
+        if isinstance(choice := self.tool_choice, str):
+            mode, name = choice, None
+        else:
+            name = full_name(choice.namespace, choice.name)
+            mode, name = "required", toolbox.aliases.get(name, name)
+        use = ToolUse.of(toolbox.functions, mode, name, self.parallel_tool_calls, syntax)
+        return replace(use, aliases=toolbox.aliases)
 
     def response_format(self) -> ResponseFormat:
         given = self.text.format
@@ -133,6 +135,8 @@ class ResponseBody(Body, SamplingFields, MediaFields, TemplateFields, Bookkeepin
                 message = _message(item)
             if "tool_calls" in message and last.get("role") == "assistant":
                 last.setdefault("tool_calls", []).extend(message["tool_calls"])  # one turn made them
+            elif message["role"] == "assistant" and "tool_calls" in last:  # A result must follow its call.
+                last["content"] = [*_listed(last["content"]), *_listed(message["content"])]
             else:
                 messages[Place("input", index)] = last = message
             if thought and last["role"] == "assistant":
@@ -144,11 +148,10 @@ class ResponseBody(Body, SamplingFields, MediaFields, TemplateFields, Bookkeepin
 
 
 def _thought(item: Json) -> str:
-    parts = [
-        checks.mapping("a content part", part) for part in checks.items("content", item.get("content") or [])
-    ]
+    given = checks.items("content", item.get("content") or item.get("summary") or [])
+    parts = [checks.mapping("a content part", part) for part in given]
     if not parts:
-        notice_for_client("A reasoning item without content is not shown to the model.")
+        notice_for_client("A reasoning item without text is not shown to the model.")
     return "".join(checks.text("text", part.get("text")) for part in parts)
 
 
@@ -157,19 +160,30 @@ def _message(item: Json) -> Json:
     if kind in (None, "message"):
         fields = _own(item, "role", "content")
         return {"role": fields.get("role"), "content": _content(fields.get("content"))}
-    if kind == "function_call":
-        fields = _own(item, "call_id", "name", "arguments")
-        function = {name: checks.text(name, fields.get(name)) for name in ("name", "arguments")}
+    if kind in ("function_call", "custom_tool_call"):
+        field = "arguments" if kind == "function_call" else "input"
+        fields = _own(item, "call_id", "name", "namespace", field)
+        name, text = (checks.text(each, fields.get(each)) for each in ("name", field))
+        function = {
+            "name": full_name(checks.text("namespace", fields.get("namespace", "")), name),
+            "arguments": {"input": text} if field == "input" else text,
+        }
         call = {"id": fields.get("call_id"), "type": "function", "function": function}
         return {"role": "assistant", "content": "", "tool_calls": [call]}
-    if kind == "function_call_output":
+    if kind in ("function_call_output", "custom_tool_call_output"):
         fields = _own(item, "call_id", "output")
         return {
             "role": "tool",
             "tool_call_id": fields.get("call_id"),
             "content": _content(fields.get("output")),
         }
-    return checks.refuse("an item's type", "message, function_call or function_call_output", kind)
+    return checks.refuse(
+        "an item's type", "message, reasoning, function_call, custom_tool_call or a call's output", kind
+    )
+
+
+def _listed(content: str | list[Json]) -> list[Json]:
+    return [{"type": "text", "text": content}] * bool(content) if isinstance(content, str) else content
 
 
 def _content(content: object) -> str | list[Json]:

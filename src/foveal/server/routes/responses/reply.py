@@ -15,15 +15,18 @@ from foveal.server.protocol.replies import answer_scores, media_field, new_id, t
 from foveal.server.protocol.tools import ToolUse
 from foveal.server.protocol.wire import Events, Json, describe, event
 from foveal.server.routes.responses.body import ResponseBody
+from foveal.server.routes.responses.tools import ProvidersTool, Toolbox
 from foveal.server.service import Service
 
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "truncation"}
-_ECHOED_AS_SENT = {"text", "tools", "tool_choice", "user"}
+_ECHOED_AS_SENT = {"text", "tool_choice", "user"}
 
 
 class ResponseReply:
-    def __init__(self, service: Service, body: ResponseBody, params: SamplingParams, tools: ToolUse) -> None:
-        self._tokenizer = service.info.tokenizer
+    def __init__(
+        self, service: Service, body: ResponseBody, params: SamplingParams, tools: ToolUse, toolbox: Toolbox
+    ) -> None:
+        self._tokenizer, self._toolbox = service.info.tokenizer, toolbox
         self.params, self.tools, self._thoughts = params, tools, service.info.thoughts
         self._parser: AnswerParser | None = None  # once the prompt is known
         self._events_sent = 0
@@ -45,6 +48,9 @@ class ResponseReply:
             "top_p": params.top_p,
             **body.model_dump(include=_ECHOED),
             **body.model_dump(include=_ECHOED_AS_SENT, by_alias=True, exclude_none=True),
+            "tools": [
+                t.model_dump(exclude_none=True) for t in body.tools if not isinstance(t, ProvidersTool)
+            ],
         }
 
     def whole(self, outputs: Sequence[Delta]) -> Json:
@@ -107,6 +113,8 @@ class ResponseReply:
         return self._open_part is not None and self._open_part["type"] == "reasoning_text"
 
     def _add_thought(self, text: str) -> Iterator[Json]:
+        if not self._is_thinking:
+            yield from self._close_message("completed")
         if self._open_part is None:
             yield self._add_item({"type": "reasoning", "id": new_id("rs_"), "summary": [], "content": []})
             self._open_part = {"type": "reasoning_text", "text": ""}
@@ -140,11 +148,12 @@ class ResponseReply:
 
     def _add_call(self, call: ToolCall) -> Iterator[Json]:
         yield from self._close_message("completed")
-        ids = {"id": new_id("fc_"), "call_id": new_id("call_")}
-        yield self._add_item({"type": "function_call", **ids, "name": call.name, "arguments": ""})
-        self._items[-1]["arguments"] = call.arguments
-        yield self._in_item("function_call_arguments.delta", delta=call.arguments)
-        yield self._in_item("function_call_arguments.done", **call._asdict())
+        item = self._toolbox.item_for(call)
+        field, prefix = ("arguments", "fc_") if item["type"] == "function_call" else ("input", "ctc_")
+        yield self._add_item({**item, "id": new_id(prefix), "call_id": new_id("call_"), field: ""})
+        text = self._items[-1][field] = item[field]
+        yield self._in_item(f"{item['type']}_{field}.delta", delta=text)
+        yield self._in_item(f"{item['type']}_{field}.done", **{"name": item["name"], field: text})
         yield self._close_item("completed")
 
     def _add_item(self, item: Json) -> Json:
