@@ -29,7 +29,24 @@ FORMATS = {
     "gptq_v2, by row": (by_layout, [GPTQ | {"checkpoint_format": "gptq_v2", "group_size": -1}], True),
     "gptq, 8 bits": (by_layout, [GPTQ | {"bits": 8, "sym": True}], True),
     "gptq, 8 bits with zeros": (by_layout, [GPTQ | {"bits": 8}], True),
-    "gptq, reordered": (by_layout, [GPTQ | {"desc_act": True}], False),
+    "gptq, reordered": (by_layout, [GPTQ | {"desc_act": True, "group_size": 32}], False),
+    "gptq, 2 bits": (by_layout, [GPTQ | {"bits": 2, "sym": True}], True),
+    "gptq, with the middle code as its zero": (by_layout, [GPTQ | {"sym": True, "zero_less": 0}], True),
+    "gptq_v2, with that code less one": (
+        by_layout,
+        [GPTQ | {"sym": True, "checkpoint_format": "gptq_v2", "zero_less": 1}],
+        True,
+    ),
+    "auto-round": (
+        by_layout,
+        [GPTQ | {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq", "sym": True}],
+        True,
+    ),
+    "gptq, with bits by module": (
+        by_layout,
+        [GPTQ | {"dynamic": {r"+:.*\.mlp\..*": {"bits": 8, "group_size": 32}, "-:.*visual.*": {}}}],
+        True,
+    ),
     "block fp8": (by_layout, [{"quant_method": "fp8", "weight_block_size": [48, 128]}], False),
     "w4a16": (by_compressed_tensors, [GROUPS], True),
     "w4a16 with zeros": (by_compressed_tensors, [GROUPS | {"symmetric": False}], True),
@@ -125,7 +142,7 @@ def test_an_adapter_applies(awq, tmp_path, use_dora):
 @pytest.mark.parametrize(
     ("settings", "changes", "cause"),
     [
-        ({"quant_method": "bitsandbytes"}, {}, "quant_method 'bitsandbytes', which is not supported"),
+        ({"quant_method": "hqq"}, {}, "quant_method 'hqq', which is not supported"),
         ({"version": "gemv"}, {}, "version 'gemv'"),
         ({"group_size": 16}, {}, r"is \[.*\], but quantization_config implies"),
         ({"quant_method": "gptq"}, {}, "quantization_config implies"),
@@ -135,11 +152,11 @@ def test_an_adapter_applies(awq, tmp_path, use_dora):
         (
             {
                 "quant_method": "compressed-tensors",
-                "format": "nvfp4-pack-quantized",
+                "format": "marlin-24",
                 "config_groups": {"a": {}},
             },
             {},
-            "format 'nvfp4-pack-quantized'",
+            "format 'marlin-24'",
         ),
     ],
 )

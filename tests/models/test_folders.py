@@ -152,10 +152,10 @@ def test_without_a_generation_config_the_decoders_end_token_counts(tiny_smolvlm,
     assert (len(output.outputs[0].token_ids), output.outputs[0].finish_reason) == (1, "stop")
 
 
-def test_an_adapter_in_the_models_place_is_pointed_out(tiny_llama, copy_of, caplog):
+def test_an_adapter_in_the_models_place_is_pointed_out(tiny_llama, copy_of):
     (folder := copy_of(tiny_llama)).joinpath("adapter_config.json").write_text("{}")
-    LLM(folder)
-    assert "also holds a LoRA adapter" in caplog.text
+    with pytest.raises(CheckpointError, match=r"has no adapter_model\.safetensors"):
+        LLM(folder)
     (folder / "config.json").unlink()
     with pytest.raises(CheckpointError, match="It is a LoRA adapter: load its base model"):
         LLM(folder)

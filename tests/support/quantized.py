@@ -1,6 +1,7 @@
 """Quantises a tiny checkpoint, and saves the float32 model of its dequantised weights beside it."""
 
 import json
+import re
 import shutil
 
 import torch
@@ -47,14 +48,19 @@ def _words(fields, bits, order=None):
 
 
 def by_layout(source, folder, settings, chosen=lambda name: "_proj" in name and "layers" in name):
-    """AWQ, GPTQ and block FP8, whose own libraries need a GPU."""
+    """AWQ, GPTQ and block FP8, whose own libraries need a GPU.
+
+    `zero_less` among the settings is what the writer takes off GPTQ's zeros, whatever its config says.
+    """
     tensors, generator = load_file(source / "model.safetensors"), torch.Generator().manual_seed(0)
     plain = dict(tensors)
     for name in [
         name for name in plain if chosen(name) and name.endswith("weight") and plain[name].ndim == 2
     ]:
-        encode = _fp8 if settings["quant_method"] == "fp8" else _integers
-        parts, plain[name] = encode(tensors.pop(name), settings, generator)
+        encode = encoded_fp8 if settings["quant_method"] == "fp8" else _integers
+        rules = (settings.get("dynamic") or {}).items()
+        own = next((own for pattern, own in rules if re.match(pattern.removeprefix("+:"), name)), {})
+        parts, plain[name] = encode(tensors.pop(name), settings | own, generator)
         tensors |= {name.removesuffix("weight") + end: part.contiguous() for end, part in parts.items()}
     folders = [shutil.copytree(source, folder / name) for name in ("quantised", "float")]
     for each, own in zip(folders, (tensors, plain), strict=True):
@@ -64,7 +70,7 @@ def by_layout(source, folder, settings, chosen=lambda name: "_proj" in name and 
     return folders
 
 
-def _fp8(weight, settings, generator):
+def encoded_fp8(weight, settings, generator):
     (outputs, inputs), (height, width) = weight.shape, settings["weight_block_size"]
     scales = (1 + torch.rand(-(-outputs // height), -(-inputs // width), generator=generator)) / 200
     each = torch.kron(scales, torch.ones(height, width))[:outputs, :inputs]
@@ -85,6 +91,6 @@ def _integers(weight, settings, generator):
         order = [0, 4, 1, 5, 2, 6, 3, 7]
         parts = {"qweight": _words(codes, 4, order), "qzeros": _words(zeros, 4, order)}
     else:
-        stored = zeros - int(settings.get("checkpoint_format") != "gptq_v2")
+        stored = zeros - settings.get("zero_less", int(settings.get("checkpoint_format") != "gptq_v2"))
         parts = {"qweight": _words(codes.T, bits).T, "qzeros": _words(stored, bits), "g_idx": groups.int()}
     return parts | {"scales": scales}, ((codes - zeros[groups]) * scales[groups].float()).T.contiguous()

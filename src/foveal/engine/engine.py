@@ -110,8 +110,7 @@ class Engine:
                 if id(params) not in grammars:
                     structure = params.structured_outputs
                     grammars[id(params)] = self._grammars.start(structure) if structure else None
-                if job.lora is not None:
-                    request.adapter = self.adapters.get(job.lora)
+                request.adapter = self.adapters.own if job.lora is None else self.adapters.get(job.lora)
                 request.planned = self._planner.plan(request.inputs, fit, opened)
                 token_ids, grammar = request.planned.layout.token_ids, grammars[id(params)]
                 if job.check_length:

@@ -106,6 +106,11 @@ def build(
     if (dimensions := pooler_config.dimensions) and dimensions > facts.width:
         executor.close()
         raise ConfigError(f"pooler_config: dimensions={dimensions} exceeds the model's width, {facts.width}.")
+    try:
+        adapters = AdapterStore(config, facts.sites, checkpoint)
+    except CheckpointError:
+        executor.close()
+        raise
     info = ModelInfo(
         max_length=capacity.max_length,
         vocab_size=facts.vocab_size,
@@ -148,7 +153,7 @@ def build(
         info,
         Planner(tokenizer, processor, info),
         Pooler(pooler_config, pooling, facts.head_names, facts.width, verdict),
-        AdapterStore(config, facts.sites, checkpoint),
+        adapters,
         EngineCore(scheduler, executor, tokenizer, info.eos_ids, info.max_length, config.seed, most_drafts),
     )
 

@@ -1,6 +1,6 @@
 """Mixtures of experts: reading them in each layout that is published, and Qwen's feed-forward."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -10,7 +10,7 @@ from foveal.layers.decoder import DecoderConfig
 from foveal.layers.layer import GatedMlp
 from foveal.layers.weights import Weights
 from foveal.ops.backend import Backend, Experts, Packed
-from foveal.ops.coded import Matrix
+from foveal.ops.coded import Matrix, as_floats
 
 
 @dataclass(frozen=True)
@@ -30,18 +30,24 @@ def read_experts(weights: Weights, sizes: ExpertSizes, width: int) -> Packed:
     scope, count, inner = weights["experts"], sizes.count, sizes.inner_width
     own = weights.shard.part(inner)
 
+    def matrices(index: int, shapes: Mapping[str, tuple[int, int]]) -> Iterator[Matrix]:
+        """Qwen3-VL's stacks have their last two axes swapped. Of its two shapes, one at most is square."""
+        names = {name if name in scope else f"{index}.{name}.weight": shapes[name] for name in shapes}
+        is_swapped = any(scope.shape_of(name)[-2:] == (b, a) != (a, b) for name, (a, b) in names.items())
+        for name, (a, b) in names.items():
+            shape = (b, a) if is_swapped else (a, b)
+            matrix = (
+                scope.stored(name, count, *shape)[index] if name in shapes else scope.weight(name, *shape)
+            )
+            yield as_floats(matrix).T if is_swapped else matrix
+
     def whole(index: int) -> tuple[Matrix, ...]:
-        if "gate_up_proj" not in scope:
-            shapes = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
-            return tuple(scope.weight(f"{index}.{name}_proj.weight", *shapes[name]) for name in shapes)
-        shapes = {"gate_up_proj": (2 * inner, width), "down_proj": (width, inner)}
-        # Qwen3-VL's are published with their last two axes swapped. At most one of the two is square.
-        is_swapped = any(scope.shape_of(name)[1:] == (b, a) != (a, b) for name, (a, b) in shapes.items())
-        gate_up, down = (
-            scope.stored(name, count, b, a)[index].T if is_swapped else scope.stored(name, count, a, b)[index]
-            for name, (a, b) in shapes.items()
-        )
-        return gate_up[:inner], gate_up[inner:], down
+        last = {"down_proj": (width, inner)}
+        if "gate_up_proj" not in scope and f"{index}.gate_up_proj.weight" not in scope:
+            shapes = {"gate_proj": (inner, width), "up_proj": (inner, width)} | last
+            return tuple(scope.weight(f"{index}.{name}.weight", *shapes[name]) for name in shapes)
+        gate_up, down = matrices(index, {"gate_up_proj": (2 * inner, width)} | last)
+        return gate_up[:inner, :], gate_up[inner:, :], down
 
     def read() -> Iterator[tuple[Matrix, Matrix, Matrix]]:
         """One at a time, so that the file's pages do not stay resident."""

@@ -4,6 +4,7 @@ import copy
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import torch
@@ -11,7 +12,8 @@ from torch import Tensor
 
 from foveal.errors import CheckpointError
 from foveal.layers.shard import WHOLE, Shard
-from foveal.loader.tensors import OpenFiles, StoredTensor
+from foveal.loader.dry_run import Blank
+from foveal.loader.tensors import OpenFiles, StoredByRows, StoredTensor
 from foveal.lora.sites import Cut, Sites
 from foveal.ops.backend import Backend, Linear, Norm, Packed, Role
 from foveal.ops.coded import Matrix, as_floats
@@ -33,10 +35,12 @@ class Weights:
         *,
         bare: bool = False,
         shard: Shard = WHOLE,
+        blank: bool = False,
     ) -> None:
         """`renames` maps other prefixes that a checkpoint may use to those that the model asks for.
 
         A `bare` checkpoint was saved from beneath a language head, and so lacks the prefix "model.".
+        With `blank`, as in a dry run, every tensor comes as ones.
         """
         self.backend = backend
         self.shard = shard
@@ -45,6 +49,7 @@ class Weights:
         self._prefix = ""
         self._role: Role = "plain"
         self._held = True
+        self._is_blank = blank
         self._sources: dict[str, StoredTensor] = {}
         for saved, tensor in tensors.items():
             name = self.sites.canonical(f"model.{saved.removeprefix('model.')}" if bare else saved)
@@ -128,22 +133,40 @@ class Weights:
 
     def _matrix(self, name: str, *shape: int) -> Matrix:
         """A quantised one keeps its codes if the kernels can."""
-        name = self._prefix + name
-        if (source := self._sources.get(name)) is None:
-            raise CheckpointError(f"The checkpoint lacks the tensor {name}.")
-        if name in self._replaced:
-            return self._replaced[name]
-        if tuple(source.shape) != shape:
-            raise CheckpointError(
-                f"The tensor {name} is {list(source.shape)}, but the config implies {list(shape)}."
-            )
+        if (replaced := self._replaced.get(self._prefix + name)) is not None:
+            return replaced
+        source = self._taken(name, *shape)
+        if self._is_blank:
+            return Blank.like(source).read(self.files)
         if reason := source.reason_to_widen:
             notice_once(
                 f"{reason} are widened as they load, and take as much memory as a float checkpoint's."
             )
+        return source.read(self.files)
+
+    def _taken(self, name: str, *shape: int) -> StoredTensor:
+        name = self._prefix + name
+        if (source := self._sources.get(name)) is None:
+            raise CheckpointError(f"The checkpoint lacks the tensor {name}.")
+        if tuple(source.shape) != shape:
+            raise CheckpointError(
+                f"The tensor {name} is {list(source.shape)}, but the config implies {list(shape)}."
+            )
         self._unread.discard(name)
         self.sites.tensors[name] = source
-        return source.read(self.files)
+        return source
+
+    def table(self, name: str, rows: int, width: int) -> Callable[[Tensor], Tensor]:
+        """Gives the rows of a module's weight by their numbers. It stays in its file where it can."""
+        ops, source = self.backend, self._taken(f"{name}.weight", rows, width)
+        read = self.shared([name], source.rows_in_file) if isinstance(source, StoredByRows) else None
+        if read is not None:
+            return lambda numbers: read(numbers).to(ops.device, ops.dtype)
+
+        def packed() -> Packed:
+            return ops.pack_as("plain", self.weight(f"{name}.weight", rows, width))
+
+        return partial(ops.embed, self.shared([f"{name}.weight"], packed))
 
     def weight(self, name: str, outputs: int, *inputs: int) -> Matrix:
         """A linear layer's or a convolution's, as [outputs, inputs]."""
@@ -197,15 +220,20 @@ class Weights:
         weight, bias = (self.float32(f"{name}.{part}", width) for part in ("weight", "bias"))
         return Norm(weight, bias, eps, centered=True)
 
-    def leave_out(self) -> None:
-        """Accounts for the tensors under this prefix, where the config says that they are not used."""
-        self._unread.difference_update([name for name in self._unread if name.startswith(self._prefix)])
+    def leave_out(self, *modules: str) -> None:
+        """Accounts for tensors that the model does not use: those of `modules`, or all under this prefix."""
+        prefixes = tuple(self.name_of(f"{module}.") for module in modules) or self._prefix
+        self._unread.difference_update([name for name in self._unread if name.startswith(prefixes)])
 
     def check_all_read(self) -> None:
-        if self._unread:
-            names = sorted(self._sources[name].name for name in self._unread)
+        """AutoGPTQ gives every layer a bias, whose zeros change nothing."""
+        spare = [self._sources[name] for name in self._unread if not self._is_bias_of_zeros(name)]
+        if names := sorted(source.name for source in spare):
             more = f" and {len(names) - 5} more" if len(names) > 5 else ""
             raise CheckpointError(f"The model has no place for the tensors {', '.join(names[:5])}{more}.")
+
+    def _is_bias_of_zeros(self, name: str) -> bool:
+        return name.endswith(".bias") and not as_floats(self._sources[name].read(self.files)).any()
 
     def _in_role(self, role: Role) -> Self:
         scope = copy.copy(self)

@@ -27,6 +27,7 @@ _TEXT_FIELDS = (
     "rope_theta",
     "use_sliding_window",
 )
+_QUANTIZATION_FIELDS = ("quantization_config", "compression_config")
 _PROCESSOR, _IMAGE_PROCESSOR = "processor_config.json", "preprocessor_config.json"
 
 
@@ -43,6 +44,7 @@ def reading(files: str) -> Iterator[None]:
 
 class Checkpoint:
     has_own_template = False  # which then comes before that of a tokenizer that was named for its settings
+    start_id: int | None = None  # a token that starts every prompt, whatever the template and tokenizer do
 
     def __init__(
         self,
@@ -68,7 +70,24 @@ class Checkpoint:
 
     @property
     def is_quantized(self) -> bool:
-        return bool(self.config.get("quantization_config"))
+        return bool(self.quantization_config)
+
+    @property
+    def quantization_config(self) -> Json:
+        """Wherever a tool has put it."""
+        with reading("config.json"):
+            levels = self.config, self.config.get("text_config") or {}
+            stated = (level.get(key) for level in levels for key in _QUANTIZATION_FIELDS)
+            if settings := next(filter(None, stated), None):
+                return dict(settings)
+        if settings := self.json("hf_quant_config.json").get("quantization"):
+            return {"quant_method": "modelopt", **settings}
+        return (settings := self.json("quantize_config.json")) and {"quant_method": "gptq", **settings}
+
+    @property
+    def holds_adapter(self) -> bool:
+        """Whether a LoRA adapter beside its weights is a part of the model, as it is to transformers."""
+        return False
 
     @cached_property
     def vocabulary(self) -> "Checkpoint":
@@ -77,16 +96,11 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> Json:
-        has_adapter = self.has("adapter_config.json")
         if not self.has("config.json"):
             hint = (
                 " It is a LoRA adapter: load its base model, and pass it as lora_request or --lora-modules."
             )
-            raise CheckpointError(f"{self.name} has no config.json.{hint if has_adapter else ''}")
-        if has_adapter:  # which transformers would apply
-            notice_once(
-                f"{self.name} also holds a LoRA adapter, which applies only where a request names it."
-            )
+            raise CheckpointError(f"{self.name} has no config.json.{hint if self.holds_adapter else ''}")
         with reading("config.json"):
             return _overridden(self.json("config.json"), self._overrides)
 

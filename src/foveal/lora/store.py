@@ -23,6 +23,16 @@ class AdapterStore:
         self._kept: OrderedDict[str, tuple[Checkpoint, object, Adapter]] = OrderedDict()
         self._path_locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
         self._lock = threading.Lock()  # for the two tables only, so that a slow adapter delays no other
+        self.own: Adapter | None = None
+        """The one in the model's own folder, which applies where a request names no other."""
+        if base.holds_adapter and config.enable_lora:
+            try:
+                self.own = self._read(base)
+            except CheckpointError as error:
+                raise CheckpointError(
+                    f"{base.name} holds a LoRA adapter, which was not loaded: {error} "
+                    "With enable_lora=False, the model runs without it."
+                ) from error
 
     def needs_download(self, request: object) -> bool:
         if not isinstance(request, LoRARequest):
@@ -54,18 +64,21 @@ class AdapterStore:
         with self._lock:
             kept = self._kept.get(path)
         source, stamp, adapter = kept or (Checkpoint(path), None, None)
-        files = [source.file(name) for name in (ADAPTER_SETTINGS, ADAPTER_TENSORS)]
-        now = list(map(stamp_of, files))
+        now = [stamp_of(source.file(name)) for name in (ADAPTER_SETTINGS, ADAPTER_TENSORS)]
         if adapter is None or stamp != now:
-            rank = min(MAX_RANK, self._config.max_lora_rank or MAX_RANK)
-            adapter = read_adapter(source.json(ADAPTER_SETTINGS), files[1], self._sites, rank, self._base)
-        if adapter.tower_digest and not self._config.enable_tower_connector_lora:
-            raise CheckpointError(
-                "it updates the tower or the connector, and enable_tower_connector_lora is false"
-            )
+            adapter = self._read(source)
         with self._lock:
             self._kept[path] = source, now, adapter
             self._kept.move_to_end(path)
             if len(self._kept) > self._config.max_loras:
                 self._kept.popitem(last=False)
+        return adapter
+
+    def _read(self, source: Checkpoint) -> Adapter:
+        rank, file = min(MAX_RANK, self._config.max_lora_rank or MAX_RANK), source.file(ADAPTER_TENSORS)
+        adapter = read_adapter(source.json(ADAPTER_SETTINGS), file, self._sites, rank, self._base)
+        if adapter.tower_digest and not self._config.enable_tower_connector_lora:
+            raise CheckpointError(
+                "it updates the tower or the connector, and enable_tower_connector_lora is false"
+            )
         return adapter

@@ -113,7 +113,7 @@ class EngineConfig(AnswerOptions):
     enable_mm_embeds: Annotated[bool | None, "Accept image_embeds. By default, a server does not."] = None
     runner: Annotated[Literal["auto", "generate", "pooling"], "One engine serves all of these."] = "auto"
     convert: Annotated[Literal["auto", "none", "embed"], "This is accepted, but never needed."] = "auto"
-    enable_lora: Annotated[bool, "Accept LoRA adapters."] = True
+    enable_lora: Annotated[bool, "Accept LoRA adapters, and apply one in the model's folder."] = True
     enable_tower_connector_lora: Annotated[bool, "Accept adapters that update the vision side."] = True
     max_loras: Annotated[Positive, "Keep this many adapters in memory between requests."] = 8
     max_lora_rank: Annotated[Positive | None, "Refuse adapters of a higher rank."] = None

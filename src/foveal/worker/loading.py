@@ -13,7 +13,7 @@ from foveal.errors import CheckpointError, ConfigError
 from foveal.layers.shard import WHOLE, Shard
 from foveal.layers.weights import Weights
 from foveal.loader.checkpoint import Checkpoint
-from foveal.loader.dry_run import Blank, SizingBackend
+from foveal.loader.dry_run import SizingBackend
 from foveal.loader.tensors import StoredTensor
 from foveal.models.family import Family, Model
 from foveal.ops.backend import Backend
@@ -51,9 +51,13 @@ class Loaded:
 
 
 def weights_of(
-    tensors: Mapping[str, StoredTensor], family: Family, backend: Backend, shard: Shard = WHOLE
+    tensors: Mapping[str, StoredTensor],
+    family: Family,
+    backend: Backend,
+    shard: Shard = WHOLE,
+    blank: bool = False,
 ) -> Weights:
-    return Weights(tensors, backend, family.renames, bare=family.bare, shard=shard)
+    return Weights(tensors, backend, family.renames, bare=family.bare, shard=shard, blank=blank)
 
 
 def dry_run(
@@ -66,10 +70,11 @@ def dry_run(
     """Refuses a checkpoint that does not fit its family, and gives the bytes that its matrices will take."""
     sizing = SizingBackend(backend)
     try:
-        weights = weights_of({name: Blank.like(each) for name, each in tensors.items()}, family, sizing)
+        weights = weights_of(tensors, family, sizing, blank=True)
         family.model(checkpoint, weights)
         if not has_heads:  # which take their tensors later
             weights.check_all_read()
+        weights.files.close()
     except CheckpointError as error:
         raise CheckpointError(f"{checkpoint.name} cannot be loaded. {error}") from error
     return sizing.packed_bytes
@@ -109,6 +114,7 @@ def load(
         config.device, config.dtype, config.quantization, has_cuda_kernels=family.has_cuda_kernels
     )
     backend.captures = not config.enforce_eager
+    check_unchanged = checkpoint.watch_weights()
     model, weights = load_model(checkpoint, family, backend, shard, memory_share, head_set.takes_tensors)
     sites = weights.sites
     of_model = set(sites.tensors)
@@ -116,6 +122,7 @@ def load(
     sites.fixed_tensors |= sites.tensors.keys() - of_model
     weights.check_all_read()
     weights.files.close()
+    check_unchanged()  # or some layers may be another file's
     if (missing := model.decoder.missing_head) and config.runner == "generate":
         raise CheckpointError(f"The checkpoint lacks the tensor {missing}.")
     if missing and config.runner != "pooling" and not family.bare:
@@ -146,7 +153,6 @@ def load(
         state_bytes=model.decoder.state_bytes,
         sees_spans=model.decoder.sees_spans,
     )
-    check_unchanged = checkpoint.watch_weights()
 
     def rebuild(tensors: Mapping[str, Tensor]) -> Model:
         check_unchanged()

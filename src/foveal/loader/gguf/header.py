@@ -7,6 +7,7 @@ import math
 import mmap
 import struct
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ from gguf import GGMLQuantizationType, GGUFValueType
 
 from foveal.errors import CheckpointError
 from foveal.loader.gguf import blocks
-from foveal.loader.tensors import OpenFiles
+from foveal.loader.tensors import FileRows, OpenFiles
+from foveal.loader.written import Extent, check_written
 from foveal.ops.coded import Form, Matrix
 
 _VERSIONS = (2, 3)
@@ -59,6 +61,10 @@ class TensorInfo(NamedTuple):
         data = files.mapped(self.path, self.offset + rows.start * self.row_bytes, len(rows) * self.row_bytes)
         return blocks.matrix_of(data.reshape(len(rows), -1), self.type, self.shape[-1])
 
+    def rows_in_file(self) -> FileRows:
+        decode = partial(blocks.matrix_of, kind=self.type, columns=self.shape[-1])
+        return FileRows(self.path, self.offset, self.row_bytes, decode)
+
 
 class Header(NamedTuple):
     name: str  # of its first file
@@ -93,7 +99,12 @@ def _read(path: Path) -> Header:
             if file.read(4) != b"GGUF":
                 raise CheckpointError(f"{path} is not a GGUF file, or its download did not finish.")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _parsed(path, _Cursor(data))
+                header = _parsed(path, _Cursor(data))
+            tensors = header.tensors.values()
+            check_written(
+                path, file, (Extent(t.offset, t.rows * t.row_bytes, t.name, t.shape) for t in tensors)
+            )
+            return header
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read: {error.strerror}.") from error
     except CheckpointError:

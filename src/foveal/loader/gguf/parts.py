@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from foveal.errors import CheckpointError
-from foveal.loader.tensors import OpenFiles
+from foveal.loader.tensors import FileRows, OpenFiles
 from foveal.ops.coded import Form, Matrix, as_floats, concatenated
 
 if TYPE_CHECKING:  # families import this file, and most models do without the gguf package
@@ -55,6 +55,10 @@ class Part:
 
     def unstacked(self) -> list[Self]:
         return [replace(part, shape=self.shape[1:]) for part in self.split(*[1] * (self.shape[0] - 1))]
+
+    def rows_in_file(self) -> FileRows | None:
+        is_as_stored = self.row_order is None and self.column_order is None and not self.change
+        return self.info.rows_in_file() if is_as_stored and self.shape == self.info.shape else None
 
     def read(self, files: OpenFiles) -> Matrix:
         matrix = self.info.read(self.rows, files)

@@ -1,21 +1,22 @@
-"""Where a checkpoint's tensors lie in its files. The several of a quantised matrix count as one.
+"""Where a checkpoint's tensors lie in its files.
 
 The safetensors package gives no offsets, and its pages stay resident until the whole file is closed.
 """
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from foveal.errors import CheckpointError
-from foveal.loader.safetensors.encodings import Encoding
-from foveal.loader.tensors import OpenFiles
-from foveal.ops.coded import Form, Matrix
+from foveal.loader.tensors import FileRows, OpenFiles
+from foveal.loader.written import Extent, check_written
 
 _LARGEST_HEADER = 100_000_000  # the format's own limit
 _TYPES: dict[str, torch.dtype] = {
@@ -55,54 +56,47 @@ class Safetensor(NamedTuple):
         aligned = data.clone() if self.offset % dtype.itemsize else data
         return aligned.view(dtype).view(self.shape)
 
+    def integers(self, files: OpenFiles) -> list[int]:
+        """For a tensor of a few values, which is not worth mapping."""
+        data = bytearray(files.copied(self.path, self.offset, self.size))
+        return torch.frombuffer(data, dtype=_TYPES[self.dtype]).tolist()
 
-class QuantizedMatrix(NamedTuple):
-    encoding: Encoding
-    parts: Mapping[str, Safetensor]  # by their role in the encoding
+    def rows_in_file(self) -> FileRows:
+        def decoded(data: NDArray[np.uint8]) -> Tensor:
+            return torch.from_numpy(data).view(_TYPES[self.dtype])
 
-    @property
-    def name(self) -> str:
-        return self.parts["codes"].name
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.encoding.shape
-
-    @property
-    def form(self) -> Form | None:
-        return None if self.reason_to_widen else self.encoding.form
-
-    @property
-    def reason_to_widen(self) -> str | None:
-        return self.encoding.reason_to_widen
-
-    def read(self, files: OpenFiles) -> Matrix:
-        return self.encoding.unpack({role: part.read(files) for role, part in self.parts.items()})
+        return FileRows(self.path, self.offset, self.size // self.shape[0], decoded)
 
 
 def tensors_in(path: Path) -> list[Safetensor]:
     try:
         with path.open("rb") as file:
-            header_size = int.from_bytes(file.read(8), "little")
-            if header_size > _LARGEST_HEADER:
-                raise ValueError("its header is too large")
-            header = json.loads(file.read(header_size))
-        header.pop("__metadata__", None)
-        end, tensors = 8 + header_size, []
-        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            tensor = Safetensor(path, name, entry["shape"], entry["dtype"], end)
-            if tensor.dtype not in _TYPES:
-                raise CheckpointError(f"The tensor {name} is {tensor.dtype}, which is not supported.")
-            if not all(isinstance(size, int) and size >= 0 for size in tensor.shape):
-                raise ValueError(f"the tensor {name} has no valid shape")
-            end += tensor.size
-            if [8 + header_size + offset for offset in entry["data_offsets"]] != [tensor.offset, end]:
-                raise ValueError(f"the tensor {name} is out of its place")
-            tensors.append(tensor)
-        if end != path.stat().st_size:
-            raise ValueError(f"it should have {end:,} bytes")
+            tensors = _listed(path, file)
+            check_written(path, file, (Extent(t.offset, t.size, t.name, t.shape) for t in tensors))
+            return tensors
     except CheckpointError:
         raise
     except (OSError, AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is damaged or cut short: {error}") from error
+
+
+def _listed(path: Path, file: BinaryIO) -> list[Safetensor]:
+    header_size = int.from_bytes(file.read(8), "little")
+    if header_size > _LARGEST_HEADER:
+        raise ValueError("its header is too large")
+    header = json.loads(file.read(header_size))
+    header.pop("__metadata__", None)
+    end, tensors = 8 + header_size, []
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        tensor = Safetensor(path, name, entry["shape"], entry["dtype"], end)
+        if tensor.dtype not in _TYPES:
+            raise CheckpointError(f"The tensor {name} is {tensor.dtype}, which is not supported.")
+        if not all(isinstance(size, int) and size >= 0 for size in tensor.shape):
+            raise ValueError(f"the tensor {name} has no valid shape")
+        end += tensor.size
+        if [8 + header_size + offset for offset in entry["data_offsets"]] != [tensor.offset, end]:
+            raise ValueError(f"the tensor {name} is out of its place")
+        tensors.append(tensor)
+    if end != path.stat().st_size:
+        raise ValueError(f"it should have {end:,} bytes")
     return tensors

@@ -1,18 +1,18 @@
-"""Reads `quantization_config`, and finds the tensors of each quantised matrix, from their shapes alone.
+"""Reads `quantization_config`: which encodings the checkpoint's quantised matrices may have.
 
-A module is quantised if its tensors say so, since the lists of those left out name them in many ways.
+Configs name their modules in many ways, and often not as the tensors do. So no such name is read: a module is
+quantised if its tensors say so, and has the first stated encoding that their shapes fit.
 """
 
-import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from itertools import product
+from typing import NamedTuple
 
 from foveal.errors import CheckpointError
 from foveal.loader.checkpoint import Json, reading
-from foveal.loader.safetensors.encodings import Encoding, Layout
-from foveal.loader.safetensors.files import QuantizedMatrix, Safetensor
-from foveal.loader.tensors import OpenFiles, StoredTensor
+from foveal.loader.safetensors.encodings import Layout
 
+ALL = 0  # as a side of a block
 _OF_AWQ_AND_GPTQ = {"qweight": "codes", "scales": "scales", "qzeros": "zeros", "g_idx": "groups"}
 _OF_OTHERS = {
     **dict.fromkeys(("weight", "weight_packed"), "codes"),
@@ -20,121 +20,125 @@ _OF_OTHERS = {
     "weight_zero_point": "zeros",
     "weight_g_idx": "groups",
     "weight_shape": "shape",
+    "weight_global_scale": "divisor",
+    "weight_scale_2": "factor",
 }
-_ROLES = {
-    "awq": _OF_AWQ_AND_GPTQ,
-    "gptq": _OF_AWQ_AND_GPTQ,
-    "fp8": _OF_OTHERS,
-    "compressed-tensors": _OF_OTHERS,
-}
-# Activations and the KV cache keep 16 bits, and so need none of these.
-_UNUSED = (".input_scale", ".input_zero_point", ".output_scale", ".q_scale", ".k_scale", ".v_scale")
-_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
+_FORMATS = [
+    *(f"{kind}-quantized" for kind in ("pack", "int", "float", "naive", "mxfp8", "mxfp4-pack", "nvfp4-pack")),
+    *("mixed-precision", "dense"),
+]
+_WEIGHT_TYPES = (*(f"int{bits}" for bits in range(2, 9)), "float4", "float8")
+_TRANSFORMS = ("transform_config", "rotation_config", "hadamard_config", "spinquant_config")
+_FLOAT_BITS = 16  # as the width of a module that was left out
 
 
-def quantization_of(config: Json) -> Json | None:
-    """Refuses one that cannot be read, before any weights are fetched."""
-    if not (settings := config.get("quantization_config")):
+class Scheme(NamedTuple):
+    bits: int
+    block: tuple[int, int]  # the outputs and inputs that share a scale
+
+
+class Quantization(NamedTuple):
+    schemes: Sequence[Scheme]
+    layout: Layout | None = None  # where the type of the codes does not tell it
+    has_zeros: bool = False  # this and the next count only beside a `layout`
+    is_scattered: bool = False
+
+    @property
+    def roles(self) -> Mapping[str, str]:
+        """By the ends of the tensors' names."""
+        return _OF_AWQ_AND_GPTQ if self.layout else _OF_OTHERS
+
+
+@reading("config.json's quantization_config")
+def quantization_of(settings: Json) -> Quantization | None:
+    """Refuses one that cannot be read. The matrices of bitsandbytes describe themselves, and have none."""
+    _require("quant_method", method := settings.get("quant_method"), *_READERS, "bitsandbytes")
+    if method == "bitsandbytes":
         return None
-    with reading("config.json's quantization_config"):
-        _require("quant_method", method := settings.get("quant_method"), *_ROLES)
-        if method == "awq":
-            _require("version", str(settings.get("version") or "gemm").lower(), "gemm")
-            _require("bits", settings.get("bits"), 4)
-        elif method == "gptq":
-            _require("checkpoint_format", _gptq_format(settings), "gptq", "gptq_v2")
-            _require("bits", settings.get("bits"), 4, 8)
-            _require("dynamic", any((settings.get("dynamic") or {}).values()) or None, None)
-        elif method == "compressed-tensors":
-            _require("transform_config", bool(settings.get("transform_config")) or None, None)
-            _require(
-                "sparsity_config", (settings.get("sparsity_config") or {}).get("format", "dense"), "dense"
-            )
-            for group in settings["config_groups"].values():
-                _require("format", group.get("format") or settings["format"], *_FORMATS)
-                kind = "{type}{num_bits}".format_map(
-                    {"type": "int", "num_bits": 8} | (group.get("weights") or {})
-                )
-                _require("type of weights", kind, "int4", "int8", "float8")
-    return dict(settings)
+    for field in _TRANSFORMS:
+        if settings.get(field):
+            raise CheckpointError(f"quantization_config has a {field}, which is not supported.")
+    return _READERS[str(method)](settings)
 
 
-def joined(sources: Mapping[str, Safetensor], settings: Json | None) -> dict[str, StoredTensor]:
-    """With the tensors of each quantised module as one, under the name of its `weight`."""
-    result = dict(sources)
-    matrices = {}
-    if settings:
-        roles = _ROLES[settings["quant_method"]]
-        result = {name: source for name, source in sources.items() if not name.endswith(_UNUSED)}
-        ends = (name.rpartition(".") for name in sources)
-        for module in dict.fromkeys(module for module, _, end in ends if end != "weight" and end in roles):
-            parts = {
-                role: result.pop(f"{module}.{end}")
-                for end, role in roles.items()
-                if f"{module}.{end}" in result
-            }
-            matrices[f"{module}.weight"] = _matrix(module, parts, settings)
-    for source in result.values():
-        if source.dtype.startswith("F8"):
-            raise CheckpointError(
-                f"The tensor {source.name} is FP8, but has no scale in a form that is read."
-            )
-    return {**result, **matrices}
+def _awq(settings: Json) -> Quantization:
+    _require("version", str(settings.get("version") or "gemm").lower(), "gemm")
+    return _grouped("awq", settings, settings.get("dynamic"))
+
+
+def _gptq(settings: Json) -> Quantization:
+    layout = settings.get("checkpoint_format") or settings.get("format") or "gptq"
+    _require("checkpoint_format", layout, "gptq", "gptq_v2")
+    return _grouped("gptq" if layout == "gptq" else "gptq_v2", settings, settings.get("dynamic"))
+
+
+def _auto_round(settings: Json) -> Quantization:
+    """Its own packing is GPTQ's second version. Older configs name the packing as their back end."""
+    _require("data_type", settings.get("data_type") or "int", "int", "int_sym", "int_asym")
+    named = (settings.get(field) for field in ("packing_format", "backend"))
+    packing = next((name for name in named if name and name != "auto"), "gptq").replace("gptqmodel", "")
+    layout: Layout = "awq" if "awq" in packing else "gptq" if "gptq" in packing else "gptq_v2"
+    return _grouped(layout, settings, settings.get("extra_config"))
+
+
+def _grouped(layout: Layout, settings: Json, by_module: Mapping[str, Json | None] | None) -> Quantization:
+    stated = [{**settings, **(own or {})} for own in ({}, *(by_module or {}).values())]
+    stated = [each for each in stated if each.get("bits") is None or each["bits"] < _FLOAT_BITS]
+    for each in stated:
+        _require("bits", each.get("bits"), *([4] if layout == "awq" else [2, 3, 4, 8]))
+    widths = dict.fromkeys(each["bits"] for each in stated)
+    groups = dict.fromkeys(max(ALL, each.get("group_size", 128)) for each in stated)
+    return Quantization(
+        [Scheme(bits, (1, group)) for bits, group in product(widths, groups)],
+        layout,
+        has_zeros=layout == "awq" or not all(each.get("sym", True) for each in stated),
+        is_scattered=any(each.get("desc_act") and not each.get("static_groups") for each in stated),
+    )
+
+
+def _compressed_tensors(settings: Json) -> Quantization:
+    _require("sparsity_config", (settings.get("sparsity_config") or {}).get("format", "dense"), "dense")
+    schemes = []
+    for group in (settings.get("config_groups") or {}).values():
+        _require("format", group.get("format") or settings.get("format") or "dense", *_FORMATS)
+        weights: Json = {"type": "int", "num_bits": 8} | (group.get("weights") or {})
+        _require("type of weights", "{type}{num_bits}".format_map(weights), *_WEIGHT_TYPES)
+        block = weights.get("block_structure") or (1, max(ALL, weights.get("group_size") or ALL))
+        schemes += _with_coarser(weights["num_bits"], block)
+    return Quantization(schemes)
+
+
+def _fp8(settings: Json) -> Quantization:
+    return Quantization(_with_coarser(8, settings.get("weight_block_size") or (ALL, ALL)))
+
+
+def _model_optimizer(settings: Json) -> Quantization:
+    known = "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "MIXED_PRECISION"
+    _require("quant_algo", settings.get("quant_algo"), *known)
+    return Quantization([Scheme(4, (1, 16)), *_fp8(settings).schemes])
+
+
+def _with_coarser(bits: int, block: Sequence[int]) -> list[Scheme]:
+    """A config need not say that there is a scale for each row, each column or the whole matrix."""
+    height, width = block
+    return [Scheme(bits, each) for each in ((height, width), (1, ALL), (ALL, 1), (ALL, ALL))]
 
 
 def _require(field: str, value: object, *allowed: object) -> None:
     if value not in allowed:
-        what = f"has a {field}, which" if allowed == (None,) else f"has the {field} {value!r}, which"
-        choices = "" if allowed == (None,) else f" (supported: {', '.join(map(str, allowed))})"
-        raise CheckpointError(f"quantization_config {what} is not supported{choices}.")
+        raise CheckpointError(
+            f"quantization_config has the {field} {value!r}, which is not supported "
+            f"(supported: {', '.join(map(str, allowed))})."
+        )
 
 
-def _gptq_format(settings: Json) -> Any:
-    return settings.get("checkpoint_format") or settings.get("format") or "gptq"
-
-
-def _matrix(module: str, parts: dict[str, Safetensor], settings: Json) -> QuantizedMatrix:
-    needed = {"codes", "scales", *["zeros"] * (settings["quant_method"] in ("awq", "gptq"))}
-    if missing := needed - parts.keys():
-        raise CheckpointError(f"The quantised layer {module} lacks its {' and '.join(sorted(missing))}.")
-    with reading(f"The quantised layer {module}, or quantization_config,"):
-        encoding = _encoding(parts, settings)
-    parts.pop("shape", None)
-    for role, part in parts.items():
-        shape = encoding.shapes()[role]
-        if [size for size in part.shape if size != 1] != [size for size in shape if size != 1]:
-            raise CheckpointError(
-                f"The tensor {part.name} is {list(part.shape)}, "
-                f"but quantization_config implies {list(shape)}."
-            )
-    codes = parts["codes"]
-    if codes.dtype != (dtype := {"int8": "I8", "fp8": "F8_E4M3"}.get(encoding.layout, "I32")):
-        raise CheckpointError(f"The tensor {codes.name} is {codes.dtype}, but its format has {dtype}.")
-    return QuantizedMatrix(encoding, parts)
-
-
-def _encoding(parts: Mapping[str, Safetensor], settings: Json) -> Encoding:
-    (rows, columns), method = parts["codes"].shape, settings["quant_method"]
-    layout: Layout
-    if method in ("awq", "gptq"):
-        bits, group = settings["bits"], settings.get("group_size", 128)
-        shape = (columns * 8, rows) if method == "awq" else (columns, rows * 32 // bits)
-        layout = "awq" if method == "awq" else _gptq_format(settings)
-        has_zeros = method == "awq" or not settings.get("sym", True)
-        is_scattered = bool(settings.get("desc_act")) and not settings.get("static_groups") and group > 0
-        return Encoding(layout, bits, shape, (1, group if group > 0 else shape[1]), has_zeros, is_scattered)
-
-    schemes = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
-    layout, bits, shape = "int8" if parts["codes"].dtype == "I8" else "fp8", 8, (rows, columns)
-    if parts["codes"].name.endswith("packed"):
-        outputs, inputs = parts["shape"].read(OpenFiles()).tolist()
-        widths = sorted({scheme.get("num_bits", 8) for scheme in schemes})
-        bits = next((bits for bits in widths if -(-inputs * bits // 32) == columns), widths[0])
-        layout, shape = "packed", (outputs, inputs)
-    # The first block that gives as many scales as there are: as the config states, a row, or the whole.
-    stated = [settings.get("weight_block_size"), *(scheme.get("block_structure") for scheme in schemes)]
-    stated += [(1, size) for scheme in schemes if (size := scheme.get("group_size") or 0) > 0]
-    blocks = [*((block[0], block[1]) for block in stated if block), (1, shape[1]), shape]
-    options = [Encoding(layout, bits, shape, block, "zeros" in parts, "groups" in parts) for block in blocks]
-    count = math.prod(parts["scales"].shape)
-    return next((each for each in options if math.prod(each.blocks) == count), options[0])
+_READERS = {
+    "awq": _awq,
+    "gptq": _gptq,
+    "auto-round": _auto_round,
+    "intel/auto-round": _auto_round,
+    "compressed-tensors": _compressed_tensors,
+    "fp8": _fp8,
+    "fbgemm_fp8": _fp8,
+    "modelopt": _model_optimizer,
+}

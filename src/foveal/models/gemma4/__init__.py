@@ -13,16 +13,17 @@ from foveal.models.gemma4.tower import Encoder
 from foveal.parsers.thoughts import ThoughtSyntax
 
 _AUDIO = ("model.audio_tower", "model.embed_audio")
+_VISION = ("model.vision_tower", "model.embed_vision")
 
 
 def _load(checkpoint: Checkpoint, weights: Weights) -> Model:
-    for name in _AUDIO:
-        weights[name].leave_out()
+    weights.leave_out(*_AUDIO)
     decoder = load_decoder(checkpoint.config, weights["model.language_model"], weights["lm_head"])
     return Model(decoder, Encoder(checkpoint.config, weights["model"], decoder.config.width))
 
 
 def _load_text(checkpoint: Checkpoint, weights: Weights) -> Model:
+    weights.leave_out(*_AUDIO, *_VISION)
     return Model(load_decoder(checkpoint.config, weights["model"], weights["lm_head"]))
 
 

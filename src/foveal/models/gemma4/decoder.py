@@ -19,7 +19,6 @@ from foveal.layers.vision import norm_heads
 from foveal.layers.weights import Weights
 from foveal.loader.checkpoint import Json
 from foveal.ops.backend import AttentionKind, Backend, Experts, Heads, Norm, RotaryTable
-from foveal.ops.coded import as_floats
 
 _WINDOWED, _GLOBAL = "sliding_attention", "full_attention"
 _DEFAULTS = {
@@ -95,7 +94,7 @@ class _InputGate:
 
 
 class _LayerEmbeddings:
-    """Their table is half of a small model and is only looked up, so it stays mapped from its file."""
+    """Their table is half of a small model and is only looked up, so it stays in its file."""
 
     def __init__(self, config: DecoderConfig, text: Json, weights: Weights) -> None:
         self.width: int = text["hidden_size_per_layer_input"]
@@ -106,9 +105,7 @@ class _LayerEmbeddings:
         )
         if text["vocab_size_per_layer_input"] < config.vocab_size:
             raise CheckpointError("vocab_size_per_layer_input may not be less than vocab_size.")
-        self._table = weights.weight(
-            "embed_tokens_per_layer.weight", text["vocab_size_per_layer_input"], total
-        )
+        self._table = weights.table("embed_tokens_per_layer", text["vocab_size_per_layer_input"], total)
         self._projection = weights.quantized().linear(
             "per_layer_model_projection", total, config.width, bias=False
         )
@@ -117,7 +114,7 @@ class _LayerEmbeddings:
     def __call__(self, token_ids: Tensor, unit_rows: Tensor, x: Tensor) -> Sequence[Tensor]:
         ops = self._ops
         rows = token_ids.index_fill(0, unit_rows, self._pad)
-        looked_up = as_floats(self._table[rows, :]).to(ops.device, ops.dtype)
+        looked_up = self._table(rows)
         projected = norm_heads(ops, ops.linear(x, self._projection) * x.shape[1] ** -0.5, self._norm)
         return torch.split(
             (projected + looked_up * math.sqrt(self.width)) * math.sqrt(0.5), self.width, dim=1
@@ -126,8 +123,7 @@ class _LayerEmbeddings:
 
 def _layer(config: DecoderConfig, experts: ExpertSizes | None, input_width: int, weights: Weights) -> Layer:
     if config.attention.source is not None:  # some checkpoints keep these, though nothing reads them
-        for name in ("k_proj", "v_proj", "k_norm"):
-            weights[f"self_attn.{name}"].leave_out()
+        weights["self_attn"].leave_out("k_proj", "v_proj", "k_norm")
     attention, scale = Attention(config, weights), float(weights.stored("layer_scalar", 1))
     return Layer(
         with_output_norm(attention, weights.rms_norm("post_attention_layernorm", config.width, config.eps)),

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from foveal.errors import CheckpointError
 from foveal.loader.checkpoint import Json
 from foveal.loader.gguf.config import GgufConfig
 from foveal.loader.gguf.decoder import GgufDecoder
@@ -102,14 +101,6 @@ class _Decoder(GgufDecoder):
             kind: original["rope_parameters"][kind] | own for kind, own in text["rope_parameters"].items()
         }
         return {**original, **text, "rope_parameters": rope}
-
-    def restored(self, name: str, part: Part, text: Json) -> Part:
-        reason = part.reason_to_widen
-        if reason and name.endswith("embed_tokens_per_layer.weight"):  # it would be held in float32
-            raise CheckpointError(
-                f"{reason} are not supported for per-layer embeddings. Take Q4_K_M or Q8_0."
-            )
-        return part
 
 
 class _Tower(GgufTower):

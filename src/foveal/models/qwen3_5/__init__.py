@@ -8,11 +8,11 @@ from foveal.layers.weights import Weights
 from foveal.loader.checkpoint import Checkpoint
 from foveal.loader.gguf.layout import GgufLayout
 from foveal.models.family import Family, Model
+from foveal.models.qwen import RENAMES
 from foveal.models.qwen3_5.chat import Qwen35Chat
 from foveal.models.qwen3_5.decoder import DRAFT_HEAD, hybrid_decoder
 from foveal.models.qwen3_5.gguf import HybridDecoder
 from foveal.models.qwen3_5.tool_calls import QwenXml
-from foveal.models.qwen_vl import RENAMES
 from foveal.models.qwen_vl.config import TowerConfig
 from foveal.models.qwen_vl.gguf import QWEN3_TOWER
 from foveal.models.qwen_vl.model import assemble
@@ -31,7 +31,7 @@ def _load(checkpoint: Checkpoint, weights: Weights, *, has_experts: bool) -> Mod
 
 
 def _load_text(checkpoint: Checkpoint, weights: Weights, *, has_experts: bool) -> Model:
-    weights[DRAFT_HEAD].leave_out()
+    weights.leave_out(DRAFT_HEAD, "visual")
     config, layers = hybrid_decoder(checkpoint.config, has_experts=has_experts, has_axes=False)
     return Model(Decoder(config, weights["model"], weights["lm_head"], layers))
 

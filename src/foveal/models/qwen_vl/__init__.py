@@ -4,14 +4,12 @@ from functools import partial
 
 from foveal.loader.gguf.layout import GgufLayout
 from foveal.models.family import Family
+from foveal.models.qwen import RENAMES
 from foveal.models.qwen.gguf import QwenDecoder
 from foveal.models.qwen.retrieval import Qwen3VlRetrieval
 from foveal.models.qwen_vl.gguf import QWEN2_TOWER, QWEN3_TOWER, QWEN25_TOWER
 from foveal.models.qwen_vl.model import load
 from foveal.models.qwen_vl.processor import Qwen2VlProcessor, Qwen3VlProcessor, Qwen25VlProcessor
-
-# Qwen3-VL is published under the longer names, and transformers can save the others so.
-RENAMES = {"model.visual.": "visual.", "model.language_model.": "model."}
 
 FAMILIES = {
     architecture: Family(

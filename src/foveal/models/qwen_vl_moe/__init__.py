@@ -12,9 +12,9 @@ from foveal.layers.weights import Weights
 from foveal.loader.checkpoint import Checkpoint, Json
 from foveal.loader.gguf.layout import GgufLayout
 from foveal.models.family import Family, Model
+from foveal.models.qwen import RENAMES
 from foveal.models.qwen.config import qwen3_config
 from foveal.models.qwen.gguf import QwenDecoder
-from foveal.models.qwen_vl import RENAMES
 from foveal.models.qwen_vl.config import TowerConfig, decoder_config
 from foveal.models.qwen_vl.gguf import QWEN3_TOWER
 from foveal.models.qwen_vl.model import assemble
@@ -69,9 +69,10 @@ def _load(checkpoint: Checkpoint, weights: Weights) -> Model:
 
 
 def _load_text(checkpoint: Checkpoint, weights: Weights) -> Model:
-    text = {**_DEFAULTS, **_TEXT_DEFAULTS, **checkpoint.config}
+    text = {**_DEFAULTS, **_TEXT_DEFAULTS, **text_settings(checkpoint.config)}
     if not text.get("norm_topk_prob"):
         raise CheckpointError("norm_topk_prob=false is not supported.")
+    weights.leave_out("visual")
     config = qwen3_config(text)
     return Model(Decoder(config, weights["model"], weights["lm_head"], _layers(config, text)))
 
