@@ -4,11 +4,13 @@ from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
+import pillow_heif
 import pytest
 
 from foveal import LLM, ConfigError, RequestError, SamplingParams
 from foveal.batch.media_files import MediaFiles
 from foveal.media.pages import pages_of
+from tests.media.documents import portfolio, written_pdf
 from tests.support.batch import answer, answers, records
 from tests.support.engines import noise, user
 from tests.support.media_fixtures import counter_clip, pdf_bytes
@@ -77,6 +79,27 @@ def test_damaged_files_get_errors_and_skipped_ones_are_named(job, output, folder
 def test_patterns_and_single_files(job, output, folder, pattern, names):
     list(job(folder / pattern, **ASK))
     assert [name for name, _ in answers(output)] == names
+
+
+def test_a_file_that_is_read_in_part_is_named(job, output, tmp_path, caplog):
+    (folder := tmp_path / "in").mkdir()
+    burst = pillow_heif.from_pillow(noise())
+    for seed in (1, 2):
+        burst.add_from_pillow(noise(seed=seed))
+    burst.save(folder / "burst.heic")
+    for name in ("moving.png", "moving.webp"):
+        noise().save(folder / name, save_all=True, append_images=[noise(seed=1)])
+    (folder / "torn.pdf").write_bytes(written_pdf("BT (Tot", size=(400, 100)))
+    (folder / "whole.pdf").write_bytes(written_pdf(size=(400, 100)))
+    (folder / "wrapped.pdf").write_bytes(portfolio(files=2))
+    list(job(folder, **ASK))
+    *answered, wrapped = records(output)
+    assert "portfolio" in wrapped["error"]["message"]
+    assert [len(row["response"]["body"]["media"][0]["doubts"]) for row in answered] == [1, 1, 1, 1, 0]
+    assert "burst.heic: only the primary one of 3 images is used." in caplog.text
+    assert "moving.webp: only the first of 2 frames is used." in caplog.text
+    assert "torn.pdf#page=1: the PDF is damaged (content)" in caplog.text
+    assert "`doubts`: 4." in caplog.text
 
 
 def surveyed(given):

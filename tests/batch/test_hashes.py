@@ -2,12 +2,15 @@
 
 import os
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from foveal.batch import answerer
-from foveal.batch.fingerprints import MANY_BLOCKS, file_fingerprint
+from foveal.batch.fingerprints import MANY_BLOCKS, file_fingerprint, stamp_of
+from foveal.batch.media_files import MediaFiles
+from foveal.batch.request_file import RequestFile
 from tests.media.documents import large_invoice, written_pdf
 from tests.server.client import question
 from tests.support.batch import records, request
@@ -42,6 +45,20 @@ def test_one_edited_digit_in_a_large_pdf_is_noticed(job, tmp_path, time, is_name
     save(path, large_invoice("9000"), time)
     assert file_fingerprint(path, MANY_BLOCKS) == samples
     assert [row["error"] for row in job(source, **options)] == [None]
+
+
+@pytest.mark.parametrize("is_named_by_a_line", [False, True])
+def test_an_edit_during_a_row_is_noticed_even_with_the_time_set_back(tmp_path, is_named_by_a_line):
+    save(path := tmp_path / "a.pdf", first := written_pdf())
+    body = question({"type": "file", "file": {"file_data": path.as_uri()}})
+    (lines := tmp_path / "in.jsonl").write_text(request("a", body))
+    with closing(RequestFile(lines, tmp_path) if is_named_by_a_line else MediaFiles(path)) as source:
+        source.survey()
+        for data, is_spoilt in [(first, False), (first.replace(b"5521", b"9521"), True)]:
+            [row], stamp = source.rows(lambda _: False), stamp_of(path)
+            while stamp_of(path) == stamp:
+                save(path, data)
+            assert bool(source.checked(row.answered({}))["error"]) == is_spoilt
 
 
 @pytest.mark.parametrize("is_edited", [False, True])

@@ -3,6 +3,7 @@
 import hashlib
 import io
 
+import pikepdf
 import pypdfium2
 
 HELVETICA = "<</Type/Font/Subtype/Type1/BaseFont/Helvetica/Encoding/WinAnsiEncoding>>"
@@ -11,6 +12,7 @@ _PADDING = bytes.fromhex("28bf4e5e4e758a4164004e56fffa01082e2e00b6d0683e802f0ca9
 
 
 def stream(content, entries=""):
+    content = content.decode("latin-1") if isinstance(content, bytes) else content
     return f"<<{entries}/Length {len(content)}>>\nstream\n{content}\nendstream"
 
 
@@ -39,7 +41,7 @@ def written_pdf(
         table += f"{len(text):010} 00000 n \n"
         text += f"{number} 0 obj\n{body}\nendobj\n"
     end = f"trailer\n<</Size {len(bodies) + 1}/Root 1 0 R{trailer}>>\nstartxref\n{len(text)}\n%%EOF"
-    return (text + table + end).encode()
+    return (text + table + end).encode("latin-1")
 
 
 def text_pdf(*texts):
@@ -50,6 +52,19 @@ def text_pdf(*texts):
             with pypdfium2.PdfDocument(data) as single:
                 whole.import_pages(single)
         whole.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def portfolio(files, pages=1, is_marked=True):
+    """Without its mark, it is a plain PDF with attachments."""
+    with pikepdf.new() as document:
+        for _ in range(pages):
+            document.add_blank_page()
+        for index in range(files):
+            document.attachments[f"{index}.pdf"] = written_pdf()
+        if is_marked:
+            document.Root.Collection = pikepdf.Dictionary()
+        document.save(file := io.BytesIO())
     return file.getvalue()
 
 

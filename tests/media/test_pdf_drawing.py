@@ -2,6 +2,7 @@
 
 import os
 import re
+import zlib
 from collections import OrderedDict
 from unittest import mock
 
@@ -83,6 +84,31 @@ def test_a_page_in_a_larger_unit_is_drawn_at_the_usual_size(first_page, unit):
     expected, page = ink(first_page(letter(1))), first_page(letter(unit))
     assert (page.width, page.height) == pytest.approx((1700, 2200), abs=1)
     assert ink(page) == pytest.approx(expected, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("box", "content", "size"),
+    [
+        ((102, 132), "102 0 0 132 0 0 cm /P Do", (850, 1100)),
+        ((132, 102), "0 102 -132 0 132 0 cm /P Do", (1100, 850)),
+        ((102, 132), "51 0 0 66 0 0 cm /Twice Do", (850, 1100)),
+        ((51, 660), "".join(f"q 51 0 0 66 0 {66 * row} cm /P Do Q " for row in range(10)), (556, 7194)),
+        ((306, 396), "306 0 0 396 0 0 cm /P Do", (850, 1100)),
+        ((252, 144), "17 0 0 22 0 0 cm /P Do", (700, 400)),
+        ((612, 792), "".join(f"q 153 0 0 198 0 {198 * row} cm /P Do Q " for row in range(4)), (1700, 2200)),
+    ],
+    ids=["1200 dpi", "turned", "in a form", "in strips", "200 dpi", "a card's logo", "a whole sheet"],
+)
+def test_a_scan_on_a_small_page_is_drawn_large_enough_for_its_picture(first_page, box, content, size):
+    grey = "/Subtype/Image/Width 850/Height 1100/ColorSpace/DeviceGray/BitsPerComponent 8/Filter/FlateDecode"
+    objects = [
+        stream(zlib.compress(bytes(850 * 1100)), grey),
+        stream("/P Do", "/Subtype/Form/BBox[0 0 1 1]/Matrix[2 0 0 2 0 0]"),
+    ]
+    resources = "/XObject<</P 5 0 R/Twice 6 0 R>>"
+    page = first_page(written_pdf(content, size=box, resources=resources, objects=objects))
+    assert (page.width, page.height) == pytest.approx(size, abs=1)
+    assert page.notes == ()
 
 
 def test_a_business_card_keeps_its_size(first_page):

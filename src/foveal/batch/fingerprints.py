@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from functools import lru_cache
 from pathlib import Path
 
 from foveal.core.lora import ADAPTER_SETTINGS, ADAPTER_TENSORS
@@ -45,6 +46,12 @@ def file_fingerprint(path: Path, blocks: int | None = None) -> bytes:
 
 def row_fingerprint(path: Path) -> str | None:
     """Of all of a document or a picture, and of samples of a video. None if it cannot be read."""
+    return _row_fingerprint(path, stamp_of(path))
+
+
+@lru_cache(64)
+def _row_fingerprint(path: Path, _stamp: str | None) -> str | None:
+    """Once for all the rows that read a file."""
     try:
         is_video = sniff_modality(path) == "video"
     except Exception:  # It is a PDF, or its row will say what is wrong with it.

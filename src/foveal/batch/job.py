@@ -17,7 +17,7 @@ from foveal.batch.media_files import MediaFiles
 from foveal.batch.pdf_options import pages_and_password, with_pdf_options
 from foveal.batch.question import Question
 from foveal.batch.request_file import RequestFile
-from foveal.batch.rows import RowSource
+from foveal.batch.rows import MAX_WARNINGS, RowSource
 from foveal.batch.state import State
 from foveal.batch.workers import workers
 from foveal.cluster.placement import anchored
@@ -168,7 +168,7 @@ def _adapters(given: object, question: Question | None) -> dict[str, str]:
 
 
 def _write(records: Iterator[Json], journal: Journal, source: RowSource, use_tqdm: bool) -> Iterator[Json]:
-    failed_before, cut_off = journal.failed, 0
+    failed_before, cut_off, in_part = journal.failed, 0, 0
     postfix = {"errors": journal.failed}
     with progress("row", shown=use_tqdm, total=source.count, initial=journal.written, postfix=postfix) as bar:
         for record in records:
@@ -177,6 +177,10 @@ def _write(records: Iterator[Json], journal: Journal, source: RowSource, use_tqd
             if record["error"] and journal.failed == failed_before + 1:  # it may be what all will say
                 name = excerpt(record["custom_id"] or record["id"])
                 logger.warning("First error, at %s: %s", name, excerpt(record["error"]["message"], 500))
+            if doubts := _doubts(record):
+                in_part += 1
+                name = excerpt(record["custom_id"], 300)
+                (logger.warning if in_part <= MAX_WARNINGS else logger.debug)("%s: %s.", name, doubts)
             choices = record["response"]["body"].get("choices", ())
             cut_off += any(choice["finish_reason"] == "length" for choice in choices)
             bar.set_postfix(errors=journal.failed, refresh=False)
@@ -184,3 +188,10 @@ def _write(records: Iterator[Json], journal: Journal, source: RowSource, use_tqd
             yield record
     if cut_off:
         logger.warning("Answers cut off by max_tokens or the context's end: %s.", f"{cut_off:,}")
+    if in_part:
+        logger.warning("Rows whose media may be incomplete, and has `doubts`: %s.", f"{in_part:,}")
+
+
+def _doubts(record: Json) -> str:
+    reports = record["response"]["body"].get("media", ())
+    return "; ".join(dict.fromkeys(doubt for report in reports for doubt in report["doubts"]))

@@ -33,13 +33,12 @@ class MediaFiles(RowSource):
         self._given, self._files = given, FileWalk(given, self._skip, self._miss)
         self._root, self.list = self._files.root.absolute(), FileList(self._index, pages)
         self._running: dict[int | None, tuple[File, str | None]] = {}  # with its fingerprint, by row
-        # Each is asked once for all of a document's pages.
-        self._fingerprint, self._differs_from = lru_cache(64)(row_fingerprint), lru_cache(64)(differs_from)
+        self._differs_from = lru_cache(64)(differs_from)  # once for all of a document's pages
 
     def survey(self) -> None:
         for path in self._files:
             self._add(path)
-        self._sum_up("files are skipped or read in part")
+        self._sum_up("files are skipped")
         if not self.list.number():
             raise ConfigError(f"No image, video or PDF was found at {self._given}.")
         self.count, self.last_number, self.digest = self.list.count, self.list.last_number, self.list.digest()
@@ -76,15 +75,15 @@ class MediaFiles(RowSource):
                     content = MediaError(CHANGED)
                 else:
                     content = Page(self._root / name, page, self._password) if page else self._root / name
-                    self._running[number] = file, self._fingerprint(self._root / name)
+                    self._running[number] = file, row_fingerprint(self._root / name)
                 yield Row(number, f"{name}#page={page}" if page else name, content)
 
     def checked(self, record: Json) -> Json:
         if (number := number_of(record)) is None or number not in self._running:
             return record
         file, fingerprint = self._running.pop(number)
-        if self._has_changed(file):  # so the model may have seen either form of it
-            return spoilt(record)
+        if self._has_changed(file) or row_fingerprint(self._root / os.fsdecode(file.name)) != fingerprint:
+            return spoilt(record)  # The model may have seen either form of it.
         return {**record, "input_fingerprint": fingerprint}
 
     def _has_changed(self, file: File) -> bool:

@@ -77,7 +77,7 @@ class RequestFile(RowSource):
 
     def checked(self, record: Json) -> Json:
         files = self._running.pop(number_of(record), [])
-        if any(was_written(file["stamp"], stamp_of(Path(file["path"]))) for file in files):
+        if any(was_written(f["stamp"], stamp_of(Path(f["path"]))) or has_changed(f) for f in files):
             record = spoilt(record)
         return {**record, "input_files": files} if files else record
 

@@ -15,7 +15,7 @@ from foveal.utils.files import Readers
 from foveal.utils.notices import logger
 
 _ID = re.compile(r"row-([1-9][0-9]{0,17})")
-_MAX_WARNINGS = 10
+MAX_WARNINGS = 10
 CHANGED = "the file changed or was removed while the job was running"
 
 
@@ -94,8 +94,8 @@ class RowSource(ABC):
 
     def _warn(self, message: str) -> None:
         self._warnings += 1
-        (logger.warning if self._warnings <= _MAX_WARNINGS else logger.debug)("%s", message)
+        (logger.warning if self._warnings <= MAX_WARNINGS else logger.debug)("%s", message)
 
     def _sum_up(self, what: str) -> None:
-        if self._warnings > _MAX_WARNINGS:
+        if self._warnings > MAX_WARNINGS:
             logger.warning("%s %s in all; FOVEAL_DEBUG=1 lists them.", f"{self._warnings:,}", what)

@@ -117,7 +117,8 @@ class _FileImage(Image):
             self._stored_size = reader.size
             self.width, self.height = reader.shown_size or reader.size
             limits.check_pixels(self.width, self.height)
-            self.notes = reader.notes()
+            notes, self.doubts = reader.notes(), reader.doubts()
+            self.notes = notes + self.doubts
 
     def digest(self) -> bytes:
         return digest_of("image file", self._background, self._blob.sha256)

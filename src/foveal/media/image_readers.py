@@ -42,6 +42,7 @@ class ImageReader(NamedTuple):
     load: Callable[[], PIL.Image.Image]  # the first frame, upright, at 8 bits a sample
     notes: Callable[[], tuple[str, ...]] = tuple
     shown_size: tuple[int, int] | None = None  # where pixels need not be square
+    doubts: Callable[[], tuple[str, ...]] = tuple
 
 
 def open_reader(file: BinaryIO, format_name: str, limits: MediaLimits) -> ImageReader:
@@ -83,11 +84,11 @@ def _open_with_pillow(file: BinaryIO, format_name: str) -> ImageReader:
         return turn_upright(to_eight_bits(picture), orientation)
 
     return ImageReader(
-        size, load, lambda: colour_notes(picture) + _first_frame_notes(picture), shown_size(picture, size)
+        size, load, lambda: colour_notes(picture), shown_size(picture, size), lambda: _other_frames(picture)
     )
 
 
-def _first_frame_notes(picture: PIL.Image.Image) -> tuple[str, ...]:
+def _other_frames(picture: PIL.Image.Image) -> tuple[str, ...]:
     try:
         count = getattr(picture, "n_frames", 1)
     except Exception:
@@ -160,5 +161,6 @@ def _open_heic(file: BinaryIO) -> ImageReader:
         picture.info["icc_profile"] = heif.info.get("icc_profile")
         return picture
 
-    notes = (f"only the primary one of {len(heif)} images is used",) if len(heif) > 1 else ()
-    return ImageReader(heif.size, load, lambda: notes)  # The size has the container's turns, not EXIF's.
+    others = (f"only the primary one of {len(heif)} images is used",) if len(heif) > 1 else ()
+    # The size has the container's turns, not EXIF's.
+    return ImageReader(heif.size, load, doubts=lambda: others)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
-from foveal.media import pdf_page, pdfium
+from foveal.media import pdf_damage, pdf_page, pdfium
 from foveal.media.blobs import Blob, digest_of
 from foveal.media.children import call_in_child
 from foveal.media.image import Box, Image
@@ -29,12 +29,12 @@ class PageImage(Image):
     ) -> None:
         self._blob, self._number, self._password = blob, number, password
         self._limits, self._background = limits, background
-        (width, height), is_tiny, self.doubts = self._on_page(pdf_page.survey)
-        self.notes = self.doubts
+        (width, height), is_tiny, scan_scale, doubts = self._on_page(pdf_page.survey)
+        self.notes = self.doubts = doubts + self._in_child(pdf_damage.doubts)
         max_pixels, usual = min(_MAX_PIXELS, limits.max_pixels), _DPI / _POINTS_PER_INCH
         longest = min(_USUAL_SIDE if is_tiny else _MAX_SIDE, max_pixels)  # a strip is still one pixel high
         scale = min(math.sqrt(max_pixels / (width * height)), longest / max(width, height))
-        self._scale = scale = scale if is_tiny else min(scale, usual)
+        self._scale = scale = scale if is_tiny else min(scale, max(usual, scan_scale))
         self.width, self.height = max(1, int(width * scale)), max(1, int(height * scale))
         # pdfium's size is rounded up, and the planned one down, to stay within the bound.
         page_size = math.ceil(width * scale), math.ceil(height * scale)
@@ -69,7 +69,10 @@ class PageImage(Image):
 
     def _on_page(self, function: Callable[..., _Result], *arguments: object) -> _Result:
         """`function(page, *arguments)` in a child process. It must close what it opens of the page."""
-        task = pdfium.Key(self._blob.version(), self._password), self._number, function, *arguments
-        work = f"drawing page {self._number}"
-        result: _Result = call_in_child(pdfium.on_page, self._blob, *task, limits=self._limits, work=work)
+        result: _Result = self._in_child(pdfium.on_page, function, *arguments)
         return result
+
+    def _in_child(self, function: Callable[..., _Result], *arguments: object) -> _Result:
+        task = pdfium.Key(self._blob.version(), self._password), self._number, *arguments
+        work = f"drawing page {self._number}"
+        return call_in_child(function, self._blob, *task, limits=self._limits, work=work)

@@ -1,5 +1,6 @@
 """What is done with an open page of a PDF. All of it runs in a child process."""
 
+import math
 import re
 from contextlib import closing
 from statistics import median
@@ -14,6 +15,9 @@ from foveal.media.errors import excerpt
 from foveal.media.pixels import Colour, Pixels
 
 _TINY_SIDE, _SMALL_SIDE, _TINY_LINE = 100, 400, 4.5  # in points
+_SMALL_AREA = 240_000  # in square points: just under half of a Letter or A4 sheet
+_SCAN_SHARE = 0.25  # of a page, which the pictures of a scan cover at least
+_MAX_DEPTH = 64
 _MAX_CHARACTERS_CHECKED, _MAX_FONTS_NAMED = 20_000, 3
 _DYNAMIC_FORM = "the PDF is a dynamic XFA form, which only Adobe Reader can show"
 
@@ -21,6 +25,7 @@ _DYNAMIC_FORM = "the PDF is a dynamic XFA form, which only Adobe Reader can show
 class Survey(NamedTuple):
     size: tuple[float, float]  # in points
     is_tiny: bool
+    scan_scale: float  # pixels to the point, of a scan on a small page; else 0
     doubts: tuple[str, ...]
 
 
@@ -46,7 +51,8 @@ def survey(page: pypdfium2.PdfPage) -> Survey:
                 f"some text is not drawn, since its font is not in the PDF; install {names} or another "
                 "font for that script, such as Noto's"
             )
-        return Survey(page.get_size(), _is_tiny(max(page.get_size()), text), tuple(doubts))
+        is_tiny = _is_tiny(max(page.get_size()), text)
+    return Survey(page.get_size(), is_tiny, _scan_scale(page), tuple(doubts))
 
 
 def draw(page: pypdfium2.PdfPage, view: View) -> Pixels:
@@ -68,7 +74,32 @@ def text_in_one_line(page: pypdfium2.PdfPage) -> str:
 
 
 def picture_sizes(page: pypdfium2.PdfPage) -> set[tuple[int, int]]:
-    return {picture.get_px_size() for picture in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE], max_depth=64)}
+    return {picture.get_px_size() for picture in _pictures(page)}
+
+
+def _pictures(page: pypdfium2.PdfPage) -> list[pypdfium2.PdfImage]:
+    return list(page.get_objects([raw.FPDF_PAGEOBJ_IMAGE], max_depth=_MAX_DEPTH))
+
+
+def _scan_scale(page: pypdfium2.PdfPage) -> float:
+    """A scan that is saved with too high a resolution has a small page. It may be in strips, or in layers."""
+    if (page_area := math.prod(page.get_size())) >= _SMALL_AREA:
+        return 0.0
+    areas = [(math.prod(picture.get_px_size()), _area(picture)) for picture in _pictures(page)]
+    covered = 0.0
+    for density, area in sorted(((pixels / area, area) for pixels, area in areas if area > 0), reverse=True):
+        if (covered := covered + area) >= _SCAN_SHARE * page_area:
+            return math.sqrt(density)
+    return 0.0
+
+
+def _area(item: pypdfium2.PdfObject | None) -> float:
+    """A picture is a unit square, which its own matrix scales, and then those of the forms around it."""
+    area = 1.0
+    while item is not None:
+        matrix = item.get_matrix()
+        area, item = area * abs(matrix.a * matrix.d - matrix.b * matrix.c), item.container
+    return area
 
 
 def _is_tiny(side: float, text: pypdfium2.PdfTextPage) -> bool:

@@ -15,7 +15,7 @@ from foveal.errors import MediaError
 from foveal.media.blobs import Blob
 from foveal.media.errors import blaming_input
 
-_MAX_DOCUMENTS = 4
+MAX_DOCUMENTS = 4
 _MAX_BYTES_READ = 32 * 2**20  # pdfium keeps what it reads for a page, until the document is closed
 _MOST_PARSES = 4
 _Result = TypeVar("_Result")
@@ -87,7 +87,7 @@ def _open_document(blob: Blob, key: Key) -> Iterator[pypdfium2.PdfDocument]:
             _parsed[key] = document, reader
         elif document is not None:
             document.close()
-        while len(_parsed) > _MAX_DOCUMENTS:
+        while len(_parsed) > MAX_DOCUMENTS:
             _parsed.popitem(last=False)[1][0].close()
     if failure:
         raise failure
