@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from foveal.batch.job import run_batch
-    from foveal.conversion.job import ConvertedDocument, convert
+    from foveal.conversion.job import convert
+    from foveal.conversion.results import ConvertedDocument
     from foveal.core.heads import Head, HeadInput
     from foveal.core.lora import LoRARequest
     from foveal.core.outputs import (

@@ -1,10 +1,15 @@
 import io
+from functools import partial
 from types import SimpleNamespace
 
 import pypdfium2
 import pytest
 
-from foveal import AsyncLLM
+import foveal
+from foveal.conversion.folder import Folder
+from foveal.documents.page import ReadPage
+from foveal.documents.page_reader import PageReader
+from foveal.parsers.markup import DocTags
 
 
 @pytest.fixture
@@ -33,26 +38,43 @@ def write_pdf(tmp_path):
 
 @pytest.fixture
 def script(monkeypatch):
-    """Has the model answer `script.answer(page, what it has written so far)`, and lists those calls."""
+    """Has each page read as `script.answer(page)`, in DocTags or as a `ReadPage`, and lists those pages."""
     script = SimpleNamespace(answer=None, calls=[])
 
-    async def answer(llm, page, so_far):
-        script.calls.append((page, so_far))
-        tokenizer = llm.get_tokenizer()
-        ids = [
-            *tokenizer.encode(script.answer(page, so_far), add_special_tokens=False),
-            tokenizer.eos_token_id,
-        ]
-        for count in (*range(7, len(ids), 7), len(ids)):
-            ending = "stop" if count == len(ids) else None
-            yield SimpleNamespace(outputs=[SimpleNamespace(token_ids=ids[:count], finish_reason=ending)])
+    async def read(_, source, number):
+        script.calls.append(source)
+        answer = script.answer(source)
+        if isinstance(answer, ReadPage):
+            return answer
+        return ReadPage(number, "model", 1111, 277, elements=DocTags().elements(answer), seconds=0.25)
 
-    def generate(llm, prompt, _):
-        so_far = llm.get_tokenizer().decode(prompt["prompt_token_ids"]).partition("Assistant:")[2]
-        return answer(llm, prompt["multi_modal_data"]["image"], so_far)
-
-    monkeypatch.setattr(
-        AsyncLLM, "chat", lambda llm, chat, _: answer(llm, chat[0]["content"][0]["image"], "")
-    )
-    monkeypatch.setattr(AsyncLLM, "generate", generate)
+    monkeypatch.setattr(PageReader, "read", read)
     return script
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def convert(tiny_docling, out):
+    return partial(foveal.convert, output_folder=out, model=tiny_docling)
+
+
+@pytest.fixture
+def after_pages(monkeypatch):
+    """Calls `action` once `count` pages have been read and stored."""
+
+    def watch(count, action):
+        take, taken = Folder.take, []
+
+        def counted(self, record):
+            take(self, record)
+            taken.append(record)
+            if len(taken) == count:
+                action()
+
+        monkeypatch.setattr(Folder, "take", counted)
+
+    return watch

@@ -4,96 +4,116 @@ import sys
 from functools import partial
 
 import PIL.Image
+import pypdfium2
 import pytest
+from docling_core.types.doc.doctags import DocTagsDocument
+from docling_core.types.doc.document import DoclingDocument
 
 import foveal
-from foveal import AsyncLLM, ConfigError, MediaError
-from foveal.documents import reader
-from foveal.documents.text_layer import share_read
-from foveal.media.image import open_image
-from foveal.media.pages import pages_of
-from foveal.media.sources import MediaAccess
+from foveal import ConfigError, MediaError, RequestError
+from foveal.conversion import job
+from foveal.documents.page import ReadPage
+from foveal.documents.page_reader import PageReader
+from foveal.parsers.elements import Box, Element, Span
+from tests.conversion.pages import BOX, files_in, numbered, texts_in
+from tests.support.elements import element, text
 from tests.support.engines import noise
 from tests.support.families import save_family
 from tests.support.processes import before_call, finished
 from tests.support.shared import shared_file
 
-BOX = "<loc_0><loc_0><loc_250><loc_500>"
 WORDS = "Alpha beta gamma. Delta epsilon zeta eta theta."
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
-def convert(tiny_docling, out):
-    return partial(foveal.convert, output_folder=out, model=tiny_docling)
-
-
-def numbered(page, _):
-    return f"<doctag><text>{BOX}Page {getattr(page, 'number', 'one')}</text></doctag>"
-
-
-def files_in(folder):
-    return {
-        str(path.relative_to(folder)): path.read_bytes()
-        for path in folder.rglob("*")
-        if path.is_file() and ".foveal" not in path.parts
-    }
-
-
 def test_each_format_has_the_chosen_pages_with_their_tables_and_pictures(convert, script, write_pdf, out):
-    table = f"<otsl>{BOX}<ched>A<ched>B<nl><fcel>1<ecel><nl></otsl><picture>{BOX}</picture></doctag>"
-    script.answer = lambda page, _: numbered(page, _).replace("</doctag>", table * (page.number == 3))
+    table = f"<otsl>{BOX}<ched>A<ched>B<nl><fcel>1<ecel><nl></otsl><picture>{BOX}</picture>"
+    script.answer = lambda page: numbered(page) + table * (page.number == 3)
     source = write_pdf("my report.v2.pdf", "Page 1", "Page 2", "Page 3")
-    for to in ("md", "html", "json", "doctags"):
+    for to in ("md", "html", "json", "doctags") * 2:
         assert convert(source, pages="3,1", to=to) == [
             foveal.ConvertedDocument(source, out / f"my report.v2.{to}")
         ]
     assert len(script.calls) == 2
     link = "my%20report.v2_pictures/page-3-1.png"
-    markdown = " ".join((out / "my report.v2.md").read_text().split())
-    assert markdown == f"Page 1 Page 3 | A | B | |-----|-----| | 1 | | ![Image]({link})"
-    html = (out / "my report.v2.html").read_text()
-    assert "<td>1</td>" in html
-    assert f'src="{link}"' in html
-    document = json.loads((out / "my report.v2.json").read_text())
-    assert ([*document["pages"]], document["tables"][0]["prov"][0]["page_no"]) == (["1", "3"], 3)
-    assert (out / "my report.v2.doctags").read_text().count("<page_break>") == 1
-    with PIL.Image.open(out / document["pictures"][0]["image"]["uri"]) as picture:
-        assert picture.width == document["pages"]["3"]["size"]["width"] // 2
+    texts = texts_in(out)
+    assert texts["my report.v2.md"] == f"Page 1 Page 3 | A | B | | --- | --- | | 1 | | ![Image]({link})"
+    assert "<td>1</td>" in texts["my report.v2.html"]
+    assert f'src="{link}"' in texts["my report.v2.html"]
+    document = DoclingDocument.load_from_json(out / "my report.v2.json")
+    assert list(document.pages) == [1, 3]
+    assert document.tables[0].prov[0].page_no == 3
+    with PIL.Image.open(out / document.pictures[0].image.uri) as picture:
+        assert picture.width == round(document.pages[3].size.width / 2)
+    tags = DocTagsDocument.from_multipage_doctags_and_images(out / "my report.v2.doctags", None)
+    assert [each.text for each in DoclingDocument.load_from_doctags(tags).texts] == ["Page 1", "Page 3"]
 
 
-def test_no_text_is_lost_for_its_tags(convert, script, write_pdf, out):
-    answers = ["<doctag></doctag>", f"<text>{BOX}First of all</text><list_item>{BOX}{WORDS}</list_item>"]
-    script.answer = lambda page, _: answers[page.number - 1]
-    convert(write_pdf("a.pdf", "", ""))
-    assert (out / "a.md").read_text() == f"First of all\n\n{WORDS}\n"
+def test_a_page_keeps_all_its_fields_through_the_journal(convert, script, write_pdf, out):
+    spans = [Span("<script>x"), Span("3", script="super"), Span(" "), Span("old", is_struck=True)]
+    link = Span(" here", link="https://example.org/a")
+    elements = [Element("text", Box(0.1, 0.3, 0.9, 0.4), [*spans, link], source="layer", font_size=9.5)]
+    script.answer = lambda _: ReadPage(1, "layer", 10, 10, 90, elements, ["one", "two"], True, 2)
+    (result,) = convert(write_pdf("a.pdf", ""))
+    assert result.incomplete_pages == {1: "one; two"}
+    assert result.looped_pages == (1,)
+    assert texts_in(out)["a.md"] == (
+        "&lt;script>x$^{3}$ ~~old~~ [here](https://example.org/a) *[Part of page 1 may be missing.]*"
+    )
 
 
-def test_a_bad_file_or_page_costs_only_itself(convert, script, write_pdf, tmp_path, out):
-    def answer(page, _):
-        if "torn" in str(page) and page.number == 2:
+def test_a_bad_file_or_page_costs_only_itself(convert, script, write_pdf, tmp_path, out, caplog):
+    def answer(page):
+        if "torn" in page.path.name and page.number == 2:
             raise MediaError("it is torn")
-        inside_out = "<picture><loc_9><loc_9><loc_1><loc_1></picture>" * ("odd" in str(page))
-        return numbered(page, _) + inside_out
+        return numbered(page) + "<picture><loc_9><loc_9><loc_9><loc_1></picture>" * ("odd" in page.path.name)
 
     script.answer, folder = answer, write_pdf("in/deep/torn.pdf", "", "", "").parents[1]
     write_pdf("in/odd.pdf", "")
     (folder / "broken.pdf").write_text("%PDF-1.4 and no more")
     (folder / "notes.txt").write_text("Not a document")
     noise().save(folder / "fax.tif", save_all=True, append_images=[noise(seed=1)])
-    results = {each.source.name: each for each in convert([folder, tmp_path / "missing.pdf"])}
-    assert files_in(out) == {
-        "deep/torn.md": b"Page 1\n\nPage 3\n",
-        "fax.md": b"Page 1\n\nPage 2\n",
-        "odd.md": b"Page 1\n",
+    inputs = [folder, tmp_path / "missing.pdf"]
+    results = {each.source.name: each for each in convert(inputs, report=tmp_path / "new/report")}
+    assert texts_in(out) == {
+        "deep/torn.md": "Page 1 *[Page 2 is missing: it could not be read.]* Page 3",
+        "fax.md": "Page 1 Page 2",
+        "odd.md": "Page 1",
     }
     assert [name for name, each in results.items() if each.error] == ["broken.pdf", "missing.pdf"]
     assert results["torn.pdf"].incomplete_pages == {2: "it is left out: it is torn"}
-    assert "only its plain text" in results["odd.pdf"].incomplete_pages[1]
+    assert "torn.pdf, page 2: it is left out: it is torn." in caplog.text
+
+    lines = [json.loads(line) for line in (tmp_path / "new/report").read_text().splitlines()]
+    report = {(line["file"].rpartition("/")[2], line["page"]): line for line in lines}
+    assert len(report) == len(lines) == 8
+    assert report["fax.tif", 2] == {
+        "file": str(folder / "fax.tif"),
+        "page": 2,
+        "output": str(out / "fax.md"),
+        "source": "model",
+        "problems": [],
+        "notes": [],
+        "seconds": 0.25,
+    }
+    assert report["torn.pdf", 2]["source"] == "failed"
+    assert report["broken.pdf", None]["problems"] == [results["broken.pdf"].error]
+
+    script.answer = numbered
+    assert convert(folder / "deep/torn.pdf", output_folder=out / "deep")[0].incomplete_pages
+    (out / "deep/torn.md").unlink()
+    script.calls.clear()
+    assert not any(each.incomplete_pages for each in convert(inputs, report=tmp_path / "new/report"))
+    assert [page.number for page in script.calls] == [2]
+
+
+def test_a_note_on_a_page_names_its_file(convert, script, tmp_path, caplog):
+    script.answer = numbered
+    with pypdfium2.PdfDocument.new() as pdf:
+        for side in (5000, 500, 5000):
+            pdf.new_page(side, side)
+        pdf.save(tmp_path / "poster.pdf")
+    convert(tmp_path / "poster.pdf")
+    assert f"{tmp_path / 'poster.pdf'}, pages 1, 3: the page is large" in caplog.text
 
 
 def test_nothing_is_overwritten_and_a_folder_may_grow(convert, script, write_pdf, tmp_path, out):
@@ -103,73 +123,59 @@ def test_nothing_is_overwritten_and_a_folder_may_grow(convert, script, write_pdf
     assert [each.output and each.output.name for each in results] == ["A.png.md", "a.pdf.md", None]
     assert f"would replace that of {inputs[0]}" in results[2].error
 
-    (out / "A.png.md").write_text("My corrections")
+    (out / "A.png.md").write_text((out / "A.png.md").read_text().replace("Page", "Leaf"))
     (out / "c.md").write_text("My notes")
     before, script.calls = files_in(out), []
-    write_pdf("x/b.pdf", ""), write_pdf("x/c.pdf", "")
+    write_pdf("x/b.pdf", "", ""), write_pdf("x/c.pdf", "")
     assert ["exists" in (each.error or "") for each in convert(tmp_path / "x")] == [True, False, False, True]
-    assert "exists" in convert(tmp_path / "x/b.pdf", dtype="float32")[0].error
-    assert "exists" in convert(write_pdf("x/b.pdf", "Changed"))[0].error
-    assert (files_in(out), len(script.calls)) == ({**before, "b.md": b"Page 1\n"}, 1)
+    before["b.md"] = (out / "b.md").read_bytes()
+    for change in {"dtype": "float32"}, {"pages": "1"}, {"headers": "keep"}, {"text_source": "model"}:
+        assert "exists" in convert(tmp_path / "x/b.pdf", **change)[0].error
+    assert "exists" in convert(write_pdf("x/b.pdf", "Changed", ""))[0].error
+    with pytest.raises(ConfigError, match="is no report"):
+        convert(inputs, report=out / "c.md")
+    assert files_in(out) == before
+    assert len(script.calls) == 2
 
 
-def test_the_model_goes_on_after_a_cut(convert, script, write_pdf, out):
-    start = f"<doctag><code>{BOX}Alpha beta gamma. "
-    script.answer = lambda _, so_far: WORDS[18:] + "</code></doctag>" if so_far else start + "- " * 999
-    (result,) = convert(write_pdf("a.pdf", WORDS))
-    assert (result.looped_pages, result.incomplete_pages, script.calls[1][1]) == ((1,), {}, start + "-\n")
-    assert (out / "a.md").read_text() == f"```\nAlpha beta gamma. -\n{WORDS[18:]}\n```\n"
-    assert "no text layer" in convert(write_pdf("scan.pdf", ""))[0].incomplete_pages[1]
-    assert (out / "scan.md").read_text() == (out / "a.md").read_text()
-
-
-@pytest.mark.parametrize(
-    ("answer", "options", "problem"),
-    [
-        (lambda _, so_far: "<text>Alpha beta gamma. " * (not so_far) + "§" * 999, {}, "kept looping"),
-        (lambda *_: "<text>Alpha beta gamma.</text><code><_unknown_></code>", {}, "left out part"),
-        (lambda *_: "<text>Alpha beta gamma." + " " * 99, {"max_tokens": 40}, "limit on tokens"),
-    ],
-)
-def test_an_unfinished_page_is_completed_and_named(
-    convert, script, write_pdf, out, caplog, answer, options, problem
+def test_headers_are_chosen_in_writing_and_the_text_source_in_reading(
+    convert, script, write_pdf, out, monkeypatch
 ):
-    script.answer = answer
-    with_layer, scan = convert([write_pdf("a.pdf", WORDS), write_pdf("scan.pdf", "")], **options)
-    assert (out / "a.md").read_text().replace(" §", "").replace("§", "") == WORDS.replace(
-        ". ", ".\n\n"
-    ) + "\n"
-    assert problem in with_layer.incomplete_pages[1]
-    assert "a.pdf, page 1: the " in caplog.text
-    assert (out / "scan.md").read_text().startswith("Alpha beta gamma.")
-    assert bool(scan.incomplete_pages) == (problem != "left out part")
+    start, sources = PageReader.__init__, []
+    monkeypatch.setattr(
+        PageReader, "__init__", lambda *given: sources.append(given[2].text_source) or start(*given)
+    )
+    elements = [element("page_header", "Draft", 0.02), text("Body", 0.5), element("page_footer", "7", 0.95)]
+    script.answer, source = lambda _: ReadPage(1, "layer", elements=elements), write_pdf("a.pdf", "")
+    for headers, expected in {"auto": "Draft Body", "keep": "Draft Body 7", "drop": "Body"}.items():
+        convert(source, headers=headers)
+        assert texts_in(out) == {"a.md": expected}
+        (out / "a.md").unlink()
+    convert(source, text_source="model")
+    assert sources == ["auto", "model"]
 
 
-def test_going_on_reuses_the_prefix_cache(convert, write_pdf, monkeypatch):
-    generate, cuts, outputs = AsyncLLM.generate, [5], []
-
-    async def watched(*arguments):
-        async for output in generate(*arguments):
-            outputs.append(output)
-            yield output
-
-    monkeypatch.setattr(AsyncLLM, "generate", watched)
-    monkeypatch.setattr(reader, "find_loop", lambda *_: cuts.pop() if cuts else None)
-    assert convert(write_pdf("a.pdf", ""), max_tokens=40)[0].looped_pages == (1,)
-    assert outputs[0].num_cached_tokens > len(outputs[0].prompt_token_ids) - 32 > 32
-    assert outputs[0].media[0].num_encoded_units == 0
+@pytest.mark.parametrize("option", ["to", "headers", "text_source", "report"])
+def test_a_wrong_option_is_refused_before_any_work(convert, option):
+    with pytest.raises(RequestError, match=option):
+        convert("missing.pdf", **{option: True})
 
 
-def test_only_doctags_need_the_extra(convert, script, write_pdf, tiny_smolvlm, out, monkeypatch):
-    monkeypatch.setitem(sys.modules, "foveal.documents.export", None)
-    script.answer, source = lambda page, _: f"```markdown\n# {page.number}\n```", write_pdf("a.pdf", "", "")
-    convert(source, model=tiny_smolvlm)
-    assert files_in(out) == {"a.md": b"# 1\n\n# 2\n"}
-    monkeypatch.setattr(reader, "AsyncLLM", None)
-    with pytest.raises(ConfigError, match="only to md"):
-        convert(source, model=tiny_smolvlm, to="html")
+def test_only_json_needs_the_extra(convert, script, write_pdf, tiny_smolvlm, monkeypatch):
+    monkeypatch.setitem(sys.modules, "foveal.documents.writers.docling", None)
+    script.answer, source = numbered, write_pdf("a.pdf", "")
+    assert convert(source, model=tiny_smolvlm, to="html")[0].output
     with pytest.raises(ConfigError, match=r"pip install 'foveal\[documents\]'"):
-        convert(source)
+        convert(source, to="json")
+
+
+def test_the_time_left_is_from_the_pages_that_this_run_reads(convert, script, write_pdf, monkeypatch):
+    script.answer, sources = numbered, [write_pdf("a.pdf", "", ""), write_pdf("b.pdf", "", "", "")]
+    convert(sources[1])
+    progress, bars = job.progress, []
+    monkeypatch.setattr(job, "progress", lambda *a, **k: bars.append(progress(*a, **k)) or bars[-1])
+    convert(sources)
+    assert (bars[0].initial, bars[0].n, bars[0].total) == (3, 5, 5)
 
 
 def test_a_password_opens_a_pdf_and_is_not_kept(convert, script, out, caplog):
@@ -191,8 +197,12 @@ def test_a_killed_command_resumes(write_pdf, tiny_smolvlm, tmp_path, out):
     (journal,) = out.glob(".foveal/*.jsonl")
     done = journal.read_text()
     assert (done.count("\n"), files_in(out)) == (2, {})
-    status, _, lines = finished(*command, out)
-    assert (status, lines[-1]) == (3, f"foveal: {out} has 1 of 1 documents. Pages to check: 4.")
+    status, report, lines = finished(*command, out, "--report", "-")
+    pages = [json.loads(line) for line in report.splitlines()]
+    assert [page["page"] for page in pages] == [1, 2, 3, 4]
+    assert "foveal: Resuming after 2 of 4 pages." in lines
+    assert status == (3 if any(page["problems"] for page in pages) else 0)
+    assert lines[-1].startswith(f"foveal: {out} has 1 of 1 documents.")
     assert journal.read_text().startswith(done)
     foveal.convert(source, tmp_path / "whole", model=tiny_smolvlm, max_tokens=4)
     assert files_in(out) == files_in(tmp_path / "whole")
@@ -207,27 +217,11 @@ def test_replicas_write_the_same_files(write_pdf, tiny_smolvlm, tmp_path, out):
     assert files_in(out) == files_in(tmp_path / "alone") != {}
 
 
-@pytest.mark.slow
-@pytest.mark.real_weights
-@pytest.mark.parametrize("name", ["loops-on-dashes", "loops-on-bullets"])
-def test_pages_that_loop_end_with_their_words(name, out):
-    source = shared_file(f"documents/{name}.pdf")
-    (result,) = foveal.convert(source, out)
-    layer = open_image(pages_of(source)[0], MediaAccess(None, True)).text_layer()
-    markdown = result.output.read_text()
-    assert share_read(markdown, layer) >= 0.9
-    assert len(markdown) < 2 * len(layer)
-
-
-def test_glm_ocr_is_asked_in_its_own_words(tmp_path, write_pdf, monkeypatch):
-    asked, chat = [], foveal.AsyncLLM.chat
-    monkeypatch.setattr(
-        foveal.AsyncLLM,
-        "chat",
-        lambda llm, turns, params: asked.append(turns[0]["content"][1]["text"]) or chat(llm, turns, params),
-    )
+def test_glm_ocr_is_asked_in_its_own_words(tmp_path, write_pdf, out):
     model = save_family(tmp_path / "model", "glm-ocr")
     [result] = foveal.convert(
-        write_pdf("a.pdf", "A page"), tmp_path / "out", model=model, max_tokens=4, max_model_len=1024
+        write_pdf("a.pdf", "A page"), out, model=model, max_tokens=4, max_model_len=1024
     )
-    assert (asked, result.output.suffix) == (["Text Recognition:"], ".md")
+    [state] = out.glob(".foveal/*.state")
+    assert result.output.is_file()
+    assert json.loads(state.read_text())["settings"]["prompt"] == "Text Recognition:"

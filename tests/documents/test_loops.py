@@ -5,7 +5,6 @@ from itertools import product
 import pytest
 
 from foveal.documents.loops import find_loop
-from foveal.documents.text_layer import share_read
 from foveal.media.image import open_image
 from foveal.media.pages import pages_of
 from foveal.media.sources import MediaAccess
@@ -102,5 +101,4 @@ def test_what_is_open_is_closed():
 def test_only_what_was_not_read_comes_from_the_layer():
     layer = "One two three. Four ﬁve six (seven). Eight nine ten."
     assert missing_passages("Eight nine ten. one two three", layer) == "Four five six (seven)."
-    assert share_read("Eight nine ten. one two three", layer) == 0.6
     assert missing_passages("", layer) == layer.replace("ﬁ", "fi")

@@ -27,6 +27,10 @@ _PENDING, _ANSWERED, _FAILED = range(3)
 _REVISED = " revised"
 
 
+class JournalBusyError(ConfigError):
+    """Another run holds the journal's lock."""
+
+
 class Journal:
     """Holds a lock on the file, which the system drops when the process ends, however it ends."""
 
@@ -246,7 +250,7 @@ class Journal:
             if _is_open_as(descriptor, path):  # unless its holder just replaced it
                 return descriptor
         os.close(descriptor)
-        raise ConfigError(f"Another run is writing {self._name}.")
+        raise JournalBusyError(f"Another run is writing {self._name}.")
 
 
 def _is_open_as(descriptor: int, path: Path) -> bool:

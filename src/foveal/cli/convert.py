@@ -5,7 +5,8 @@ from typing import Any
 import click
 
 from foveal.cli.flags import PARTLY_DONE, EngineCommand, engine_flags, page_flags, replica_flags
-from foveal.conversion import DEFAULT_MODEL, FORMATS, MAX_TOKENS
+from foveal.conversion import DEFAULT_MODEL, FORMATS, HEADERS, TEXT_SOURCES
+from foveal.documents import MAX_TOKENS
 from foveal.utils.notices import logger
 
 
@@ -14,6 +15,21 @@ from foveal.utils.notices import logger
 @click.option("-o", "--output-folder", required=True, help="Write a file for each document here.")
 @click.option("--to", default="md", type=click.Choice(FORMATS), show_default=True, help="Write this format.")
 @page_flags
+@click.option(
+    "--text-source",
+    default="auto",
+    type=click.Choice(TEXT_SOURCES),
+    show_default=True,
+    help="With auto, a PDF's own characters are used where they are sound. With model, it reads every word.",
+)
+@click.option(
+    "--headers",
+    default="auto",
+    type=click.Choice(HEADERS),
+    show_default=True,
+    help="With auto, page numbers and running lines are left out. With drop, all headers and footers are.",
+)
+@click.option("--report", metavar="FILE", help="Write a JSON line for each page here, or with - to stdout.")
 @click.option("-m", "--model", default=DEFAULT_MODEL, show_default=True, help="Load this model.")
 @click.option("--prompt", help="Ask this about each page. By default, it asks for DocTags or Markdown.")
 @click.option(
@@ -27,7 +43,7 @@ from foveal.utils.notices import logger
 def convert(context: click.Context, /, **arguments: Any) -> None:
     """Converts PDFs, TIFFs and images to Markdown, HTML or JSON. The same command resumes.
 
-    It exits with 3 if a document failed, or if the model did not finish a page.
+    It exits with 3 if a document failed, or if a page needs to be checked.
     """
     from tqdm.contrib.logging import logging_redirect_tqdm
 

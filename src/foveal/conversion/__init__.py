@@ -2,4 +2,5 @@
 
 DEFAULT_MODEL = "ibm-granite/granite-docling-258M"
 FORMATS = ("md", "html", "json", "doctags")
-MAX_TOKENS = 8192  # of a page
+HEADERS = ("auto", "keep", "drop")
+TEXT_SOURCES = ("auto", "model")

@@ -1,4 +1,4 @@
-"""Finds the documents among files and folders, and gives each a name of its own in the output."""
+"""Finds the documents among files and folders, and the names that their outputs may have."""
 
 import os
 import re
@@ -15,6 +15,7 @@ from foveal.errors import ConfigError, MediaError
 from foveal.media.errors import excerpt
 from foveal.media.formats import MEDIA_FORMATS, MEDIA_SUFFIXES, VIDEO_SUFFIXES, format_of_file, sniff_modality
 from foveal.media.pages import DOCUMENT_FORMATS, Page, pages_of
+from foveal.utils.files import Readers
 from foveal.utils.notices import logger
 
 _OWN = re.compile(r"(^|/)\.foveal$|_pictures/page-\d+-\d+\.png$")  # what an earlier run left in the output
@@ -24,7 +25,10 @@ _OWN = re.compile(r"(^|/)\.foveal$|_pictures/page-\d+-\d+\.png$")  # what an ear
 class Document:
     source: Path
     name: Path
-    """Its place within the output folder, to which the format's suffix is added."""
+    """Its place within the output folder."""
+    has_namesake: bool = False
+    """Whether another document's name differs only in its extension."""
+    readers: frozenset[Readers | None] = frozenset()
     count: int = 1
     pages: dict[int, Page | Path] = field(default_factory=dict)
     """Those that were chosen, by number."""
@@ -34,8 +38,17 @@ class Document:
         self._path = self.source.absolute()
         self._stamp = stamp_of(self._path)
 
+    @property
+    def stem(self) -> Path:
+        return self.name.with_suffix("") if self.name.stem.strip(".") else self.name
+
+    @property
+    def names(self) -> tuple[Path, Path]:
+        """Without the format's suffix: that of a new output, and the other that an earlier one may have."""
+        return (self.name, self.stem) if self.has_namesake else (self.stem, self.name)
+
     @cached_property
-    def _whole_digest(self) -> str:
+    def whole_digest(self) -> str:
         return file_fingerprint(self._path).hex()
 
     def digest(self, journal_for: Callable[[str], Path]) -> str:
@@ -44,7 +57,7 @@ class Document:
         The first release hashed only samples of a large file. Its journal holds for a file that has not
         been saved since, and the whole digest is then recorded beside it.
         """
-        whole = self._whole_digest
+        whole = self.whole_digest
         sampled = file_fingerprint(self._path, MANY_BLOCKS).hex()
         self.check_unchanged()
         if sampled == whole or not (journal := journal_for(sampled)).exists():
@@ -62,7 +75,7 @@ class Document:
         """Since it was found. Otherwise its pages, or their pictures, might come from two versions."""
         if (stamp := stamp_of(self._path)) == self._stamp:
             return
-        if was_written(self._stamp, stamp) or self._whole_digest != file_fingerprint(self._path).hex():
+        if was_written(self._stamp, stamp) or self.whole_digest != file_fingerprint(self._path).hex():
             raise MediaError("it changed or was removed while it was being converted; run the command again")
         self._stamp = stamp
 
@@ -77,14 +90,9 @@ def find_documents(
             by_file.setdefault(os.path.realpath(document.source), document)
     if not (documents := list(by_file.values())) and not unlisted:
         raise ConfigError(f"No PDF or image was found at {', '.join(map(str, inputs))}.")
-    stems = Counter(_folded(document.name.with_suffix("")) for document in documents)
-    owners: dict[str, Document] = {}
+    stems = Counter(folded(document.stem) for document in documents)
     for document in documents:
-        if stems[_folded(stem := document.name.with_suffix(""))] == 1:
-            document.name = stem
-        if (owner := owners.setdefault(_folded(document.name), document)) is not document:
-            document.error = f"its output would replace that of {owner.source}; convert it to another folder"
-            continue
+        document.has_namesake = stems[folded(document.stem)] > 1
         try:
             _choose_pages(document, selection, password)
         except MediaError as error:
@@ -110,7 +118,8 @@ def _documents_at(given: Path, output: Path, unlisted: list[Document]) -> Iterat
         paths = [given]  # which fails by its name
     for path in paths:
         if path == given or (_is_meant(path) and not is_own(path)):
-            yield Document(path, Path(path.name) if path == given else path.relative_to(files.root))
+            name = Path(path.name) if path == given else path.relative_to(files.root)
+            yield Document(path, name, readers=frozenset(map(Readers.of, files.way_to(path))))
         else:
             skip(path, "it is no PDF or image")
 
@@ -136,6 +145,6 @@ def _choose_pages(document: Document, selection: str | None, password: str | Non
     document.count, document.pages = len(pages), {page.number: page for page in choose(pages, selection)}
 
 
-def _folded(name: Path) -> str:
+def folded(name: Path) -> str:
     """Some file systems ignore case."""
     return str(name).casefold()

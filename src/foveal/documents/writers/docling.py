@@ -66,6 +66,9 @@ def write(flow: Flow, name: str, picture: PictureAddress) -> str:
         if is_sparse(cells) or not all(map(is_repeatable, cells))
     }
     stored = document.model_dump(mode="json", by_alias=True, exclude_none=True, exclude={"tables": too_large})
+    for image in (each["image"] for each in stored["pictures"] if "image" in each):
+        if ":" in image["uri"] and not image["uri"].startswith(("data:", "http:", "https:")):
+            image["uri"] = f"./{image['uri']}"  # Otherwise "Re: offer" would be read back as a URL.
     # In an item's `meta`, docling-core would export this as text. It ignores a key of our own.
     stored["foveal"] = {
         "sources": {items[id(block.element)].self_ref: block.element.source for block in blocks}
@@ -79,37 +82,39 @@ def _fits(table: Element) -> bool:
 
 def _add(document: DoclingDocument, block: Block, picture: PictureAddress) -> DocItem:
     element = block.element
+    item: DocItem
     match element.kind:
         case "table" if not _fits(element):
-            rows_text = (
-                " | ".join(cell.text for cell in row) for _, row in groupby(element.cells, attrgetter("row"))
-            )
-            return document.add_text(DocItemLabel.TEXT, "\n".join(rows_text))
+            by_row = groupby(element.cells, attrgetter("row"))
+            lines = (" | ".join(cell.text for cell in row) for _, row in by_row)
+            item = document.add_text(DocItemLabel.TEXT, "\n".join(lines))
         case "table":
             rows, columns = size_of(element.cells)
             cells = [_cell(cell) for cell in element.cells]
-            return document.add_table(TableData(table_cells=cells, num_rows=rows, num_cols=columns))
+            item = document.add_table(TableData(table_cells=cells, num_rows=rows, num_cols=columns))
         case "picture":
             item = document.add_picture(image=_image(block, picture(block.page, element)))
             if element.spans:
                 text = plain_text(element.spans)
                 document.add_text(DocItemLabel.TEXT, text, prov=_provenance(block)[0], parent=item)
-            return item
         case "code":
-            return document.add_code(element.text, _LANGUAGES.get(element.language.casefold()))
+            item = document.add_code(element.text, _LANGUAGES.get(element.language.casefold()))
         case "formula":
-            return document.add_formula(element.text)
+            item = document.add_formula(element.text)
         case "heading":
-            heading = document.add_heading(_own_text(element), element.text, element.level)
-            return _with_runs(document, heading, block)
-        case "checkbox":
-            label = DocItemLabel.CHECKBOX_SELECTED if element.marker else DocItemLabel.CHECKBOX_UNSELECTED
-        case kind:
-            label = DocItemLabel(kind)
-    layer = ContentLayer.FURNITURE if element.kind in MARGIN_KINDS else ContentLayer.BODY
-    return _with_runs(
-        document, document.add_text(label, _own_text(element), element.text, content_layer=layer), block
-    )
+            item = document.add_heading(_own_text(element), element.text, element.level)
+            _with_runs(document, item, block)
+        case _:
+            layer = ContentLayer.FURNITURE if element.kind in MARGIN_KINDS else ContentLayer.BODY
+            item = document.add_text(_label(element), _own_text(element), element.text, content_layer=layer)
+            _with_runs(document, item, block)
+    return item
+
+
+def _label(element: Element) -> DocItemLabel:
+    if element.kind == "checkbox":
+        return DocItemLabel.CHECKBOX_SELECTED if element.marker else DocItemLabel.CHECKBOX_UNSELECTED
+    return DocItemLabel(element.kind)
 
 
 def _add_list_item(
@@ -143,6 +148,7 @@ def _with_runs(document: DoclingDocument, item: DocItem, block: Block) -> DocIte
         place = _provenance(block)[0]
         for (link, is_struck), run in groupby(block.element.spans, lambda span: (span.link, span.is_struck)):
             text = plain_text([replace(span, is_struck=False) for span in run])
+            address: Any = link and as_url(link)  # pydantic parses it
             document.add_text(
                 DocItemLabel.TEXT,
                 text,
@@ -150,7 +156,7 @@ def _with_runs(document: DoclingDocument, item: DocItem, block: Block) -> DocIte
                 parent=group,
                 content_layer=item.content_layer,
                 formatting=Formatting(strikethrough=True) if is_struck else None,
-                hyperlink=link and as_url(link),
+                hyperlink=address,
             )
     return item
 
