@@ -1,7 +1,9 @@
 """What coding agents send, to the published templates of Qwen3.5 and Gemma 4."""
 
 import json
+from typing import Literal
 
+import pydantic
 import pytest
 
 from tests.server.client import CHAT, question, refusal, said, served
@@ -74,6 +76,38 @@ def test_gemma_answers_a_result_within_a_model_turn(gemma, file, thinks):
         "I will look." + opening
     )
     assert "<turn|>" not in prompt(*said("Go."), asking, RESULT).rpartition("<|turn>model")[2]
+
+
+def test_gemma_sees_all_of_a_schema(gemma):
+    class Place(pydantic.BaseModel):
+        street: str = pydantic.Field(description="With its number.")
+        within: "Place | None"
+
+    class Trip(pydantic.BaseModel):
+        start: Place
+        seats: Literal[2, 4]
+        note: str | None
+        days: int = pydantic.Field(7, le=30)
+        costs: dict[str, float]
+
+    def declared(parameters):
+        template = shared_file("checkpoints/gemma-4-E2B-it/chat_template.jinja").read_text()
+        tools = [{"type": "function", "function": {"name": "go", "parameters": parameters}}]
+        prompt = gemma.prompt_of({"messages": said("Go."), "tools": tools, "chat_template": template})
+        return prompt.replace('<|"|>', "'")
+
+    prompt = declared(Trip.model_json_schema())
+    for text in (
+        "start:{properties:{street:{description:'With its number.',type:'STRING'}",
+        """within:{description:'{"$ref": "#/$defs/Place"}',nullable:true""",
+        """go{description:'{"$defs": {"Place": """,
+        """seats:{description:'{"enum": [2, 4]}',type:'INTEGER'}""",
+        "note:{nullable:true,type:'STRING'}",
+        """days:{description:'{"default": 7, "maximum": 30}',type:'INTEGER'}""",
+        """costs:{description:'{"additionalProperties": {"type": "number"}}',properties:{},type:'OBJECT'}""",
+    ):
+        assert text in prompt
+    assert "at:{type:''}" in declared({"properties": {"at": {"$ref": "#/nowhere"}}})
 
 
 def test_a_system_message_in_parts_is_shown_as_text(gemma):

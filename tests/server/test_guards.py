@@ -7,6 +7,7 @@ import httpx
 import pytest
 
 from foveal.media.limits import DecodeClock
+from foveal.models.gemma4.processor import Gemma4Processor
 from foveal.server.routes import page
 from tests.server.client import CHAT, data_url, image, picture, question, refusal, said, served, video
 from tests.support.families import save_family
@@ -184,7 +185,10 @@ def test_no_option_gets_around_anothers_ceiling(tmp_path):
     ("family", "name", "allowed", "costlier"),
     [("gemma-e", "max_soft_tokens", 70, 140), ("minicpmv", "downsample_mode", "16x", "4x")],
 )
-def test_each_family_names_its_costly_options(tmp_path, family, name, allowed, costlier):
+def test_a_ceiling_holds_even_if_the_family_does_not_call_it_costly(
+    tmp_path, monkeypatch, family, name, allowed, costlier
+):
+    monkeypatch.setattr(Gemma4Processor, "costly_options", frozenset())
     with serving_here(save_family(tmp_path, family), mm_processor_kwargs={name: allowed}) as (_, url):
         for value, status in ((allowed, 200), (costlier, 400)):
             body = question(image(), mm_processor_kwargs={name: value}, max_tokens=1)

@@ -141,6 +141,21 @@ def test_a_long_document_is_cut_and_not_the_question(reranker):
         assert ranked(long, truncate_prompt_tokens=-1)[1] == server.service.info.max_length
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda text: {"input": text},
+        lambda text: {"input": {"content": [text]}},
+        lambda text: {"messages": [{"role": "system", "content": "Find it"}, *user(text)]},
+    ],
+)
+def test_an_embedders_input_is_cut_and_not_its_turns(embedder, form):
+    with served(embedder) as server:
+        short = server.ask(form("A market."), "/v1/embeddings")
+        limit = {"truncate_prompt_tokens": short["usage"]["prompt_tokens"]}
+        assert server.ask(form("A market. A bridge.") | limit, "/v1/embeddings")["data"] == short["data"]
+
+
 def test_a_rerank_is_charged_and_cancelled_by_prompt(reranker):
     body = {"query": QUERY * 15, "documents": ["a"] * 1000}
     with served(reranker, {"request_memory_bytes": 2**20}) as server:

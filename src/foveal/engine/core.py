@@ -89,7 +89,7 @@ class EngineCore:
                 request.job.priority,
             )
             matcher = request.constraint.copy() if request.constraint else None
-            detokenizer = Detokenizer(index, params, self._tokenizer, eos_ids, matcher)
+            detokenizer = Detokenizer(index, params, self._tokenizer, eos_ids, matcher, request.thinking)
             request.sequences.append(sequence)
             request.detokenizers.append(detokenizer)
             self._owners[sequence.id] = request, detokenizer

@@ -8,6 +8,7 @@ from foveal.core.step import RankedToken, Sample
 from foveal.engine.repetition import RepetitionDetector
 from foveal.options.sampling import SamplingParams
 from foveal.parsers import doctags
+from foveal.parsers.thoughts import Phase, Thoughts
 from foveal.structured_outputs.constraint import Constraint
 from foveal.tokenizer.tokenizer import Tokenizer
 from foveal.utils.notices import notice_once
@@ -28,7 +29,11 @@ class Detokenizer:
         tokenizer: Tokenizer,
         eos_ids: frozenset[int],
         matcher: Constraint | None,
+        thinking: tuple[Thoughts, Phase] | None = None,
     ) -> None:
+        """With `thinking`, which has the phase after the prompt, stop strings apply only outside thoughts."""
+        self._thoughts = thinking[0] if thinking else None
+        self._phase: Phase = thinking[1] if thinking else "over"
         self.finish_reason: FinishReason | None = None
         self._index, self._params, self._tokenizer, self._eos_ids = index, params, tokenizer, eos_ids
         self.matcher = matcher
@@ -59,7 +64,10 @@ class Detokenizer:
                 "set it to false to keep them."
             )
         data = b"" if hidden else tokenizer.bytes_of(token_id)
-        if (stop := self._text.push(data, may_stop=len(self._token_ids) > params.min_tokens)) is not None:
+        if self._thoughts:
+            self._phase = self._thoughts.next_phase(self._phase, token_id, is_space=data.isspace())
+        may_stop = len(self._token_ids) > params.min_tokens and self._phase == "over"
+        if (stop := self._text.push(data, may_stop=may_stop)) is not None:
             self.finish("stop", stop)
         elif stops:
             self.finish("stop", None if is_eos else token_id)

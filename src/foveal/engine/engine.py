@@ -27,10 +27,11 @@ from foveal.options.engine import EngineConfig
 from foveal.options.sampling import SamplingParams
 from foveal.parsers.after_thoughts import AfterThoughts, all_tokens_but
 from foveal.parsers.thought_budget import Spending, ThoughtBudget
-from foveal.parsers.thoughts import Phase
+from foveal.parsers.thoughts import Phase, unforced
+from foveal.prompt.inputs import Chat, Inputs
 from foveal.prompt.layout import FitOptions
 from foveal.prompt.planner import Opened
-from foveal.prompt.retrieval import Pair
+from foveal.prompt.retrieval import Pair, blanked
 from foveal.speculative.sources import Reference
 from foveal.structured_outputs.bans import Bans
 from foveal.structured_outputs.constraint import Constraint
@@ -79,16 +80,10 @@ class Engine:
                 checks.integer("priority", job.priority, -(2**63), 2**63 - 1)
                 is_shared = index and job.params is jobs[index - 1].params  # and so checked and held once
                 params = requests[-1].params if is_shared else self._checked(job)
-                readout, prompt, options = self._readout(job), job.prompt, job.options
-                retrieval = self._pooler.published.retrieval
-                if isinstance(prompt, Pair):
-                    prompt = retrieval.to_score(prompt)
-                elif isinstance(readout, Pool) and readout.kind != "ALL":
-                    prompt, options = retrieval.to_embed(prompt, options)
-                inputs = self._planner.reader.read(prompt, options).fetching(downloads, job.place)
-                if isinstance(job.prompt, Pair) and options.truncation:
-                    spared = retrieval.to_score(job.prompt.without_document())
-                    inputs = replace(inputs, spared=self._planner.reader.read(spared, options))
+                readout = self._readout(job)
+                inputs = self._inputs(job.prompt, job, readout).fetching(downloads, job.place)
+                if job.options.truncation and self._is_framed(readout):
+                    inputs = replace(inputs, spared=self._inputs(blanked(job.prompt), job, readout))
             requests.append(Request(job, call, index, inputs, params, readout))
         return requests, downloads
 
@@ -115,8 +110,10 @@ class Engine:
                 token_ids, grammar = request.planned.layout.token_ids, grammars[id(params)]
                 if job.check_length:
                     job.check_length(len(token_ids))
-                thoughts = self.info.thoughts if params._is_constrained else None
+                thoughts = self.info.thoughts if params._is_constrained or params.stop else None
                 phase = thoughts.phase_after(token_ids) if thoughts else "over"
+                if thoughts and isinstance(job.prompt, Chat) and thoughts.are_spared_by(params.stop or ()):
+                    request.thinking = thoughts, unforced(phase)
                 if (id(params), phase) not in constraints:
                     constraints[id(params), phase] = self._constraint(params, grammar, phase)
                 request.constraint = constraints[id(params), phase]
@@ -209,6 +206,19 @@ class Engine:
             return self._pooler.scoring()
         return None if job.pooling is None else self._pooler.readout(job.pooling, job.task)
 
+    def _is_framed(self, readout: Pool | HeadCall | Verdict | None) -> bool:
+        """Whether the prompt goes between words on which the model was trained."""
+        embeds = isinstance(readout, Pool) and readout.kind != "ALL"
+        return isinstance(readout, Verdict) or (embeds and bool(self._pooler.published.retrieval.instruction))
+
+    def _inputs(self, prompt: object, job: Job, readout: Pool | HeadCall | Verdict | None) -> Inputs:
+        retrieval, options = self._pooler.published.retrieval, job.options
+        if isinstance(prompt, Pair):
+            prompt = retrieval.to_score(prompt)
+        elif isinstance(readout, Pool) and readout.kind != "ALL":
+            prompt, options = retrieval.to_embed(prompt, options)
+        return self._planner.reader.read(prompt, options)
+
     def _constraint(self, params: SamplingParams, grammar: Matcher | None, phase: Phase) -> Constraint | None:
         info = self.info
         held: Constraint | None = grammar
@@ -216,8 +226,8 @@ class Engine:
             held = AfterThoughts(grammar, info.thoughts, phase, all_tokens_but(info.eos_ids, info.vocab_size))
         if params._has_bans:
             held = Bans.of(params, held, info.tokenizer, info.vocab_size)
-        if info.thoughts and phase != "over" and (budget := params.thinking_token_budget) is not None:
-            held = ThoughtBudget(held, info.thoughts, Spending(phase, budget), info.vocab_size)
+        if info.thoughts and (budget := params.thinking_token_budget) is not None:
+            held = ThoughtBudget(held, info.thoughts, Spending(unforced(phase), budget), info.vocab_size)
         return held
 
     def _checked(self, job: Job) -> SamplingParams:

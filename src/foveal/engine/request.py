@@ -25,6 +25,7 @@ from foveal.engine.detokenizer import Detokenizer
 from foveal.errors import FovealError, Place
 from foveal.options.pooling import PoolingParams
 from foveal.options.sampling import SamplingParams
+from foveal.parsers.thoughts import Phase, Thoughts
 from foveal.prompt.inputs import Inputs, PromptOptions
 from foveal.prompt.planner import Planned, Prepared
 from foveal.scheduler.sequence import Sequence
@@ -113,6 +114,7 @@ class Request:
         self.metrics = RequestMetrics(time.time())
         self.adapter: Adapter | None = None
         self.constraint: Constraint | None = None
+        self.thinking: tuple[Thoughts, Phase] | None = None  # if its stop strings must spare thoughts
         self.reference: Reference | None = None  # to draft from
         self.sequences: list[Sequence] = []  # one for each answer
         self.detokenizers: list[Detokenizer] = []

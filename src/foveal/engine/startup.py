@@ -90,9 +90,9 @@ def build(
     template = template or _published_template(checkpoint)
     with reading("modules.json or the pooling's config.json"):
         pooling = published_pooling(checkpoint, family, template)
-    syntax = thought_syntax(config.reasoning_parser, family)
+    syntax = thought_syntax(config.reasoning_parser, family, template or "", tokenizer)
     thoughts = Thoughts.of(syntax, tokenizer) if syntax else None
-    calls = tool_syntax(config.tool_call_parser, family)
+    calls = tool_syntax(config.tool_call_parser, family, template or "")
     eos_ids = _eos_ids(checkpoint, tokenizer, processor)
 
     if config.uses_ranks:

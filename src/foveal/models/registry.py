@@ -14,8 +14,10 @@ from foveal.loader.checkpoint import Checkpoint, reading
 from foveal.loader.gguf.layout import GgufLayout
 from foveal.models.family import Family
 from foveal.options import checks
-from foveal.parsers.thoughts import ThoughtSyntax
+from foveal.parsers.hermes import Hermes
+from foveal.parsers.thoughts import THINK, ThoughtSyntax
 from foveal.parsers.tool_calls import ToolSyntax
+from foveal.tokenizer.tokenizer import Tokenizer
 from foveal.utils.notices import notice_once
 
 _GROUP = "foveal.families"
@@ -56,18 +58,24 @@ def gguf_layouts() -> dict[str, GgufLayout]:
     return {name: family.gguf for name, family in _families().items() if family.gguf}
 
 
-def thought_syntax(name: str | None, family: Family) -> ThoughtSyntax | None:
-    """The one that `reasoning_parser` names, or else the family's own."""
+def thought_syntax(
+    name: str | None, family: Family, template: str, tokenizer: Tokenizer
+) -> ThoughtSyntax | None:
+    """The one that `reasoning_parser` names, or the family's own, or else one that the template writes."""
     if name is None:
-        return family.thoughts
+        marks = map(tokenizer.id_of, (THINK.open, THINK.close))
+        are_shown = all(mark is not None and not tokenizer.is_skipped(mark) for mark in marks)
+        thinks = are_shown and THINK.open in template and THINK.turn in template
+        return family.thoughts or (THINK if thinks else None)
     offered = [each.thoughts for each in (family, *_families().values()) if each.thoughts]
     return _named("reasoning_parser", name, offered)
 
 
-def tool_syntax(name: str | None, family: Family) -> type[ToolSyntax]:
-    """The one that `tool_call_parser` names, or else the family's own."""
+def tool_syntax(name: str | None, family: Family, template: str) -> type[ToolSyntax]:
+    """The one that `tool_call_parser` names, or the family's own, or else one that the template writes."""
     if name is None:
-        return family.tool_calls
+        others = [each.tool_calls for each in _built_in().values()] if family.tool_calls is Hermes else []
+        return next((each for each in others if each.sign and each.sign in template), family.tool_calls)
     return _named("tool_call_parser", name, [each.tool_calls for each in (family, *_families().values())])
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from foveal.parsers.thoughts import Phase, Thoughts, ThoughtSyntax
+from foveal.parsers.thoughts import Phase, Thoughts, ThoughtSyntax, unforced
 from foveal.parsers.tool_calls import ToolCall, ToolCallParser, without_start_of
 
 
@@ -22,9 +22,7 @@ class AnswerParser:
 
     def __init__(self, calls: ToolCallParser, thoughts: Thoughts | None, prompt: Sequence[int]) -> None:
         self._calls, self._marks = calls, thoughts.marks if thoughts else None
-        # A model may open its thoughts even where its prompt did not ask for any.
-        is_open = thoughts and thoughts.phase_after(prompt) == "open"
-        self._phase: Phase = "open" if is_open else "possible" if thoughts else "over"
+        self._phase: Phase = unforced(thoughts.phase_after(prompt)) if thoughts else "over"
         self._drafts = _Drafts(calls.finder())
         self._held = ""
         self._label = ""  # may come next

@@ -9,7 +9,7 @@ from foveal.utils.notices import notice_for_client
 Json: TypeAlias = dict[str, Any]
 
 TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
-_DEFINITIONS = ("$defs", "definitions")
+DEFINITIONS = ("$defs", "definitions")
 _DESCRIPTIVE = {
     "title",
     "description",
@@ -21,6 +21,7 @@ _DESCRIPTIVE = {
     "nullable",
 }
 _MOST_REFERENCES = 32  # in a row
+_MOST_ALTERNATIVES = 4096  # References let a short schema spell billions.
 
 
 class Schema:
@@ -33,7 +34,7 @@ class Schema:
                 case True:
                     return {}
                 case dict({"$ref": str(path)}) if path.startswith("#"):
-                    node = self._at(path) | {key: value for key, value in node.items() if key != "$ref"}
+                    node = self.at(path) | {key: value for key, value in node.items() if key != "$ref"}
                 case {"allOf": [dict(only)], **rest}:
                     node = {**only, **rest}
                 case dict():
@@ -42,7 +43,7 @@ class Schema:
                     raise ValueError(f"{node!a:.100} is not a schema that allows a value")
         raise ValueError("its references go round in a circle")
 
-    def _at(self, path: str) -> Json:
+    def at(self, path: str) -> Json:
         node: object = self.root
         for key in path.split("/")[1:]:
             node = node.get(key) if isinstance(node, dict) else None
@@ -52,13 +53,22 @@ class Schema:
 
     def branches(self, node: object) -> list[Json]:
         """Its alternatives, of which each has one `type` or an `enum`."""
-        own = self.resolved(node)
-        for keyword in ("anyOf", "oneOf"):
-            if isinstance(options := own.get(keyword), list):
+        found: list[Json] = []
+        waiting = [self.resolved(node)]
+        for _ in range(_MOST_ALTERNATIVES):
+            if not waiting:
+                return found
+            own = waiting.pop()
+            if keyword := next((key for key in ("anyOf", "oneOf") if isinstance(own.get(key), list)), None):
                 rest = {key: value for key, value in own.items() if key != keyword}
-                return [
-                    each for option in options for each in self.branches({**rest, **self.resolved(option)})
-                ]
+                waiting += [{**rest, **self.resolved(option)} for option in reversed(own[keyword])]
+            else:
+                found += self._by_type(own)
+            if len(waiting) > _MOST_ALTERNATIVES:
+                break
+        raise ValueError(f"a value has more than {_MOST_ALTERNATIVES} alternatives")
+
+    def _by_type(self, own: Json) -> list[Json]:
         if "const" in own or isinstance(own.get("enum"), list):
             return [{"enum": [own["const"]] if "const" in own else own["enum"]}]
         types = own.get("type", ["object"] if "properties" in own else list(TYPES))
@@ -89,7 +99,7 @@ class Schema:
         return f"{{{least},{most}}}"
 
     def check_enforced(self, node: Json, enforced: Collection[str]) -> None:
-        ignored = {"type", *enforced, *_DESCRIPTIVE, *_DEFINITIONS}
+        ignored = {"type", *enforced, *_DESCRIPTIVE, *DEFINITIONS}
         for keyword in sorted(key for key in node.keys() - ignored if not key.startswith(("$", "x-"))):
             if self._strict:
                 raise ValueError(
@@ -100,5 +110,5 @@ class Schema:
 
     def json_rule(self, name: str, node: Json) -> str:
         """For a value that is written as JSON."""
-        definitions: dict[str, Any] = {key: self.root[key] for key in _DEFINITIONS if key in self.root}
+        definitions: dict[str, Any] = {key: self.root[key] for key in DEFINITIONS if key in self.root}
         return json_rule(name, {**node, **definitions}, strict=self._strict)

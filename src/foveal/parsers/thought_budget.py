@@ -44,16 +44,11 @@ class ThoughtBudget:
         return self._inner.error() if self._inner else None
 
     def _after(self, state: Spending, token_id: int) -> Spending:
-        thoughts, (phase, left) = self._thoughts, state
-        if phase == "open" and token_id == thoughts.close:
-            return Spending("closed", left)
-        if phase == "open" or (phase != "over" and token_id == thoughts.open):
-            return Spending("open", left - 1)
-        # A model that labels its thoughts may go back to them at any time.
-        return state if thoughts.marks.label or token_id == thoughts.gap else Spending("over", left)
+        phase = self._thoughts.next_phase(state.phase, token_id, is_space=token_id == self._thoughts.gap)
+        return Spending(phase, state.left - (phase == "open"))
 
     def _narrowed(self, mask: bytes | None, state: Spending) -> bytes | None:
-        if state.left > 0 or state.phase == "over":
+        if state.left > 0 or not self._thoughts.may_open(state.phase):
             return mask
         size, thoughts = -(-self._vocab_size // 8), self._thoughts
         if state.phase == "open":

@@ -26,6 +26,11 @@ class ThoughtSyntax(NamedTuple):
 THINK = ThoughtSyntax(("qwen3", "deepseek_r1"), "<think>", "</think>", "<|im_start|>", gap="\n\n")
 
 
+def unforced(phase: Phase) -> Phase:
+    """Unless a grammar holds it, a model may open its thoughts even where its prompt did not ask for any."""
+    return "open" if phase == "open" else "possible"
+
+
 @dataclass(frozen=True)
 class Thoughts:
     """A syntax's marks, and their ids in one vocabulary."""
@@ -59,11 +64,24 @@ class Thoughts:
             return "possible" if self.switch in prompt else "over"
         return "over" if last == self.close else "possible"
 
+    def next_phase(self, phase: Phase, token_id: int, *, is_space: bool) -> Phase:
+        if phase == "open":
+            return "closed" if token_id == self.close else "open"
+        if token_id == self.open and self.may_open(phase):
+            return "open"
+        return "closed" if phase == "closed" and is_space else "over"
+
+    def may_open(self, phase: Phase) -> bool:
+        return phase != "over" or bool(self.marks.label)
+
+    def are_spared_by(self, stops: Sequence[str]) -> bool:
+        """Stop strings are meant for the answer, unless one has a mark of thoughts."""
+        return not any(mark in stop for stop in stops for mark in (self.marks.open, self.marks.close))
+
     def count(self, prompt: Sequence[int], answer: Sequence[int]) -> int:
         """The answer's tokens that are thoughts or their marks."""
-        count, is_open = 0, self.phase_after(prompt) == "open"
-        for index, token_id in enumerate(answer):
-            is_open |= token_id == self.open and bool(self.marks.label or not index)
-            count += is_open
-            is_open &= token_id != self.close
+        count, phase = 0, unforced(self.phase_after(prompt))
+        for token_id in answer:
+            before, phase = phase, self.next_phase(phase, token_id, is_space=token_id == self.gap)
+            count += "open" in (before, phase)
         return count

@@ -19,6 +19,7 @@ class ToolSyntax(ABC):
     """One way of writing calls: how to read one, and the rules of a Lark grammar that allow only such."""
 
     names: ClassVar[Sequence[str]]  # by which `tool_call_parser` chooses it
+    sign: ClassVar[str | None] = None  # A chat template that has this text asks for such calls.
     open: str
     close: str
     through_close: re.Pattern[str]  # from after `open`; its first group is the call
@@ -40,6 +41,10 @@ class ToolSyntax(ABC):
     def argument_rules(self, name: str, schema: Json, *, strict: bool) -> list[str]:
         """The rule `name`, and any others, whose names add "_" and more. Raises ValueError."""
 
+    def declaration(self, function: Json) -> Json:
+        """A function's definition, as the chat template gets it. It may raise ValueError to leave it so."""
+        return function
+
     def forced_text(self, name: str) -> tuple[str, str]:
         """How every call of this function starts, and how it ends."""
         (head, tail), (first, last) = self.framing(name), self.brackets
@@ -54,8 +59,8 @@ class ToolSyntax(ABC):
         return f"lead[lazy]: TEXT {quoted(self.open)}"
 
 
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def quoted(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def unambiguous(pairs: Sequence[tuple[str, object]]) -> Json:

@@ -59,9 +59,9 @@ def _template_file(checkpoint: Checkpoint) -> str | None:
     return source
 
 
-def text_escaper(tokenizer: Tokenizer, processor: Processor) -> Escaper:
+def text_escaper(tokenizer: Tokenizer, processor: Processor, *others: str) -> Escaper:
     spellings = [marker for markers in processor.markers.values() for marker in markers]
-    return Escaper([*tokenizer.control_tokens, *spellings])
+    return Escaper([*tokenizer.control_tokens, *spellings, *others])
 
 
 def _is_a_result(part: str | Attachment) -> bool:
@@ -86,6 +86,8 @@ class ChatTemplate:
         self._named_tokens = tokenizer.named_tokens
         self._markers, self._chat_marker = processor.markers, processor.chat_marker
         self._escape = text_escaper(tokenizer, processor)
+        # Qwen's vocabulary does not reserve the tag with which a result could pass for the user's words.
+        self._escape_result = text_escaper(tokenizer, processor, "</tool_response>")
         self._turn_token = processor.turn_token
         self._places_of, self._takes_parts = cache(self._probe_places), cache(self._probe_parts)
 
@@ -212,7 +214,8 @@ class ChatTemplate:
         for field in extras:
             if not self.shows(str(field)):
                 notice_for_client(f"The chat template does not show a message's {str(field)[:60]!a}.")
-        texts = [self._text(part) for part in message.parts]
+        escape = self._escape_result if message.role == "tool" else self._escape
+        texts = [escape(p) if isinstance(p, str) else self._chat_marker(p.modality) for p in message.parts]
         if message.role == "assistant" and _mentions_thoughts("".join(texts)):
             extras.setdefault("reasoning_content", "")
         content: str | list[dict[str, str]] = "\n".join(texts)
@@ -225,11 +228,6 @@ class ChatTemplate:
                 for part, text in zip(message.parts, texts, strict=True)
             ]
         return {**self._escaped(extras), "role": message.role, "content": content}
-
-    def _text(self, part: str | Attachment) -> str:
-        if isinstance(part, str):
-            return self._escape(part)
-        return self._chat_marker(part.modality)
 
     def _escaped(self, value: Any, depth: int = 0) -> Any:
         if depth > _MAX_DEPTH:

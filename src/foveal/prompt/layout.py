@@ -124,8 +124,8 @@ class ContextFitter:
         compact, plans = truncated(outline, _plans(planned), truncation, self.processor, self.tokenizer)
         if not compact and truncation.spared:
             raise RequestError(
-                f"The query and the reranker's own words leave nothing of {truncation.tokens} tokens for the "
-                "document. Raise truncate_prompt_tokens, or send max_tokens_per_query.",
+                f"The instruction and any query leave nothing of {truncation.tokens} tokens for the "
+                "document, and no image or video is cut. Raise truncate_prompt_tokens.",
                 "truncate_prompt_tokens",
             )
         if not compact:

@@ -26,17 +26,17 @@ def check_media_limits(layout: Layout, servers: MediaOptions, processor: Process
                         f"this server allows {name} up to {ceilings[name]!r}, not {options[name]!r:.80}.",
                         name,
                     )
-            _check_outcome(entry, ceilings, costly, processor)
+            _check_outcome(entry, ceilings, processor)
 
 
-def _check_outcome(entry: PlannedItem, ceilings: Options, costly: Set[str], processor: Processor) -> None:
+def _check_outcome(entry: PlannedItem, ceilings: Options, processor: Processor) -> None:
     """An option can also get around another's ceiling, as `do_resize` would around `max_pixels`."""
     item, clip = entry.item, entry.clip
 
     def under_ceilings(names: Set[str]) -> Options | None:
         own = {name: value for name, value in ceilings.items() if name in names}
         rest = {name: value for name, value in item.options.items() if name not in names}
-        return {**rest, **own} if own.keys() & costly and {**rest, **own} != item.options else None
+        return {**rest, **own} if own and {**rest, **own} != item.options else None
 
     if options := under_ceilings(processor.options):
         if isinstance(item.media, Image):

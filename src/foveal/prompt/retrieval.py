@@ -9,10 +9,11 @@ from foveal.loader.checkpoint import Checkpoint
 from foveal.media.cancellation import check_cancelled
 from foveal.options import checks
 from foveal.prompt.conversation import text_of
-from foveal.prompt.inputs import PromptOptions
+from foveal.prompt.inputs import Chat, Parts, PromptOptions
 from foveal.prompt.size_limits import check_characters
 from foveal.tokenizer.tokenizer import Tokenizer
 
+_BLANK = "\x01"  # No text begins or ends with it.
 _CHARACTERS_PER_TOKEN = 32  # far above the average of any text
 
 
@@ -22,10 +23,6 @@ class Pair(NamedTuple):
     query: Sequence[object]
     document: Sequence[object]
     instruction: str | None
-
-    def without_document(self) -> "Pair":
-        """With a character in its place that no text begins or ends with."""
-        return self._replace(document=["\x01"])
 
 
 class Retrieval:
@@ -56,6 +53,20 @@ def pairs_of(queries: object, documents: object, instruction: object = None) -> 
             f"There are {len(asked)} queries for {len(given)} documents; send 1, or one each.", "query"
         )
     return [Pair(query, document, task) for query, document in zip(cycle(asked), given)]
+
+
+def blanked(prompt: object) -> object:
+    """With `_BLANK` in place of what a limit may cut: a pair's document, or all but an instruction."""
+    match prompt:
+        case Pair():
+            return prompt._replace(document=[_BLANK])
+        case Parts():
+            return Parts([_BLANK])
+        case Chat(messages=[{"role": "system" | "developer"} as first, _, *_]):
+            return Chat([first, {"role": "user", "content": _BLANK}], prompt.options)
+        case Chat():
+            return Chat([{"role": "user", "content": _BLANK}], prompt.options)
+    return _BLANK
 
 
 def shortened(parts: Sequence[object], tokens: int, tokenizer: Tokenizer, max_length: int) -> list[object]:

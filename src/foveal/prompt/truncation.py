@@ -36,7 +36,8 @@ def truncated(
     first, last = added.index(SLOT_ID), len(ids) - added[::-1].index(SLOT_ID)
     if spared := truncation.spared:
         others = spared.compact(plans[: len(spared.holes)], tokenizer)
-        first, last = _alike(ids, others), len(ids) - _alike(ids[::-1], others[::-1])
+        first = max(first, _alike(ids, others))
+        last = min(last, len(ids) - _alike(ids[::-1], others[::-1]))
     extents = _extents(outline, ids, plans, processor, tokenizer)
     if truncation.side == "left":
         start, end = bisect_left(before, before[first] + excess), last

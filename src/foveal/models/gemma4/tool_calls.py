@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 
 from foveal.errors import ConfigError
+from foveal.models.gemma4.declarations import declaration
 from foveal.parsers.schemas import Json, Schema
 from foveal.parsers.tool_calls import ToolSyntax, quoted, unambiguous
 from foveal.tokenizer.tokenizer import Tokenizer
@@ -34,6 +35,9 @@ class GemmaCalls(ToolSyntax):
             return None
         as_json = _STRING_OR_KEY.sub(_in_json, call[2])
         return call[1].strip(), json.loads(as_json, strict=False, object_pairs_hook=unambiguous)
+
+    def declaration(self, function: Json) -> Json:
+        return declaration(function)
 
     def framing(self, name: str) -> tuple[str, str]:
         return f"call:{name}", ""

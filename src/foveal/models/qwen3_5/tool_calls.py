@@ -22,6 +22,7 @@ _LONGEST_LITERAL = 2**14  # Python's own parser is slow, and runs on the event l
 
 class QwenXml(ToolSyntax):
     names = ("qwen3_xml", "qwen3_coder")
+    sign = "<parameter="
     open, close, brackets = OPEN, CLOSE, ("", "")
     # A closing tag inside a value belongs to it.
     through_close = re.compile(
