@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from foveal.parsers import doctags, doctags_elements
-from foveal.parsers.elements import Element, Span
+from foveal.parsers.elements import Element
 from foveal.tokenizer.tokenizer import Tokenizer
 
 CELL_TAGS = frozenset(f"<{name}>" for name in ("fcel", "ecel", "lcel", "ucel", "xcel", "ched", "rhed", "nl"))
@@ -32,7 +32,9 @@ class Markdown:
         return text
 
     def elements(self, text: str) -> list[Element]:
-        return [Element("text", spans=[Span(part)]) for part in self.finished(text).split("\n\n") if part]
+        from foveal.parsers.markdown.elements import elements  # An engine starts without markdown-it.
+
+        return elements(self.finished(text))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Reads the Markdown that models write, with markdown-it."""
