@@ -18,7 +18,7 @@ from foveal.bench.inputs import Inputs
 from foveal.bench.own import Foveal
 from foveal.bench.peer import Peer
 from foveal.bench.work import WorkCounter
-from foveal.bench.workloads import Question
+from foveal.bench.workloads import WORKLOADS, Question
 from foveal.cli.commands import cli
 from foveal.loader.safetensors.checkpoint import SafetensorsCheckpoint
 from foveal.media.pages import Page
@@ -123,10 +123,22 @@ def test_the_page_is_a_pdf_for_foveal_and_the_same_pixels_for_a_peer():
         assert np.array_equal(np.asarray(PIL.Image.open(io.BytesIO(picture)))[1:], page.decode()[1:])
 
 
-@pytest.mark.slow
 def test_no_cache_serves_a_page_that_is_repeated(tiny_smolvlm):
-    flags = ["--only", "page", "--repeats", "2", "--max-model-len", "300"]
-    result = CliRunner().invoke(cli, ["bench", str(tiny_smolvlm), *flags], catch_exceptions=False)
-    assert re.search(
-        r"\| page, s +\| \d+ \([1-9]\d* units encoded\)", result.stdout
-    )  # in the second repeat too
+    engine = Foveal(str(tiny_smolvlm), {})
+    with mock.patch("foveal.bench.own.PageReader", return_value=mock.AsyncMock()) as reader:
+        for workload in ("page", "page", "page_model"):
+            WORKLOADS[workload].run(engine, Inputs(0, None, (8, 8)))
+    _, readings, salts = zip(*(call.args for call in reader.call_args_list), strict=True)
+    assert [reading.text_source for reading in readings] == ["auto", "auto", "model"]
+    assert len(set(salts)) == 3
+
+
+@pytest.mark.slow
+def test_a_page_is_timed_both_ways_beside_one_answer_of_a_peer(tiny_smolvlm, caplog):
+    with serving(tiny_smolvlm) as url:
+        flags = ["--only", "page", "--repeats", "1", "--max-model-len", "300", "--peer", f"served={url}"]
+        result = CliRunner().invoke(cli, ["bench", str(tiny_smolvlm), *flags], catch_exceptions=False)
+    rows = re.findall(r"\| (page\w*), s .*\| (\S+) \(\S+x\)", result.stdout)
+    assert [name for name, _ in rows] == ["page", "page_model"]
+    assert rows[0][1] == rows[1][1]
+    assert "the prompts differ" not in caplog.text

@@ -49,7 +49,7 @@ class EngineProcess:
     """An engine in a process of its own, so that its memory and its threads are its own."""
 
     def __init__(self, name: str, kind: str, source: str, options: Mapping[str, Any]) -> None:
-        self.name, self.is_local = name, kind != "peer"
+        self.name, self.is_local, self.is_foveal = name, kind != "peer", kind == "foveal"
         self._arguments = (kind, source, options) if self.is_local else (kind, source)
         # Ctrl-C reaches this process too, and should end it at once, without a traceback.
         context = multiprocessing.get_context("spawn")
@@ -100,6 +100,7 @@ def run_workloads(
     if impossible := [name for name in only if name not in possible]:
         raise ConfigError(f"This model cannot run {', '.join(impossible)}.")
     names = [name for name in possible if name in only or not (only or WORKLOADS[name].on_request)]
+    names = [name for name in names if all(WORKLOADS[other].twin != name for other in names)]
     local = {engine.name: starts[engine.name] for engine in engines if engine.is_local}
     results = Results(_measured_limits() if native else None, local)
 
@@ -112,19 +113,26 @@ def run_workloads(
             figures[engine.name].append(engine.call(_run, name, inputs))
             if name == "photo" and engine.is_local:
                 results.photo_peak_bytes.setdefault(engine.name, engine.call(_peak_bytes))
+            if twin := WORKLOADS[name].twin:
+                figure = engine.call(_run, twin, inputs) if engine.is_foveal else figures[engine.name][-1]
+                results.figures.setdefault(twin, {}).setdefault(engine.name, []).append(figure)
         # After the memory has been read, as counting takes some. Drafts make the least work unknown.
         if results.limits and not WORKLOADS[name].drafts:
             own = figures[engines[0].name]
             own[-1] = own[-1]._replace(work=engines[0].call(_last_work))
-        lengths = {who: runs[-1].timing.prompt_tokens for who, runs in figures.items()}
-        if len(set(lengths.values())) > 1:
-            logger.warning("%s: the prompts differ in length: %s", name, lengths)
+        _compare_prompts(WORKLOADS[name].twin or name, results)
     if (before := results.limits) and (after := _measured_limits()):  # the machine may have been busy once
         results.limits = after._replace(
             operations=max(before.operations, after.operations),
             bytes_read=max(before.bytes_read, after.bytes_read),
         )
     return results
+
+
+def _compare_prompts(workload: str, results: Results) -> None:
+    lengths = {who: runs[-1].timing.prompt_tokens for who, runs in results.figures[workload].items()}
+    if len(set(lengths.values())) > 1:
+        logger.warning("%s: the prompts differ in length: %s", workload, lengths)
 
 
 def _measured_limits() -> Limits | None:

@@ -15,7 +15,7 @@ def table(results: Results) -> str:
         units = "" if timing.encoded_units is None else f" ({timing.encoded_units} units encoded)"
         cells = [
             f"{workload}, {unit}",
-            f"{timing.prompt_tokens}{units}",
+            f"{timing.prompt_tokens or ''}{units}",
             _figure(figures[own]),
             _share(figures[own], results.limits),
         ]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from foveal.bench.inputs import Inputs
 from foveal.parsers import doctags
@@ -18,6 +18,7 @@ class Question:
     tokens: int = 1  # to be generated, exactly and greedily
     pdf: Path | None = None  # `image` is its first page
     may_end: bool = False  # before `tokens`
+    text_source: Literal["auto", "model"] = "auto"  # for the page of `pdf`
 
 
 class Work(NamedTuple):
@@ -32,7 +33,8 @@ class Timing(NamedTuple):
 
     first_token: float
     last_token: float
-    prompt_tokens: int  # of the first question: two engines did the same work only if these agree
+    prompt_tokens: int
+    """Of the first question, or 0 if it took many prompts. Engines did the same work only if these agree."""
     encoded_units: int | None = None
     tokens: int = 0  # generated, in all the answers
 
@@ -55,6 +57,7 @@ class Workload:
     needs: str | None = None  # a modality
     on_request: bool = False
     drafts: bool = False  # an answer that may not end begins to loop, which drafts would flatter
+    twin: str | None = None  # runs with it, and differs only for foveal
 
 
 def _wait(engine: Engine, *questions: Question) -> Figure:
@@ -80,9 +83,10 @@ def _video(engine: Engine, inputs: Inputs) -> Figure:
     return _wait(engine, Question("What happens here?", frames=inputs.frames(16)))
 
 
-def _page(engine: Engine, inputs: Inputs) -> Figure:
+def _page(text_source: Literal["auto", "model"], engine: Engine, inputs: Inputs) -> Figure:
     with inputs.page() as (pdf, picture):
-        timing = engine.ask([Question(doctags.PROMPT, picture, tokens=3000, pdf=pdf, may_end=True)])
+        question = Question(doctags.PROMPT, picture, (), 3000, pdf, may_end=True, text_source=text_source)
+        timing = engine.ask([question])
     return Figure(timing.last_token, timing, timing.last_token)
 
 
@@ -120,7 +124,9 @@ WORKLOADS = {
     "followup": Workload(_followup, "s", "image"),
     "screen": Workload(_screen, "s", "image"),
     "video": Workload(_video, "s", "video", on_request=True),  # few servers take a list of frames
-    "page": Workload(_page, "s", "image", on_request=True, drafts=True),  # for a document model
+    # These two are for a document model.
+    "page": Workload(partial(_page, "auto"), "s", "image", on_request=True, drafts=True, twin="page_model"),
+    "page_model": Workload(partial(_page, "model"), "s", "image", on_request=True, drafts=True),
     "prefill": Workload(_prefill, "tokens/s"),
     "decode1": Workload(_decode1, "tokens/s"),
     "decode16": Workload(partial(_decode_many, 16), "tokens/s"),

@@ -17,7 +17,7 @@ from foveal.cli.flags import EngineCommand, engine_flags
     "--only",
     default="",
     help="Run some of photo, followup, screen, video, page, prefill, decode1, decode16, decode64, "
-    "prose1 and prose16.",
+    "prose1 and prose16. With page comes page_model, in which the model reads every word.",
 )
 @click.option("--repeats", default=3, type=click.IntRange(min=1), help="Each figure is the median of these.")
 @click.option(
