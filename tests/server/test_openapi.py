@@ -3,7 +3,7 @@
 import json
 import os
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from unittest import mock
 
 import jsonschema
@@ -16,6 +16,7 @@ from schemathesis import GenerationMode, checks
 from foveal.errors import MediaError
 from foveal.media import downloads
 from tests.server.client import CHAT, image, picture, question, said, served
+from tests.support.reading import reading_as
 
 # Of some hundred boundary cases a route. FOVEAL_FUZZ_CASES=10000 sends them all, in a minute.
 CASES = int(os.environ.get("FOVEAL_FUZZ_CASES", 50))
@@ -26,6 +27,7 @@ SERVED = {
     "/v1/messages": {"messages": said("Hi"), "max_tokens": 1},
     "/generate": {"text": "Hi", "sampling_params": {"max_new_tokens": 1}},
     "/encode": {"text": "Hi"},
+    "/v1/convert": {"file_data": picture(), "stream": False},
     "/v1/embeddings": {"input": "Hi"},
     "/pooling": {"input": "Hi"},
     "/tokenize": {"messages": said("Hi")},
@@ -41,9 +43,10 @@ CHECKS = [
 
 @pytest.fixture(scope="module")
 def server(tiny_smolvlm):
-    """Its short context keeps answers short. No made-up URL is fetched."""
+    """Its short context keeps answers short. No made-up URL is fetched, and no page is read."""
     with (
         mock.patch.object(downloads, "fetch", side_effect=MediaError("nothing is fetched")),
+        reading_as(defaultdict(list)),
         served(tiny_smolvlm, {"api_keys": ("key",)}, max_model_len=48) as client,
     ):
         client.headers["Authorization"] = "Bearer key"

@@ -29,6 +29,7 @@ class PageReader:
         content = [{"type": "image", "image": source}, {"type": "text", "text": self._reading.prompt}]
         params = self._llm.get_default_sampling_params()
         params.max_tokens, params.temperature = self._reading.max_tokens, 0
-        async for output in self._llm.chat([{"role": "user", "content": content}], params):
+        messages = [{"role": "user", "content": content}]
+        async for output in self._llm.chat(messages, params, cache_salt=self._cache_salt):
             text = output.outputs[0].text
         return ReadPage(number, "model", image.width, image.height, 0, self._reading.markup.elements(text))

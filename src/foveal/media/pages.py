@@ -71,9 +71,16 @@ def chosen_pages(selection: str | None, count: int) -> list[int]:
 
 
 def images_in_file(
-    source: object, access: MediaAccess, selection: str | None, password: str | None
+    source: object,
+    access: MediaAccess,
+    selection: str | None,
+    password: str | None,
+    option: str = 'media_io_kwargs={"pdf": {"pages": "%s"}}',
 ) -> list[object]:
-    """A source for each chosen page of a document, or for the one image that any other file holds."""
+    """A source for each chosen page of a document, or for the one image that any other file holds.
+
+    `option` shows how the caller chooses pages.
+    """
     if not is_encoded_source(source):
         raise MediaError(f"a file must be base64, bytes, a path or a URL, not {type(source).__name__}")
     blob = open_blob(source, access, "image")
@@ -88,7 +95,7 @@ def images_in_file(
     if len(numbers) > limit:
         raise MediaError(
             f"{len(numbers):,} pages exceed the limit of {limit:,} (max_pages); choose some with "
-            f'media_io_kwargs={{"pdf": {{"pages": "1-{limit}"}}}}'
+            + option % f"1-{limit}"
         )
     return [SentPage(blob, number, password) for number in numbers]
 

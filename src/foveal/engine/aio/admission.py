@@ -51,6 +51,12 @@ class Admission:
         self.tickets.add(ticket)
         return ticket
 
+    def admit_part(self, whole: "Ticket") -> "Ticket":
+        """It shares the other's place in the queue and its turns, but can fail and leave by itself."""
+        ticket = Ticket(self, pays_for_input=True, whole=whole)
+        self.tickets.add(ticket)
+        return ticket
+
     @contextmanager
     def uploading(self, ticket: "Ticket", max_requests: int) -> Iterator[None]:
         """Meanwhile it pays for its bytes but has no place in the queue, which stalled clients would fill."""
@@ -72,7 +78,7 @@ class Admission:
     def _check_room(self, max_requests: int | None) -> None:
         if max_requests is None or len(self.tickets) < max_requests:
             return
-        if sum(not ticket.is_delivered for ticket in list(self.tickets)) >= max_requests:
+        if len({each.whole for each in list(self.tickets) if not each.whole.is_delivered}) >= max_requests:
             raise OverloadedError(
                 f"{max_requests} requests are in progress (max-num-queued-reqs). Try again shortly."
             )
@@ -81,7 +87,8 @@ class Admission:
 class Ticket:
     """Owns what one caller's request holds. Every ending leaves through `__exit__`, on its event loop."""
 
-    def __init__(self, admission: Admission, *, pays_for_input: bool) -> None:
+    def __init__(self, admission: Admission, *, pays_for_input: bool, whole: "Ticket | None" = None) -> None:
+        self._whole = whole
         self.arrival_time = time.time()
         self.loop, self.owner = asyncio.get_running_loop(), cache_owner.get()
         self.is_small = True  # so that reading it would not hold up the event loop
@@ -102,11 +109,18 @@ class Ticket:
         self._error: BaseException | None = None
         self.has_left = False
 
+    @property
+    def whole(self) -> "Ticket":
+        """The request of which it is a part, or else itself."""
+        return self._whole or self
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._cancel()
+        if self._whole:
+            self._whole.tally.include(self.tally)
         self._error, self.has_left, self.is_waiting = None, True, False
         for deadline in self._deadlines:
             deadline.cancel()
@@ -191,7 +205,7 @@ class Ticket:
         """Starts `preprocess` once the prompt's pixels have room, and the model will soon want them."""
         with self.budget.lock:
             if not self._is_cancelled:
-                self.claims[index] = claim = Claim(size, self, priority)
+                self.claims[index] = claim = Claim(size, self.whole, priority)
                 self.budget.request(
                     claim, lambda: self.start(preprocess, is_large=self.is_large, preprocesses=True)
                 )
@@ -227,7 +241,7 @@ class Ticket:
     def _cancel(self) -> None:
         with self.budget.lock:
             self._is_cancelled, self.is_wanted = True, False
-            self.budget.withdraw(self)
+            self.budget.withdraw(self.whole, set(self.claims.values()))
             for future in list(self._working):
                 future.cancel()
 

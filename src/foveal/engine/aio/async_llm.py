@@ -4,10 +4,12 @@ import asyncio
 import os
 import uuid
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing, nullcontext
+from copy import copy
+from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from foveal.core.lora import Adapter, LoRARequest
 from foveal.core.outputs import (
@@ -39,10 +41,17 @@ from foveal.prompt.files import File
 from foveal.prompt.inputs import Chat, PromptOptions
 
 _FEW_PROMPTS_AND_IMAGES = 32
+_Result = TypeVar("_Result")
 
 
 class _AbortedEarly(Exception):
     """Before the engine had the request."""
+
+
+class _Principal(NamedTuple):
+    ticket: Ticket
+    lora: Adapter | None
+    priority: int
 
 
 class AsyncLLM:
@@ -186,6 +195,17 @@ class AsyncLLM:
         llm._start(Engine(config, trusted=trusted, checkpoint=checkpoint), name, memory_bytes)
         return llm
 
+    def on_behalf_of(self, ticket: Ticket, lora: Adapter | None, priority: int) -> Self:
+        """A face whose requests are all parts of one, so that together they get its share of the engine."""
+        face = copy(self)
+        face._principal = _Principal(ticket, lora, priority)
+        return face
+
+    async def in_pool(self, work: Callable[[], _Result]) -> _Result:
+        """Long work on media, in the pool for that. It has a deadline, and is cancelled with its caller."""
+        with self._admit() as ticket:
+            return await ticket.run(work, is_large=True)
+
     def health_error(self) -> str | None:
         return self._loop.health_error()
 
@@ -217,6 +237,8 @@ class AsyncLLM:
         for request in requests:
             request.id, request.metrics.arrival_time = request_id, ticket.arrival_time
             request.is_streamed = streams
+            if self._principal:  # nobody watches its tokens, so the engine need not shorten its steps
+                request.call, request.is_streamed = ticket.whole, False
         # Logprobs are charged as they come.
         streams = streams or any(request.params.logprobs is not None for request in requests)
         collector = OutputCollector(ticket, len(jobs), streams=streams)
@@ -228,8 +250,14 @@ class AsyncLLM:
         self.metrics = Metrics(name, engine, self.admission)
         self._engine, self._loop = engine, EngineLoop(engine, self.metrics, self.admission.fail_unanswered)
         self._tickets: dict[str, Ticket] = {}
+        self._principal: _Principal | None = None
         engine.fork_guard.survives = False
         self._shut_down = weakref.finalize(self, _shut_down, self.admission, self._loop, engine.fork_guard)
+
+    def _admit(self) -> Ticket:
+        return (
+            self.admission.admit_part(self._principal.ticket) if self._principal else self.admission.admit()
+        )
 
     async def _read(self, ticket: Ticket, jobs: Sequence[Job]) -> list[Request]:
         # Prompts can share a long text, such as a rerank's query, so that a small body is much work.
@@ -238,7 +266,7 @@ class AsyncLLM:
         if ticket.owner:
             for request in requests:
                 request.inputs = request.inputs.owned_by(ticket.owner)
-        ticket.is_large = _are_large(requests)
+        ticket.is_large = ticket.whole.is_large or _are_large(requests)
         for job in jobs:
             if self._engine.adapters.needs_download(job.lora):  # which must not hold a planning thread
                 await ticket.fetch(partial(asyncio.to_thread, self._engine.adapters.get, job.lora))
@@ -298,7 +326,9 @@ class AsyncLLM:
         name = uuid.uuid4().hex if request_id is None else request_id
         if name in self._tickets:
             raise RequestError(f"The request {name!r} is still running.", "request_id")
-        with self.admission.admit() as ticket:
+        if principal := self._principal:
+            job = replace(job, lora=principal.lora, priority=principal.priority)
+        with self._admit() as ticket:
             self._tickets[name] = ticket
             try:
                 deltas = await self.submit(ticket, [job], streams=True, request_id=name)

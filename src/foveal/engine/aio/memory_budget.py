@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass
 
 from foveal.core.step import Pool
@@ -17,7 +17,7 @@ _RESERVED_SHARE = 1 / 8  # of the pixels' half, for the first prompts of request
 BYTES_PER_LOGPROB = 400  # as an object, and as text
 _BYTES_PER_TOKEN, _LISTS_PER_PROMPT = 8, 8  # each answer keeps one more list of its prompt's ids
 _BYTES_PER_ANSWER = 2048  # its sequence, its detokenizer and its part of the reply
-_DECODER_BYTES_PER_PIXEL = 12  # the decoder's buffer, an upright copy, and the array made of that
+DECODER_BYTES_PER_PIXEL = 12  # the decoder's buffer, an upright copy, and the array made of that
 
 
 @dataclass(eq=False)
@@ -62,10 +62,13 @@ class MemoryBudget:
             self._waiting.setdefault(claim.owner, deque()).append((claim, on_grant))
             self._grant()
 
-    def withdraw(self, owner: Hashable) -> None:
-        """Those of its claims that are still waiting."""
+    def withdraw(self, owner: Hashable, claims: Container[Claim]) -> None:
+        """Those of the claims that are still waiting."""
         with self.lock:
-            self._waiting.pop(owner, None)
+            if others := deque(each for each in self._waiting.get(owner, ()) if each[0] not in claims):
+                self._waiting[owner] = others
+            else:
+                self._waiting.pop(owner, None)
             self._grant()
 
     def resize(self, claim: Claim, size: int) -> None:
@@ -127,7 +130,7 @@ def peak_pixel_bytes(layout: Layout) -> int:
     largest = max((entry.item.media.width * entry.item.media.height for entry in entries), default=0)
     # An image counts twice, for its overview.
     kept = sum(e.plan.size[0] * e.plan.size[1] * (len(e.clip.indices) if e.clip else 2) for e in entries)
-    return _DECODER_BYTES_PER_PIXEL * largest + 3 * kept
+    return DECODER_BYTES_PER_PIXEL * largest + 3 * kept
 
 
 def result_bytes(request: Request, max_length: int, bytes_per_value: int) -> int:

@@ -25,3 +25,10 @@ class Tally:
             self.queue_seconds = times.first_scheduled_time - times.arrival_time
         if self.first_token_seconds is None and times.first_token_time:
             self.first_token_seconds = times.first_token_time - times.arrival_time
+
+    def include(self, part: "Tally") -> None:
+        self.prompt_tokens += part.prompt_tokens
+        self.cached_tokens += part.cached_tokens
+        self.new_tokens += part.new_tokens
+        if self.first_token_seconds is None:
+            self.queue_seconds, self.first_token_seconds = part.queue_seconds, part.first_token_seconds

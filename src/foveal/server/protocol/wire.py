@@ -1,5 +1,6 @@
 """How replies, events and errors are spelt."""
 
+import base64
 import json
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from http import HTTPStatus
@@ -95,6 +96,10 @@ def _pieces(value: object) -> list[str]:
     for name, entry in value.items():
         pieces += ["," if pieces else "{", _encode(name), ":", *_pieces(entry)]
     return [*pieces, "}"]
+
+
+def data_url(data: bytes, media_type: str) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
 
 def json_response(payload: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
