@@ -6,10 +6,11 @@ import urllib.request
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
+import httpx
 import numpy as np
 import PIL.Image
 
-from tests.support.media_fixtures import card, image_bytes
+from tests.support.media_fixtures import card, counter_frame, image_bytes
 
 try:
     from playwright import sync_api
@@ -81,6 +82,12 @@ def answer_with(page, text):
     alter_requests(page, structured_outputs={"choice": [text]}, bad_words=["<think>"])
 
 
+def describe_model(page, url, **fields):
+    """Changes what the server says of its model."""
+    (own,) = httpx.get(f"{url}/v1/models", headers={"Authorization": f"Bearer {KEY}"}).json()["data"]
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": [own | fields]}))
+
+
 def hold(page, pattern=CHAT):
     """Returns the list of requests that wait, until a test lets them go on."""
     held = []
@@ -109,6 +116,12 @@ def picture(name="card.png"):
 
 def pdf(data, name="report.pdf"):
     return file(name, data, "application/pdf")
+
+
+def tiff(count, name="scan.tiff"):
+    """Its pages are counter frames from 1."""
+    first, *others = (PIL.Image.fromarray(counter_frame(number + 1)) for number in range(count))
+    return file(name, image_bytes(first, "TIFF", save_all=True, append_images=others), "image/tiff")
 
 
 def attach(page, *files):

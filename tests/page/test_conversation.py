@@ -76,6 +76,35 @@ def test_a_new_conversation_cancels_the_answer_and_forgets_the_old_one(page, url
 
     alter_requests(page, max_tokens=1)
     assert ask(page, "New")["messages"] == [{"role": "user", "content": [{"type": "text", "text": "New"}]}]
+    expect(button(page, "Undo")).to_be_hidden()
+
+
+def test_a_new_conversation_can_be_undone(page):
+    ask(page, "Old", picture())
+    for _ in range(2):
+        button(page, "New conversation").click()
+    expect(page.locator(".turn")).to_have_count(0)
+    button(page, "Undo").click()
+    expect(page.locator("figure .name")).to_have_text(["card.png"])
+    body = ask(page, "More")
+    assert texts_in(body) == ["Old", "More"]
+    assert body["messages"][0]["content"][0]["type"] == "image_url"
+
+
+def test_on_a_phone_long_numbers_and_markers_are_shown_whole(page):
+    page.set_viewport_size(PHONE)
+    answer_with(page, "1284500.\n\n1. a\n5. b\n999. c\n1284500. d\n\nSo $x^2$")
+    ask(page, "How many?")
+    expect(page.locator(".text > p").first).to_have_text("1284500.")
+    expect(page.locator(".text msup")).to_be_visible()
+    # Each marker, and the room between the text's edge and the item's first letter.
+    markers = page.locator(".text li").evaluate_all("""items => items.map(item => {
+      const [range, marker] = [new Range(), getComputedStyle(item, "::before")];
+      range.selectNodeContents(item);
+      const room = range.getClientRects()[0].left - item.closest(".text").getBoundingClientRect().left;
+      return [marker.content, room > parseFloat(marker.width) - 1];
+    })""")
+    assert markers == [[f'"{number}."', True] for number in (1, 5, 999, 1284500)]
 
 
 def test_markdown_is_formatted_and_copied_as_it_was_written(page):
@@ -160,7 +189,11 @@ def test_a_double_click_on_stop_sends_nothing_and_the_question_stays_apart_from_
     assert len(held) == 1
 
     alter_requests(page, max_tokens=1)
+    warning = page.get_by_text("Later questions are sent without this message.").filter(visible=True)
+    expect(warning).to_have_count(1)
     assert texts_in(ask(page, "Second")) == ["Second"]
+    expect(page.locator(".turn").last.get_by_text("Sent without card.png.")).to_be_visible()
+    expect(warning).to_have_count(1)
     button(page, "Edit").click()
     expect(message).to_have_value("First")
     expect(button(page, "Remove card.png")).to_be_visible()
@@ -219,7 +252,7 @@ def test_markup_in_a_name_a_question_an_answer_or_an_error_stays_text(page):
     answer_with(page, MARKUP)
     ask(page, MARKUP, file(name, image_bytes(card())))
     expect(button(page, "Copy")).to_be_visible()
-    expect(page.locator(".question p, .text p")).to_have_text([MARKUP, MARKUP.replace("&amp;", "&")])
+    expect(page.locator(".question p, .text p")).to_have_text([MARKUP] * 2)
     expect(page.get_by_role("status")).to_have_text(MARKUP)
     ask(page, "And this?", file(name, b"not a picture"))
     expect(page.get_by_role("alert")).to_contain_text(name)

@@ -10,6 +10,7 @@ import pytest
 
 from tests.media.documents import PASSWORD, locked_pdf
 from tests.page.browser import (
+    alter_requests,
     ask,
     attach,
     button,
@@ -21,6 +22,7 @@ from tests.page.browser import (
     picture,
     pixels,
     reply_with,
+    tiff,
     write,
 )
 from tests.support.media_fixtures import (
@@ -78,9 +80,20 @@ def test_tiles_are_drawn_in_place_and_marked_once_cached(page):
     expect(second.locator(".speed")).to_contain_text(re.compile(r"generated[1-9]\d* of \d+ prompt tokens"))
 
 
-def test_a_clip_shows_the_very_frames_that_were_chosen(page):
-    clip = counter_clip(40, fps=10, container="webm", codec="libvpx-vp9")
-    ask(page, "What happens?", file("count.webm", clip, "video/webm"))
+@pytest.mark.parametrize(
+    ("container", "codec", "start"),
+    [
+        ("webm", "libvpx-vp9", 0),
+        ("webm", "libvpx-vp9", 16.8),
+        ("mp4", "libx264", 16.8),
+        pytest.param("matroska", "libx264", 16.8, marks=pytest.mark.slow),
+    ],
+)
+def test_a_clip_shows_the_very_frames_that_were_chosen(page, container, codec, start):
+    times = [start + index / 10 for index in range(40)]
+    clip = counter_clip(40, times=times, container=container, codec=codec)
+    alter_requests(page, max_tokens=1, cache_salt=f"{container} {start}")
+    ask(page, "What happens?", file(f"count.{container}", clip, f"video/{container}"))
     frames = page.get_by_role("img", name="Frame at")
     assert labels(frames) == [f"Frame at 0:0{time}: encoded" for time in ("0.0", "1.3", "2.6", "3.9")]
     assert [read_counter(pixels(frame)) for frame in frames.all()] == [0, 13, 26, 39]
@@ -121,7 +134,7 @@ def test_units_that_are_not_single_frames(page, boxes, cached, contents, states)
     expect(page.locator("figcaption")).to_contain_text(re.compile(f"{contents}.*A note."))
 
 
-def test_files_without_a_preview_or_a_type_are_still_answered(page):
+def test_files_that_the_browser_cannot_show_or_name_are_still_answered(page):
     heic = io.BytesIO()
     pillow_heif.from_pillow(card()).save(heic)
     files = {
@@ -131,7 +144,9 @@ def test_files_without_a_preview_or_a_type_are_still_answered(page):
     }
     ask(page, "Compare.", *(file(name, data, "application/octet-stream") for name, data in files.items()))
     expect(page.locator("figure .name")).to_have_text(list(files))
-    expect(page.locator("figure.image")).to_contain_text(["this browser has no preview"] * 2)
+    assert [corners(pixels(each)) for each in page.get_by_role("img", name="Tiles").all()] == [
+        UPRIGHT_CORNERS
+    ] * 2
     clip = page.locator("figure.video")  # with the right hardware, Chromium decodes HEVC
     expect(clip.get_by_text("this browser has no preview").or_(clip.locator("canvas")).first).to_be_visible()
     expect(page.locator("figure").first.locator(".unit")).to_have_count(7)
@@ -187,6 +202,7 @@ def test_a_refusal_keeps_the_text_and_the_files_and_its_error_goes_with_the_file
     expect(page.get_by_role("alert")).to_have_text(re.compile("^broken.png: .*format"))
     expect(page.get_by_label("Message")).to_have_value("Compare.")
     expect(page.locator("#attachments .name")).to_have_text(["good.png", "broken.png"])
+    expect(page.locator(".faulty")).to_have_text(re.compile("broken.pngThe data are .*format"))
 
     button(page, "Remove broken.png").click()
     expect(page.get_by_role("alert")).to_be_hidden()
@@ -202,7 +218,21 @@ def test_the_pages_of_a_pdf_are_shown_and_only_the_chosen_are_sent(page):
     expect(page.locator("#attachments")).to_contain_text("PDF · 10 of 12 pages")
     assert [read_counter(pixels(page.locator(".sheet").nth(index))) for index in (1, 11)] == [2, 12]
     pages = page.get_by_label("Pages", exact=True)
-    pages.fill("some")
+    for typed, complaint in (
+        ("some", "Cannot read “some”."),
+        ("5-3, 1", "“5-3” runs backwards."),
+        ("1, 99", "There is no page 99."),
+        ("0-2", "There is no page 0."),
+        ("1, -", "Cannot read “-”."),
+    ):
+        pages.fill(typed)
+        expect(page.locator(".faulty")).to_contain_text(complaint)
+    write(page, "Compare.")
+    expect(page.get_by_role("alert")).to_contain_text("report.pdf cannot be sent. Cannot read")
+    button(page, "All").click()
+    expect(page.locator("#attachments")).to_contain_text("PDF · 12 pages")
+    expect(pages).to_have_value("1-12")
+    button(page, "None").click()
     expect(page.locator(".faulty")).to_contain_text("Choose at least one page.")
     pages.fill("2-3, 12-")
     page.get_by_label("Page 1", exact=True).press("ArrowRight")
@@ -214,15 +244,35 @@ def test_the_pages_of_a_pdf_are_shown_and_only_the_chosen_are_sent(page):
     assert [read_counter(pixels(seen)) for seen in page.get_by_role("img", name="Tiles").all()] == [3, 12]
 
 
-@pytest.mark.slow
-def test_a_locked_pdf_asks_for_its_password_and_a_damaged_one_says_so(page):
-    write(page, "Read them.", pdf(locked_pdf(), "locked.pdf"), pdf(b"%PDF-1.4 and no more", "damaged.pdf"))
+def test_every_page_of_a_tiff_is_sent(page):
+    ask(page, "Compare.", tiff(3))
+    expect(page.locator("figure .name")).to_have_text([f"scan.tiff, page {number}" for number in (1, 2, 3)])
+    assert [read_counter(pixels(seen)) for seen in page.get_by_role("img", name="Tiles").all()] == [1, 2, 3]
+
+
+def test_a_double_click_removes_one_file(page):
+    attach(page, picture("a.png"), picture("b.png"), picture("c.png"))
+    button(page, "Remove a.png").dblclick(delay=50)
+    expect(page.locator("#attachments .name")).to_have_text(["b.png", "c.png"])
+
+
+def test_a_password_is_asked_for_until_it_is_right_and_never_lands_in_the_message(page):
+    write(page, "Read it.", pdf(locked_pdf(), "locked.pdf"), pdf(b"%PDF-1.4 and no more", "damaged.pdf"))
     expect(page.get_by_role("alert")).to_have_text("locked.pdf cannot be sent. The PDF needs a password.")
     expect(page.locator(".faulty").last).to_contain_text("Cannot read the PDF")
+    field, tray = page.get_by_label("Password"), page.locator("#attachments")
+    ways = [lambda: page.keyboard.press("Enter"), button(page, "Unlock").click, button(page, "Send").click]
+    for number, enter in enumerate(ways):
+        expect(field).to_be_focused()
+        page.keyboard.type(f"wrong {number}")
+        with page.expect_response("**/render/pages"):
+            enter()
+        expect(tray).to_contain_text("The PDF's password is wrong.")
+        expect(button(page, "Send")).to_be_visible()
+    page.keyboard.type(f"{PASSWORD}\n")
+    expect(tray).to_contain_text("PDF · 1 page")
+    expect(page.get_by_label("Message")).to_have_value("Read it.")
+    expect(page.get_by_label("Message")).to_be_focused()
     button(page, "Remove damaged.pdf").click()
-    for password, outcome in (("wrong", "The PDF's password is wrong."), (PASSWORD, "PDF · 1 page")):
-        page.get_by_label("Password").fill(password)
-        page.keyboard.press("Enter")
-        expect(page.locator("#attachments")).to_contain_text(outcome)
     ask(page, "Read it.")
     expect(page.locator("figure .name")).to_have_text(["locked.pdf, page 1"])

@@ -14,8 +14,10 @@ from tests.page.browser import (
     alter_requests,
     answer_with,
     ask,
+    attach,
     button,
     chunk,
+    describe_model,
     expect,
     file,
     pdf,
@@ -93,6 +95,23 @@ def test_a_server_that_is_killed_mid_answer_answers_a_retry_once_it_is_back(blan
         button(page, "Retry").click()
         expect(page.locator(".text")).to_have_text("Back")
         expect(page.locator("figure .name")).to_have_text(["card.png"])
+
+
+def test_a_server_that_has_come_back_with_another_model_is_shown_with_its_limits(page, url):
+    attach(page, pdf(text_pdf("One", "Two")), file("a.mp4", b"?" * 100, "video/mp4"))
+    expect(page.locator("#attachments")).to_contain_text("PDF · 2 pages")
+    describe_model(page, url, id="other", max_pages=1, input_modalities=["text", "image"])
+    write(page, "Compare.")
+    expect(page.locator("#model")).to_have_text("other")
+    expect(page.locator(".faulty")).to_contain_text(["Choose at most 1 page.", "takes no video input"])
+
+    message, limit = page.get_by_label("Message"), page.get_by_label("Max tokens")
+    for prompt, placeholder, tokens in (("Read.", "Prompt (optional)", ""), (None, "Ask a question", "512")):
+        describe_model(page, url, document_prompt=prompt)
+        page.evaluate("dispatchEvent(new Event('focus'))")
+        expect(message).to_have_attribute("placeholder", placeholder)
+        expect(limit).to_have_value(tokens)
+    expect(page.locator(".faulty")).to_have_count(0)
 
 
 def test_a_conversation_that_outgrows_the_context_offers_a_new_one(page):

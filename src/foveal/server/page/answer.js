@@ -1,6 +1,7 @@
 // One reply of the model's: what it saw, its reasoning, its text and its speed.
 
 import { streamChat } from "./api.js";
+import { blame } from "./chip.js";
 import { copyButton } from "./copy.js";
 import { element, labelled } from "./dom.js";
 import { FormattedText } from "./formatted.js";
@@ -18,7 +19,6 @@ const ENDINGS = {
 };
 
 export class Answer {
-  #markup;
   #own;
   #text;
   #thoughts;
@@ -32,16 +32,12 @@ export class Answer {
   reasoning = "";
 
   /** `own` are the items of its own question. */
-  constructor(markup, own) {
-    [this.#markup, this.#own] = [markup, own];
+  constructor(own) {
+    this.#own = own;
   }
 
   get text() {
     return this.#text?.source ?? "";
-  }
-
-  get markdown() {
-    return this.#text?.markdown ?? "";
   }
 
   get hasBegun() {
@@ -82,18 +78,13 @@ export class Answer {
     }
   }
 
-  note(text) {
-    this.#ending.textContent = text;
-    if (text) this.node.insertBefore(this.#ending, this.#footer ?? null);
-  }
-
   #begin(reports, items) {
     const figures = reports.map((report, index) => {
       const figure = seenFigure(report, items[index]);
       figure.classList.toggle("earlier", !this.#own.includes(items[index]));
       return figure;
     });
-    this.#text = new FormattedText(this.#markup);
+    this.#text = new FormattedText();
     this.#speed = labelled(element("ul.speed"), "list", "Speed");
     this.#footer = element("footer", this.#speed);
     this.#thoughts = element("details.reasoning", element("summary"), element("p"));
@@ -103,8 +94,7 @@ export class Answer {
     if (!figures.length) return;
     const title = "What the model saw";
     const sight = element("section.sight", element("h3", title), ...figures);
-    // A document's page is shown beside its text already, and many pictures would push the answer away.
-    const isFolded = this.#markup === "doctags" || figures.length > MOST_FIGURES;
+    const isFolded = figures.length > MOST_FIGURES; // or they would push the answer away
     this.#thoughts.before(isFolded ? element("details", element("summary", title), sight) : sight);
   }
 
@@ -131,24 +121,23 @@ export class Answer {
 
   async #end() {
     const ending = ENDINGS[this.#finishReason] ?? (this.text.trim() ? "" : "The model gave an empty answer.");
-    this.note(this.#finishReason === "failed" && !this.hasBegun ? "Not answered." : ending);
+    this.#ending.textContent = this.#finishReason === "failed" && !this.hasBegun ? "Not answered." : ending;
+    if (this.ending) this.node.insertBefore(this.#ending, this.#footer ?? null);
     this.node.setAttribute("aria-busy", "false");
     if (!this.hasBegun) return;
     this.#showThoughts("Reasoning");
     const [text, footer] = [this.#text, this.#footer];
     await text.finish();
-    const loss = text.problem ? `On this page ${text.problem}` : this.#markup === "doctags" && text.failure;
-    const remark = loss && element("p.ending", loss);
-    const copy = text.markdown && copyButton("Copy", () => text.markdown);
-    footer.replaceChildren(...[remark, copy, footer.lastChild].filter(Boolean));
+    const copy = text.source && copyButton("Copy", () => text.source);
+    footer.replaceChildren(...[copy, footer.lastChild].filter(Boolean));
   }
 }
 
 /** The server knows a file only by its place in the request, as in "image 2: ...". */
 function withFileName(error, items) {
-  const [place, modality, number] = error.message.match(/^(image|video) (\d+)(?=:)/) ?? [];
+  const [place, modality, number] = error.message.match(/^(image|video) (\d+): /) ?? [];
   const item = items.filter((each) => each.modality === modality)[number - 1];
   if (!item) return error;
-  const message = item.name + error.message.slice(place.length);
-  return Object.assign(error, { message, about: [item.attachment] });
+  error.message = error.message.slice(place.length);
+  return blame(item.attachment, error, item.name);
 }

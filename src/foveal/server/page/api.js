@@ -32,25 +32,37 @@ export const fetchTrouble = (signal) =>
     (error) => (error.status === 503 ? error.message : null),
   );
 
-/** `what` is "markdown", "doctags" or "pages". */
+/** `what` is "markdown" or "pages". */
 export const render = async (what, fields, signal) => json(await post(`render/${what}`, fields, signal));
 
 /** Yields the chunks of each network read together, with the milliseconds since the request left. */
 export async function* streamChat(fields, signal) {
   const streaming = { stream: true, stream_options: { include_usage: true, continuous_usage_stats: true } };
   const start = performance.now();
-  const response = await post("v1/chat/completions", { ...fields, ...streaming }, signal);
+  for await (const chunks of stream("v1/chat/completions", { ...fields, ...streaming }, signal)) {
+    yield { chunks, elapsed: performance.now() - start };
+  }
+}
+
+/** Yields each page's result, and then the document's. */
+export async function* convert(fields, signal) {
+  for await (const results of stream("v1/convert", fields, signal)) yield* results;
+}
+
+async function* stream(path, fields, signal) {
+  const response = await post(path, fields, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   for (;;) {
     const { value } = await reader.read().catch(() => ({}));
     if (value === undefined) throw new Error("The connection was lost before the answer ended.");
-    const lines = (unfinished + value).split("\n");
+    const lines = value.split("\n");
+    lines[0] = unfinished + lines[0];
     unfinished = lines.pop();
     const events = lines.filter((line) => line.startsWith("data:")).map((line) => line.slice(5).trim());
     const payloads = events.filter((data) => data !== "[DONE]").map((data) => JSON.parse(data));
     const chunks = payloads.filter((payload) => !payload.error);
-    if (chunks.length) yield { chunks, elapsed: performance.now() - start };
+    if (chunks.length) yield chunks;
     const error = payloads.find((payload) => payload.error)?.error;
     if (error) throw new Refusal(error.message, error.code);
     if (events.includes("[DONE]")) return;

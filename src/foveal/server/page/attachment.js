@@ -2,16 +2,18 @@
 //
 // The model sees an attachment as `items`, each with a `name`, a `modality`, a `preview`, a `contentPart`
 // and its `attachment`. An image or a clip is its own only item, and a PDF has one for each chosen page.
+// An attachment with a `problem` cannot be sent. Its `refusal` is what the server last said against it.
 
-import { contentPart, kindOf, problemWith, readDataUrl } from "./files.js";
+import { contentPart, dataUrlOf, kindOf, problemWith } from "./files.js";
 import { fileSize } from "./format.js";
 import { ClipPreview, ImagePreview } from "./preview.js";
 
 export class Attachment {
   #file;
-  #dataUrl;
   attachment = this;
   items = [this];
+  number = 1; // as a page
+  refusal = null;
 
   constructor(file) {
     this.#file = file;
@@ -26,8 +28,15 @@ export class Attachment {
   }
 
   async contentPart(detail) {
-    this.#dataUrl ??= await readDataUrl(this.#file);
-    return contentPart(this, this.#dataUrl, detail);
+    return contentPart(this, await this.picture(), detail);
+  }
+
+  async fields() {
+    return { file_data: await this.picture() };
+  }
+
+  picture() {
+    return dataUrlOf(this.#file);
   }
 
   release() {

@@ -2,36 +2,38 @@
 
 import { fetchModel, hasKey, useKey } from "./api.js";
 import { byId } from "./dom.js";
-import { accept } from "./files.js";
+import { followLimits } from "./files.js";
 import { showError } from "./notices.js";
-import { liftTokenLimit } from "./settings.js";
+import { fitSettings } from "./settings.js";
 
 const [form, key, label] = ["key-form", "key", "model"].map(byId);
 
-/** Null until the server has answered, and after it has failed to: it may come back with another. */
+/** As the server last described it. */
 export let model = null;
 
-/** A key that has been typed is used, whichever button was pressed. */
+/** It asks each time, since the server may have been started again with another model. */
 export async function connect(signal) {
-  if (model) return;
+  // A key that has been typed is used, whichever button was pressed.
   if (key.value && key.checkValidity()) useKey(key.value);
   model = await fetchModel(signal);
   label.textContent = label.title = model.id;
   form.hidden = true;
   key.value = "";
-  accept(model.input_modalities);
-  if (model.document_prompt) {
-    liftTokenLimit();
-    byId("message").placeholder = "Prompt (optional)";
-  }
+  followLimits(model);
+  fitSettings(Boolean(model.document_prompt));
+  byId("message").placeholder = model.document_prompt ? "Prompt (optional)" : "Ask a question";
+  byId("welcome").classList.toggle("documents", Boolean(model.document_prompt));
 }
+
+export function noteLoss() {
+  label.textContent = label.title = "Not connected";
+}
+
+export const asksForKey = () => !form.hidden;
 
 export function report(error) {
   const isLost = !error.status && !error.about;
-  if (isLost || error.status === 401 || error.status > 501) {
-    model = null;
-    label.textContent = label.title = "Not connected";
-  }
+  if (isLost || error.status === 401 || error.status > 501) noteLoss();
   if (error.status !== 401) return showError(error.message, error);
   if (hasKey()) showError("The server did not accept that key.");
   form.hidden = false;

@@ -14,14 +14,21 @@ const TYPES = {
   video: ["video/mp4", "video/quicktime", "video/webm"],
   pdf: ["application/pdf"],
 };
+const MAY_HAVE_PAGES = /[./](pdf|tiff?|hei[cf])$/i;
 const LONG_URL = 256_000; // characters
+const PAGES_OF_A_QUESTION = 10; // at first, since all of them share the model's context
 
+const dataUrls = new WeakMap(); // by file
 let modalities = ["image", "video"]; // until the server says which
+
+export const limits = { pages: Infinity, pagesAtFirst: PAGES_OF_A_QUESTION };
 
 const modalityOf = (kind) => (kind === "pdf" ? "image" : kind);
 
-export function accept(kinds) {
-  modalities = kinds;
+export function followLimits(model) {
+  modalities = model.input_modalities.filter((each) => each === "image" || !model.document_prompt);
+  limits.pages = model.max_pages;
+  limits.pagesAtFirst = Math.min(limits.pages, model.document_prompt ? Infinity : PAGES_OF_A_QUESTION);
 }
 
 export const pickerFilter = () =>
@@ -40,6 +47,8 @@ export function kindOf(file) {
   );
 }
 
+export const mayHavePages = ({ name, type }) => MAY_HAVE_PAGES.test(type) || MAY_HAVE_PAGES.test(name);
+
 /** Why the file cannot be sent, or null. */
 export function problemWith(file) {
   const modality = modalityOf(kindOf(file));
@@ -49,11 +58,17 @@ export function problemWith(file) {
   return file.size > most ? `Too large to send (${fileSize(file.size)}; at most ${fileSize(most)}).` : null;
 }
 
-export function readDataUrl(file) {
+export async function dataUrlOf(file) {
+  if (!dataUrls.has(file)) dataUrls.set(file, await readDataUrl(file));
+  return dataUrls.get(file);
+}
+
+function readDataUrl(file) {
   return new Promise((resolve, reject) => {
     const reader = new FileReader();
     reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(new Error(`${file.name} could not be read. Has it moved or changed?`));
+    const failure = new Error(`${file.name} could not be read. Has it moved or changed?`);
+    reader.onerror = () => reject(Object.assign(failure, { about: [] }));
     reader.readAsDataURL(file);
   });
 }

@@ -1,7 +1,8 @@
 // Puts the page together: sends a message, stops an answer, and tries again.
 
+import { clearRefusal } from "./chip.js";
 import * as composer from "./composer.js";
-import { connect, model, report } from "./connection.js";
+import { asksForKey, connect, model, noteLoss, report } from "./connection.js";
 import { button, byId } from "./dom.js";
 import { focusMessage } from "./message.js";
 import { announce, clearError, showError } from "./notices.js";
@@ -27,13 +28,18 @@ async function start() {
   }
 }
 
+/** The user may come back from restarting the server. */
+function reconnect() {
+  if (!running && !document.hidden && !asksForKey()) connect().then(tray.refresh).catch(noteLoss);
+}
+
 function send() {
   if (composer.isEmpty()) return;
   whileBusy(tray.check, (settings, signal) => {
     if (composer.isEmpty()) return;
     const draft = composer.takeDraft();
     const isDocument = model.document_prompt && draft.attachments.length;
-    const turn = isDocument ? new Reading(draft, model.document_prompt) : new Turn(draft);
+    const turn = isDocument ? new Reading(draft) : new Turn(draft);
     thread.add(turn);
     return run(turn, settings, signal);
   });
@@ -78,6 +84,8 @@ async function prepare(check, signal) {
 async function run(turn, settings, signal) {
   const history = turn.historyIn(thread.turns);
   turn.actions.replaceChildren();
+  turn.noteOmissions?.(thread.turns);
+  turn.draft.attachments.forEach(clearRefusal);
   try {
     await turn.run(history, settings, signal);
     announce(turn.outcome);
@@ -85,18 +93,18 @@ async function run(turn, settings, signal) {
     const isRefused = REFUSALS.includes(error.status) && !turn.hasBegun;
     if (isRefused && composer.isEmpty()) edit(turn);
     else if (thread.turns.includes(turn)) announce(turn.outcome);
-    throw explainOverflow(error, turn, history, settings.detail, {
-      restart: () => restart(turn),
-      lowerDetail() {
-        useLowDetail();
-        if (thread.turns.includes(turn)) retry(turn);
-        else send();
-      },
-    });
+    const lowerDetail = () => {
+      useLowDetail();
+      if (thread.turns.includes(turn)) retry(turn);
+      else send();
+    };
+    const canLower = settings.detail !== "low" && turn instanceof Turn;
+    throw explainOverflow(error, turn, history, () => restart(turn), canLower && lowerDetail);
   } finally {
     if (!turn.isComplete) turn.actions.append(button("Retry", () => retry(turn), "button.retry"));
     if (!turn.hasBegun) turn.actions.append(button("Edit", () => edit(turn)));
     turn.node.classList.toggle("begun", turn.hasBegun);
+    if (turn.hasBegun && thread.turns.includes(turn)) thread.forgetCleared();
   }
 }
 
@@ -132,22 +140,36 @@ byId("key-form").onsubmit = (event) => {
   clearError();
   start();
 };
-// Send and Stop take each other's place, so the second half of a double click lands on the other.
-byId("send").onclick = (event) => event.detail < 2;
-byId("stop").onclick = (event) => {
-  if (event.detail < 2) stop();
-};
+// Buttons take each other's place, as Send and Stop do, so a double click's second half could land on another.
+addEventListener(
+  "click",
+  (event) => {
+    if (event.detail < 2 || !event.target.closest("button")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  },
+  { capture: true },
+);
+byId("stop").onclick = stop;
+addEventListener("focus", reconnect);
+addEventListener("visibilitychange", reconnect);
 addEventListener("keydown", (event) => {
   if (event.key === "Escape" && !event.isComposing && !document.querySelector(":popover-open")) stop();
 });
 // Nothing is stored in the browser, so leaving loses it all.
 addEventListener("beforeunload", (event) => {
-  if (thread.turns.length || !composer.isEmpty()) event.preventDefault();
+  if (!thread.isEmpty() || !composer.isEmpty()) event.preventDefault();
 });
 byId("dismiss").onclick = () => {
   clearError();
   focusMessage();
 };
 byId("restart").onclick = () => restart();
+byId("undo").lastElementChild.onclick = () => {
+  stop(); // an answer in progress has not seen what comes back
+  thread.restore();
+  announce("The conversation is back.");
+  focusMessage();
+};
 
 start();

@@ -8,8 +8,8 @@ function causeOf({ status, message }) {
   return message.includes("limit_mm_per_prompt") ? TOO_MANY : null;
 }
 
-/** Offers only the remedies that could help. Any other error is returned as it is. */
-export function explainOverflow(error, turn, history, detail, { restart, lowerDetail }) {
+/** Offers only the remedies that could help, and `lowerDetail` may be absent. Any other error is returned as it is. */
+export function explainOverflow(error, turn, history, restart, lowerDetail) {
   const cause = causeOf(error);
   if (!cause) return error;
   const items = [...history, turn].flatMap((each) => each.items);
@@ -19,7 +19,7 @@ export function explainOverflow(error, turn, history, detail, { restart, lowerDe
     remedies["Start a new conversation"] = restart;
     advice.push("start a new conversation");
   }
-  if (hasPictures && detail !== "low" && cause !== TOO_MANY) {
+  if (hasPictures && lowerDetail && cause !== TOO_MANY) {
     remedies["Send at low detail"] = lowerDetail;
     advice.push("send it at low detail");
   }

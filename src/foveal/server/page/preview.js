@@ -3,7 +3,8 @@
 const IMAGE_EDGE = 1024;
 const FRAME_EDGE = 256;
 const PATIENCE_MS = 15_000; // a decoder may give up on a clip without any event
-const SHOWN_MS = 1000; // a hidden tab announces no frames
+const [ANNOUNCED_MS, UNANNOUNCED_MS] = [5000, 1000]; // for a frame, which a hidden tab never announces
+const SAME_FRAME_SECONDS = 0.004;
 const INTO_FRAME_SECONDS = 0.001; // a seek to a frame's exact start may round to the one before
 
 export class ImagePreview {
@@ -24,19 +25,21 @@ export class ImagePreview {
 export class ClipPreview {
   #video = document.createElement("video");
   #stills = new Map();
+  #origin = 0; // the first frame's time, from which the server counts
+  #announcesFrames = false;
   #isUsable; // a promise that also queues the seeks, since the element shows one frame at a time
 
   constructor(file) {
     const video = Object.assign(this.#video, { muted: true, playsInline: true, preload: "auto" });
     video.src = URL.createObjectURL(file);
-    // A clip whose sound alone is playable loads without an error, but has no width.
-    this.#isUsable = reaches(video, "loadedmetadata").then((loaded) => loaded && video.videoWidth > 0);
+    this.#isUsable = this.#load();
   }
 
   still(seconds = 0) {
     if (!this.#stills.has(seconds)) {
-      const still = this.#isUsable.then((isUsable) => (isUsable ? this.#capture(seconds) : null));
-      this.#isUsable = still.then(Boolean);
+      const [video, before] = [this.#video, this.#isUsable];
+      const still = before.then((isUsable) => (isUsable ? this.#capture(seconds) : null));
+      this.#isUsable = still.then(() => !video.error && !video.seeking && before);
       this.#stills.set(seconds, still);
     }
     return this.#stills.get(seconds);
@@ -46,16 +49,37 @@ export class ClipPreview {
     this.#isUsable.then(() => URL.revokeObjectURL(this.#video.src));
   }
 
-  async #capture(seconds) {
+  async #load() {
     const video = this.#video;
-    // "seeked" can come while the element still holds the frame before.
-    const shown = new Promise((resolve) => video.requestVideoFrameCallback?.(resolve));
-    video.currentTime = seconds + INTO_FRAME_SECONDS;
-    const arrived = await reaches(video, "seeked");
-    await Promise.race([shown, new Promise((resolve) => setTimeout(resolve, SHOWN_MS))]);
-    return arrived ? shrunk(video, video.videoWidth, video.videoHeight, FRAME_EDGE) : null;
+    const first = nextFrameTime(video);
+    // A clip whose sound alone is playable loads without an error, but has no width.
+    if (!(await reaches(video, "loadeddata")) || !video.videoWidth) return false;
+    const time = await within(ANNOUNCED_MS, first);
+    [this.#origin, this.#announcesFrames] = [time ?? video.currentTime, time !== undefined];
+    return true;
+  }
+
+  /** No picture is better than that of another frame. */
+  async #capture(seconds) {
+    const [video, wanted] = [this.#video, this.#origin + seconds];
+    let time;
+    // Where times begin late, the browser's idea of the end is early, and moves on with each seek to it.
+    for (let end = -1; end < wanted && end !== video.duration; ) {
+      end = video.duration;
+      const shown = nextFrameTime(video); // "seeked" can come while the element still holds the frame before
+      video.currentTime = wanted + INTO_FRAME_SECONDS;
+      if (!(await reaches(video, "seeked"))) return null;
+      time = await within(this.#announcesFrames ? ANNOUNCED_MS : UNANNOUNCED_MS, shown);
+    }
+    if (Math.abs((time ?? video.currentTime) - wanted) > SAME_FRAME_SECONDS) return null;
+    return shrunk(video, video.videoWidth, video.videoHeight, FRAME_EDGE);
   }
 }
+
+const nextFrameTime = (video) =>
+  new Promise((resolve) => video.requestVideoFrameCallback?.((_, { mediaTime }) => resolve(mediaTime)));
+
+const within = (ms, promise) => Promise.race([promise, new Promise((resolve) => setTimeout(resolve, ms))]);
 
 export function shrunk(source, width, height, edge) {
   const scale = Math.min(1, edge / Math.max(width, height));

@@ -1,85 +1,95 @@
-// A document model's turn. Each page is a request of its own, and is shown beside its Markdown.
+// A document model's turn. The server converts each file, and each page is shown beside its Markdown.
 
-import { Answer } from "./answer.js";
+import { Conversion } from "./conversion.js";
 import { copyButton } from "./copy.js";
-import { element, labelled } from "./dom.js";
+import { button, element } from "./dom.js";
 import { count } from "./format.js";
-import { shrunk } from "./preview.js";
 import { question } from "./turn.js";
 
-// A small model can fall into a loop. A table's empty cells repeat too, but not this often.
-const LOOPS = { max_pattern_size: 32, min_count: 128 };
-const LONGEST_PREDICTION = 20_000;
-
 export class Reading {
-  #prompt;
-  #sheets;
-  #end = element("div.actions");
+  #conversions;
+  #summary = element("footer.summary");
   actions = element("div.actions");
 
-  constructor(draft, prompt) {
+  constructor(draft) {
     this.draft = draft;
     this.items = draft.attachments.flatMap((attachment) => attachment.items);
-    this.#prompt = draft.text || prompt;
-    this.#sheets = this.items.map((item, index) => sheet(item, index, this.items.length));
-    this.node = element("article.turn.reading", question(draft), this.actions, this.#end);
+    this.#conversions = draft.attachments.map((attachment) => new Conversion(attachment));
+    const files = this.#conversions.map(({ node }) => node);
+    this.node = element("article.turn.reading", question(draft), ...files, this.#summary, this.actions);
+  }
+
+  get #sheets() {
+    return this.#conversions.flatMap(({ sheets }) => sheets);
   }
 
   get hasBegun() {
-    return this.#sheets.some(({ answer }) => answer.hasBegun);
+    return this.#sheets.some(({ isRead }) => isRead);
   }
 
   get isComplete() {
-    return this.#sheets.every(({ answer }) => answer.isComplete);
+    return this.#sheets.every(({ isRead }) => isRead);
   }
 
   get outcome() {
-    const read = this.#sheets.filter(({ answer }) => answer.isComplete);
-    return `Read ${read.length} of ${count(this.#sheets.length, "page")}.`;
+    const read = this.#sheets.filter(({ isRead }) => isRead);
+    const doubtful = read.filter(({ problems }) => problems.length).length;
+    const failed = this.#sheets.filter(({ hasFailed }) => hasFailed).length;
+    return [
+      `Read ${read.length} of ${count(this.#sheets.length, "page")}.`,
+      doubtful && `${doubtful} ${doubtful === 1 ? "needs" : "need"} a look.`,
+      failed && `${failed} failed.`,
+    ]
+      .filter(Boolean)
+      .join(" ");
   }
 
   historyIn() {
     return [];
   }
 
-  /** Reads the pages that are not complete. */
-  async run(_history, settings, signal) {
+  /** Reads the pages that have not been read. A file that is refused does not stop the others. */
+  async run(_history, { sampling }, signal) {
+    const options = { prompt: this.draft.text || undefined, max_tokens: sampling.max_tokens };
     const refusals = [];
+    this.#showProgress();
     try {
-      for (const each of this.#sheets.filter(({ answer }) => !answer.isComplete)) {
-        await this.#read(each, settings, signal).catch((error) => {
-          if (!error.about) throw error;
-          each.answer.note(error.message); // one page that is damaged does not stop the others
+      for (const conversion of this.#conversions) {
+        await conversion.run(options, signal, () => this.#showProgress()).catch((error) => {
+          if (error.status !== 400) throw error;
           refusals.push(error);
         });
       }
-      if (!this.hasBegun) throw refusals[0];
+      if (refusals.length && !this.hasBegun) throw refusals[0];
     } finally {
-      const all = () => this.#sheets.map(({ answer }) => answer.markdown).filter(Boolean).join("\n\n");
-      const isWorthIt = this.#sheets.length > 1 && this.hasBegun;
-      if (isWorthIt) this.#end.replaceChildren(copyButton("Copy all pages", all));
+      this.#showSummary();
     }
   }
 
-  #read({ item, answer, picture, node }, { detail, sampling }, signal) {
-    if (!node.parentNode) this.actions.before(node);
-    const request = async () => {
-      const content = [await item.contentPart(detail, signal), { type: "text", text: this.#prompt }];
-      const still = await item.preview.still();
-      if (still) picture.replaceChildren(shrunk(still, still.width, still.height, Infinity));
-      // The text layer makes decoding faster, and changes nothing that the model writes.
-      const layer = item.text?.slice(0, LONGEST_PREDICTION);
-      const prediction = layer ? { type: "content", content: layer } : undefined;
-      return { messages: [{ role: "user", content }], prediction, repetition_detection: LOOPS, ...sampling };
-    };
-    return answer.stream(request, [item], signal);
+  #showProgress() {
+    this.#summary.replaceChildren(element("p", this.outcome));
   }
-}
 
-function sheet(item, index, total) {
-  const answer = new Answer("doctags", [item]);
-  const picture = labelled(element("div.original"), "img", item.name);
-  const place = total > 1 && element("small", `${index + 1} of ${total}`);
-  const heading = element("h3", element("span.name", item.name), place);
-  return { item, answer, picture, node: element("section.spread", heading, picture, answer.node) };
+  #showSummary() {
+    const remarks = this.#conversions.flatMap((conversion) => conversion.remarks());
+    const tools = [copyButton("Copy all pages", () => this.#whole()), button("Download", () => this.#download())];
+    this.#summary.classList.toggle("doubtful", remarks.length > 0);
+    this.#showProgress();
+    if (remarks.length) this.#summary.append(element("ul", ...remarks));
+    if (this.hasBegun) this.#summary.append(element("div.tools", ...tools));
+  }
+
+  #whole(options) {
+    const heading = ({ name }) => (this.#conversions.length > 1 ? `<!-- ${name.replaceAll(">", "›")} -->\n\n` : "");
+    return this.#conversions.map((each) => heading(each.attachment) + each.markdown(options)).join("\n");
+  }
+
+  #download() {
+    const [first, ...others] = this.draft.attachments;
+    const file = new Blob([this.#whole({ withPictures: true })], { type: "text/markdown" });
+    const download = `${others.length ? "documents" : first.name.replace(/\.\w+$/, "")}.md`;
+    const link = Object.assign(element("a"), { href: URL.createObjectURL(file), download });
+    link.click();
+    URL.revokeObjectURL(link.href);
+  }
 }

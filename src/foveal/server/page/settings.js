@@ -2,6 +2,8 @@
 
 import { byId } from "./dom.js";
 
+const CHAT_TOKENS = byId("max-tokens").defaultValue;
+
 const panel = byId("settings");
 panel.onsubmit = (event) => event.preventDefault();
 
@@ -9,9 +11,12 @@ export function useLowDetail() {
   byId("detail").value = "low";
 }
 
-/** A page takes far more tokens than a chat's answer. A limit that the user has set stays. */
-export function liftTokenLimit() {
-  byId("max-tokens").defaultValue = "";
+/** A page takes far more tokens than a chat's answer, and the server chooses how to read it. */
+export function fitSettings(readsDocuments) {
+  const limit = byId("max-tokens");
+  limit.defaultValue = readsDocuments ? "" : CHAT_TOKENS; // a limit that the user has set stays
+  limit.placeholder = readsDocuments ? "Default" : "No limit";
+  for (const node of panel.querySelectorAll(".chat-only")) node.hidden = readsDocuments;
 }
 
 /** Null if a field is invalid; the panel then opens on it. */

@@ -2,11 +2,14 @@
 
 import { byId } from "./dom.js";
 
-const [scroller, thread] = ["scroller", "thread"].map(byId);
+const [scroller, thread, undo] = ["scroller", "thread", "undo"].map(byId);
 let follows = true;
 let lastTop = 0;
+let cleared = []; // the last conversation, which can be restored until the new one has an answer
 
 export const turns = [];
+
+export const isEmpty = () => !turns.length && !cleared.length;
 
 export function add(turn) {
   turns.push(turn);
@@ -21,11 +24,28 @@ export function remove(turn) {
 }
 
 export function clear(kept) {
-  for (const turn of turns.filter((each) => each !== kept)) {
-    remove(turn);
-    for (const attachment of turn.draft.attachments) attachment.release();
-  }
+  const old = turns.filter((each) => each !== kept);
+  if (!old.length) return;
+  forgetCleared();
+  (cleared = old).forEach(remove);
+  undo.hidden = false;
 }
+
+export function restore() {
+  const all = [...cleared.splice(0), ...turns.splice(0)];
+  all.forEach(add);
+  undo.hidden = true;
+}
+
+export function forgetCleared() {
+  for (const attachment of cleared.splice(0).flatMap((turn) => turn.draft.attachments)) attachment.release();
+  undo.hidden = true;
+}
+
+// What the reader unfolds or enlarges must stay in view.
+thread.addEventListener("click", ({ target }) => {
+  if (target.closest("summary, .spread")) follows = false;
+});
 
 scroller.onscroll = () => {
   const { scrollTop, scrollHeight, clientHeight } = scroller;

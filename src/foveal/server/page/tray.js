@@ -1,14 +1,14 @@
 // The files of the message being written. One that cannot be sent stays, marked, until it is removed.
 
 import { Attachment } from "./attachment.js";
-import { chip, updateChip } from "./chip.js";
+import { chip, clearRefusal, updateChip } from "./chip.js";
 import { pageChooser, passwordField } from "./chooser.js";
 import { report } from "./connection.js";
 import { button, byId } from "./dom.js";
-import { kindOf } from "./files.js";
+import { mayHavePages } from "./files.js";
 import { focusMessage } from "./message.js";
 import { announce, clearErrorAbout } from "./notices.js";
-import { Pdf } from "./pdf.js";
+import { PagedFile } from "./paged.js";
 
 const list = byId("attachments");
 const chips = new Map(); // by attachment
@@ -22,17 +22,17 @@ export function set(attachments) {
 }
 
 export function attach(files) {
-  const added = [...files].map((file) => (kindOf(file) === "pdf" ? new Pdf(file) : new Attachment(file)));
+  const added = [...files].map((file) => new (mayHavePages(file) ? PagedFile : Attachment)(file));
   added.forEach(show);
   announce(added.map(({ name, problem }) => `${name}: ${problem ?? "Attached."}`).join(" "));
   list.lastElementChild?.scrollIntoView({ block: "nearest" });
   refresh().catch(report);
 }
 
-/** Opens the PDFs that still wait for the server, and marks the files that it would refuse. */
+/** Opens the files whose pages are yet to be counted, and marks those that the server would refuse. */
 export async function refresh() {
-  for (const [attachment, node] of chips) updateChip(node, attachment);
-  const unopened = attachments().filter((each) => each instanceof Pdf && !each.pageCount && !each.problem);
+  attachments().forEach(updateChip);
+  const unopened = attachments().filter((each) => each.pageCount === 0 && !each.problem);
   await Promise.all(unopened.map(open));
 }
 
@@ -41,41 +41,52 @@ export async function check() {
   await refresh();
   const faulty = attachments().find((attachment) => attachment.problem);
   if (!faulty) return;
+  if (faulty.isLocked) askForPassword(faulty);
   const message = `${faulty.name} cannot be sent. ${faulty.problem}`;
   throw Object.assign(new Error(message), { about: [faulty] });
 }
 
-async function open(pdf) {
-  const node = chips.get(pdf);
-  await pdf.open();
-  if (chips.get(pdf) !== node) return; // removed, or shown by another call
-  show(pdf);
-  announce(`${pdf.name}: ${pdf.problem ?? pdf.facts}`);
+async function open(file) {
+  const node = chips.get(file);
+  await file.open();
+  if (chips.get(file) !== node) return; // removed, or shown by another call
+  announce(`${file.name}: ${file.problem ?? file.facts}`);
+  if (file.isLocked && node.querySelector(".password")) return askForPassword(file);
+  if (node.contains(document.activeElement)) focusMessage();
+  show(file);
+}
+
+/** Whatever is typed next is a password, which must not land in the message. */
+function askForPassword(file) {
+  const field = chips.get(file).querySelector(".password");
+  updateChip(file);
+  field.focus();
+  if (file.isLockedAgainst(field.value)) field.select();
 }
 
 function show(attachment) {
   const remove = button("×", () => discard(attachment), "button.quiet");
   remove.setAttribute("aria-label", `Remove ${attachment.name}`);
   const node = chip(attachment, remove);
-  if (attachment instanceof Pdf) addControls(node, attachment);
+  if (attachment instanceof PagedFile) addControls(node, attachment);
   if (chips.has(attachment)) chips.get(attachment).replaceWith(node);
   else list.append(node);
   chips.set(attachment, node);
 }
 
-function addControls(node, pdf) {
+function addControls(node, file) {
   const changed = () => {
-    updateChip(node, pdf);
-    clearErrorAbout(pdf);
+    clearRefusal(file);
+    clearErrorAbout(file);
   };
   const unlock = (password) => {
-    pdf.unlockWith(password);
+    if (file.pageCount) return; // taking the field away can count as leaving it
+    file.unlockWith(password);
     changed();
-    focusMessage();
     refresh().catch(report);
   };
-  if (pdf.isLocked) node.append(passwordField(unlock));
-  else if (pdf.pageCount > 1) node.append(...pageChooser(pdf, changed));
+  if (file.isLocked) node.append(passwordField(unlock));
+  else if (file.pageCount > 1) node.append(...pageChooser(file, changed));
   else return;
   node.classList.add("wide");
 }

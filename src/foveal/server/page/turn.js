@@ -15,13 +15,16 @@ export function question({ text, attachments }) {
 
 export class Turn {
   #answer;
+  #omissions = element("p.omission");
   actions = element("div.actions");
 
   constructor(draft) {
     this.draft = draft;
     this.items = draft.attachments.flatMap((attachment) => attachment.items);
-    this.#answer = new Answer("markdown", this.items);
-    this.node = element("article.turn.chat", question(draft), this.#answer.node, this.actions);
+    this.#answer = new Answer(this.items);
+    const warning = element("p.omission.own", "Later questions are sent without this message.");
+    const parts = [question(draft), this.#omissions, this.#answer.node, warning, this.actions];
+    this.node = element("article.turn.chat", ...parts);
   }
 
   get hasBegun() {
@@ -40,6 +43,13 @@ export class Turn {
   /** The turns that are sent with it. A question that got no answer is no part of the conversation. */
   historyIn(turns) {
     return turns.filter((turn) => turn !== this && turn instanceof Turn && turn.hasBegun);
+  }
+
+  /** Names the files that stand just above it, and that the model does not get with it. */
+  noteOmissions(turns) {
+    const since = turns.slice(turns.indexOf(this.historyIn(turns).at(-1)) + 1, turns.indexOf(this));
+    const names = since.flatMap((turn) => turn.draft.attachments).map(({ name }) => name);
+    this.#omissions.textContent = names.length ? `Sent without ${new Intl.ListFormat("en").format(names)}.` : "";
   }
 
   run(history, { detail, sampling }, signal) {

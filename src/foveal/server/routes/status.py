@@ -62,6 +62,7 @@ def _card(service: Service, name: str) -> Json:
         "parent": None if name in service.settings.model_names else service.name,
         "max_model_len": service.info.max_length,
         "max_body_bytes": service.settings.max_body_bytes,
+        "max_pages": service.info.access.limits.max_pages,
         "input_modalities": ["text", *service.info.modalities],
         "document_prompt": service.info.document_format and service.info.document_format.prompt,
     }

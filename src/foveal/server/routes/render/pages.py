@@ -1,6 +1,5 @@
 """`/render/pages`"""
 
-import base64
 import io
 from typing import Annotated
 
@@ -11,21 +10,21 @@ from pydantic import Field
 from foveal.engine.aio.admission import Ticket
 from foveal.errors import MediaError
 from foveal.media.cancellation import check_cancelled
-from foveal.media.formats import HEAD_BYTES, require_format
+from foveal.media.formats import HEAD_BYTES, IMAGE_FORMATS, require_format
 from foveal.media.image import Image, open_image
-from foveal.media.pages import SentPage, count_pages
+from foveal.media.limits import MAX_SIDE
+from foveal.media.pages import DOCUMENT_FORMATS, SentPage, count_pages
 from foveal.media.sources import open_blob
 from foveal.prompt.files import check_pdf_options
 from foveal.server.exchange import Reply, post
 from foveal.server.protocol import types
 from foveal.server.protocol.requests import Body
-from foveal.server.protocol.wire import Json, json_response
+from foveal.server.protocol.wire import Json, data_url, json_response
 from foveal.server.service import Service
 
 router = APIRouter(include_in_schema=False)
 
 _MAX_PAGES = 8  # of one request
-_THUMBNAIL_EDGE = 320
 _REPLY_COPIES = 3  # the text, its JSON, and the bytes of that
 
 
@@ -35,40 +34,36 @@ class PagesBody(Body):
     file_data: Annotated[str, Field(pattern="^data:")]
     password: str | None = None
     pages: Annotated[types.Listed[types.Positive], Field(max_length=_MAX_PAGES)] = Field(default_factory=list)
-    thumbnails: bool = False
+    edge: Annotated[types.Positive, Field(le=MAX_SIDE)] | None = None
 
 
 @post(router, "/render/pages", PagesBody)
 async def render_pages(service: Service, ticket: Ticket, body: PagesBody) -> Reply:
-    """Counts a PDF's pages, and draws some as the model gets them. One that fails has an `error`."""
+    """Counts a file's pages, and draws some: as the model gets them, or within an `edge` to look at."""
     access = service.info.access
 
     def answer() -> Reply:
         check_pdf_options({"password": body.password})
         blob = open_blob(body.file_data, access, "image")
-        require_format(blob.read(HEAD_BYTES), ("PDF",))
-        count, pages = count_pages(blob, body.password, access.limits), []
+        has_pages = require_format(blob.read(HEAD_BYTES), ("PDF", *IMAGE_FORMATS)) in DOCUMENT_FORMATS
+        count, pages = count_pages(blob, body.password, access.limits) if has_pages else 1, []
         for number in body.pages:
+            source = SentPage(blob, number, body.password) if has_pages else blob
             try:
-                page = _drawn(open_image(SentPage(blob, number, body.password), access), body.thumbnails)
+                page = _drawn(open_image(source, access), body.edge)
             except MediaError as error:
                 check_cancelled()
                 page = {"error": str(error)}
-            ticket.charge(_REPLY_COPIES * (len(page.get("url", "")) + len(page.get("text", ""))))
+            ticket.charge(_REPLY_COPIES * len(page.get("url", "")))
             pages.append(page)
-        return json_response({"count": count, "max_pages": access.limits.max_pages, "pages": pages})
+        return json_response({"count": count, "pages": pages})
 
     return await ticket.run(answer, is_large=True)
 
 
-def _drawn(page: Image, is_thumbnail: bool) -> Json:
+def _drawn(page: Image, edge: int | None) -> Json:
     picture = PIL.Image.fromarray(page.decode())
-    if is_thumbnail:
-        picture.thumbnail((_THUMBNAIL_EDGE, _THUMBNAIL_EDGE))
-        return {"url": _data_url(picture, "jpeg")}
-    return {"url": _data_url(picture, "png"), "text": page.text_layer(), "notes": page.notes}
-
-
-def _data_url(picture: PIL.Image.Image, kind: str) -> str:
-    picture.save(file := io.BytesIO(), kind)
-    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+    if edge:
+        picture.thumbnail((edge, edge))
+    picture.save(file := io.BytesIO(), kind := "jpeg" if edge else "png")
+    return {"url": data_url(file.getvalue(), f"image/{kind}"), "notes": page.notes}
