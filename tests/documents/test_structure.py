@@ -171,3 +171,11 @@ def test_a_page_alone_loses_only_its_number():
     result = parts(book()[1:2])
     assert "Pump manual" in result
     assert [part for part in result if "12" in part] == []
+
+
+def test_a_page_number_in_a_wide_margin_is_left_out_though_the_model_took_it_for_text():
+    kinds = "page_footer", "text", "page_footer"
+    document = pages(*([text("Body.", 0.3), element(kind, str(n), 0.83)] for n, kind in enumerate(kinds, 1)))
+    assert parts(document)[1::2] == ["Body."] * 3
+    assert parts(pages([text("Total", 0.8), text("1", 0.83)]))[1:] == ["Total", "1"]
+    assert parts(pages([text("Body.", 0.3), element("page_footer", "Page: 1 / 1", 0.93)]))[1:] == ["Body."]

@@ -11,7 +11,7 @@ from foveal import ConfigError
 from foveal.documents.document import report
 from foveal.documents.page import ReadPage
 from foveal.parsers import doctags_elements
-from foveal.parsers.elements import Span
+from foveal.parsers.elements import Cell, Span
 from tests.support.elements import element, markdown_of, pages, table, text, written
 
 FORMATS = ["md", "html", "json", "doctags"]
@@ -156,3 +156,14 @@ def test_only_json_needs_the_extra(monkeypatch):
     assert "Pumps" in written(sample(), "html")
     with pytest.raises(ConfigError, match=r"pip install 'foveal\[documents\]'"):
         written(sample(), "json")
+
+
+def test_a_heading_has_no_emphasis_of_its_own_and_a_footnote_s_mark_stands_apart():
+    heading = element("heading", [Span("Nuts", is_italic=True)])
+    footnote = element("footnote", [Span("12", script="super"), "The set"])
+    assert markdown_of(heading, footnote) == "## Nuts\n\n$^{12}$ The set"
+
+
+def test_a_merged_value_stands_in_each_column_and_a_remark_once():
+    cells = [Cell(0, 0, [Span("In glass")], 1, 2), Cell(1, 0, [Span("Oil")]), Cell(1, 1, [Span("EUR")], 1, 2)]
+    assert markdown_of(element("table", cells=cells)).endswith("| In glass | | |\n| Oil | EUR | EUR |")

@@ -115,6 +115,10 @@ def _tidied(element: Element) -> Element:
     marker = "".join(printable(element.marker).split())
     if kind == "list_item" and spans and _SYMBOL_BULLET.match(spans[0].text):
         spans = _tidied_spans([replace(spans[0], text=spans[0].text[1:]), *spans[1:]])
+    if kind in ("title", "heading") and all(span.is_italic for span in spans):
+        spans = [replace(span, is_italic=False) for span in spans]
+    if kind == "footnote" and len(spans) > 1 and spans[0].script == "super":
+        spans = _tidied_spans([spans[0], Span(" "), *spans[1:]])  # Its mark is no part of its first word.
     return replace(element, kind=kind, spans=spans, cells=with_header(cells), marker=marker)
 
 

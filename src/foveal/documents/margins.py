@@ -24,10 +24,10 @@ _LONGEST_LINE = 120  # characters
 _PAGE = r"(?:page|pg?\.|seite|p[aá]g(?:ina|\.)|стр\.|第)"
 _ROMAN = r"(?=[ivx])x{0,3}(?:ix|iv|v?i{0,3})"
 _PAGE_NUMBER = re.compile(
-    rf"\W*(?:{_PAGE} ?)?(?:\d{{1,5}}|(?:\d\d?|[a-z])-\d{{1,3}}|{_ROMAN})"
+    rf"\W*(?:{_PAGE}:? ?)?(?:\d{{1,5}}|(?:\d\d?|[a-z])-\d{{1,3}}|{_ROMAN})"
     r"(?: ?(?:/|of|von|de|sur|di) ?\d{1,5})?(?: ?[页頁쪽])?\W*"
 )
-_BEFORE_PAGE_NUMBER = re.compile(rf"(?:^\W*|{_PAGE} ?|[|·•\u2013—/-] )$")
+_BEFORE_PAGE_NUMBER = re.compile(rf"(?:^\W*|{_PAGE}:? ?|[|·•\u2013—/-] )$")
 _FRONT_MATTER = 30  # pages by which a printed number may lag
 
 
@@ -91,8 +91,10 @@ def _margin_lines(page: ReadPage) -> Iterator[_Line]:
             is_bottom = box.top >= min(1 - _MARGIN, max(1 - _WIDE_MARGIN, body_bottom - _SAME_PLACE))
             is_bottom |= is_beside
         else:
-            is_top = _is_line(box) and box.bottom <= _MARGIN
-            is_bottom = _is_line(box) and box.top >= 1 - _MARGIN
+            is_outermost = box.top <= body_top or box.bottom >= body_bottom
+            margin = _WIDE_MARGIN if is_outermost and _is_page_number(element.text.casefold()) else _MARGIN
+            is_top = _is_line(box) and box.bottom <= margin
+            is_bottom = _is_line(box) and box.top >= 1 - margin
         if is_top or is_bottom:
             yield _Line(page.number, element, "page_header" if is_top else "page_footer")
 

@@ -72,12 +72,15 @@ def _table(block: Block) -> str:
     grid = grid_of(cells)
     width = len(grid[0])
     texts = {id(cell): _cell(cell) for cell in cells}
+    # A cell that is alone in its row is a remark or a title, and no value of each column.
+    is_alone = [len({id(cell) for cell in row if cell and texts[id(cell)]}) == 1 for row in grid]
 
     def text_at(cell: Cell | None, row: int, column: int) -> str:
         if cell is None:
             return ""
         is_first = (row, column) == (cell.row, cell.column)
-        is_repeated = cell.column_span < width and is_repeatable(cell)
+        is_remark = is_alone[row] and column != cell.column and not cell.is_header
+        is_repeated = cell.column_span < width and is_repeatable(cell) and not is_remark
         return texts[id(cell)] if is_first or is_repeated else ""
 
     lines = [
