@@ -100,6 +100,8 @@ NB_MODULE(_native, module) {
            "activation"_a, "expert_scales"_a.none(), "shared"_a.none(), "residual"_a.none())
       .def("gated_delta", &Program::gated_delta, "input"_a, "steps"_a, output, "states"_a.noconvert(),
            "shape"_a, "filter"_a, "rates"_a, "step_biases"_a, "norm"_a)
+      .def("short_convolution", &Program::short_convolution, "input"_a, output, "states"_a.noconvert(),
+           "filter"_a)
       .def("run", &Program::run, "rows"_a, "sequences"_a.none(), "adapters"_a, "threads"_a,
            "rehearsal"_a.none() = nb::none());
 }

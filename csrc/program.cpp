@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "short_convolution.h"
 #include "threads.h"
 
 namespace foveal {
@@ -315,6 +316,21 @@ void Program::gated_delta(const Input& input, const Input& steps, const Output& 
       [op, kernel = kernels_.gated_delta](const Step& step, Member& member) {
         kernel(op, step.states, member);
       });
+}
+
+void Program::short_convolution(const Input& input, const Output& output, const Output& states,
+                                const Input& filter) {
+  const int64_t rows = length(input), taps = length(filter), channels = length(filter, 1);
+  require(taps >= 2 && taps <= ShortConvolution::kMaxTaps, "a short convolution has between 2 and 16 taps");
+  require(channels <= kMaxRows, "a short convolution has at most 2^31 channels");
+  const ShortConvolution op{channels,
+                            static_cast<int>(taps),
+                            hold(input, rows, 3 * channels, "input"),
+                            hold(filter, taps, channels, "filter"),
+                            hold(output, rows, channels, "output"),
+                            hold(states, length(states), (taps - 1) * channels, "states")};
+  state_slots_ = std::min(state_slots_.value_or(length(states)), length(states));
+  add(rows, {}, [op](const Step& step, Member& member) { op(step.states, member); });
 }
 
 void Program::run(int64_t rows, const Sequences* sequences, const std::vector<AdapterRows>& adapters,

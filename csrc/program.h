@@ -79,6 +79,7 @@ class Program {
   void gated_delta(const Input& input, const Input& steps, const Output& output, const Output& states,
                    const DeltaShape& shape, const Input& filter, const Vector& rates,
                    const Vector& step_biases, const NormArguments& norm);
+  void short_convolution(const Input& input, const Output& output, const Output& states, const Input& filter);
 
   // Runs each op on its first `rows` rows. `attention` always covers all of its segments.
   void run(int64_t rows, const Sequences* sequences, const std::vector<AdapterRows>& adapters, int threads,

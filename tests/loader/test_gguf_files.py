@@ -242,7 +242,7 @@ def floats(*shape):
         ("fields", {"llama.feed_forward_length": 64}, "is [80, 48], but the config implies [64, 48]"),
         ("fields", {"llama.attention.key_length": 10}, "but the config implies"),
         ("fields", {"llama.attention.key_length": 2**30}, "key_length is 1073741824"),
-        ("fields", {"llama.rope.scaling.type": "yarn"}, "rope_type='yarn' is not supported"),
+        ("fields", {"llama.rope.scaling.type": "longrope"}, "rope_type='longrope' is not supported"),
         ("fields", {"tokenizer.ggml.pre": "falcon"}, "lacks the rules of its tokenizer"),
         ("fields", {"prism.hadamard.version": 1}, "has rotated weights"),
         ("tensors", {"rope_freqs.weight": floats(6)}, "lacks the rule that scales its positions"),

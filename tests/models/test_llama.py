@@ -73,7 +73,7 @@ def folder(tiny_llama, tmp_path):
     [
         ({"model.layers.1.mlp.up_proj.weight": None}, "lacks the tensor model.layers.1.mlp.up_proj.weight"),
         (
-            {"model.layers.0.self_attn.q_proj.bias": torch.zeros(48)},
+            {"model.layers.0.self_attn.q_proj.bias": torch.ones(48)},
             "no place for.*layers.0.self_attn.q_proj.bias",
         ),
         (
@@ -113,7 +113,7 @@ def test_pickled_weights_are_never_read(folder):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "original_max_position_embeddings"),
         ({"hidden_act": "relu"}, "relu"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
@@ -130,8 +130,8 @@ def test_overrides_reach_the_decoder_in_any_layout(request, fixture, caplog):
     assert not torch.equal(logits_of(folder, hf_overrides={"rope_theta": 7.0})[1], logits_of(folder)[1])
     assert LLM(folder, max_model_len=2048, hf_overrides={"max_position_embeddings": 4096, "colour": 1})
     assert "has no 'colour'" in caplog.text
-    with pytest.raises(CheckpointError, match="yarn"):
-        LLM(folder, hf_overrides={"rope_scaling": {"rope_type": "yarn"}})
+    with pytest.raises(CheckpointError, match="dynamic"):
+        LLM(folder, hf_overrides={"rope_scaling": {"rope_type": "dynamic"}})
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import torch
 import transformers
 
 from foveal import LLM
-from foveal.errors import CheckpointError
 from foveal.models.qwen.config import qwen2_config, qwen3_config
 from tests.support.engines import greedy, mean_kl, recorded_logits, user
 from tests.support.qwen import save_qwen
@@ -62,5 +61,5 @@ def test_a_sliding_window_counts_only_when_it_is_switched_on(tmp_path):
         for overrides in ({}, {"sliding_window": 2})
     )
     assert plain == narrow
-    with pytest.raises(CheckpointError, match="use_sliding_window"):
-        LLM(folder, hf_overrides={"use_sliding_window": True})
+    switched = {"use_sliding_window": True, "sliding_window": 2, "layer_types": None, "max_window_layers": 0}
+    assert LLM(folder, hf_overrides=switched).chat(user("A river."), greedy())[0].outputs[0].logprobs != plain

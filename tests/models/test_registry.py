@@ -99,6 +99,6 @@ def test_an_unknown_architecture_gets_the_known_ones(tiny_llama, install, archit
 
 
 def test_an_unsupported_architecture_is_told_what_is_near_it(tmp_path):
-    (tmp_path / "config.json").write_text('{"architectures": ["Gemma3ForConditionalGeneration"]}')
-    with pytest.raises(CheckpointError, match=r"The nearest by name: Gemma4ForConditionalGeneration\. Known"):
+    (tmp_path / "config.json").write_text('{"architectures": ["Glm4OcrForConditionalGeneration"]}')
+    with pytest.raises(CheckpointError, match=r"The nearest by name: GlmOcrForConditionalGeneration\. Known"):
         LLM(tmp_path)

@@ -6,7 +6,16 @@ import pytest
 import torch
 
 from foveal.core.step import StateSlots
-from foveal.ops.backend import AttentionKind, Batch, DeltaRule, DeltaShape, Experts, Heads, Norm
+from foveal.ops.backend import (
+    AttentionKind,
+    Batch,
+    ConvolutionShape,
+    DeltaRule,
+    DeltaShape,
+    Experts,
+    Heads,
+    Norm,
+)
 from foveal.ops.torch_backend import TorchBackend
 from tests.support.threads import threads
 
@@ -96,6 +105,22 @@ def test_the_gated_delta_rule(backend, shape):
 
     assert_right_however_cut(backend, run, [range(1, 75), (2, 40), (33,)], 1e-3)
     torch.testing.assert_close(run(reference, (2, 40)), run(reference, ()))
+
+
+@pytest.mark.parametrize(("channels", "count"), [(300, 3), (5, 2), (64, 16)])
+def test_the_short_convolution(backend, channels, count):
+    x, taps = torch.randn(40, 3 * channels), torch.randn(count, channels)
+
+    def run(ops, cuts):
+        states, outputs, source = ops.new_states(2, ConvolutionShape(channels, count)), [], -1
+        for start, end in pairwise([0, *cuts, 40]):
+            rows, slots = x[start : end + 2], StateSlots(source, [(end, source := int(source == 0))])
+            batch = Batch([start], [len(rows)], [range(5)], {}, states=[slots])
+            outputs.append(ops.short_convolution(rows, taps, states, batch)[: end - start])
+        return torch.cat(outputs)
+
+    assert_right_however_cut(backend, run, [range(1, 40), (2, 30)], 1e-4)
+    torch.testing.assert_close(run(reference, (2, 30)), run(reference, ()))
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,10 @@ from foveal.layers.layer import FullAttentionSpec, Layer, llama_layer
 from foveal.layers.weights import Weights
 from foveal.ops.backend import (
     Batch,
-    DeltaShape,
     Linear,
     Packed,
     RotaryTable,
+    StateShape,
 )
 from foveal.ops.coded import as_floats
 
@@ -81,7 +81,8 @@ class Decoder:
                 "must be 1. Use tensor_parallel_size."
             )
         self.layer_inputs = layer_inputs(body) if layer_inputs else None
-        self._norm = body.rms_norm("norm", config.width, config.eps, config.norm_offset)
+        norm = body.rms_norm(config.names.final_norm, config.width, config.eps, config.norm_offset)
+        self._norm = replace(norm, centered=config.centered_norms)
         sites.of_decoder.update(site.index for site in set(sites.by_name.values()) - earlier)
         sites.fixed_tensors |= sites.tensors.keys() - earlier_tensors - sites.embeddings.keys()
 
@@ -102,7 +103,7 @@ class Decoder:
     @property
     def state_bytes(self) -> int:
         """Of one recurrent state, in all of this rank's layers."""
-        return sum(self._ops.state_bytes(spec) for spec in self.cache_specs if isinstance(spec, DeltaShape))
+        return sum(self._ops.state_bytes(spec) for spec in self.cache_specs if isinstance(spec, StateShape))
 
     def new_caches(self, pages: int, states: int) -> list[Packed]:
         caches: list[Packed] = []
@@ -116,10 +117,13 @@ class Decoder:
 
     def embed(self, token_ids: Tensor) -> Tensor:
         rows, scale = self._ops.embed(self._embedding, token_ids), self.config.embedding_scale
+        if self.config.normed_embeddings:
+            rows = self._ops.norm(rows, replace(self._norm, weight=torch.ones_like(self._norm.weight)))
         return rows if scale == 1 else rows * scale
 
     def rotations(self, positions: Tensor) -> dict[RotaryTable, Tensor]:
-        return {table: self._ops.rotation(positions, table) for table in self.rotary_tables}
+        turns = {table: self._ops.rotation(positions, table) for table in self.rotary_tables}
+        return {table: own if table.gain == 1 else own * table.gain for table, own in turns.items()}
 
     def forward(
         self, x: Tensor, batch: Batch, caches: Sequence[Packed], side: Deepstack | None = None
@@ -127,6 +131,8 @@ class Decoder:
         """From embeddings to final hidden states, both [rows, width], or one stage's part of that way."""
         ops = self._ops
         batches = {table: replace(batch, rotations={table: own}) for table, own in batch.rotations.items()}
+        if self.config.input_scale != 1 and self.shard.stage == 0:
+            x = ops.rowwise(x, scale=self.config.input_scale)
         for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
             spec = layer.cache_spec
             x = layer.mixer(
@@ -142,6 +148,8 @@ class Decoder:
     def logits(self, hidden: Tensor, best: int | None = None) -> Tensor:
         """With `best`, only that many of each row's largest need be exact."""
         ops, head = self._ops, self._language_head()
+        if self.config.logit_scale != 1:  # The head has no bias, and its input is the narrower.
+            hidden = ops.rowwise(hidden, scale=self.config.logit_scale)
         if self.config.logit_cap:  # It can round two logits to one, so their order is no guide.
             return ops.rowwise(ops.linear(hidden, head), cap=self.config.logit_cap)
         return ops.linear(hidden, head) if best is None else ops.best_logits(hidden, head, best)

@@ -61,6 +61,7 @@ class RotaryTable:
 
     frequencies: Tensor  # [head_dim / 2], float32, on the CPU
     axes: Tensor  # [head_dim / 2], int64, on the CPU
+    gain: float = 1.0  # a decoder scales what it turns by this, in both queries and keys
 
     @property
     def dim(self) -> int:
@@ -102,6 +103,18 @@ class DeltaShape(NamedTuple):
     def channels(self) -> int:
         """The queries, keys and values, which the convolution reads."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+
+class ConvolutionShape(NamedTuple):
+    channels: int
+    taps: int
+
+    @property
+    def state_floats(self) -> int:
+        return (self.taps - 1) * self.channels
+
+
+StateShape: TypeAlias = DeltaShape | ConvolutionShape
 
 
 @dataclass(frozen=True)
@@ -236,11 +249,11 @@ class Backend(ABC):
         """The size of one page in one layer's cache."""
 
     @abstractmethod
-    def new_states(self, slots: int, shape: DeltaShape) -> Packed:
+    def new_states(self, slots: int, shape: StateShape) -> Packed:
         """One recurrent layer's cache."""
 
     @abstractmethod
-    def state_bytes(self, shape: DeltaShape) -> int:
+    def state_bytes(self, shape: StateShape) -> int:
         """The size of one slot in it."""
 
     @abstractmethod
@@ -321,6 +334,13 @@ class Backend(ABC):
 
         A row of `x` is the convolution's channels and the output's gates. One of `steps` is each head's beta,
         and then each one's step.
+        """
+
+    @abstractmethod
+    def short_convolution(self, x: Tensor, taps: Tensor, states: Packed, batch: Batch) -> Tensor:
+        """From rows of (a, b, values) to b * conv(a * values), where each channel has a causal filter.
+
+        `taps` is [taps, channels] in float32, the oldest first.
         """
 
     @abstractmethod

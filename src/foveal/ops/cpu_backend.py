@@ -27,6 +27,7 @@ from foveal.ops.backend import (
     Norm,
     Role,
     RotaryTable,
+    StateShape,
 )
 from foveal.ops.coded import Form, Matrix
 from foveal.ops.cpu_modes import Array, Eager, Recorder
@@ -97,11 +98,11 @@ class CpuBackend(Backend):
     def page_bytes(self, heads: Heads) -> int:
         return heads.key_value * self._kernels.head_page_bytes(heads.dim)
 
-    def new_states(self, slots: int, shape: DeltaShape) -> Array:
-        return np.empty((slots, _native.DeltaShape(*shape).state_floats), np.float32)
+    def new_states(self, slots: int, shape: StateShape) -> Array:
+        return np.empty((slots, _state_floats(shape)), np.float32)
 
-    def state_bytes(self, shape: DeltaShape) -> int:
-        return _native.DeltaShape(*shape).state_floats * torch.float32.itemsize
+    def state_bytes(self, shape: StateShape) -> int:
+        return _state_floats(shape) * torch.float32.itemsize
 
     def embed(self, table: PackedMatrix, ids: Tensor) -> Tensor:
         indices = ids.numpy()
@@ -274,6 +275,13 @@ class CpuBackend(Backend):
         mode.run(program, len(x), batch)
         return mode.result(output)
 
+    def short_convolution(self, x: Tensor, taps: Tensor, states: Array, batch: Batch) -> Tensor:
+        mode = self._mode
+        program, output = mode.program(), mode.new_rows(len(x), taps.shape[1])
+        program.short_convolution(mode.read(x), output, states, taps.numpy())
+        mode.run(program, len(x), batch)
+        return mode.result(output)
+
     def moe(
         self, x: Tensor, experts: Experts, scores: Tensor, shared: Tensor | None, residual: Tensor | None
     ) -> Tensor:
@@ -325,6 +333,10 @@ class CpuBackend(Backend):
             return torch.from_numpy(outputs[:rows])
 
         return replay
+
+
+def _state_floats(shape: StateShape) -> int:
+    return (_native.DeltaShape(*shape) if isinstance(shape, DeltaShape) else shape).state_floats
 
 
 def _vector(vector: Tensor | None) -> Array | None:

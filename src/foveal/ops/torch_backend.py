@@ -23,6 +23,7 @@ from foveal.ops.backend import (
     LowRank,
     Norm,
     RotaryTable,
+    StateShape,
 )
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -59,11 +60,11 @@ class TorchBackend(Backend):
     def page_bytes(self, heads: Heads) -> int:
         return PAGE_TOKENS * 2 * heads.key_value * heads.dim * self.dtype.itemsize
 
-    def new_states(self, slots: int, shape: DeltaShape) -> Tensor:
-        return torch.empty(slots, torch_delta.state_floats(shape), device=self.device, dtype=torch.float32)
+    def new_states(self, slots: int, shape: StateShape) -> Tensor:
+        return torch.empty(slots, _state_floats(shape), device=self.device, dtype=torch.float32)
 
-    def state_bytes(self, shape: DeltaShape) -> int:
-        return torch_delta.state_floats(shape) * torch.float32.itemsize
+    def state_bytes(self, shape: StateShape) -> int:
+        return _state_floats(shape) * torch.float32.itemsize
 
     def embed(self, table: Tensor, ids: Tensor) -> Tensor:
         return self.take_rows(table, ids)
@@ -209,6 +210,17 @@ class TorchBackend(Backend):
         gates = x[:, rule.shape.channels :]
         return (self.norm(read, rule.norm).flatten(1) * functional.silu(gates.float())).to(x.dtype)
 
+    def short_convolution(self, x: Tensor, taps: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        input_gates, output_gates, values = x.float().chunk(3, dim=1)
+        gated, kept, mixed = torch.split(input_gates * values, list(batch.counts)), len(taps) - 1, []
+        for rows, start, slots in zip(gated, batch.starts, batch.states, strict=True):
+            earlier = states[slots.source] if start else states.new_zeros(states.shape[1])
+            inputs = torch.cat([earlier.view(kept, -1), rows])
+            mixed.append((inputs.unfold(0, len(taps), 1) * taps.T).sum(dim=-1))
+            for position, slot in slots.saves:
+                states[slot] = inputs[position - start :][:kept].flatten()
+        return (output_gates * torch.cat(mixed)).to(x.dtype)
+
     def moe(
         self, x: Tensor, experts: Experts, scores: Tensor, shared: Tensor | None, residual: Tensor | None
     ) -> Tensor:
@@ -224,6 +236,10 @@ class TorchBackend(Backend):
         if shared is not None:
             total += torch.sigmoid(scores[:, -1:]) * shared
         return (total if residual is None else total + residual).to(x.dtype)
+
+
+def _state_floats(shape: StateShape) -> int:
+    return torch_delta.state_floats(shape) if isinstance(shape, DeltaShape) else shape.state_floats
 
 
 def _rotate(x: Tensor, rotation: Tensor) -> Tensor:

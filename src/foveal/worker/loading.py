@@ -10,6 +10,7 @@ from torch import Tensor
 from foveal.core.heads import HeadFunction
 from foveal.core.step import PAGE_TOKENS
 from foveal.errors import CheckpointError, ConfigError
+from foveal.layers.decoder_config import text_settings
 from foveal.layers.shard import WHOLE, Shard
 from foveal.layers.weights import Weights
 from foveal.loader.checkpoint import Checkpoint
@@ -110,8 +111,12 @@ def load(
     memory_share: float = 1,
 ) -> Loaded:
     fit_threads_to_cores()
+    has_windows = text_settings(checkpoint.config).get("use_sliding_window")  # which the CUDA kernels lack
     backend = select_backend(
-        config.device, config.dtype, config.quantization, has_cuda_kernels=family.has_cuda_kernels
+        config.device,
+        config.dtype,
+        config.quantization,
+        has_cuda_kernels=family.has_cuda_kernels and not has_windows,
     )
     backend.captures = not config.enforce_eager
     check_unchanged = checkpoint.watch_weights()

@@ -11,16 +11,15 @@ from torch import Tensor
 from foveal.errors import CheckpointError
 from foveal.layers.activations import activation_named
 from foveal.layers.decoder import Decoder, DecoderConfig
-from foveal.layers.decoder_config import text_settings
+from foveal.layers.decoder_config import GLOBAL, WINDOWED, mostly_windowed, text_settings
 from foveal.layers.experts import ExpertSizes, read_experts
 from foveal.layers.layer import Attention, GatedMlp, Layer, with_output_norm
-from foveal.layers.rotary import rotary_frequencies, text_rotary
+from foveal.layers.rotary import layer_rotary
 from foveal.layers.vision import norm_heads
 from foveal.layers.weights import Weights
 from foveal.loader.checkpoint import Json
 from foveal.ops.backend import AttentionKind, Backend, Experts, Heads, Norm, RotaryTable
 
-_WINDOWED, _GLOBAL = "sliding_attention", "full_attention"
 _DEFAULTS = {
     "vocab_size": 262144,
     "hidden_size": 2304,
@@ -37,8 +36,8 @@ _DEFAULTS = {
     "hidden_size_per_layer_input": 256,
     "num_kv_shared_layers": 0,
     "rope_parameters": {
-        _WINDOWED: {"rope_theta": 1e4},
-        _GLOBAL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+        WINDOWED: {"rope_theta": 1e4},
+        GLOBAL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
     },
 }
 
@@ -133,14 +132,6 @@ def _layer(config: DecoderConfig, experts: ExpertSizes | None, input_width: int,
     )
 
 
-def _rotary(settings: Json, dim: int) -> RotaryTable:
-    if settings.get("rope_type") != "proportional":
-        return text_rotary({"rope_parameters": settings}, dim)
-    frequencies = rotary_frequencies(dim, float(settings["rope_theta"])) / settings.get("factor", 1)
-    frequencies[int(settings.get("partial_rotary_factor", 1) * dim // 2) :] = 0
-    return RotaryTable(frequencies, torch.zeros(dim // 2, dtype=torch.int64))
-
-
 def _heads(text: Json, index: int, kind: str) -> Heads:
     """Published configs state the global layers' sizes once, and transformers saves them layer by layer."""
     own: Json = {}
@@ -148,7 +139,7 @@ def _heads(text: Json, index: int, kind: str) -> Heads:
         own = {int(key): sizes for key, sizes in (text["per_layer_config"] or {}).items()}.get(index, {})
         if others := own.keys() - {"head_dim", "num_key_value_heads"}:
             raise CheckpointError(f"per_layer_config sets {min(others)}, which is not supported.")
-    elif kind == _GLOBAL:
+    elif kind == GLOBAL:
         count = text.get("attention_k_eq_v") and text.get("num_global_key_value_heads")
         own = {"head_dim": text["global_head_dim"], "num_key_value_heads": count}
     sizes = (
@@ -168,24 +159,26 @@ def load_decoder(settings: Json, body: Weights, head: Weights) -> Decoder:
         embedding_scale=math.sqrt(text["hidden_size"]),
         logit_cap=text.get("final_logit_softcapping") or 0.0,
     )
-    kinds = text.get("layer_types") or [_WINDOWED if (i + 1) % 6 else _GLOBAL for i in range(base.depth)]
-    kinds, first_shared = [*kinds[:-1], _GLOBAL], base.depth - text["num_kv_shared_layers"]
+    kinds = text.get("layer_types") or mostly_windowed(base.depth, 6)
+    kinds, first_shared = [*kinds[:-1], GLOBAL], base.depth - text["num_kv_shared_layers"]
     sources = {kind: index for index, kind in enumerate(kinds[:first_shared])}  # the last of each kind
     tables: dict[tuple[str, int], RotaryTable] = {}
     configs = []
     for index, kind in enumerate(kinds):
         heads, is_shared = _heads(text, index, kind), index >= first_shared
         attention = AttentionKind(
-            window={_WINDOWED: text["sliding_window"], _GLOBAL: 0}[kind],
-            sees_spans=kind == _WINDOWED and bool(both_ways),
+            window={WINDOWED: text["sliding_window"], GLOBAL: 0}[kind],
+            sees_spans=kind == WINDOWED and bool(both_ways),
             source=sources[kind] if is_shared else None,
-            keys_are_values=kind == _GLOBAL and bool(text.get("attention_k_eq_v")),
+            keys_are_values=kind == GLOBAL and bool(text.get("attention_k_eq_v")),
             value_norm=body.plain_norm(heads.dim, base.eps),
         )
         config = replace(
             base,
             heads=heads,
-            rotary=tables.setdefault((kind, heads.dim), _rotary(text["rope_parameters"][kind], heads.dim)),
+            rotary=tables.setdefault(
+                (kind, heads.dim), layer_rotary(text["rope_parameters"][kind], heads.dim)
+            ),
             attention=attention,
             query_gain=math.sqrt(heads.dim),  # its attention is unscaled
             inner_width=base.inner_width * (2 if is_shared and text.get("use_double_wide_mlp") else 1),

@@ -13,7 +13,7 @@ from foveal.layers.decoder import Decoder, DecoderConfig
 from foveal.layers.decoder_config import text_settings
 from foveal.layers.layer import Attention, Layer, with_output_norm
 from foveal.layers.mlp import Mlp
-from foveal.layers.rotary import axial_rotary, rope_settings, sectioned_axes
+from foveal.layers.rotary import axial_rotary, rope_settings, sectioned_axes, text_rotary
 from foveal.layers.vision import CLIP_SCALE, PixelScale, VisionBlock, patch_places
 from foveal.layers.weights import Weights
 from foveal.loader.checkpoint import Checkpoint, Json
@@ -116,14 +116,27 @@ def _layer(config: DecoderConfig, weights: Weights) -> Layer:
     return Layer(mixer, _FusedMlp(config, weights), attention.cache_spec)
 
 
-def load(checkpoint: Checkpoint, weights: Weights) -> Model:
-    text, body = {**_TEXT_DEFAULTS, **text_settings(checkpoint.config)}, weights["model.language_model"]
+def load_decoder(text: Json, body: Weights, head: Weights, *, qkv_bias: bool = False) -> Decoder:
+    """GLM-4V's has biases, and may turn only a part of each head."""
+    rope = dict(rope_settings(text))
+    share = rope.pop("partial_rotary_factor", None) or text.get("partial_rotary_factor") or 1
+    text = {**text, "rope_parameters": rope, "rope_scaling": None, "partial_rotary_factor": 1}
     config = DecoderConfig.parse(text)
-    axes = sectioned_axes(config.heads.dim // 2, rope_settings(text).get("mrope_section", (8, 12, 12)))
+    turned = int(config.heads.dim * share)
+    axes = sectioned_axes(turned // 2, rope.get("mrope_section", (8, 12, 12)))
     config = replace(
-        config, rotary=replace(config.rotary, axes=axes), attention=AttentionKind(adjacent_pairs=True)
+        config,
+        rotary=replace(text_rotary(text, turned), axes=axes),
+        attention=AttentionKind(adjacent_pairs=True, unrotated=config.heads.dim - turned),
+        qkv_bias=qkv_bias or config.qkv_bias,
+        output_bias=config.output_bias and not qkv_bias,
     )
     for index in range(text.get("num_nextn_predict_layers") or 0):  # a draft head, numbered as a layer
         body[f"layers.{config.depth + index}"].leave_out()
-    decoder = Decoder(config, body, weights["lm_head"], [partial(_layer, config)] * config.depth)
-    return Model(decoder, _Encoder(checkpoint, weights["model.visual"], config.width))
+    return Decoder(config, body, head, [partial(_layer, config)] * config.depth)
+
+
+def load(checkpoint: Checkpoint, weights: Weights) -> Model:
+    text = {**_TEXT_DEFAULTS, **text_settings(checkpoint.config)}
+    decoder = load_decoder(text, weights["model.language_model"], weights["lm_head"])
+    return Model(decoder, _Encoder(checkpoint, weights["model.visual"], decoder.config.width))

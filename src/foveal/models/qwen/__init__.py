@@ -9,7 +9,7 @@ from foveal.layers.weights import Weights
 from foveal.loader.checkpoint import Checkpoint, Json
 from foveal.loader.gguf.layout import GgufLayout
 from foveal.models.family import Family, Model
-from foveal.models.qwen.config import qwen2_config, qwen3_config
+from foveal.models.qwen.config import qwen2_config, qwen3_config, windowed_layers
 from foveal.models.qwen.gguf import QwenDecoder
 from foveal.models.qwen.retrieval import Qwen3VlRetrieval
 from foveal.prompt.processor import Processor
@@ -20,7 +20,9 @@ RENAMES = {"model.visual.": "visual.", "model.language_model.": "model."}
 
 def _load(parse: Callable[[Json], DecoderConfig], checkpoint: Checkpoint, weights: Weights) -> Model:
     weights.leave_out("visual")
-    return Model(Decoder(parse(text_settings(checkpoint.config)), weights["model"], weights["lm_head"]))
+    text = text_settings(checkpoint.config)
+    config = parse(text)
+    return Model(Decoder(config, weights["model"], weights["lm_head"], windowed_layers(config, text)))
 
 
 FAMILIES = {

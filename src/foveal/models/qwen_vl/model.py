@@ -11,6 +11,7 @@ from torch.nn import functional
 from foveal.core.units import Unit
 from foveal.errors import CheckpointError
 from foveal.layers.decoder import Decoder, DecoderConfig
+from foveal.layers.decoder_config import text_settings
 from foveal.layers.layer import Layer
 from foveal.layers.mlp import Mlp
 from foveal.layers.rotary import axial_rotary
@@ -18,6 +19,7 @@ from foveal.layers.vision import CLIP_SCALE, PixelScale, VisionBlock, capture_me
 from foveal.layers.weights import Weights
 from foveal.loader.checkpoint import Checkpoint
 from foveal.models.family import Model
+from foveal.models.qwen.config import windowed_layers
 from foveal.models.qwen_vl.config import PAIR, Generation, TowerConfig, decoder_config
 from foveal.models.qwen_vl.processor import video_settings
 from foveal.ops.backend import Lengths, Norm
@@ -158,7 +160,10 @@ def _merger(config: TowerConfig, weights: Weights, norm: Norm | None) -> Mlp:
 
 def load(generation: Generation, checkpoint: Checkpoint, weights: Weights) -> Model:
     tower = TowerConfig.parse(generation, checkpoint.config)
-    return assemble(tower, decoder_config(generation, checkpoint.config), None, checkpoint, weights)
+    config = decoder_config(generation, checkpoint.config)
+    settings = {"max_window_layers": 80, **text_settings(checkpoint.config)}
+    layers = None if generation == "3" else windowed_layers(config, settings)
+    return assemble(tower, config, layers, checkpoint, weights)
 
 
 def assemble(

@@ -48,7 +48,7 @@ def _sparse_layer(config: DecoderConfig, sizes: ExpertSizes, weights: Weights) -
     return Layer(attention, SparseMlp(config, sizes, weights), attention.cache_spec)
 
 
-def _layers(config: DecoderConfig, text: Json) -> list[Callable[[Weights], Layer]]:
+def sparse_layers(config: DecoderConfig, text: Json) -> list[Callable[[Weights], Layer]]:
     count = text.get("num_local_experts") or text["num_experts"]
     sizes = ExpertSizes(count, text["num_experts_per_tok"], text["moe_intermediate_size"])
     step, dense = text["decoder_sparse_step"], text.get("mlp_only_layers") or ()
@@ -64,7 +64,7 @@ def _load(checkpoint: Checkpoint, weights: Weights) -> Model:
     text = {**_DEFAULTS, **text_settings(checkpoint.config)}
     config = decoder_config("3", text)
     return assemble(
-        TowerConfig.parse("3", checkpoint.config), config, _layers(config, text), checkpoint, weights
+        TowerConfig.parse("3", checkpoint.config), config, sparse_layers(config, text), checkpoint, weights
     )
 
 
@@ -73,8 +73,9 @@ def _load_text(checkpoint: Checkpoint, weights: Weights) -> Model:
     if not text.get("norm_topk_prob"):
         raise CheckpointError("norm_topk_prob=false is not supported.")
     weights.leave_out("visual")
-    config = qwen3_config(text)
-    return Model(Decoder(config, weights["model"], weights["lm_head"], _layers(config, text)))
+    window = text.get("sliding_window", 4096) if text.get("use_sliding_window") else None
+    config = qwen3_config(text).through_window(window)
+    return Model(Decoder(config, weights["model"], weights["lm_head"], sparse_layers(config, text)))
 
 
 FAMILIES = {
