@@ -20,14 +20,13 @@ _SIGNS = re.compile(
 )
 _ONLY_A_MARK = re.compile(r"(?:\d+[.)]|[-+*>]|#+)\s*$|\d{4,}[.)]")  # 1284500.
 _COMPARISON = re.compile(r">\s*[-=$\d]")  # > 5 mm
-_TERMINATES = ["paragraph", "reference", "blockquote", "list"]
 
 
 def keep_signs(parser: MarkdownIt) -> None:
     """For an answer. A converted document has its signs escaped."""
     parser.disable(["entity", "lheading"])
     parser.inline.ruler.before("escape", "signs", _signs)
-    parser.block.ruler.at("blockquote", _quotation, {"alt": _TERMINATES})
+    parser.block.ruler.at("blockquote", _quotation, {"alt": ["paragraph", "reference", "blockquote", "list"]})
     parser.block.ruler.before("blockquote", "mark", _lone_mark)
 
 

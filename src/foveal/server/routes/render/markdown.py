@@ -13,10 +13,11 @@ from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from markdown_it.utils import EnvType, OptionsDict
 
+from foveal.documents.writers.mathml import to_mathml
 from foveal.errors import RequestError
 from foveal.media.cancellation import check_cancelled
-from foveal.server.routes.render.as_written import keep_cells, keep_signs
-from foveal.server.routes.render.formulas import add_formulas
+from foveal.parsers.markdown.as_written import keep_cells, keep_signs
+from foveal.parsers.markdown.formulas import add_formulas
 
 _MAX_SECONDS = 5
 _MAX_BLOCK_TOKENS = 100_000  # a short text can fill tables with empty cells
@@ -44,6 +45,13 @@ class _Renderer(RendererHTML):
     def image(self, tokens: Sequence[Token], idx: int, options: OptionsDict, env: EnvType) -> str:
         description = self.renderInlineAsText(tokens[idx].children, options, env)
         return escapeHtml(f"[Picture: {description}]" if description else "[Picture]")
+
+    def formula(self, tokens: Sequence[Token], idx: int, options: OptionsDict, env: EnvType) -> str:
+        """One that cannot be drawn is shown as it was written."""
+        _check_time(env)
+        token = tokens[idx]
+        mathml = to_mathml(token.content, "block" if token.info == "block" else "inline")
+        return mathml or f"<code>{escapeHtml(token.markup)}</code>"
 
     def link_open(self, tokens: Sequence[Token], idx: int, options: OptionsDict, env: EnvType) -> str:
         tokens[idx].attrs |= {"target": "_blank", "rel": "noopener noreferrer"}
