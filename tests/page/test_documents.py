@@ -14,6 +14,7 @@ from tests.page.browser import (
     attach,
     button,
     clipboard,
+    describe_model,
     expect,
     file,
     pdf,
@@ -113,6 +114,18 @@ def test_a_page_that_failed_or_was_not_reached_is_named_and_marked_until_a_retry
     assert sorted(asked) == [1, 2, 2, 3, 3]
     expect(page.locator(".spread .text")).to_have_text(["One", "Two", "Three"])
     assert re.findall(r"^\w+$|missing", downloaded(page)[1], re.MULTILINE) == ["One", "Two", "Three"]
+
+
+def test_a_file_with_more_pages_than_a_request_takes_is_read_whole(page, server):
+    describe_model(page, str(server.base_url).rstrip("/"), max_pages=2)
+    page.reload()
+    expect(page.locator("#model")).to_have_text("tiny")
+    sent = []
+    page.route("**/v1/convert", lambda route: (sent.append(route.request.post_data_json), route.continue_()))
+    with reading_as({1: [text("One")], 2: [text("Two")], 3: [text("Three")]}):
+        write(page, "", tiff(3))
+        assert re.findall(r"^\w+$", downloaded(page)[1], re.MULTILINE) == ["One", "Two", "Three"]
+    assert [body["pages"] for body in sent] == ["1-2", "3"]
 
 
 def test_a_file_that_is_refused_is_marked_and_does_not_stop_the_others(page):

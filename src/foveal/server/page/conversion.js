@@ -3,12 +3,13 @@
 import { convert } from "./api.js";
 import { blame } from "./chip.js";
 import { button, element } from "./dom.js";
+import { limits } from "./files.js";
 import { ranges } from "./ranges.js";
 import { Sheet } from "./sheet.js";
 import { waiting } from "./waiting.js";
 
 export class Conversion {
-  #whole = null; // the server's, if one request read all the pages
+  #whole = null; // the server's, if one try read all the pages
   node = element("div.conversion");
 
   constructor(attachment) {
@@ -18,24 +19,14 @@ export class Conversion {
 
   /** Asks for the pages that have not been read, and calls `onpage` after each. */
   async run(options, signal, onpage) {
-    const { attachment } = this;
     const wanted = this.sheets.filter(({ isRead }) => !isRead);
-    if (!wanted.length) return;
     const isAll = wanted.length === this.sheets.length;
-    const pages = attachment.pageCount ? ranges(wanted.map(({ number }) => number)) : undefined;
     const [wait, endWait] = waiting("Reading…");
+    const texts = [];
     this.node.append(wait);
-    this.#whole = null;
     try {
-      const fields = { ...(await attachment.fields()), filename: attachment.name, ...options, pages };
-      for await (const result of convert(fields, signal)) {
-        if (result.object === "page") this.#show(result);
-        else if (isAll) this.#whole = result.text;
-        onpage();
-      }
-    } catch (error) {
-      if (error.status === 400) this.#refuse(wanted, error);
-      throw error;
+      while (wanted.length) texts.push(await this.#read(wanted.splice(0, limits.pagesAtOnce), options, signal, onpage));
+      if (isAll) this.#whole = texts.join("\n");
     } finally {
       endWait();
     }
@@ -59,7 +50,27 @@ export class Conversion {
     return unread.length ? [...remarks, element("li", element("b", name), "Not read.")] : remarks;
   }
 
+  /** One request. Resolves to the document that these pages make. */
+  async #read(sheets, options, signal, onpage) {
+    const { attachment } = this;
+    const pages = attachment.pageCount ? ranges(sheets.map(({ number }) => number)) : undefined;
+    let text;
+    try {
+      const fields = { ...(await attachment.fields()), filename: attachment.name, ...options, pages };
+      for await (const result of convert(fields, signal)) {
+        if (result.object === "page") this.#show(result);
+        else text = result.text;
+        onpage();
+      }
+    } catch (error) {
+      if (error.status === 400) this.#refuse(sheets, error);
+      throw error;
+    }
+    return text;
+  }
+
   #show(result) {
+    this.#whole = null;
     let sheet = this.sheets.find(({ number }) => number === result.number);
     if (!sheet) {
       // The file's name said that it is one image, and it is not.

@@ -21,13 +21,14 @@ const PAGES_OF_A_QUESTION = 10; // at first, since all of them share the model's
 const dataUrls = new WeakMap(); // by file
 let modalities = ["image", "video"]; // until the server says which
 
-export const limits = { pages: Infinity, pagesAtFirst: PAGES_OF_A_QUESTION };
+export const limits = { pages: Infinity, pagesAtFirst: PAGES_OF_A_QUESTION, pagesAtOnce: Infinity };
 
 const modalityOf = (kind) => (kind === "pdf" ? "image" : kind);
 
 export function followLimits(model) {
   modalities = model.input_modalities.filter((each) => each === "image" || !model.document_prompt);
-  limits.pages = model.max_pages;
+  limits.pagesAtOnce = model.max_pages;
+  limits.pages = model.document_prompt ? Infinity : model.max_pages; // a long document takes several requests
   limits.pagesAtFirst = Math.min(limits.pages, model.document_prompt ? Infinity : PAGES_OF_A_QUESTION);
 }
 

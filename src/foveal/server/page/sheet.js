@@ -55,7 +55,8 @@ export class Sheet {
     this.#heading.replaceChildren(...parts.filter(Boolean));
     this.node.classList.toggle("failed", this.hasFailed);
     const reasons = element("ul.problems", ...problems.map((problem) => element("li", problem)));
-    this.#body.replaceChildren(reasons);
+    const notes = (result.notes ?? []).map((note) => element("p.ending", sentence(note)));
+    this.#body.replaceChildren(reasons, ...notes);
     if (this.hasFailed || result.source === "blank") return;
 
     const text = Object.assign(element("div.text.plain", result.text), { dir: "auto" });
@@ -91,7 +92,7 @@ export class Sheet {
   }
 
   /** The point to bring to the middle is in shares of the page's width and height. */
-  #toggleZoom(x = 0, y = 0) {
+  #toggleZoom(x = 0.5, y = 0) {
     const isLarge = this.node.classList.toggle("enlarged");
     const { scrollWidth, scrollHeight, clientWidth, clientHeight } = this.#original;
     this.#zoom.textContent = isLarge ? "Shrink" : "Enlarge";
