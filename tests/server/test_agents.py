@@ -1,6 +1,7 @@
 """What coding agents send, to the published templates of Qwen3.5 and Gemma 4."""
 
 import json
+import re
 from typing import Literal
 
 import pydantic
@@ -152,6 +153,13 @@ def test_a_system_note_in_each_turn_stays_there_and_the_chat_stays_cached(qwen):
     assert places == sorted(places)
 
 
+def test_results_are_shown_in_the_order_of_their_calls(qwen):
+    calls = {"role": "assistant", "tool_calls": [CALLED | {"id": each} for each in "abc"]}
+    results = [{"role": "tool", "tool_call_id": each, "content": f"Of {each}."} for each in "cab"]
+    prompt = qwen.prompt_of({"messages": [*said("Go."), calls, *results, *said("Of d.")]})
+    assert re.findall(r"Of (\w)\.", prompt) == [*"abcd"]
+
+
 CODEX = [
     {"type": "function", **LOOK, "strict": False},
     {"type": "web_search", "external_web_access": False},
@@ -196,7 +204,7 @@ def test_namespaces_and_custom_tools_are_called_and_a_hosted_one_is_left_out(qwe
     assert (history.count("Done."), history.count("<|im_start|>assistant")) == (4, 2)
 
 
-def test_the_recorded_shapes_of_both_agents_are_served(qwen):
+def test_the_recorded_shapes_of_both_agents_are_served(qwen, caplog):
     codex, claude = json.loads(shared_file("faults/published/agent_request_shapes.json").read_text()).values()
     messages = [{"role": role, "content": "Hi"} for role in codex.pop("input_roles")]
     assert qwen.ask({**codex, "input": messages, "max_output_tokens": 1, "stream": False}, RESPONSES)[
@@ -207,7 +215,9 @@ def test_the_recorded_shapes_of_both_agents_are_served(qwen):
     tools = [tool | {"input_schema": {"type": "object"}} for tool in claude["tools"]]
     tools.append({"type": "web_search_20250305", "name": "web_search"})
     body = {**claude, "messages": messages, "tools": tools, "max_tokens": 1, "stream": False}
-    assert "The tool WebFetch is available." in last_prompt(qwen, body, MESSAGES)
+    top, _, loaded = last_prompt(qwen, body, MESSAGES).partition("The tool WebFetch is available.")
+    assert ["WebFetch" in top, "DeferredToolPlaceholder" in top, '"name": "WebFetch"' in loaded] == [0, 1, 1]
+    assert "input_schema" not in caplog.text
     quiet = last_prompt(qwen, body | {"thinking": {"type": "between_tools"}}, MESSAGES)
     assert quiet.endswith("<think>\n\n</think>\n\n")
 

@@ -212,7 +212,7 @@ class ChatTemplate:
         if "reasoning" in extras and self.shows("reasoning_content"):  # one field, under two names
             extras.setdefault("reasoning_content", extras.pop("reasoning"))
         for field in extras:
-            if not self.shows(str(field)):
+            if field != "tool_call_id" and not self.shows(str(field)):  # Results are known by their order.
                 notice_for_client(f"The chat template does not show a message's {str(field)[:60]!a}.")
         escape = self._escape_result if message.role == "tool" else self._escape
         texts = [escape(p) if isinstance(p, str) else self._chat_marker(p.modality) for p in message.parts]

@@ -21,6 +21,7 @@ from foveal.prompt.size_limits import check_bulk
 from foveal.server.adapters import ServedAdapters
 from foveal.server.protocol.replies import BYTES_PER_VALUE, Encoding
 from foveal.server.protocol.requests import TemplateFields
+from foveal.server.protocol.results import in_order_of_calls
 from foveal.server.protocol.types import MAX_PROMPTS
 from foveal.server.protocol.wire import Events, Json, json_response
 from foveal.server.settings import ServerSettings
@@ -87,6 +88,8 @@ class Service:
                 if message.get(name):
                     with at(place):
                         raise RequestError(f"{name} is not supported; send {instead}.", "messages")
+        order = in_order_of_calls(messages)
+        messages, places = [messages[index] for index in order], [places[index] for index in order]
         source = template.chat_template or self.info.chat_template or ""
         shown, tools = present_tools(messages, places, tools, source)
         options = ChatOptions(

@@ -10,7 +10,7 @@ from foveal.prompt.size_limits import check_bulk
 from foveal.server.exchange import Reply, post
 from foveal.server.protocol.tools import ToolUse, format_constraint
 from foveal.server.protocol.wire import ANTHROPIC_PATH, json_response
-from foveal.server.routes.messages.blocks import conversation
+from foveal.server.routes.messages.blocks import conversation, show_references
 from foveal.server.routes.messages.body import CountBody, MessagesBody
 from foveal.server.routes.messages.reply import MessageReply
 from foveal.server.service import Service
@@ -40,7 +40,8 @@ def _chat(service: Service, body: CountBody, tools: ToolUse) -> Chat:
     # The answer goes on from its text.
     if turns and turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]:
         body = body.model_copy(update={"continue_final_message": True, "add_generation_prompt": False})
-    return service.chat(turns, body, tools.definitions(), places)
+    definitions = show_references(turns, tools.definitions(), body.deferred_tools())
+    return service.chat(turns, body, definitions, places)
 
 
 def _job_and_reply(service: Service, body: MessagesBody) -> tuple[Job, MessageReply]:

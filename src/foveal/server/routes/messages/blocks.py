@@ -1,10 +1,11 @@
 """Anthropic's content blocks as chat messages."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 from foveal.errors import Place, RequestError, at
 from foveal.options import checks
 from foveal.options.unknown_fields import instead, known_fields
+from foveal.parsers.tool_calls import quoted
 from foveal.server.protocol.wire import Json
 from foveal.utils.notices import notice_for_client
 
@@ -25,6 +26,20 @@ def conversation(system: object, messages: Sequence[Json]) -> tuple[list[Place],
         places += [place] * len(own)
         turns += own
     return places, turns
+
+
+def show_references(turns: Sequence[Json], tools: Sequence[Json], deferred: Set[str]) -> list[Json]:
+    """Defines a deferred tool where it is first referred to, and gives the tools that are left for the top.
+
+    Claude Code sends such a tool only once it is loaded, so at the top it would change the cached prompt.
+    """
+    unshown = {tool["function"]["name"]: tool for tool in tools}
+    for part in (part for turn in turns for part in turn["content"] if part["type"] == "tool_reference"):
+        name = part.pop("name")
+        tool = unshown.pop(name, None) if name in deferred else None
+        definition = f"{quoted(tool)}\n" if tool else ""
+        part.update(type="text", text=f"The tool {name} is available.\n{definition}")
+    return list(unshown.values() or tools)  # A template explains how to call only if it has a tool.
 
 
 def _instructions(system: object) -> str:
@@ -88,9 +103,10 @@ def _parts(block: Json) -> list[Json]:
     kind, rest = block.get("type"), {key: value for key, value in block.items() if key not in _OF_ANY_BLOCK}
     if kind == "text":
         return [{"type": "text", "text": _fields(block, "text", "citations", "parsed_output").get("text")}]
-    if kind == "tool_reference":  # Its definition is among the tools already.
-        name = checks.text("tool_name", _fields(block, "tool_name").get("tool_name"))
-        return [{"type": "text", "text": f"The tool {name} is available.\n"}]
+    if kind == "tool_reference":  # `show_references` turns it into text.
+        return [
+            {"type": kind, "name": checks.text("tool_name", _fields(block, "tool_name").get("tool_name"))}
+        ]
     if kind not in ("image", "document"):
         checks.refuse(
             "a content block's type",

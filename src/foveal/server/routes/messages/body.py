@@ -41,7 +41,7 @@ class CustomTool(Fields):
     input_schema: Json
     strict: bool = False
     cache_control: Json | None = None
-    defer_loading: bool = False  # All are shown at once, so that loading one changes no cached prompt.
+    defer_loading: bool = False
 
     def function(self) -> Function:
         return Function(
@@ -56,6 +56,10 @@ class HostedTool(Fields):
         str, Field(pattern=r"^(web_search|web_fetch|code_execution|tool_search_tool|advisor)\w{0,40}$")
     ]
     name: str | None = None
+
+
+# Tried as a hosted tool too, a custom one would have its fields logged as having no effect.
+_AnyTool = Annotated[CustomTool | HostedTool, Field(union_mode="left_to_right")]
 
 
 class ToolChoice(Fields):
@@ -87,9 +91,7 @@ class CountBody(Body, MediaFields, TemplateFields, BookkeepingFields):
 
     messages: Annotated[Listed[Json], Field(min_length=1)]
     system: str | Listed[Json] | None = None
-    tools: Annotated[Listed[CustomTool | HostedTool], Field(max_length=MAX_TOOLS)] = Field(
-        default_factory=list
-    )
+    tools: Annotated[Listed[_AnyTool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
@@ -109,6 +111,9 @@ class CountBody(Body, MediaFields, TemplateFields, BookkeepingFields):
         for kind in hosted:
             note_hosted(kind)
         return ToolUse.of(functions, mode, choice.name, not choice.disable_parallel_tool_use, syntax)
+
+    def deferred_tools(self) -> set[str]:
+        return {tool.name for tool in self.tools if isinstance(tool, CustomTool) and tool.defer_loading}
 
     def template_variables(self, template: str) -> Json:
         """As at Anthropic, a model thinks only when it is asked to."""
