@@ -1,14 +1,18 @@
 """Watches a camera, and raises an alert when the answer to a question turns to yes.
 
 python examples/camera_alert.py rtsp://camera.local/stream "Is a person at the door?"
+
+A URL with a password goes in the variable FOVEAL_WATCH_SOURCE, where other users cannot see it.
 """
 
 import argparse
+import os
 
 from foveal import LLM, SamplingParams, StructuredOutputsParams
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-parser.add_argument("source", help="a file, a URL, or camera:0")
+source = os.environ.get("FOVEAL_WATCH_SOURCE", "camera:0")
+parser.add_argument("source", nargs="?", default=source, help="a file, a URL, or camera:0")
 parser.add_argument("question", help="one whose answer is yes or no")
 parser.add_argument("--model", default="HuggingFaceTB/SmolVLM2-500M-Video-Instruct")
 arguments = parser.parse_args()

@@ -18,7 +18,7 @@ from foveal.options.engine import EngineConfig
 from foveal.utils.notices import logger
 from tests.support import batch
 from tests.support.checkpoints import save_llama
-from tests.support.engines import noise, user
+from tests.support.engines import noise, recorded_logits, user
 from tests.support.media_fixtures import counter_clip, pdf_bytes
 
 
@@ -51,6 +51,23 @@ def test_ask_answers_about_images_and_videos(foveal, tiny_smolvlm):
     )
     assert (status, out) == (0, answer(tiny_smolvlm, user(noise(), {"video": "clip.dat"}, "What?")) + "\n")
     assert err == "foveal: the answer was cut off by --max-tokens.\n"
+
+
+def test_no_escape_code_reaches_a_terminal_even_through_a_pipe(foveal, tiny_smolvlm, tmp_path):
+    name, shown = "a\x1b]0;b\x07\x9b\udcff.png", r"a\x1b]0;b\x07\x9b\udcff.png"
+    assert foveal("ask", name, "What?")[2] == f"foveal: {shown} is not a file.\n"
+    (tmp_path / f"{name}.txt").touch()
+    _, _, err = foveal(
+        "run-batch", "-i", ".", "-o", "out", "-m", tiny_smolvlm, "--prompt", "?", "--max-tokens", 1
+    )
+    assert ("Skipped a" in err, err.replace("\n", "").isprintable()) == (True, True)
+    with recorded_logits(LLM(tiny_smolvlm).get_tokenizer().encode("\x1b[2J", False)):
+        assert foveal("ask", "What?", "-m", tiny_smolvlm, "--max-tokens", 4)[1] == "\\x1b[2J\n"
+
+
+def test_a_program_s_own_log_gets_no_escape_code(caplog):
+    logger.warning("Skipped %s, 100%%", "a\x1b[2J.png")
+    assert caplog.messages == [r"Skipped a\x1b[2J.png, 100%"]
 
 
 def test_chat_keeps_its_history_and_outlives_errors(foveal, tiny_smolvlm):

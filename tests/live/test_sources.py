@@ -206,6 +206,24 @@ def test_the_command_writes_json_that_follows_a_schema(tiny_smolvlm, tmp_path):
     )
 
 
+def test_the_command_takes_its_source_from_a_variable_and_marks_cut_answers(tiny_smolvlm):
+    def handle(stream, _):
+        if base64.b64encode(b"me:secret").decode() in read_request(stream):
+            send_file(stream, clip("mkv"))
+        else:
+            stream.write(b'HTTP/1.1 401 No\r\nWWW-Authenticate: Basic realm="a"\r\nConnection: close\r\n\r\n')
+
+    flags = "What?", "-m", tiny_smolvlm, "--max-tokens", 2, "--every", 6
+    with camera(handle) as address:
+        url = f"http://me:secret@{address}/door"
+        status, out, lines = finished("watch", *flags, "--json", environment={"FOVEAL_WATCH_SOURCE": url})
+        assert (status, json.loads(out)["is_cut"], "process list" in str(lines)) == (0, True, False)
+        status, out, lines = finished("watch", url, *flags)
+    assert (status, out.endswith(" (cut off)\n"), "secret" in str(lines)) == (0, True, False)
+    assert "process list. Put it in FOVEAL_WATCH_SOURCE" in lines[0]
+    assert finished("watch", "What?")[0] == 2
+
+
 def test_ctrl_c_ends_the_command_while_it_waits_for_its_input(tiny_smolvlm, tmp_path):
     os.mkfifo(path := tmp_path / "pipe")
     arguments = "watch", "-", "What?", "-m", tiny_smolvlm, "--max-tokens", 2, "--no-live"

@@ -1,19 +1,26 @@
 """Which frames each answer sees, and what it costs."""
 
 import asyncio
+import math
 import os
 import threading
 from contextlib import aclosing
 from fractions import Fraction
+from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from foveal import LLM, AsyncLLM, MediaError, RequestError
 from foveal.core.units import Unit
-from tests.support.engines import bits, greedy, runner_of, user
+from foveal.live import windows
+from foveal.live.source import Dropped, Shot
+from foveal.live.windows import Schedule, windows_of
+from tests.support.engines import bits, greedy, recorded_logits, runner_of, user
 from tests.support.families import save_family
-from tests.support.media_fixtures import counter_clip, counter_frame
+from tests.support.media_fixtures import counter_clip, counter_frame, read_counter
 from tests.support.qwen import save_qwen_vl
 from tests.support.server import wait_until
 
@@ -91,14 +98,61 @@ def test_the_caches_hold_no_more_after_many_windows_than_after_a_few(llm):
 
 def test_a_jump_in_time_or_a_change_of_size_is_survived(llm, seen, caplog):
     frames = pushed([100, 101, 5, 6, 1006, 1007])
-    frames[1] = 101, counter_frame(1, 128, 64)
+    frames[1] = 101, counter_frame(1, 128, 96)
     outputs = watched(llm, frames, window=2)
     assert seen == [[0], [0, 1], [1, 2], [2, 3], [3], [4], [4, 5]]
     assert [(each.end, each.gap) for each in outputs[-3:]] == [(5, 0), (1004, 1000), (1005, 0)]
-    assert ("clock jumped back" in caplog.text, "scaled to the first one's, 64x48" in caplog.text) == (
-        True,
-        True,
+    assert "clock jumped back" in caplog.text
+
+
+def test_a_new_shape_is_followed_and_no_frame_is_stretched(llm):
+    frames = [(time, np.full((64, 32, 3) if time < 2 else (32, 64, 3), 255, np.uint8)) for time in range(4)]
+    shots = (Shot(time, pixels.copy) for time, pixels in frames)
+    given = list(windows_of(shots, Schedule(every=1, length=2, fps=1, least_change=None)))
+    lit = [[(frame.pixels.shape, (frame.pixels == 255).mean()) for frame in each.frames] for each in given]
+    assert lit[1:] == [
+        [((64, 32, 3), 1)] * 2,
+        [((32, 64, 3), 0.25), ((32, 64, 3), 1)],
+        [((32, 64, 3), 1)] * 2,
+    ]
+    outputs = watched(llm, frames, window=2)
+    assert [each.request_output.media[0].source_size for each in outputs] == [(32, 64)] * 2 + [(64, 32)] * 2
+    assert not outputs[2].request_output.media[0].cached[0]  # The older frame is now between bars.
+
+
+@pytest.mark.parametrize("keeps_clock", [False, True])
+@pytest.mark.parametrize(("every", "length"), [(60, 60), (10, 4), (2, 8)])
+def test_a_camera_that_keeps_dropping_has_true_times_and_gaps(monkeypatch, every, length, keeps_clock):
+    wall = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(windows, "time", SimpleNamespace(monotonic=lambda: wall.now))
+
+    def events():
+        """It gives 3 s in every 4, and a connection's first second comes all at once."""
+        for opened in range(0, 124, 4):
+            for tenth in range(30):
+                wall.now = opened + max(1, tenth / 10)
+                yield Shot(opened * keeps_clock + tenth / 10, partial(counter_frame, opened * 10 + tenth))
+            for quarter in range(1, 5):
+                wall.now = opened + 3 + quarter / 4
+                yield Dropped(keeps_clock)
+
+    given = list(windows_of(events(), Schedule(every, length, fps=1, least_change=None)))
+    assert [math.ceil(each.end / every) for each in given][: 120 // every] == list(range(1, 120 // every + 1))
+    assert all(
+        frame.time == pytest.approx(read_counter(frame.pixels) / 10) for w in given for frame in w.frames
     )
+    assert sum(each.gap for each in given) == pytest.approx(30 * 1.1, abs=1.2)
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "gemma-moe"])
+def test_the_text_is_the_answer_and_never_the_thoughts(tmp_path, family):
+    llm, switch = LLM(save_family(tmp_path, family), max_model_len=1024), {"enable_thinking": True}
+    said = "Hm.\n</think>\n\ntrue" if "5" in family else "<|channel>thought\nHm.\n<channel|>true"
+    tokens = llm.get_tokenizer().encode(said, False)
+    for count, expected in ((len(tokens), "true"), (3, "")):
+        with recorded_logits(tokens):
+            (seen,) = llm.watch([counter_frame(0)], "What?", greedy(count), chat_template_kwargs=switch)
+        assert (seen.text, said.startswith(seen.request_output.outputs[0].text)) == (expected, True)
 
 
 def test_a_live_source_is_never_queued(llm, seen):

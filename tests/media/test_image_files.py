@@ -1,4 +1,5 @@
 import io
+import re
 import struct
 import sys
 import zlib
@@ -169,6 +170,25 @@ def test_a_jpeg_that_ends_early_is_told_from_one_that_is_grey(mode, options):
     assert abs(int(read(data)[-1, -1, 0]) - 128) <= 1
     with pytest.raises(MediaError, match="truncated"):
         read(data[: len(data) // 2] + b"\xff\xd9")
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+@pytest.mark.parametrize("options", [{}, {"restart_marker_rows": 1}], ids=str)
+def test_a_progressive_jpeg_that_ends_early_is_refused_wherever_it_is_cut(mode, options):
+    data = image_bytes(PIL.Image.fromarray(noise(64, 64)).convert(mode), "JPEG", progressive=True, **options)
+    whole = np.asarray(PIL.Image.open(io.BytesIO(data)).convert("RGB"))
+    assert np.array_equal(read(data + b"a phone's trailer"), whole)
+    scans = [found.start() for found in re.finditer(b"\xff\xda", data)]
+    for cut in [*scans[1:], *range(scans[0] + 20, len(data) - 8, 97)]:
+        with pytest.raises(MediaError):
+            read(data[:cut] + b"\xff\xd9")
+
+
+def test_a_jpeg_whose_end_was_never_written_or_hides_behind_a_trailer_is_refused():
+    data = image_bytes(noise(64, 64), "JPEG")
+    for ending in (bytes(9000), b"\xff\xd9a phone's trailer"):
+        with pytest.raises(MediaError, match="truncated"):
+            read(data[: len(data) // 2] + ending)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import base64
 import io
 import itertools
 import multiprocessing
+import re
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
@@ -21,12 +22,14 @@ from foveal.media import limits
 from foveal.media.ffmpeg import open_container
 from foveal.media.limits import MediaLimits
 from foveal.media.sources import MediaAccess
-from foveal.media.video import FramesLost, decoder, open_video
+from foveal.media.video import FramesLost, open_video
 from foveal.media.video import file as video_file
+from foveal.media.video.track import Track
 from tests.support.media_fixtures import (
     card,
     card_clip,
     clip_bytes,
+    corners,
     counter_clip,
     counter_frame,
     image_bytes,
@@ -108,8 +111,8 @@ def test_a_program_can_fork_beside_a_thread_that_has_read_video():
 
 
 def test_a_late_frame_is_reached_by_seeking(monkeypatch):
-    decoded, decode_packet = [], decoder.decode_packet
-    monkeypatch.setattr(decoder, "decode_packet", lambda *a: decoded.append(1) or decode_packet(*a))
+    decoded, decode = [], Track.decode
+    monkeypatch.setattr(Track, "decode", lambda *a: decoded.append(1) or decode(*a))
     assert numbers(open_video(clip_of("h264"), ACCESS), [92]) == [92]
     assert 0 < len(decoded) <= 11
 
@@ -264,6 +267,74 @@ def test_a_transport_stream_is_sought_in_and_its_clock_may_not_jump_back():
         assert numbers(open_video(clip_of("ts"), ACCESS), [65, 95]) == [65, 95]
     with pytest.raises(MediaError, match="clock jumps back"):
         open_video(clip_of("ts") * 2, ACCESS)
+
+
+@pytest.mark.parametrize("filling", [0, 20_000, 200_000])
+def test_a_transport_stream_is_read_past_a_hole(filling):
+    whole = counter_clip(600, container="mpegts", keyframe_interval=20)
+    video = open_video(
+        whole[: len(whole) * 47 // 100] + bytes(filling) + whole[len(whole) * 53 // 100 :], ACCESS
+    )
+    assert (video.times[-1], 540 <= video.frame_count < 570) == (pytest.approx(59.9), True)
+    assert numbers(video) == [round(time * 10) for time in video.times]
+    assert re.fullmatch(r"the video has no frames from 2\d.\d to 3\d.0 s", video.notes[0])
+
+
+def test_matroska_tells_of_a_hole_and_of_an_end_that_was_never_written():
+    whole = counter_clip(600, container="matroska", seekable=False, keyframe_interval=20)
+    half = len(whole) // 2
+    video = open_video(whole[:half] + bytes(500) + whole[half + 500 :], ACCESS)
+    assert (video.times[-1], "has no frames from" in video.notes[0]) == (pytest.approx(59.9), True)
+    assert "cut short" in open_video(whole[:half] + bytes(half), ACCESS).notes[0]
+
+
+def test_a_transport_stream_goes_on_when_its_streams_are_renumbered():
+    options = {"container": "mpegts", "muxer_options": {"mpegts_start_pid": "500", "tables_version": "1"}}
+    later = clip_bytes(map(counter_frame, range(100, 130)), times=[11 + n / 10 for n in range(30)], **options)
+    video = open_video(clip_of("ts") + later, ACCESS)
+    assert (video.frame_count, numbers(video)[-30:]) == (129, list(range(100, 130)))
+
+
+def test_segments_that_are_joined_lose_no_frame():
+    later = clip_bytes(map(counter_frame, range(100, 130)), times=np.arange(102, 132) / 10, container="mpegts")
+    video = open_video(clip_of("ts") + later, ACCESS)
+    assert (video.notes, numbers(video)) == ((), list(range(130)))
+
+
+@pytest.mark.parametrize("kind", ["mkv", "live webm", "ts"])
+def test_an_end_that_cannot_be_read_is_a_failure(kind):
+    whole = clip_of(kind)
+    with pytest.raises(MediaError, match=r"damaged after \d.\d s"):
+        open_video(whole[: len(whole) // 2] + b"\x01" * 50_000, ACCESS)
+
+
+def test_a_gif_tells_that_it_is_cut():
+    assert "cut short" in open_video(clip_of("gif")[: len(clip_of("gif")) // 2], ACCESS).notes[0]
+
+
+@pytest.mark.parametrize("which", [1, -2])
+@pytest.mark.parametrize("damage", [bytes(8), b"\xff" * 8])
+def test_a_bad_fragment_is_not_taken_for_the_end(which, damage):
+    whole = clip_of("fragmented")
+    start = [found.start() - 4 for found in re.finditer(b"moof", whole)][which]
+    with pytest.raises(MediaError, match=r"damaged after \d.9 s"):
+        open_video(whole[:start] + damage + whole[start + 8 :], ACCESS)
+
+
+def test_frames_of_another_shape_are_not_stretched():
+    white = np.full((64, 32, 3), 255, np.uint8)
+    later = clip_bytes([white] * 3, times=[11, 11.1, 11.2], container="mpegts")
+    video = open_video(clip_of("ts") + later, ACCESS)
+    (last,) = video.decode([video.frame_count - 1])
+    assert (last.shape, np.flatnonzero(last[24, :, 0] > 127).tolist()) == ((48, 64, 3), list(range(20, 44)))
+
+
+def test_the_transparency_of_webm_is_applied():
+    pixels = np.dstack([np.asarray(card()), np.full((64, 96), 255, np.uint8)])
+    pixels[:32, :, 3] = 0
+    clip = clip_bytes([pixels] * 40, codec="libvpx-vp9", container="webm", pixel_format="yuva420p")
+    for frame in open_video(clip, ACCESS, background=(30, 200, 30)).decode([0, 35]):
+        assert corners(frame) == ("green", "green", "blue", "yellow")
 
 
 def audio_only_mp4():

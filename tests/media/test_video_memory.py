@@ -7,7 +7,8 @@ import pytest
 from foveal.errors import MediaError
 from foveal.media.limits import MediaLimits
 from foveal.media.sources import MediaAccess
-from foveal.media.video import decoder, open_video
+from foveal.media.video import open_video
+from foveal.media.video.track import Track
 from tests.support.media_fixtures import counter_clip, read_counter, repeated_clip
 
 SCENE, TAKEN = 300, 16
@@ -16,14 +17,14 @@ SCENE, TAKEN = 300, 16
 @pytest.mark.parametrize("count", [300, 18_000])
 def test_a_long_clip_decodes_and_holds_no_more_frames_than_a_short_one(count, monkeypatch):
     video = open_video(repeated_clip(counter_clip(SCENE), count // SCENE), MediaAccess())
-    decoded, decode_packet = [], decoder.decode_packet
+    decoded, decode = [], Track.decode
 
     def watch(*arguments):
-        for frame in decode_packet(*arguments):
+        for frame in decode(*arguments):
             decoded.append(frame)
             yield frame
 
-    monkeypatch.setattr(decoder, "decode_packet", watch)
+    monkeypatch.setattr(Track, "decode", watch)
     indices = [index * (count - 1) // (TAKEN - 1) for index in range(TAKEN)]
     for index, pixels in zip(indices, video.decode(indices), strict=True):
         assert read_counter(pixels) == index % SCENE

@@ -15,7 +15,7 @@ import torch
 
 from foveal.media import fetch
 from foveal.media import image as image_module
-from foveal.media.video import decoder
+from foveal.media.video import track
 from foveal.server import exchange
 from foveal.utils.shortages import shortage_behind
 from foveal.worker import model_runner
@@ -90,9 +90,9 @@ def test_a_pool_that_cannot_start_a_thread(server):
 
 
 def test_a_frame_that_lacks_memory_is_not_taken_for_a_damaged_one(server):
-    stream, decode = mock.Mock(), decoder.decode_packet
-    stream.codec_context.decode.side_effect = av.error.MemoryError(12, "Cannot allocate memory")
-    with mock.patch.object(decoder, "decode_packet", lambda _, packet: decode(stream, packet)):
+    failing = mock.Mock(sample_aspect_ratio=None)
+    failing.decode.side_effect = av.error.MemoryError(12, "Cannot allocate memory")
+    with mock.patch.object(track, "_decoder_of", return_value=failing):
         check_unavailable(server.post(CHAT, json=question(video(counter_clip(4)))), "memory")
 
 

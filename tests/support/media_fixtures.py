@@ -96,6 +96,15 @@ def _on_its_own_thread(function):
 
 
 @_on_its_own_thread
+def _in_bt2020(pixels: np.ndarray) -> av.VideoFrame:
+    """By the standard's own formula, so that no error of swscale's hides another."""
+    signal = pixels / 255
+    luma = signal @ [0.2627, 0.678, 0.0593]
+    blue, red = (signal[..., 2] - luma) / 1.8814, (signal[..., 0] - luma) / 1.4746
+    planes = np.dstack([16 + 219 * luma, 128 + 224 * blue, 128 + 224 * red]) * 256
+    return av.VideoFrame.from_ndarray(planes.round().astype(np.uint16), format="yuv444p16le")
+
+
 def clip_bytes(
     frames: Iterable[Pixels],
     *,
@@ -110,8 +119,12 @@ def clip_bytes(
     pixel_aspect: Fraction | None = None,
     muxer_options: dict[str, str] | None = None,
     seekable: bool = True,
+    colours: tuple[int, int] | None = None,
 ) -> bytes:
-    """`times` (seconds) replace the constant rate. A viewer turns it `rotation` degrees anticlockwise."""
+    """`times` (seconds) replace the constant rate. A viewer turns it `rotation` degrees anticlockwise.
+
+    `colours` are the primaries and the transfer of H.273, for a clip with the matrix of BT.2020.
+    """
     os.environ.setdefault("SVT_LOG", "1")  # The AV1 encoder otherwise prints its settings.
     file = io.BytesIO()
     with av.open(
@@ -125,10 +138,15 @@ def clip_bytes(
             stream.set_display_rotation(rotation, hflip=mirrored)
         if pixel_aspect:
             stream.codec_context.sample_aspect_ratio = pixel_aspect
+        if colours:
+            stream.codec_context.color_primaries, stream.codec_context.color_trc = colours
+            stream.codec_context.colorspace = 9
         for index, pixels in enumerate(frames):
             if index == 0:
                 stream.height, stream.width = pixels.shape[:2]
-            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgba" if pixels.shape[2] == 4 else "rgb24")
+            if colours:
+                frame = _in_bt2020(pixels)
             frame.pts, frame.time_base = index if times is None else round(times[index] / tick), tick
             output.mux(stream.encode(frame))
         output.mux(stream.encode())

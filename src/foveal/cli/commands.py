@@ -16,7 +16,7 @@ from foveal.cli.serve import serve
 from foveal.cli.verify import verify
 from foveal.cli.watch import watch
 from foveal.errors import FovealError
-from foveal.utils.notices import logger
+from foveal.utils.notices import escaped, logger
 from foveal.utils.shortages import shortage_behind
 
 
@@ -86,5 +86,5 @@ def _cause(error: Exception) -> str:
 
 
 def _fail(message: str, status: int) -> int:
-    click.echo(f"foveal: {' '.join(message.split())}", err=True)
+    click.echo(f"foveal: {escaped(' '.join(message.split()))}", err=True)
     return status

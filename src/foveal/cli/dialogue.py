@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -17,10 +16,8 @@ from foveal.errors import MediaError, RequestError, naming
 from foveal.media.formats import VIDEO_SUFFIXES, format_of_file, sniff_modality
 from foveal.media.pages import DOCUMENT_FORMATS, pages_of
 from foveal.options.sampling import SamplingParams
-from foveal.utils.notices import logger
+from foveal.utils.notices import escaped, logger
 
-# A picture can make the model write anything, and a terminal would obey its escape codes.
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _DOCUMENT_URL = re.compile(r"https?://[^/?#]+/[^?#]*\.(pdf|tiff?)([?#]|$)", re.IGNORECASE)
 _VIDEO_URLS = (*VIDEO_SUFFIXES, ".ts", ".mts", ".m2ts")  # in a folder, those are as often TypeScript
 _NOT_SHOWN = ("logprobs", "prompt_logprobs")
@@ -70,10 +67,6 @@ def llm_for_text(
     return llm, replace(llm.get_default_sampling_params(), **defaults | given)
 
 
-def for_stdout(text: str) -> str:
-    return _CONTROL_CHARACTERS.sub("\ufffd", text) if sys.stdout.isatty() else text
-
-
 class Dialogue:
     def __init__(
         self,
@@ -104,7 +97,7 @@ class Dialogue:
                 for output in outputs:
                     answer = output.outputs[0]
                     new = answer.text if shown else answer.text.lstrip()
-                    print(for_stdout(new), end="", flush=True)
+                    print(escaped(new), end="", flush=True)
                     shown, tokens = shown + new, tokens + len(answer.token_ids)
         finally:
             if shown:

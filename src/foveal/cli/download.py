@@ -7,6 +7,7 @@ import click
 from foveal.cli.flags import flag, flags
 from foveal.core.lora import ADAPTER_SETTINGS, ADAPTER_TENSORS
 from foveal.options.engine import EngineConfig
+from foveal.utils.notices import escaped
 
 
 @click.command()
@@ -31,4 +32,4 @@ def download(model: str, **options: Any) -> None:
             Tokenizer(checkpoint.vocabulary)
             published_pooling(checkpoint, family, None)
             checkpoint.weight_files()
-    click.echo(checkpoint.folder)
+    click.echo(escaped(str(checkpoint.folder)))

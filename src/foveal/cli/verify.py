@@ -7,6 +7,7 @@ import click
 
 from foveal.cli.flags import EngineCommand, engine_flags
 from foveal.options.engine import EngineConfig
+from foveal.utils.notices import escaped
 
 
 @click.command(cls=EngineCommand)
@@ -27,6 +28,6 @@ def verify(model: str, files: tuple[str, ...], **options: Any) -> None:
     from foveal.verify.comparison import compare, table
 
     findings = compare(config, [Case(name, media_part(name)) for name in files])
-    click.echo(table(findings))
+    click.echo(escaped(table(findings)))
     if failed := dict.fromkeys(finding.stage for _, finding in findings if not finding.passed):
         raise click.ClickException(f"{model} differs from transformers in: {', '.join(failed)}.")

@@ -1,6 +1,8 @@
 """`foveal watch`"""
 
 import json
+import os
+import re
 from collections.abc import Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
@@ -10,7 +12,7 @@ import click
 from foveal.cli.allocator import tune_allocator
 from foveal.cli.flags import EngineCommand, answer_flags, engine_flags, flag, flags, parsed_json
 from foveal.live.options import WatchOptions
-from foveal.utils.notices import notice_once
+from foveal.utils.notices import escaped, notice_once
 
 if TYPE_CHECKING:
     from foveal.core.outputs import WatchOutput
@@ -18,27 +20,27 @@ if TYPE_CHECKING:
 _OWN = ("every", "window", "fps", "live", "skip_unchanged", "change_threshold", "timeout")
 _ALWAYS, _IF_ANY = (
     ("start", "end", "text", "frame_times", "num_encoded_units"),
-    ("num_skipped", "num_unchanged", "gap"),
+    ("num_skipped", "num_unchanged", "gap", "is_cut"),
 )
+_SOURCE_VARIABLE = "FOVEAL_WATCH_SOURCE"
+_URL_WITH_SECRET = re.compile(r"://[^/]*:.*@|://.*[?&/_;](pass(w(or)?d)?|pwd|token|key)=", re.IGNORECASE)
 
 
-@click.command(cls=EngineCommand, context_settings={"allow_extra_args": True})
-@click.argument("source")
-@click.argument("question")
+@click.command(cls=EngineCommand)
+@click.argument("words", nargs=-1, required=True, metavar="[SOURCE] QUESTION")
 @flags(*(flag(WatchOptions._options[name]) for name in _OWN))
 @click.option("--json", "as_json", is_flag=True, help="Write each answer as a line of JSON.")
 @click.option("--schema", type=parsed_json, metavar="JSON", help="Make each answer follow this JSON schema.")
 @answer_flags
 @engine_flags
-def watch(source: str, question: str, as_json: bool, schema: object, **options: Any) -> None:
+def watch(words: tuple[str, ...], as_json: bool, schema: object, **options: Any) -> None:
     """Answers a question every few seconds about the last few.
 
-    SOURCE is a file, - for standard input, an http or rtsp URL, or camera:0.
+    SOURCE is a file, - for standard input, an http or rtsp URL, or camera:0. Without it, the variable
+    FOVEAL_WATCH_SOURCE is read, which keeps a camera's password from the machine's other users.
     """
-    if click.get_current_context().args or question.startswith(("http://", "https://", "rtsp")):
-        # click's own error would show the words, and a URL may have a password.
-        raise click.UsageError("Give one source, and then one question in quotes.")
-    from foveal.cli.dialogue import for_stdout, llm_for_text
+    source, question = _source_and_question(words)
+    from foveal.cli.dialogue import llm_for_text
 
     own = {name: value for name in (*_OWN, "system") if (value := options.pop(name)) is not None}
     temperature, max_tokens, given = map(options.pop, ("temperature", "max_tokens", "sampling_params"))
@@ -52,9 +54,24 @@ def watch(source: str, question: str, as_json: bool, schema: object, **options: 
     llm, params = llm_for_text(temperature, max_tokens, given, options)
     with llm, closing(llm.watch(source, question, params, **own)) as outputs:
         for output in outputs:
-            if output.request_output.outputs[0].finish_reason == "length":
+            if output.is_cut:
                 notice_once("Some answers are cut off, by --max-tokens or the context's end.")
-            print(_as_json(output) if as_json else for_stdout("\n".join(_as_text(output))), flush=True)
+            print(_as_json(output) if as_json else escaped("\n".join(_as_text(output))), flush=True)
+
+
+def _source_and_question(words: tuple[str, ...]) -> tuple[str, str]:
+    """An error shows none of the words, as a URL may have a password."""
+    *sources, question = words
+    source = sources[0] if sources else os.environ.get(_SOURCE_VARIABLE)
+    if not source or len(sources) > 1 or re.match(r"(https?|rtsps?):/", question) or os.path.isfile(question):  # noqa: PTH113
+        raise click.UsageError(
+            f"Give one source, or set {_SOURCE_VARIABLE}, and then one question in quotes."
+        )
+    if sources and _URL_WITH_SECRET.search(source):
+        notice_once(
+            f"Other users can see this URL's password in the process list. Put it in {_SOURCE_VARIABLE}."
+        )
+    return source, question
 
 
 def _as_json(output: "WatchOutput") -> str:
@@ -71,7 +88,8 @@ def _as_text(output: "WatchOutput") -> Iterator[str]:
         f"windows without a change: {output.num_unchanged}": output.num_unchanged,
     }
     yield from (f"({remark})" for remark, amount in remarks.items() if amount)
-    yield f"{_clock(output.start)}-{_clock(output.end)} {' '.join(output.text.split())}"
+    words = [*output.text.split(), *["(cut off)"] * output.is_cut]
+    yield f"{_clock(output.start)}-{_clock(output.end)} {' '.join(words)}"
 
 
 def _clock(seconds: float) -> str:

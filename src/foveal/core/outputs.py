@@ -96,12 +96,13 @@ class WatchOutput:
 
     start: float
     end: float
-    text: str
+    text: str  # without the model's thoughts
     frame_times: tuple[float, ...]
     num_encoded_units: int
     num_skipped: int  # windows since the last answer for which the model had no time
     num_unchanged: int  # and those in which nothing changed
     gap: float  # seconds since the last answer in which the source gave no frames
+    is_cut: bool  # by `max_tokens` or the context's end
     request_output: RequestOutput
 
 

@@ -165,7 +165,8 @@ class LLM:
         with closing(watch.open(source)) as feed:
             while window := feed.take().result():
                 job = Job(watch.chat(window), params, watch.prompt_options, lora_request)
-                yield watch_output(window, self._collect([job], False, Delta.output)[0])
+                (output,) = self._collect([job], False, Delta.output)
+                yield watch_output(window, output, self._engine.info.without_thoughts(output))
 
     def encode(
         self,

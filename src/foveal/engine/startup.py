@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from foveal.core.outputs import RequestOutput
 from foveal.core.step import PAGE_TOKENS
 from foveal.engine.core import EngineCore
 from foveal.engine.generation_config import default_params
@@ -24,9 +25,10 @@ from foveal.options.engine import EngineConfig
 from foveal.options.pooling import PoolerConfig
 from foveal.options.sampling import SamplingParams
 from foveal.options.speculative import SpeculativeConfig
+from foveal.parsers.answers import AnswerParser
 from foveal.parsers.markup import Markdown, document_format
 from foveal.parsers.thoughts import Thoughts
-from foveal.parsers.tool_calls import ToolSyntax
+from foveal.parsers.tool_calls import ToolCallParser, ToolSyntax
 from foveal.prompt.chat_template import ChatTemplate, published_template
 from foveal.prompt.inputs import PromptSettings
 from foveal.prompt.items import MediaOptions
@@ -56,6 +58,13 @@ class ModelInfo(PromptSettings):
     thoughts: Thoughts | None
     tool_syntax: type[ToolSyntax]
     document_format: Markdown | None  # if it was trained to read pages
+
+    def without_thoughts(self, output: RequestOutput) -> str:
+        """The text of its first answer."""
+        no_calls = ToolCallParser(self.tool_syntax(self.tokenizer), {})
+        parser = AnswerParser(no_calls, self.thoughts, output.prompt_token_ids)
+        pieces = parser.push(output.outputs[0].text, is_last=True)
+        return "".join(piece for piece in pieces if isinstance(piece, str))
 
 
 def build(

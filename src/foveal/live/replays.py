@@ -3,7 +3,7 @@
 import zlib
 from collections import OrderedDict
 
-from foveal.media.video.decoder import Packet
+from foveal.media.video.track import Packet
 
 _REMEMBERED = 8192  # packets: some minutes
 

@@ -22,8 +22,10 @@ class Shot(NamedTuple):
     pixels: Callable[[], Pixels]
 
 
-class Dropped:
-    """The connection was lost. The next stamp is on a new clock."""
+class Dropped(NamedTuple):
+    """The source is lost. It comes now and then while that lasts, and just before each try to open it."""
+
+    keeps_clock: bool  # Otherwise the next stamp is on a new one.
 
 
 class Pace(Enum):

@@ -54,7 +54,7 @@ class Watch:
         if isinstance(source, str | os.PathLike):
             from foveal.live.streams import Stream  # loads PyAV
 
-            opened = Stream(os.fsdecode(source), own.timeout, access.limits, self._background, own.live)
+            opened = Stream(os.fsdecode(source), own.timeout, fps, access.limits, self._background, own.live)
         elif isinstance(source, AsyncIterable) and loop:
             opened = Pushed(_awaited(source, loop, stopped := Event()), fps, access, self._background)
             opened.stopped = stopped
@@ -74,10 +74,11 @@ class Watch:
         return Chat([*system, turn], ChatOptions(chat_template_kwargs=own.chat_template_kwargs))
 
 
-def watch_output(window: Window, output: RequestOutput) -> WatchOutput:
+def watch_output(window: Window, output: RequestOutput, answer: str) -> WatchOutput:
     (seen,) = output.media
     about = seen.frame_times, seen.num_encoded_units, window.skipped, window.unchanged, window.gap
-    return WatchOutput(window.start, window.end, output.outputs[0].text, *about, output)
+    is_cut = output.outputs[0].finish_reason == "length"
+    return WatchOutput(window.start, window.end, answer, *about, is_cut, output)
 
 
 def _awaited(

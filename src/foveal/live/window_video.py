@@ -41,7 +41,7 @@ class WindowVideo(SlidingVideo):
         assert entry.clip
         clip, step, units, now = entry.clip, processor.frames_per_unit, list[Unit](), KeptUnits()
         for own in (slice(first, first + step) for first in range(0, len(clip.indices), step)):
-            key = (tuple(clip.times[own]), repr(entry.plan.recipe))
+            key = (tuple(clip.times[own]), self.width, self.height, repr(entry.plan.recipe))
             alone = replace(clip, indices=clip.indices[own], times=clip.times[own])
             now[key] = (
                 now.get(key) or self._kept.get(key) or cut(processor.plan_video(alone, entry.item.options))

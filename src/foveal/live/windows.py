@@ -10,8 +10,9 @@ from typing import Self
 import numpy as np
 import PIL.Image
 
+from foveal.errors import MediaError
 from foveal.live.source import Dropped, Shot
-from foveal.media.pixels import Pixels
+from foveal.media.pixels import Pixels, fitted
 from foveal.utils.notices import logger, notice_once
 
 _SLACK = 1e-6  # 0.1 * 30 is a little over 3
@@ -56,24 +57,39 @@ class _Clock:
     """Seconds from the first frame. It never runs back, and goes on while a connection is lost."""
 
     def __init__(self) -> None:
-        self.now, self.step = -math.inf, 0.0
+        self.now, self.step, self.is_lost = -math.inf, 0.0, False
         self._origin: tuple[float, float] | None = None  # a stamp, and its time
-        self._heard_at, self._resumes_from = 0.0, 0.0
+        self._began_at = self._heard_at = time.monotonic()
+        self._resumes_from = 0.0
 
-    def lose(self, until: float) -> None:
-        self._origin, self._resumes_from = None, until
+    @property
+    def silence(self) -> float:
+        return time.monotonic() - self._heard_at
+
+    def lose(self, *, keeps_clock: bool) -> None:
+        """A connection's first frame is about as old as the connection, however late it is handed over."""
+        if self.now == -math.inf:
+            return
+        self.is_lost, self._resumes_from = True, self.now + max(self.step, self.silence)
+        if not keeps_clock:  # The wall clock keeps the errors of many connections from adding up.
+            self._origin, self._resumes_from = (
+                None,
+                max(self._resumes_from, time.monotonic() - self._began_at),
+            )
 
     def advance(self, stamp: float) -> float:
         """Gives the seconds since the last frame."""
-        before, wall = self.now, time.monotonic()
-        if self._origin is None:
-            self._origin = stamp, max(self._resumes_from, before + wall - self._heard_at)
+        before = self.now
+        if self._origin is None or (self.is_lost and stamp - self._origin[0] + self._origin[1] <= before):
+            self._origin = stamp, self._resumes_from
         elif stamp - self._origin[0] + self._origin[1] < before:
             notice_once("The source's clock jumped back. Times go on from where they were.")
             self._origin = stamp, before + self.step
-        self.now, self._heard_at = stamp - self._origin[0] + self._origin[1], wall
+        self.now, self._heard_at = stamp - self._origin[0] + self._origin[1], time.monotonic()
         since = self.now - before if before > -math.inf else 0.0
-        self.step = since if 0 < since <= max(_GAP_SECONDS, 2 * self.step) or not self.step else self.step
+        if not self.is_lost and (0 < since <= max(_GAP_SECONDS, 2 * self.step) or not self.step):
+            self.step = since
+        self.is_lost = False
         return since
 
 
@@ -81,8 +97,7 @@ class _Windows:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule, self._clock, self._frames = schedule, _Clock(), deque[Frame]()
         self._number, self._tick = 1, -1  # of the next window, and of the last frame taken
-        self._gap, self._is_lost, self._has_news = 0.0, False, False
-        self._shape: tuple[int, ...] | None = None
+        self._gap, self._has_news = 0.0, False
         self._scene, self._cells = 0, np.empty(0)
 
     @property
@@ -94,6 +109,7 @@ class _Windows:
         return max(0.0, round(self._end - self._schedule.length, 6))
 
     def add(self, shot: Shot) -> Iterator[Window]:
+        was_lost = self._clock.is_lost
         since, now = self._clock.advance(shot.stamp), self._clock.now
         # Its pixels come first, since its maker may reuse them while a window waits for the model.
         tick, frame = math.floor(now * self._schedule.fps + _SLACK), None
@@ -101,25 +117,25 @@ class _Windows:
         if tick > self._tick and now >= coming * self._schedule.every - self._schedule.length - _SLACK:
             frame = self._frame(now, shot.pixels())
         while self._number < coming:
-            yield from self._close(self._end)
-            self._number = self._number + 1 if self._frames else coming
-        if self._is_lost or since > max(_GAP_SECONDS, 2 * self._clock.step):
+            if self._has_news or not was_lost:
+                yield from self._close(self._end)
+            self._number = self._number + 1 if self._frames and not was_lost else coming
+        if was_lost or since > max(_GAP_SECONDS, 2 * self._clock.step):
             self._gap += since
-        self._tick, self._is_lost = tick, False
+        self._tick = tick
         if frame:
             self._frames.append(frame)
             self._has_news = True
 
-    def interrupt(self) -> Iterator[Window]:
-        """The frames before a loss are answered at once, and never shown beside those after it."""
-        yield from self.finish()
-        self._clock.lose(until=self._end)
-        self._frames.clear()
-        self._number, self._is_lost = self._number + 1, True
+    def interrupt(self, loss: Dropped) -> Iterator[Window]:
+        """The frames before a loss are answered when their window is due, as the source may never return."""
+        if self._has_news and self._clock.now + self._clock.silence >= self._end:
+            yield from self.finish()
+        self._clock.lose(keeps_clock=loss.keeps_clock)
 
     def finish(self) -> Iterator[Window]:
         end = round(self._clock.now + (self._clock.step or 1 / self._schedule.fps), 6)
-        if self._has_news or end >= self._end:
+        if self._has_news or (end >= self._end and not self._clock.is_lost):
             yield from self._close(min(end, self._end))
         elif 0 < end <= self._start:
             logger.warning(
@@ -131,17 +147,12 @@ class _Windows:
             self._frames.popleft()
         if self._frames:
             gap, self._gap, self._has_news = self._gap, 0.0, False
-            yield Window(self._start, end, tuple(self._frames), round(gap, 6))
+            # A model takes frames of one size. Those that are kept stay as they came, as it may change back.
+            height, width, _ = self._frames[-1].pixels.shape
+            frames = (replace(frame, pixels=fitted(frame.pixels, (width, height))) for frame in self._frames)
+            yield Window(self._start, end, tuple(frames), round(gap, 6))
 
     def _frame(self, now: float, pixels: Pixels) -> Frame:
-        height, width, _ = self._shape = self._shape or pixels.shape
-        if pixels.shape != self._shape:
-            notice_once(
-                f"The source changed its size. Its frames are scaled to the first one's, {width}x{height}."
-            )
-            pixels = np.asarray(
-                PIL.Image.fromarray(pixels).resize((width, height), PIL.Image.Resampling.BILINEAR)
-            )
         if (least := self._schedule.least_change) is not None:
             grid = PIL.Image.fromarray(pixels).resize((_CELLS, _CELLS), PIL.Image.Resampling.BOX)
             cells = np.asarray(grid, np.float32) / 255
@@ -154,8 +165,12 @@ class _Windows:
 def windows_of(events: Iterable[Shot | Dropped], schedule: Schedule) -> Iterator[Window]:
     """A window that would have no frames is left out."""
     windows = _Windows(schedule)
-    for event in events:
-        yield from windows.add(event) if isinstance(event, Shot) else windows.interrupt()
+    try:
+        for event in events:
+            yield from windows.add(event) if isinstance(event, Shot) else windows.interrupt(event)
+    except MediaError:  # What came before the failure is still answered.
+        yield from windows.finish()
+        raise
     yield from windows.finish()
 
 

@@ -1,12 +1,14 @@
 """The one place where FFmpeg is given input. Import it only when needed: it loads PyAV."""
 
 import struct
+from fractions import Fraction
 from typing import BinaryIO, NoReturn
 
 import av
 import numpy as np
 import PIL.Image
 from av.container import InputContainer
+from av.filter import Graph
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
@@ -14,6 +16,7 @@ from foveal.errors import MediaError
 from foveal.media.limits import MediaLimits
 from foveal.media.orientation import UPRIGHT, turn_upright
 
+DEMUXER_OPTIONS = {"merge_pmt_versions": "1"}  # MPEG-TS goes on after its encoder has renumbered its streams
 _STILL_READERS = {"TIFF": ("tiff_pipe", ("tiff",)), "AVIF": ("mov", ("libdav1d",))}
 
 
@@ -27,7 +30,8 @@ def open_container(
         "r",
         format=demuxer,
         options=decoder_options(limits),
-        container_options={"protocol_whitelist": "none", "codec_whitelist": ",".join(decoders)},
+        container_options=DEMUXER_OPTIONS
+        | {"protocol_whitelist": "none", "codec_whitelist": ",".join(decoders)},
         metadata_errors="replace",
         io_open=_refuse_to_open,
     )
@@ -44,6 +48,19 @@ def frame_samples(
     # The frame's own methods keep a converter for each thread, and a forked child hangs in freeing those.
     converted = VideoReformatter().reformat(frame, *size or (frame.width, frame.height), format=layout)
     return np.asarray(converted.to_ndarray(), np.uint8)
+
+
+def tone_mapped(light: NDArray[np.float64], *, knee: float, peak: float) -> NDArray[np.float64]:
+    """[height, width, 3] of linear light, in which all from `knee` to `peak` is pressed in below 1."""
+    frame, graph = av.VideoFrame.from_ndarray(light.astype(np.float32), format="gbrpf32le"), Graph()
+    graph.threads = 1
+    graph.link_nodes(
+        graph.add_buffer(width=frame.width, height=frame.height, format=frame.format, time_base=Fraction(1)),
+        graph.add("tonemap", f"mobius:param={knee}:peak={peak}:desat=0"),
+        graph.add("buffersink"),
+    ).configure()
+    graph.vpush(frame)
+    return np.asarray(graph.vpull().to_ndarray(), np.float64)
 
 
 def frame_orientation(frame: av.VideoFrame) -> int:

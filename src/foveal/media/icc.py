@@ -1,6 +1,7 @@
-"""From the colours that a picture's ICC profile defines to sRGB, which models were trained on."""
+"""From the colours that a picture's profile defines or names to sRGB, which models were trained on."""
 
 import io
+import re
 from collections.abc import Callable
 from functools import lru_cache
 from itertools import product
@@ -9,8 +10,11 @@ import numpy as np
 import PIL.Image
 from PIL import ImageCms
 
+from foveal.media.cicp import Cicp
+
 _MAX_PROFILE_BYTES = 16 * 2**20
 _GREY_MODES = ("1", "L", "LA", "La", "I", "F", "I;16", "I;16B", "I;16L", "I;16N")
+_CICP_TAG = re.compile(rb"cicp\0\0\0\0(..)", re.DOTALL)
 _LEVELS = range(0, 256, 15)
 
 Conversion = Callable[[PIL.Image.Image], PIL.Image.Image]
@@ -26,6 +30,8 @@ def profile_notes(picture: PIL.Image.Image) -> tuple[str, ...]:
 
 def srgb_conversion(picture: PIL.Image.Image) -> Conversion | None:
     """For any part of `picture`, unless it needs none. It keeps transparency."""
+    if cicp := _named_colours(picture):
+        return cicp.to_srgb if cicp.needs_conversion else None
     try:
         transform = _transform_for(picture)
     except ValueError:
@@ -44,8 +50,18 @@ def srgb_conversion(picture: PIL.Image.Image) -> Conversion | None:
     return convert
 
 
+def _named_colours(picture: PIL.Image.Image) -> Cicp | None:
+    """A profile cannot define HDR, so it names it. Any other profile counts for more than a name."""
+    if isinstance(profile := picture.info.get("icc_profile"), bytes) and profile:
+        named = Cicp(*found[1]) if (found := _CICP_TAG.search(profile)) else None
+        return named if named and named.is_hdr else None
+    if nclx := picture.info.get("nclx_profile"):  # as pillow-heif gives it
+        return Cicp(nclx["color_primaries"], nclx["transfer_characteristics"])
+    return picture.info.get("cicp")
+
+
 def _transform_for(picture: PIL.Image.Image) -> ImageCms.ImageCmsTransform | None:
-    if not (profile := picture.info.get("icc_profile")) or picture.mode == "LAB":
+    if not (profile := picture.info.get("icc_profile")) or picture.mode == "LAB" or _named_colours(picture):
         return None
     if not isinstance(profile, bytes) or len(profile) > _MAX_PROFILE_BYTES:
         raise ValueError

@@ -1,7 +1,9 @@
 """One reader for each way of decoding an image file. Opening reads the header; `load` decodes."""
 
 import io
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
 import PIL.Image
@@ -18,6 +20,8 @@ from PIL import (
 )
 
 from foveal.errors import MediaError
+from foveal.media import jpeg
+from foveal.media.cicp import Cicp
 from foveal.media.limits import MediaLimits
 from foveal.media.orientation import UPRIGHT, exif_orientation, turn_upright, upright_size
 from foveal.media.pixels import colour_notes, to_eight_bits
@@ -33,7 +37,7 @@ _PLUGINS: dict[str, Callable[[BinaryIO], ImageFile.ImageFile]] = {
     "BMP": BmpImagePlugin.BmpImageFile,
     "AVIF": AvifImagePlugin.AvifImageFile,
 }
-_JPEG_END = b"\xff\xd9"
+_PNG_COLOURS = re.compile(rb"\0\0\0\x04cICP(..)", re.DOTALL)
 _PNG_METADATA_CHUNKS = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
 
 
@@ -59,6 +63,8 @@ def open_reader(file: BinaryIO, format_name: str, limits: MediaLimits) -> ImageR
         picture = decode_still(file, format_name, limits)
         if picture is None:
             raise refusal from None
+        if format_name == "AVIF":
+            _read_avif_colours(picture, file)
         return ImageReader(picture.size, lambda: picture)
 
 
@@ -69,6 +75,7 @@ def _open_with_pillow(file: BinaryIO, format_name: str) -> ImageReader:
     if format_name == "PNG":
         _read_trailing_png_metadata(picture, file)
         _scale_png_colour_key(picture)
+        _read_png_colours(picture, file)
     orientation = exif_orientation(picture)
     size = upright_size(picture.size, orientation)
     if isinstance(picture, TiffImagePlugin.TiffImageFile):  # It turns itself while loading.
@@ -79,8 +86,12 @@ def _open_with_pillow(file: BinaryIO, format_name: str) -> ImageReader:
         if isinstance(file, _StrictFile):
             file.is_decoding = True
         picture.load()
-        if format_name == "JPEG" and _ends_early(picture, file):
-            raise MediaError("the image file is truncated")
+        if format_name == "JPEG":
+            file.seek(0)
+            if jpeg.ends_early(file.read(), picture):
+                raise MediaError("the image file is truncated")
+        if format_name == "AVIF":
+            _read_avif_colours(picture, file)
         return turn_upright(to_eight_bits(picture), orientation)
 
     return ImageReader(
@@ -108,21 +119,6 @@ class _StrictFile(io.BytesIO):
         return data
 
 
-def _ends_early(picture: PIL.Image.Image, file: BinaryIO) -> bool:
-    """If a JPEG's end marker comes too soon, libjpeg fills the rest with grey and Pillow says nothing.
-
-    Bytes put before that marker tell such grey from the picture's own: a whole picture ignores them.
-    """
-    corner = picture.crop((picture.width - 1, picture.height - 1, *picture.size))
-    if not set(corner.tobytes()) <= {127, 128}:
-        return False
-    file.seek(0)
-    if not (data := file.read()).endswith(_JPEG_END):
-        return False
-    padded = JpegImagePlugin.JpegImageFile(io.BytesIO(data[:-2] + bytes(4096) + _JPEG_END))
-    return padded.tobytes() != picture.tobytes()
-
-
 def _read_trailing_png_metadata(picture: ImageFile.ImageFile, file: BinaryIO) -> None:
     """The orientation may follow the pixels, where Pillow finds it only by decoding them."""
     chunks = PngImagePlugin.PngStream(file)
@@ -138,6 +134,13 @@ def _read_trailing_png_metadata(picture: ImageFile.ImageFile, file: BinaryIO) ->
     picture.info.update(chunks.im_info)
 
 
+def _read_png_colours(picture: ImageFile.ImageFile, file: BinaryIO) -> None:
+    """Pillow passes over the chunk that names them, which takes the place of any profile."""
+    file.seek(0)
+    if found := _PNG_COLOURS.search(file.read(picture.tile[0].offset)):
+        picture.info |= {"cicp": Cicp(*found[1]), "icc_profile": None}
+
+
 def _scale_png_colour_key(picture: ImageFile.ImageFile) -> None:
     """Pillow brings samples to 8 bits but not the transparent colour, which then matches wrongly."""
     key, layout = picture.info.get("transparency"), picture.tile[0].args
@@ -145,6 +148,15 @@ def _scale_png_colour_key(picture: ImageFile.ImageFile) -> None:
         picture.info["transparency"] = key * (85 if layout == "L;2" else 17)
     elif isinstance(key, tuple) and layout == "RGB;16B":
         picture.info["transparency"] = tuple(level >> 8 for level in key)
+
+
+def _read_avif_colours(picture: PIL.Image.Image, file: BinaryIO) -> None:
+    """Pillow does not tell what they are named. libheif does, as the container is HEIC's."""
+    import pillow_heif
+
+    file.seek(0)
+    with suppress(ValueError, RuntimeError, EOFError):  # It is stricter than the decoder.
+        picture.info["nclx_profile"] = pillow_heif.open_heif(file.read()).info.get("nclx_profile")
 
 
 def _open_heic(file: BinaryIO) -> ImageReader:
@@ -158,7 +170,7 @@ def _open_heic(file: BinaryIO) -> ImageReader:
     def load() -> PIL.Image.Image:
         data = heif.data  # decodes, which settles the size and the stride
         picture = PIL.Image.frombytes(heif.mode, heif.size, data, "raw", heif.mode, heif.stride)
-        picture.info["icc_profile"] = heif.info.get("icc_profile")
+        picture.info |= {name: heif.info.get(name) for name in ("icc_profile", "nclx_profile")}
         return picture
 
     others = (f"only the primary one of {len(heif)} images is used",) if len(heif) > 1 else ()

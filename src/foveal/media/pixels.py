@@ -46,7 +46,7 @@ def to_eight_bits(picture: PIL.Image.Image) -> PIL.Image.Image:
     if tags and tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # Zero is white.
         grey = 255 - grey
     scaled = PIL.Image.fromarray(grey)
-    scaled.info["icc_profile"] = picture.info.get("icc_profile")
+    scaled.info = {name: value for name, value in picture.info.items() if name != "transparency"}
     if (clear := picture.info.get("transparency")) is not None:
         scaled.putalpha(PIL.Image.fromarray(samples != clear))
     return scaled
@@ -61,6 +61,19 @@ def _scaled_by_range(samples: NDArray[np.int32 | np.float32]) -> NDArray[np.uint
         low, high = 0, next((white for white in usual_whites if high <= white), high)
     scaled: NDArray[np.float64] = (samples.astype(np.float64) - low) * (255 / ((high - low) or 1))
     return scaled.round().astype(np.uint8)
+
+
+def fitted(pixels: Pixels, size: tuple[int, int]) -> Pixels:
+    """Scaled to a width and a height as by a player: between black bars, if it has another shape."""
+    if pixels.shape[1::-1] == size:
+        return pixels
+    picture, method = PIL.Image.fromarray(pixels), PIL.Image.Resampling.BILINEAR
+    zoom = min(size[0] / picture.width, size[1] / picture.height)
+    inner = picture.resize(
+        (max(1, round(picture.width * zoom)), max(1, round(picture.height * zoom))), method
+    )
+    left, top = (inner.width - size[0]) // 2, (inner.height - size[1]) // 2
+    return np.array(inner.crop((left, top, left + size[0], top + size[1])))
 
 
 def flatten(picture: PIL.Image.Image, background: Colour) -> Pixels:

@@ -127,7 +127,8 @@ class AsyncLLM:
                 job = Job(watch.chat(window), params, watch.prompt_options, lora_request)
                 async with aclosing(self._stream(job, None)) as outputs:
                     (whole,) = [so_far async for so_far in outputs if so_far.finished]
-                yield watch_output(window, whole.output())
+                output = whole.output()
+                yield watch_output(window, output, self.info.without_thoughts(output))
         finally:
             feed.stop()
 

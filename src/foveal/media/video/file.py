@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from foveal.errors import MediaError
 from foveal.media.blobs import Blob, digest_of
 from foveal.media.limits import DecodeClock, MediaLimits
-from foveal.media.pixels import Colour, Pixels
+from foveal.media.pixels import Colour, Pixels, fitted
 from foveal.media.video.base import FramesLost, Video
-from foveal.media.video.decoder import every_frame, open_stream, seek_frames
+from foveal.media.video.decoder import every_frame, open_track, seek_frames
 from foveal.media.video.index import scan
 from foveal.media.video.pictures import Pictures
+from foveal.media.video.track import Track
 
 _TOLERATED_LOSS = 0.2
 
@@ -25,14 +26,13 @@ class VideoFile(Video):
 
     def __init__(self, blob: Blob, limits: MediaLimits, background: Colour) -> None:
         self._blob, self.limits, self._background = blob, limits, background
-        with open_stream(blob, limits) as (container, stream):
-            found = scan(blob, container, stream, limits)
-            self._pictures = Pictures(found.first_frame, stream, limits, background)
+        with open_track(blob, limits) as track:
+            found = scan(blob, track, limits)
+            self._pictures = Pictures(found.first_frame, limits, background)
+            self.width, self.height = self._pictures.size_of(found.first_frame, track.pixel_aspect)
             # A GIF's frames are painted over one another, whatever they are marked as.
-            self._keyframes = found.keyframes[:0] if stream.codec_context.name == "gif" else found.keyframes
-        self.width, self.height = self._pictures.size
-        cut = (f"the file is unfinished or cut short, after {len(found.stamps):,} frames",)
-        self._own_notes = self._pictures.notes + cut * found.is_cut
+            self._keyframes = found.keyframes[:0] if track.codec == "gif" else found.keyframes
+        self._own_notes = found.notes
         self.fps, self.duration = found.fps, found.duration
         self._set_frames(found.stamps, found.times, found.lost)
 
@@ -49,29 +49,32 @@ class VideoFile(Video):
 
     def _decode(self, indices: list[int]) -> Iterator[Pixels]:
         clock = DecodeClock(self.limits)
-        for frame in self._frames(indices, clock):
-            pixels = self._pictures.of(frame)
+        for pixels in self._frames(indices, clock):
             clock.pause()
             yield pixels
             clock.resume()
 
-    def _frames(self, indices: list[int], clock: DecodeClock) -> Iterator[av.VideoFrame]:
+    def _pixels(self, frame: av.VideoFrame, track: Track) -> Pixels:
+        """Recordings of calls and windows change size midway."""
+        return fitted(self._pictures.of(frame, track.pixel_aspect), (self.width, self.height))
+
+    def _frames(self, indices: list[int], clock: DecodeClock) -> Iterator[Pixels]:
         done = 0
-        with open_stream(self._blob, self.limits) as (container, stream):
-            for frame in seek_frames(container, stream, self._stamps, self._keyframes, indices, clock):
-                yield frame
+        with open_track(self._blob, self.limits) as track:
+            for frame in seek_frames(track, self._stamps, self._keyframes, indices, clock):
+                yield self._pixels(frame, track)
                 done += 1
         if done < len(indices):
             yield from self._frames_without_seeking(indices[done:], clock)
 
-    def _frames_without_seeking(self, indices: list[int], clock: DecodeClock) -> Iterator[av.VideoFrame]:
+    def _frames_without_seeking(self, indices: list[int], clock: DecodeClock) -> Iterator[Pixels]:
         """Tells a misleading index from real damage, and finds all damage so that one new plan suffices."""
         pending = self._stamps[indices[::-1]].tolist()
         sound = np.zeros(self.frame_count, bool)
-        with open_stream(self._blob, self.limits) as (container, stream):
-            for frame in every_frame(container, stream, clock):
+        with open_track(self._blob, self.limits) as track:
+            for frame in every_frame(track, clock):
                 while pending[-1] == frame.pts:
-                    yield frame
+                    yield self._pixels(frame, track)
                     pending.pop()
                     if not pending:
                         return

@@ -1,21 +1,24 @@
 """Finds a file's frames by reading its packets, since the counts and rates in headers are only hints."""
 
+import os
 from array import array
 from dataclasses import dataclass
 from fractions import Fraction
 
 import av
 import numpy as np
-from av.container import InputContainer
 from numpy.typing import NDArray
 
 from foveal.errors import MediaError
-from foveal.media.blobs import Blob
+from foveal.media.blobs import Blob, read_at
 from foveal.media.formats import HEAD_BYTES, TRANSPORT_PACKET_BYTES
 from foveal.media.limits import DecodeClock, MediaLimits
-from foveal.media.video.decoder import decode_packet, packets_of
+from foveal.media.video.decoder import FRAGMENT_START, packets_of
+from foveal.media.video.track import HOLE_SECONDS, Track
 
 _MOST_REORDERED = 16  # frames that are stored after one that is shown later, and that a cut may take
+_MOST_UNEVEN = 0.02  # of the steps from frame to frame, in a video whose rate is constant
+_TAIL_BYTES = 1024
 _VP8_SHOW_FRAME = 0x10
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 
@@ -32,30 +35,34 @@ class FrameIndex:
     duration: float | None
     lost: int
     """Frames before its end that the file should hold and does not."""
-    is_cut: bool
+    notes: tuple[str, ...]
     first_frame: av.VideoFrame
     """The only frame decoded: it tells the true size and the orientation."""
 
 
-def scan(blob: Blob, container: InputContainer, stream: av.VideoStream, limits: MediaLimits) -> FrameIndex:
-    clock = DecodeClock(limits)
+def scan(blob: Blob, track: Track, limits: MediaLimits) -> FrameIndex:
+    stream = track.stream
     stamps, keyframes = array("q"), array("q")
     opening: list[av.VideoFrame] = []
     walked = lost = 0
     last = (-(2**63), 0)
-    is_vp8 = stream.codec_context.name == "vp8"
-    is_transport, is_last_lost, decoded_at = container.format.name == "mpegts", False, -(2**63)
-    for walked, packet in enumerate(packets_of(container, stream), 1):
+    is_vp8 = track.codec == "vp8"
+    is_transport, decoded_at = track.format == "mpegts", -(2**63)
+    is_last_lost = is_behind = False
+    for walked, packet in enumerate(packets_of(track, DecodeClock(limits)), 1):
         limits.check_frames_walked(walked)
-        clock.check()
-        opening = opening or decode_packet(stream, packet)
+        opening = opening or track.decode(packet)
         if (is_last_lost := packet.is_corrupt) or packet.pts is None:
             lost += 1
             continue
         if is_transport and packet.dts is not None:
-            if packet.dts < decoded_at:  # its frames would be shuffled
-                raise MediaError("the video's clock jumps back; remux it, or use foveal watch")
-            decoded_at = packet.dts
+            if packet.dts < decoded_at:
+                # When streams are renumbered, FFmpeg keeps the old one's last packet until the file's end.
+                if is_behind:  # its frames would be shuffled
+                    raise MediaError("the video's clock jumps back; remux it, or use foveal watch")
+                is_behind, lost = True, lost + 1
+                continue
+            is_behind, decoded_at = False, packet.dts
         if packet.is_keyframe:
             keyframes.append(packet.pts)
         # Trimmed-off frames and VP8's hidden references are decoded but never shown.
@@ -63,18 +70,35 @@ def scan(blob: Blob, container: InputContainer, stream: av.VideoStream, limits: 
             stamps.append(packet.pts)
             last = max(last, (packet.pts, packet.duration or 0))
 
-    opening = opening or decode_packet(stream, None)
-    if not opening or opening[0].pts is None or opening[0].pts > last[0] or not stream.time_base:
+    opening = opening or track.decode(None)
+    if not opening or opening[0].pts is None or opening[0].pts > last[0]:
         raise MediaError("the video has no frame that can be decoded")
     listed = np.unique(np.asarray(stamps, np.int64))
     shown = listed[listed >= opening[0].pts]
-    is_cut = _is_cut(blob, container, stream, walked) or (is_last_lost and not is_transport)
+    is_unwritten = _ends_unwritten(blob, track)
+    if _has_unread_fragment(blob, track) or (track.leaves_unread(blob.size) and not is_unwritten):
+        seconds = float((shown[-1] - shown[0]) * track.tick)
+        raise MediaError(f"the video is damaged after {seconds:.1f} s, and the rest cannot be reached")
+    is_cut = is_unwritten or is_last_lost or _is_cut(blob, track, walked)
     lost += len(listed) - len(shown) - (is_cut and is_last_lost)
     if is_cut and is_transport and len(shown) > 1:  # nothing tells whether its last packet is whole
         shown = shown[shown != stamps[-1]]
     keys = np.unique(np.asarray(keyframes, np.int64))
-    timing = _timing(stream, shown, last[1], lost + is_cut * _MOST_REORDERED)
-    return FrameIndex(shown, keys, *timing, lost, is_cut, opening[0])
+    times, fps, duration = _timing(stream, shown, last[1], lost + is_cut * _MOST_REORDERED)
+    cut = (f"the file is unfinished or cut short, after {len(shown):,} frames",)
+    return FrameIndex(shown, keys, times, fps, duration, lost, cut * is_cut + _hole_notes(times), opening[0])
+
+
+def _hole_notes(times: NDArray[np.float64]) -> tuple[str, ...]:
+    """A demuxer passes over damage without a word. Where frames come evenly, their times show it."""
+    if not len(steps := np.diff(times)):
+        return ()
+    usual = np.median(steps)
+    holes = np.flatnonzero(steps > max(HOLE_SECONDS, 4 * usual))
+    if not len(holes) or np.mean(steps > 1.5 * usual) > _MOST_UNEVEN:
+        return ()
+    others = f", nor in {len(holes) - 1:,} more places" * (len(holes) > 1)
+    return (f"the video has no frames from {times[holes[0]]:.1f} to {times[holes[0] + 1]:.1f} s{others}",)
 
 
 def _timing(
@@ -98,14 +122,38 @@ def _timing(
     return (times, count / duration, duration) if duration else (times, None, None)
 
 
-def _is_cut(blob: Blob, container: InputContainer, stream: av.VideoStream, walked: int) -> bool:
-    """MP4 lists every frame, Matroska states its length in bytes, and MPEG-TS has packets of one size."""
-    if container.format.name.startswith("mov"):
-        return len(stream.index_entries) > walked
-    if container.format.name == "mpegts":
-        return all(blob.size % size for size in TRANSPORT_PACKET_BYTES)
-    if not container.format.name.startswith("matroska"):
+def _has_unread_fragment(blob: Blob, track: Track) -> bool:
+    """FFmpeg takes a damaged fragment of an MP4 file for its end. A cut leaves at most one, without frames."""
+    if track.format != "mov":
         return False
+    with blob.open() as file:
+        file.seek(track.reached)
+        while len(block := file.read(2**20)) > len(FRAGMENT_START):
+            if (found := block.find(FRAGMENT_START, 4) - 4) >= 0:
+                index_end = file.tell() - len(block) + found + int.from_bytes(block[found : found + 4])
+                return index_end + 16 < blob.size or FRAGMENT_START in block[found + 8 :]
+            file.seek(-16 if len(block) == 2**20 else 0, os.SEEK_CUR)  # The mark may straddle two blocks.
+    return False
+
+
+def _tail(blob: Blob) -> bytes:
+    with blob.open() as file:
+        return read_at(file, max(0, blob.size - _TAIL_BYTES), _TAIL_BYTES)
+
+
+def _ends_unwritten(blob: Blob, track: Track) -> bool:
+    """As a download does whose space was reserved."""
+    return track.reached < blob.size - _TAIL_BYTES and not track.stream.frames and not any(_tail(blob))
+
+
+def _is_cut(blob: Blob, track: Track, walked: int) -> bool:
+    """MP4 lists every frame, Matroska states its length in bytes, and MPEG-TS has packets of one size."""
+    if track.format == "mov":
+        return len(track.stream.index_entries) > walked
+    if track.format == "mpegts":
+        return all(_tail(blob)[-188::-size][:3] != b"GGG" for size in TRANSPORT_PACKET_BYTES)
+    if track.format == "gif":
+        return not _tail(blob).rstrip(b"\0").endswith(b";")
     head = blob.read(HEAD_BYTES)
     _, found, rest = head.partition(_MATROSKA_SEGMENT)
     if not found or not rest:
