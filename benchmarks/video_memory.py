@@ -14,6 +14,7 @@ from pathlib import Path
 
 import av
 import numpy as np
+import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -41,8 +42,10 @@ def encode_scene() -> bytes:
 
 
 def peak_mib() -> float:
+    """Of this process and of its decoder's, added up."""
     # Unlike `ru_maxrss`, this figure does not inherit the parent's peak.
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+    statuses = (Path(f"/proc/{each.pid}/status") for each in [psutil.Process(), *psutil.Process().children()])
+    return sum(int(re.findall(r"VmHWM:\s*(\d+)", path.read_text())[0]) for path in statuses) / 1024
 
 
 def measure(path: Path) -> None:

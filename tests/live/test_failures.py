@@ -1,4 +1,4 @@
-"""Sources that break, change or keep to no standard, on mock servers. No model is needed to see the frames."""
+"""Sources that break, change or keep to no standard, on mock servers. No model is needed."""
 
 import io
 import os

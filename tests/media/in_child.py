@@ -5,6 +5,7 @@ import sys
 import time
 
 from foveal.errors import MediaError
+from foveal.media.errors import blaming_input
 
 
 def pid(blob):
@@ -28,6 +29,16 @@ def hold(blob, folder):
     (folder / str(os.getpid())).touch()
     while not (folder / "go").exists():
         time.sleep(0.01)
+
+
+def pids(blob):
+    while True:
+        yield os.getpid()
+
+
+def lack_memory(blob):
+    with blaming_input("cannot decode it"):
+        raise MemoryError
 
 
 def crash(blob):

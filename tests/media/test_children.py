@@ -21,6 +21,7 @@ from foveal.media import children
 from foveal.media.blobs import FileBlob, MemoryBlob
 from foveal.media.cancellation import is_cancelled
 from foveal.media.limits import MediaLimits
+from foveal.utils.shortages import shortage_behind
 from tests.media import in_child
 from tests.media.documents import text_pdf
 
@@ -88,6 +89,26 @@ def test_errors_come_back_and_cost_no_child():
     with pytest.raises(RuntimeError, match="KeyError: 'lost'"):
         call(in_child.break_down)
     assert call(in_child.pid) == before
+
+
+def test_a_lack_of_memory_is_still_known_as_one():
+    with pytest.raises(MediaError) as caught:
+        call(in_child.lack_memory)
+    assert shortage_behind(caught.value) == "memory"
+
+
+def test_streams_wait_for_none_and_one_that_is_left_gives_its_child_back(monkeypatch):
+    def stream():
+        return children.stream_from_child(in_child.pids, BLOB, limits=MediaLimits(), work="the work")
+
+    children._open_pool.close()
+    monkeypatch.setattr(children, "_MOST_CHILDREN", 1)
+    streams = stream(), stream()
+    first, second = map(next, streams)
+    assert (first != second, next(streams[0])) == (True, first)
+    for each in streams:
+        each.close()
+    assert (has_ended(first), next(stream())) == (True, second)
 
 
 def test_a_crash_costs_only_its_call():

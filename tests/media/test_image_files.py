@@ -1,7 +1,6 @@
 import io
 import re
 import struct
-import sys
 import zlib
 
 import numpy as np
@@ -203,13 +202,6 @@ def test_a_jpeg_whose_end_was_never_written_or_hides_behind_a_trailer_is_refused
 )
 def test_other_data_are_refused_by_name(data, cause):
     with pytest.raises(MediaError, match=cause):
-        open_image(data, ACCESS)
-
-
-def test_a_missing_heic_plugin_is_named(monkeypatch):
-    data = encoded(card(), "HEIC")
-    monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    with pytest.raises(MediaError, match="install pillow-heif"):
         open_image(data, ACCESS)
 
 

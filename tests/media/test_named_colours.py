@@ -64,7 +64,7 @@ def test_video(transfer):
     }
     video = open_video(clip_bytes([patches(transfer).repeat(4, 0)] * 5, **options), MediaAccess())
     assert video.notes == ()
-    assert_shown_as_made(next(video.decode([1])), transfer, steps=2)
+    assert_shown_as_made(next(video.decode([1])), transfer)
 
 
 @pytest.mark.parametrize("transfer", [PQ, HLG, SRGB])

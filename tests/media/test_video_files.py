@@ -5,6 +5,7 @@ import multiprocessing
 import re
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from fractions import Fraction
 from functools import cache
 from types import SimpleNamespace
@@ -22,9 +23,9 @@ from foveal.media import limits
 from foveal.media.ffmpeg import open_container
 from foveal.media.limits import MediaLimits
 from foveal.media.sources import MediaAccess
-from foveal.media.video import FramesLost, open_video
-from foveal.media.video import file as video_file
+from foveal.media.video import FramesLost, chosen, open_video
 from foveal.media.video.track import Track
+from tests.support.decoders import in_this_process
 from tests.support.media_fixtures import (
     card,
     card_clip,
@@ -81,8 +82,9 @@ def remuxed(data, path, *, shift=0, skip=0, **muxer_options):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@in_this_process()
 def test_every_codec_and_container_gives_the_chosen_frames_in_one_pass(kind, monkeypatch):
-    monkeypatch.setattr(video_file, "every_frame", lambda *arguments: pytest.fail("the fast way failed"))
+    monkeypatch.setattr(chosen, "every_frame", lambda *arguments: pytest.fail("the fast way failed"))
     video = open_video(clip_of(kind), ACCESS)
     assert (video.frame_count, video.source_frame_count, video.fps, video.duration) == (100, 100, 10, 10)
     assert (video.is_encoded, video.notes) == (True, ())
@@ -110,6 +112,7 @@ def test_a_program_can_fork_beside_a_thread_that_has_read_video():
     assert child.exitcode == 0
 
 
+@in_this_process()
 def test_a_late_frame_is_reached_by_seeking(monkeypatch):
     decoded, decode = [], Track.decode
     monkeypatch.setattr(Track, "decode", lambda *a: decoded.append(1) or decode(*a))
@@ -119,7 +122,7 @@ def test_a_late_frame_is_reached_by_seeking(monkeypatch):
 
 def test_a_misleading_keyframe_index_costs_only_time():
     video = open_video(clip_of("h264"), ACCESS)
-    video._keyframes = video._stamps[[0, 20, 50]]
+    video._index = replace(video._index, keyframes=video._index.stamps[[0, 20, 50]])
     assert numbers(video, [0, 25, 25, 55]) == [0, 25, 25, 55]
 
 
@@ -263,7 +266,7 @@ def test_a_recording_may_end_at_any_byte(kind):
 
 
 def test_a_transport_stream_is_sought_in_and_its_clock_may_not_jump_back():
-    with mock.patch.object(video_file, "every_frame", side_effect=AssertionError):
+    with in_this_process(), mock.patch.object(chosen, "every_frame", side_effect=AssertionError):
         assert numbers(open_video(clip_of("ts"), ACCESS), [65, 95]) == [65, 95]
     with pytest.raises(MediaError, match="clock jumps back"):
         open_video(clip_of("ts") * 2, ACCESS)
@@ -296,7 +299,9 @@ def test_a_transport_stream_goes_on_when_its_streams_are_renumbered():
 
 
 def test_segments_that_are_joined_lose_no_frame():
-    later = clip_bytes(map(counter_frame, range(100, 130)), times=np.arange(102, 132) / 10, container="mpegts")
+    later = clip_bytes(
+        map(counter_frame, range(100, 130)), times=np.arange(102, 132) / 10, container="mpegts"
+    )
     video = open_video(clip_of("ts") + later, ACCESS)
     assert (video.notes, numbers(video)) == ((), list(range(130)))
 

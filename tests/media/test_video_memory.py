@@ -9,12 +9,14 @@ from foveal.media.limits import MediaLimits
 from foveal.media.sources import MediaAccess
 from foveal.media.video import open_video
 from foveal.media.video.track import Track
+from tests.support.decoders import in_this_process
 from tests.support.media_fixtures import counter_clip, read_counter, repeated_clip
 
 SCENE, TAKEN = 300, 16
 
 
 @pytest.mark.parametrize("count", [300, 18_000])
+@in_this_process()
 def test_a_long_clip_decodes_and_holds_no_more_frames_than_a_short_one(count, monkeypatch):
     video = open_video(repeated_clip(counter_clip(SCENE), count // SCENE), MediaAccess())
     decoded, decode = [], Track.decode

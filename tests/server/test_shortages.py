@@ -20,6 +20,7 @@ from foveal.server import exchange
 from foveal.utils.shortages import shortage_behind
 from foveal.worker import model_runner
 from tests.server.client import CHAT, Client, data_url, image, question, refusal, served, video
+from tests.support.decoders import in_this_process
 from tests.support.media_fixtures import card, counter_clip, image_bytes
 from tests.support.server import media_host, server_process
 
@@ -92,7 +93,7 @@ def test_a_pool_that_cannot_start_a_thread(server):
 def test_a_frame_that_lacks_memory_is_not_taken_for_a_damaged_one(server):
     failing = mock.Mock(sample_aspect_ratio=None)
     failing.decode.side_effect = av.error.MemoryError(12, "Cannot allocate memory")
-    with mock.patch.object(track, "_decoder_of", return_value=failing):
+    with in_this_process(), mock.patch.object(track, "_decoder_of", return_value=failing):
         check_unavailable(server.post(CHAT, json=question(video(counter_clip(4)))), "memory")
 
 

@@ -123,7 +123,7 @@ def clip_bytes(
 ) -> bytes:
     """`times` (seconds) replace the constant rate. A viewer turns it `rotation` degrees anticlockwise.
 
-    `colours` are the primaries and the transfer of H.273, for a clip with the matrix of BT.2020.
+    `colours` are the primaries and the transfer of H.273, for a clip of the best quality in BT.2020's YUV.
     """
     os.environ.setdefault("SVT_LOG", "1")  # The AV1 encoder otherwise prints its settings.
     file = io.BytesIO()
@@ -141,6 +141,7 @@ def clip_bytes(
         if colours:
             stream.codec_context.color_primaries, stream.codec_context.color_trc = colours
             stream.codec_context.colorspace = 9
+            stream.codec_context.options |= {"qp": "0"}
         for index, pixels in enumerate(frames):
             if index == 0:
                 stream.height, stream.width = pixels.shape[:2]

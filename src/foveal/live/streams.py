@@ -16,6 +16,7 @@ from foveal.live.inputs import PICTURES, UNTIMED, Camera, Local, Remote, input_f
 from foveal.live.replays import Replays
 from foveal.live.source import Dropped, FrameSource, Pace, Shot
 from foveal.media.errors import excerpt
+from foveal.media.ffmpeg import frame_orientation
 from foveal.media.limits import MediaLimits
 from foveal.media.pixels import Colour
 from foveal.media.video.pictures import Pictures
@@ -120,7 +121,7 @@ class Stream(FrameSource):
         for frame in frames:
             if is_hls and not self._replays.is_new(frame.pts):
                 continue
-            pictures = pictures or Pictures(frame, self._limits, self._background)
+            pictures = pictures or Pictures(frame_orientation(frame), self._limits, self._background)
             stamp = self._stamp(frame, track, stamp)
             yield Shot(stamp, partial(pictures.of, frame, track.pixel_aspect))
 

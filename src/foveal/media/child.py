@@ -9,12 +9,15 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
+from collections.abc import Generator
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from foveal.errors import FovealError
 from foveal.media.blobs import Blob, Window
+from foveal.media.errors import LibraryError
+from foveal.utils.shortages import shortage_behind
 
 _BLOCK_BYTES = 2**16
 _CHECK_SECONDS = 0.5
@@ -50,13 +53,25 @@ def _answer(line: socket.socket) -> None:
     function, blob, arguments = receive(line)
     send(line, ("ready", None))  # All is imported, so the time from here on is the work's own.
     receive(line)
+    reply: tuple[str, object]
     try:
-        reply = "return", function(blob if isinstance(blob, Blob) else _ParentsBlob(line, blob), *arguments)
-    except FovealError as error:
-        reply = "raise", error
-    except Exception as error:  # A library's own errors may not survive pickling.
-        reply = "raise", RuntimeError("".join(traceback.format_exception_only(error)).strip())
+        result = function(blob if isinstance(blob, Blob) else _ParentsBlob(line, blob), *arguments)
+        reply = "return", _relay(result, line) if isinstance(result, Generator) else result
+    except Exception as error:
+        # Neither a library's own errors nor an error's cause survive pickling.
+        text = "".join(traceback.format_exception_only(error)).strip()
+        kind = "lacks memory" if shortage_behind(error) == "memory" else "raise"
+        reply = kind, error if isinstance(error, FovealError) else LibraryError(text)
     send(line, reply)
+
+
+def _relay(items: Generator[object], line: socket.socket) -> None:
+    """One at a time, for as long as the parent asks for more."""
+    with closing(items):
+        for item in items:
+            send(line, ("yield", item))
+            if not receive(line):
+                return
 
 
 def _end_with(parent: int) -> None:

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -32,18 +32,53 @@ _Result = TypeVar("_Result")
 
 
 def call_in_child(
-    function: Callable[..., _Result], blob: Blob, *arguments: object, limits: MediaLimits, work: str
+    function: Callable[..., _Result],
+    blob: Blob,
+    *arguments: object,
+    limits: MediaLimits,
+    work: str,
+    waits: bool = True,
 ) -> _Result:
     """`function(blob, *arguments)`, where the function is a module's, and all else can be pickled.
 
     `work` is for errors, as in "drawing page 3". A `FovealError` of the function's is raised as it is.
+    A document's many pages share a few children. A call that never `waits` has one at once, so that no
+    photo waits for a long video; the callers' threads bound their number.
     """
-    with _pool.child_for(blob if isinstance(blob, FileBlob) else blob.version()) as child:
-        kind, value = child.call(function, blob, arguments, limits, work)
-    if kind == "raise":
-        raise value
-    result: _Result = value
+    key = (blob if isinstance(blob, FileBlob) else blob.version()) if waits else None
+    with (_pool if waits else _open_pool).child_for(key) as child:
+        child.hand_over(function, blob, arguments)
+        reply = child.go_on(blob, limits, DecodeClock(limits, work))
+    result: _Result = _outcome(*reply)
     return result
+
+
+def stream_from_child(
+    function: Callable[..., Generator[_Result]],
+    blob: Blob,
+    *arguments: object,
+    limits: MediaLimits,
+    work: str,
+) -> Iterator[_Result]:
+    """As `call_in_child`, for a generator. It never waits, as its consumer may keep the child for long."""
+    with _open_pool.child_for(None) as child:
+        child.hand_over(function, blob, arguments)
+        clock = DecodeClock(limits, work)
+        while (reply := child.go_on(blob, limits, clock))[0] == "yield":
+            clock.pause()
+            try:
+                yield reply[1]
+            except GeneratorExit:
+                child.stop_yielding()
+                return
+            clock.resume()
+    _outcome(*reply)
+
+
+def _outcome(kind: str, value: Any) -> Any:
+    if kind != "return":
+        raise value from (MemoryError() if kind == "lacks memory" else None)
+    return value
 
 
 class _Child:
@@ -64,14 +99,11 @@ class _Child:
                 start_new_session=True,  # Ctrl-C lets requests finish, and so must not reach it
             )
 
-    def call(
-        self, function: object, blob: Blob, arguments: object, limits: MediaLimits, work: str
-    ) -> tuple[str, Any]:
-        """The child's last message. After an exception, it may still be at work."""
-        self._hand_over((function, blob if isinstance(blob, FileBlob) else blob.size, arguments))
-        clock = DecodeClock(limits, work)
+    def go_on(self, blob: Blob, limits: MediaLimits, clock: DecodeClock) -> tuple[str, Any]:
+        """The child's next result. After an exception, it may still be at work."""
+        work = clock.work
         try:
-            send(self._line, None)
+            send(self._line, True)
             while True:
                 has_spoken = wait([self._line], _CHECK_SECONDS)
                 clock.check()
@@ -87,9 +119,16 @@ class _Child:
         except (EOFError, ConnectionError, TimeoutError, pickle.UnpicklingError):
             raise MediaError(f"{work} crashed the decoder ({self.end()}); the file may be damaged") from None
 
-    def _hand_over(self, task: object) -> None:
+    def stop_yielding(self) -> None:
         try:
-            send(self._line, task)
+            send(self._line, False)
+            receive(self._line)
+        except (EOFError, OSError):
+            self.end()
+
+    def hand_over(self, function: object, blob: Blob, arguments: object) -> None:
+        try:
+            send(self._line, (function, blob if isinstance(blob, FileBlob) else blob.size, arguments))
             latest = time.monotonic() + _SILENT_SECONDS
             while not _waiting(lambda: wait([self._line], _CHECK_SECONDS)):
                 if time.monotonic() > latest:
@@ -116,7 +155,13 @@ class _Child:
 
 
 class _Pool:
-    def __init__(self) -> None:
+    def __init__(self, *, is_bounded: bool) -> None:
+        self._is_bounded = is_bounded
+        self._forget()
+        os.register_at_fork(after_in_child=self._forget)  # The children stay the parent's.
+        atexit.register(self.close)
+
+    def _forget(self) -> None:
         self._changed = threading.Condition()
         self._idle: list[_Child] = []
         self._busy: list[Hashable] = []  # the input of each call that has a child
@@ -159,7 +204,8 @@ class _Pool:
     def _next_turn(self) -> object:
         """Half of the children are kept for inputs that have none, so that a slow one holds up no other."""
         for turn, key in self._queue.items():
-            if len(self._busy) < (_MOST_CHILDREN // 2 if key in self._busy else _MOST_CHILDREN):
+            most = _MOST_CHILDREN // 2 if key in self._busy else _MOST_CHILDREN
+            if len(self._busy) < most or not self._is_bounded:
                 return turn
         return None
 
@@ -167,6 +213,8 @@ class _Pool:
         with self._changed:
             self._busy.remove(key)
             self._idle += [child] if child else []
+            if len(self._idle) > _MOST_CHILDREN:
+                self._idle.pop(0).end()
             self._changed.notify_all()
 
 
@@ -186,6 +234,4 @@ def _waiting(pause: Callable[[], _Result]) -> _Result:
     return result
 
 
-_pool = _Pool()
-os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]  # The children stay the parent's.
-atexit.register(_pool.close)
+_pool, _open_pool = _Pool(is_bounded=True), _Pool(is_bounded=False)

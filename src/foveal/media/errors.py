@@ -6,6 +6,10 @@ from contextlib import contextmanager
 from foveal.errors import FovealError, MediaError
 
 
+class LibraryError(RuntimeError):
+    """The text of an error that a library raised in a child process."""
+
+
 def excerpt(text: object, length: int = 120) -> str:
     whole = str(text)
     shown = "".join(c if c.isprintable() else " " for c in whole[:length]).strip()

@@ -13,6 +13,7 @@ from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
 from foveal.errors import MediaError
+from foveal.media.blobs import Blob
 from foveal.media.limits import MediaLimits
 from foveal.media.orientation import UPRIGHT, turn_upright
 
@@ -74,11 +75,11 @@ def frame_orientation(frame: av.VideoFrame) -> int:
     return (5 if c >= 0 else 6) if b >= 0 else (8 if c >= 0 else 7)
 
 
-def decode_still(file: BinaryIO, format_name: str, limits: MediaLimits) -> PIL.Image.Image | None:
+def decode_still(blob: Blob, format_name: str, limits: MediaLimits) -> PIL.Image.Image | None:
     """The upright picture, or None unless the file is one picture with at most an alpha plane."""
     demuxer, decoders = _STILL_READERS[format_name]
     try:
-        with open_container(file, demuxer, decoders, limits) as container:
+        with blob.open() as file, open_container(file, demuxer, decoders, limits) as container:
             streams = container.streams.video
             if not 1 <= len(streams) <= 2:
                 return None

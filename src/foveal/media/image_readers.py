@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TypeVar
 
 import PIL.Image
 from PIL import (
@@ -21,7 +21,10 @@ from PIL import (
 
 from foveal.errors import MediaError
 from foveal.media import jpeg
+from foveal.media.blobs import MemoryBlob
+from foveal.media.children import call_in_child
 from foveal.media.cicp import Cicp
+from foveal.media.errors import LibraryError
 from foveal.media.limits import MediaLimits
 from foveal.media.orientation import UPRIGHT, exif_orientation, turn_upright, upright_size
 from foveal.media.pixels import colour_notes, to_eight_bits
@@ -39,6 +42,7 @@ _PLUGINS: dict[str, Callable[[BinaryIO], ImageFile.ImageFile]] = {
 }
 _PNG_COLOURS = re.compile(rb"\0\0\0\x04cICP(..)", re.DOTALL)
 _PNG_METADATA_CHUNKS = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
+_Result = TypeVar("_Result")
 
 
 class ImageReader(NamedTuple):
@@ -51,24 +55,24 @@ class ImageReader(NamedTuple):
 
 def open_reader(file: BinaryIO, format_name: str, limits: MediaLimits) -> ImageReader:
     if format_name == "HEIC":
-        return _open_heic(file)
+        return _open_heic(file, limits)
     try:
-        return _open_with_pillow(file, format_name)
+        return _open_with_pillow(file, format_name, limits)
     except SyntaxError as refusal:
         # Pillow turns down some valid files: CMYK TIFF with alpha, AVIF from early encoders.
         if format_name not in ("TIFF", "AVIF"):
             raise
         from foveal.media.ffmpeg import decode_still
 
-        picture = decode_still(file, format_name, limits)
+        picture = _in_child(decode_still, file, limits, format_name, limits)
         if picture is None:
             raise refusal from None
         if format_name == "AVIF":
-            _read_avif_colours(picture, file)
+            _read_avif_colours(picture, file, limits)
         return ImageReader(picture.size, lambda: picture)
 
 
-def _open_with_pillow(file: BinaryIO, format_name: str) -> ImageReader:
+def _open_with_pillow(file: BinaryIO, format_name: str, limits: MediaLimits) -> ImageReader:
     if ImageFile.LOAD_TRUNCATED_IMAGES:
         file = _StrictFile(file.read())
     picture = _PLUGINS[format_name](file)
@@ -91,7 +95,7 @@ def _open_with_pillow(file: BinaryIO, format_name: str) -> ImageReader:
             if jpeg.ends_early(file.read(), picture):
                 raise MediaError("the image file is truncated")
         if format_name == "AVIF":
-            _read_avif_colours(picture, file)
+            _read_avif_colours(picture, file, limits)
         return turn_upright(to_eight_bits(picture), orientation)
 
     return ImageReader(
@@ -150,29 +154,31 @@ def _scale_png_colour_key(picture: ImageFile.ImageFile) -> None:
         picture.info["transparency"] = tuple(level >> 8 for level in key)
 
 
-def _read_avif_colours(picture: PIL.Image.Image, file: BinaryIO) -> None:
+def _read_avif_colours(picture: PIL.Image.Image, file: BinaryIO, limits: MediaLimits) -> None:
     """Pillow does not tell what they are named. libheif does, as the container is HEIC's."""
-    import pillow_heif
+    from foveal.media import heif
 
-    file.seek(0)
-    with suppress(ValueError, RuntimeError, EOFError):  # It is stricter than the decoder.
-        picture.info["nclx_profile"] = pillow_heif.open_heif(file.read()).info.get("nclx_profile")
+    with suppress(LibraryError):  # It is stricter than the decoder.
+        picture.info["nclx_profile"] = _in_child(heif.header, file, limits).colours["nclx_profile"]
 
 
-def _open_heic(file: BinaryIO) -> ImageReader:
-    """Uses pillow-heif without registering it, which would change `Image.open` for the host program."""
-    try:
-        import pillow_heif
-    except ImportError:
-        raise MediaError("reading HEIC needs a plugin: pip install pillow-heif") from None
-    heif = pillow_heif.open_heif(file.read(), remove_stride=False)
+def _open_heic(file: BinaryIO, limits: MediaLimits) -> ImageReader:
+    from foveal.media import heif  # loads libheif
+
+    size, count, colours = _in_child(heif.header, file, limits)
 
     def load() -> PIL.Image.Image:
-        data = heif.data  # decodes, which settles the size and the stride
-        picture = PIL.Image.frombytes(heif.mode, heif.size, data, "raw", heif.mode, heif.stride)
-        picture.info |= {name: heif.info.get(name) for name in ("icc_profile", "nclx_profile")}
+        picture = _in_child(heif.samples, file, limits).picture()
+        picture.info |= colours
         return picture
 
-    others = (f"only the primary one of {len(heif)} images is used",) if len(heif) > 1 else ()
-    # The size has the container's turns, not EXIF's.
-    return ImageReader(heif.size, load, doubts=lambda: others)
+    others = (f"only the primary one of {count} images is used",) if count > 1 else ()
+    return ImageReader(size, load, doubts=lambda: others)
+
+
+def _in_child(
+    function: Callable[..., _Result], file: BinaryIO, limits: MediaLimits, *more: object
+) -> _Result:
+    file.seek(0)
+    blob = MemoryBlob(file.read())
+    return call_in_child(function, blob, *more, limits=limits, work="reading the image", waits=False)

@@ -1,4 +1,4 @@
-"""Tells a JPEG that ends early. libjpeg makes up the rest, as grey or as a coarser picture, without a word."""
+"""Tells a JPEG that ends early. libjpeg silently makes up the rest, as grey or as a coarser picture."""
 
 import io
 import re

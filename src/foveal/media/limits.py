@@ -76,7 +76,7 @@ class DecodeClock:
     """Counts down `decode_seconds`. It can be paused, since a consumer's time is not the decoder's."""
 
     def __init__(self, limits: MediaLimits, work: str = "reading the video") -> None:
-        self._allowed, self._work = limits.decode_seconds, work
+        self._allowed, self.work = limits.decode_seconds, work
         self._spent = 0.0
         self._since = time.monotonic()
 
@@ -89,4 +89,4 @@ class DecodeClock:
     def check(self) -> None:
         check_cancelled()
         if self._spent + time.monotonic() - self._since > self._allowed:
-            raise beyond("decode_seconds", f"{self._work} took more than {self._allowed:g} s")
+            raise beyond("decode_seconds", f"{self.work} took more than {self._allowed:g} s")

@@ -12,7 +12,7 @@ from foveal.media.blobs import Blob, start_of
 from foveal.media.errors import blaming_input
 from foveal.media.ffmpeg import open_container
 from foveal.media.formats import HEAD_BYTES, VIDEO_FORMATS, require_format
-from foveal.media.limits import DecodeClock, MediaLimits
+from foveal.media.limits import MediaLimits
 from foveal.media.video.track import CODEC_NAMES, Packet, Track
 
 _DEMUXERS = {"MP4/MOV": "mov", "MKV/WebM": "matroska", "MPEG-TS": "mpegts", "GIF": "gif"}
@@ -47,10 +47,10 @@ def _whole_fragments(file: BinaryIO, size: int) -> BinaryIO:
     return start_of(file, start + found) if is_cut else file
 
 
-def every_frame(track: Track, clock: DecodeClock) -> Iterator[av.VideoFrame]:
+def every_frame(track: Track) -> Iterator[av.VideoFrame]:
     """On one thread, so that a damaged packet costs only its own frame."""
     track.decoder.thread_count = 1
-    for packet in packets_of(track, clock):
+    for packet in packets_of(track):
         yield from track.decode(packet)
     yield from track.decode(None)
 
@@ -60,18 +60,17 @@ def seek_frames(
     stamps: NDArray[np.int64],
     keyframes: NDArray[np.int64],
     indices: Sequence[int],
-    clock: DecodeClock,
 ) -> Iterator[av.VideoFrame]:
     """The frames at `indices`, which ascend. It stops early at the first one that it does not find."""
     track.decoder.thread_type = "AUTO"
     wanted = {int(stamps[index]) for index in indices}
-    frames = _decode_for(wanted, track, packets_of(track, clock))
+    frames = _decode_for(wanted, track, packets_of(track))
     frame, position = None, 0
     for index in indices:
         stamp = int(stamps[index])
         earlier_keys = keyframes[: np.searchsorted(keyframes, stamp, side="right")]
         if len(earlier_keys) and np.searchsorted(stamps, earlier_keys[-1]) > position + _FRAMES_WORTH_A_SEEK:
-            frames = _decode_for(wanted, track, _packets_from(int(earlier_keys[-1]), track, clock))
+            frames = _decode_for(wanted, track, _packets_from(int(earlier_keys[-1]), track))
         if frame is None or frame.pts != stamp:
             frame = next((f for f in frames if f.pts is not None and f.pts >= stamp), None)
         if frame is None or frame.pts != stamp:
@@ -80,13 +79,13 @@ def seek_frames(
         yield frame
 
 
-def packets_of(track: Track, clock: DecodeClock) -> Iterator[Packet]:
+def packets_of(track: Track) -> Iterator[Packet]:
     """Ends where the file stops making sense for good."""
     with suppress(av.FFmpegError):
-        yield from track.packets(clock.check)
+        yield from track.packets()
 
 
-def _packets_from(keyframe: int, track: Track, clock: DecodeClock) -> Iterator[Packet]:
+def _packets_from(keyframe: int, track: Track) -> Iterator[Packet]:
     # MPEG-TS has no index, and is searched by the time of decoding, which is earlier.
     early = int(1 / track.tick) if track.format == "mpegts" else 0
     try:
@@ -94,7 +93,7 @@ def _packets_from(keyframe: int, track: Track, clock: DecodeClock) -> Iterator[P
     except av.FFmpegError:
         return
     track.decoder.flush_buffers()
-    packets = packets_of(track, clock)
+    packets = packets_of(track)
     for packet in packets:  # A seek may land early.
         if packet.is_keyframe and packet.pts is not None and packet.pts >= keyframe:
             yield packet

@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 from foveal.errors import MediaError
 from foveal.media.blobs import Blob, read_at
+from foveal.media.ffmpeg import frame_orientation
 from foveal.media.formats import HEAD_BYTES, TRANSPORT_PACKET_BYTES
-from foveal.media.limits import DecodeClock, MediaLimits
-from foveal.media.video.decoder import FRAGMENT_START, packets_of
+from foveal.media.limits import MediaLimits
+from foveal.media.video.decoder import FRAGMENT_START, open_track, packets_of
+from foveal.media.video.pictures import Pictures
 from foveal.media.video.track import HOLE_SECONDS, Track
 
 _MOST_REORDERED = 16  # frames that are stored after one that is shown later, and that a cut may take
@@ -36,11 +38,18 @@ class FrameIndex:
     lost: int
     """Frames before its end that the file should hold and does not."""
     notes: tuple[str, ...]
-    first_frame: av.VideoFrame
-    """The only frame decoded: it tells the true size and the orientation."""
+    size: tuple[int, int]
+    """As shown. This and the orientation are of the first frame, which is the only one decoded."""
+    orientation: int
 
 
-def scan(blob: Blob, track: Track, limits: MediaLimits) -> FrameIndex:
+def scan(blob: Blob, limits: MediaLimits) -> FrameIndex:
+    """In a child process."""
+    with open_track(blob, limits) as track:
+        return _index_of(blob, track, limits)
+
+
+def _index_of(blob: Blob, track: Track, limits: MediaLimits) -> FrameIndex:
     stream = track.stream
     stamps, keyframes = array("q"), array("q")
     opening: list[av.VideoFrame] = []
@@ -49,7 +58,7 @@ def scan(blob: Blob, track: Track, limits: MediaLimits) -> FrameIndex:
     is_vp8 = track.codec == "vp8"
     is_transport, decoded_at = track.format == "mpegts", -(2**63)
     is_last_lost = is_behind = False
-    for walked, packet in enumerate(packets_of(track, DecodeClock(limits)), 1):
+    for walked, packet in enumerate(packets_of(track), 1):
         limits.check_frames_walked(walked)
         opening = opening or track.decode(packet)
         if (is_last_lost := packet.is_corrupt) or packet.pts is None:
@@ -83,10 +92,13 @@ def scan(blob: Blob, track: Track, limits: MediaLimits) -> FrameIndex:
     lost += len(listed) - len(shown) - (is_cut and is_last_lost)
     if is_cut and is_transport and len(shown) > 1:  # nothing tells whether its last packet is whole
         shown = shown[shown != stamps[-1]]
-    keys = np.unique(np.asarray(keyframes, np.int64))
+    # A GIF's frames are painted over one another, whatever they are marked as.
+    keys = np.unique(np.asarray(() if track.codec == "gif" else keyframes, np.int64))
     times, fps, duration = _timing(stream, shown, last[1], lost + is_cut * _MOST_REORDERED)
     cut = (f"the file is unfinished or cut short, after {len(shown):,} frames",)
-    return FrameIndex(shown, keys, times, fps, duration, lost, cut * is_cut + _hole_notes(times), opening[0])
+    notes, orientation = cut * is_cut + _hole_notes(times), frame_orientation(opening[0])
+    size = Pictures(orientation, limits).size_of(opening[0], track.pixel_aspect)
+    return FrameIndex(shown, keys, times, fps, duration, lost, notes, size, orientation)
 
 
 def _hole_notes(times: NDArray[np.float64]) -> tuple[str, ...]:
@@ -123,7 +135,7 @@ def _timing(
 
 
 def _has_unread_fragment(blob: Blob, track: Track) -> bool:
-    """FFmpeg takes a damaged fragment of an MP4 file for its end. A cut leaves at most one, without frames."""
+    """FFmpeg takes an MP4 file's damaged fragment for its end. A cut leaves at most one, without frames."""
     if track.format != "mov":
         return False
     with blob.open() as file:

@@ -6,17 +6,16 @@ import PIL.Image
 
 from foveal.errors import MediaError
 from foveal.media.cicp import Cicp
-from foveal.media.ffmpeg import frame_orientation, frame_samples
+from foveal.media.ffmpeg import frame_samples
 from foveal.media.limits import MediaLimits
 from foveal.media.orientation import UPRIGHT, turn_upright, upright_size
-from foveal.media.pixels import Colour, Pixels, flatten
+from foveal.media.pixels import WHITE, Colour, Pixels, flatten
 
 
 class Pictures:
-    """All get the orientation of the first frame."""
-
-    def __init__(self, first: av.VideoFrame, limits: MediaLimits, background: Colour) -> None:
-        self._limits, self._background, self._orientation = limits, background, frame_orientation(first)
+    def __init__(self, orientation: int, limits: MediaLimits, background: Colour = WHITE) -> None:
+        """All get the orientation of the first frame."""
+        self._limits, self._background, self._orientation = limits, background, orientation
 
     def size_of(self, frame: av.VideoFrame, pixel_aspect: float) -> tuple[int, int]:
         return upright_size(self._square_pixel_size(frame, pixel_aspect), self._orientation)

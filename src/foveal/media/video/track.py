@@ -80,7 +80,7 @@ class Track:
         has_changed = own and self._first_aspect and own != self._first_aspect
         return float((own if has_changed else self.stream.sample_aspect_ratio) or own or 1)
 
-    def packets(self, check: Callable[[], None]) -> Iterator[Packet]:
+    def packets(self, check: Callable[[], None] = lambda: None) -> Iterator[Packet]:
         """`check` is called for each packet of any stream, and whenever there is none yet. It may raise.
 
         After a hole, they go on at a keyframe, since the frames before that would show the old picture.
