@@ -32,7 +32,7 @@ class MediaLimits(Options):
     max_pixels: Annotated[_Count, "Limit an image or a frame. Phones give up to 200 million."] = 250_000_000
     max_frames: Annotated[_Count, "Limit the frames that are taken from one video."] = 4096
     max_frames_walked: Annotated[_Count, "Limit all of a video's frames: 12 hours at 60 fps."] = 2_600_000
-    decode_seconds: Annotated[_Amount, "Limit the time to scan or decode a video, or to draw a page."] = 600.0
+    decode_seconds: Annotated[_Amount, "Limit the time to read a video or a HEIC, or to draw a page."] = 600.0
     max_decode_bytes: Annotated[_Count, "Limit the memory of the process that decodes an item."] = 2 * 2**30
     fetch_seconds: Annotated[_Amount, "Limit the time for one download, with its redirects."] = 120.0
     max_pages: Annotated[_Count, "Limit the pages that are taken from one file part."] = 100
