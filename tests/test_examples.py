@@ -3,7 +3,6 @@
 import ast
 import runpy
 import sys
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -71,9 +70,9 @@ def test_a_camera_raises_an_alert_and_clears_it(run, tiny_smolvlm, tmp_path):
     )
     answers, present = iter([" No", " Yes", "yes", "no"]), llm.watch_output
 
-    def scripted(window, output):
-        assert output.outputs[0].text.strip().lower() in ("yes", "no")
-        return replace(present(window, output), text=next(answers))
+    def scripted(window, output, answer):
+        assert answer.strip().lower() in ("yes", "no")
+        return present(window, output, next(answers))
 
     with mock.patch.object(llm, "watch_output", scripted):
         lines = run("camera_alert.py", tmp_path / "door.mp4", "Is it open?", "--model", tiny_smolvlm)

@@ -15,7 +15,7 @@ from foveal.cli.run_batch import run_batch
 from foveal.cli.serve import serve
 from foveal.media.pages import pages_of
 from foveal.options.engine import EngineConfig
-from foveal.utils.notices import logger
+from foveal.utils.notices import escaped, logger
 from tests.support import batch
 from tests.support.checkpoints import save_llama
 from tests.support.engines import noise, recorded_logits, user
@@ -42,7 +42,8 @@ def foveal(monkeypatch, capsys, tmp_path):
 
 
 def answer(folder, messages):
-    return LLM(folder).chat(messages, SamplingParams(temperature=0, max_tokens=6))[0].outputs[0].text.lstrip()
+    [result] = LLM(folder).chat(messages, SamplingParams(temperature=0, max_tokens=6))
+    return escaped(result.outputs[0].text.lstrip())
 
 
 def test_ask_answers_about_images_and_videos(foveal, tiny_smolvlm):

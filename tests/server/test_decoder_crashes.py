@@ -1,7 +1,6 @@
-"""A file that crashes FFmpeg or libheif fails alone, in a server and in a batch job."""
+"""A file that crashes FFmpeg or libheif fails alone, in a server and in a batch job. A cut one is named."""
 
 import io
-from operator import itemgetter
 
 import pillow_heif
 import pytest
@@ -44,7 +43,13 @@ def test_a_batch_job_goes_on(tiny_smolvlm, tmp_path):
         (folder / name).write_bytes(data)
     with crashing(SCAN), crashing(SAMPLES):
         rows = list(run_batch(folder, tmp_path / "out", model=tiny_smolvlm, prompt="What?", max_tokens=1))
-    crashed = [
-        "crashed the decoder" in str(row.get("error")) for row in sorted(rows, key=itemgetter("custom_id"))
-    ]
-    assert crashed == [True, False, True, False]
+    assert {row["custom_id"] for row in rows if row["error"] is None} == {"b.mp4", "d.heic"}
+    assert sum("crashed the decoder" in str(row["error"]) for row in rows) == 2
+
+
+def test_a_batch_job_names_a_video_that_is_cut(tiny_smolvlm, tmp_path, caplog):
+    (folder := tmp_path / "in").mkdir()
+    (folder / "a.mkv").write_bytes(counter_clip(40, container="matroska")[:-400])
+    [row] = run_batch(folder, tmp_path / "out", model=tiny_smolvlm, prompt="What?", max_tokens=1)
+    assert "cut short" in row["response"]["body"]["media"][0]["doubts"][0]
+    assert "a.mkv: the file is unfinished" in caplog.text

@@ -143,8 +143,8 @@ def test_limits_on_media_hold_on_every_route(guarded):
 def test_the_time_for_decoding_is_limited_on_every_route(guarded):
     start = DecodeClock.__init__
 
-    def start_late(clock, limits):
-        start(clock, limits)
+    def start_late(clock, limits, *work):
+        start(clock, limits, *work)
         clock._spent = limits.decode_seconds + 1
 
     with mock.patch.object(DecodeClock, "__init__", start_late):

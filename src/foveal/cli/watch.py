@@ -27,19 +27,20 @@ _URL_WITH_SECRET = re.compile(r"://[^/]*:.*@|://.*[?&/_;](pass(w(or)?d)?|pwd|tok
 
 
 @click.command(cls=EngineCommand)
-@click.argument("words", nargs=-1, required=True, metavar="[SOURCE] QUESTION")
+@click.argument("source", nargs=-1, metavar="[SOURCE]")
+@click.argument("question")
 @flags(*(flag(WatchOptions._options[name]) for name in _OWN))
 @click.option("--json", "as_json", is_flag=True, help="Write each answer as a line of JSON.")
 @click.option("--schema", type=parsed_json, metavar="JSON", help="Make each answer follow this JSON schema.")
 @answer_flags
 @engine_flags
-def watch(words: tuple[str, ...], as_json: bool, schema: object, **options: Any) -> None:
+def watch(source: tuple[str, ...], question: str, as_json: bool, schema: object, **options: Any) -> None:
     """Answers a question every few seconds about the last few.
 
     SOURCE is a file, - for standard input, an http or rtsp URL, or camera:0. Without it, the variable
     FOVEAL_WATCH_SOURCE is read, which keeps a camera's password from the machine's other users.
     """
-    source, question = _source_and_question(words)
+    name = _one_source(source, question)
     from foveal.cli.dialogue import llm_for_text
 
     own = {name: value for name in (*_OWN, "system") if (value := options.pop(name)) is not None}
@@ -52,16 +53,15 @@ def watch(words: tuple[str, ...], as_json: bool, schema: object, **options: Any)
         given |= {"structured_outputs": {"json": schema}}
     tune_allocator(options.get("dtype"))
     llm, params = llm_for_text(temperature, max_tokens, given, options)
-    with llm, closing(llm.watch(source, question, params, **own)) as outputs:
+    with llm, closing(llm.watch(name, question, params, **own)) as outputs:
         for output in outputs:
             if output.is_cut:
                 notice_once("Some answers are cut off, by --max-tokens or the context's end.")
             print(_as_json(output) if as_json else escaped("\n".join(_as_text(output))), flush=True)
 
 
-def _source_and_question(words: tuple[str, ...]) -> tuple[str, str]:
+def _one_source(sources: tuple[str, ...], question: str) -> str:
     """An error shows none of the words, as a URL may have a password."""
-    *sources, question = words
     source = sources[0] if sources else os.environ.get(_SOURCE_VARIABLE)
     if not source or len(sources) > 1 or re.match(r"(https?|rtsps?):/", question) or os.path.isfile(question):  # noqa: PTH113
         raise click.UsageError(
@@ -71,7 +71,7 @@ def _source_and_question(words: tuple[str, ...]) -> tuple[str, str]:
         notice_once(
             f"Other users can see this URL's password in the process list. Put it in {_SOURCE_VARIABLE}."
         )
-    return source, question
+    return source
 
 
 def _as_json(output: "WatchOutput") -> str:

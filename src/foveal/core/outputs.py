@@ -50,7 +50,7 @@ class MediaReport:
     notes: tuple[str, ...]
     dropped: bool  # left out by `drop_oldest_media`
     duration: float | None = None  # of the whole video, in seconds
-    doubts: tuple[str, ...] = ()  # the notes which mean that an image may lack what its file holds
+    doubts: tuple[str, ...] = ()  # the notes which mean that an item may lack what its file holds
 
     @property
     def num_encoded_units(self) -> int:

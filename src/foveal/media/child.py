@@ -56,7 +56,10 @@ def _answer(line: socket.socket) -> None:
     reply: tuple[str, object]
     try:
         result = function(blob if isinstance(blob, Blob) else _ParentsBlob(line, blob), *arguments)
-        reply = "return", _relay(result, line) if isinstance(result, Generator) else result
+        if isinstance(result, Generator):
+            _relay(result, line)
+            result = None
+        reply = "return", result
     except Exception as error:
         # Neither a library's own errors nor an error's cause survive pickling.
         text = "".join(traceback.format_exception_only(error)).strip()

@@ -16,7 +16,7 @@ from foveal.media.blobs import Blob
 class Header(NamedTuple):
     size: tuple[int, int]  # with the container's turns, and not EXIF's
     pictures: int
-    colours: dict[str, Any]  # for a PIL image's `info`
+    colours: dict[Any, Any]  # for a PIL image's `info`
 
 
 class Samples(NamedTuple):

@@ -204,5 +204,5 @@ class Planner:
             notes=self._notes(entry),
             dropped=entry.dropped,
             duration=entry.choice.duration if entry.choice else None,
-            doubts=media.doubts if isinstance(media, Image) else (),
+            doubts=media.doubts,
         )

@@ -27,6 +27,8 @@ class Video(ABC):
     is_encoded: bool
     notes: tuple[str, ...]
     """What the user should be told about how the video was read."""
+    doubts: tuple[str, ...] = ()
+    """Those of the notes which mean that frames are missing."""
     limits: MediaLimits
 
     @property

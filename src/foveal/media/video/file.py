@@ -37,7 +37,7 @@ class VideoFile(Video):
             raise MediaError(f"the video is too badly damaged: {damage}")
         self._index, self.times = index, index.times
         self.frame_count = self.source_frame_count = count
-        self.notes = index.notes + ((f"{damage}, and are left out",) if lost else ())
+        self.notes = self.doubts = index.notes + ((f"{damage}, and are left out",) if lost else ())
 
     def digest(self) -> bytes:
         return digest_of("video file", self._background, self._blob.sha256, self._index.stamps.data)
