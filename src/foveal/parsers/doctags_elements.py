@@ -124,10 +124,9 @@ def cells_of(otsl: str) -> list[Cell]:
             row, column = row + bool(column), 0
             if not content.strip():
                 continue
-        neighbour = {"lcel": (row, column - 1), "ucel": (row - 1, column), "xcel": (row - 1, column)}.get(
-            name
-        )
-        owner = owners.get(neighbour) if neighbour and not content.strip() else None
+        is_merged = name in ("lcel", "ucel", "xcel") and not content.strip()
+        neighbour = (row, column - 1) if name == "lcel" else (row - 1, column)
+        owner = owners.get(neighbour) if is_merged else None
         if owner and name == "lcel" and owner.row == row:
             owner.column_span = column - owner.column + 1
         elif owner and name != "lcel" and owner.column == column:

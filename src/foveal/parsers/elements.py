@@ -1,7 +1,9 @@
 """The elements of a page, whichever markup a model wrote them in."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from foveal.utils.boxes import Box as Box
 
 Kind = Literal[
     "title",
@@ -18,15 +20,6 @@ Kind = Literal[
     "table",
     "picture",
 ]
-
-
-class Box(NamedTuple):
-    """In shares of the upright page's width and height, from its top left corner."""
-
-    left: float
-    top: float
-    right: float
-    bottom: float
 
 
 @dataclass(frozen=True)
@@ -60,6 +53,7 @@ class Cell:
 class Element:
     kind: Kind
     box: Box | None = None
+    """In shares of the upright page's width and height."""
     spans: list[Span] = field(default_factory=list)
     """A formula has one span of LaTeX, and a picture has the words that are printed within it."""
     cells: list[Cell] = field(default_factory=list)
