@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from foveal.documents.loops import find_loop
+from foveal.documents.reading.loops import find_loop
 from foveal.media.image import open_image
 from foveal.media.pages import pages_of
 from foveal.media.sources import MediaAccess
@@ -99,6 +99,10 @@ def test_what_is_open_is_closed():
 
 
 def test_only_what_was_not_read_comes_from_the_layer():
-    layer = "One two three. Four ﬁve six (seven). Eight nine ten."
-    assert missing_passages("Eight nine ten. one two three", layer) == "Four five six (seven)."
-    assert missing_passages("", layer) == layer.replace("ﬁ", "fi")
+    layer = ["One two three. Four five six (seven). Eight nine ten.", "Total", "A word is misread here."]
+    assert missing_passages("Eight nine ten. one two three. A ward is misread here", layer) == [
+        "Four five six (seven).",
+        "Total",
+        "",
+    ]
+    assert missing_passages("", layer) == layer

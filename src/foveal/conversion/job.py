@@ -22,6 +22,7 @@ from foveal.documents import MAX_TOKENS
 from foveal.documents.document import Format, check_format
 from foveal.documents.margins import Headers
 from foveal.documents.page_reader import Reading
+from foveal.engine.generation_config import command_defaults
 from foveal.engine.startup import media_access
 from foveal.loader.checkpoint import Checkpoint
 from foveal.loader.entry import find_files, open_checkpoint
@@ -119,12 +120,15 @@ def _reading(
     text_source: Literal["auto", "model"],
 ) -> Reading:
     family = family_of(checkpoint, HeadSet(config.heads or {}, checkpoint).architectures)
-    markup = document_format(family.document_format, Tokenizer(checkpoint.vocabulary)) or Markdown()
+    tokenizer = Tokenizer(checkpoint.vocabulary)
+    markup = document_format(family.document_format, tokenizer) or Markdown()
     if prompt is not None and not checks.text("prompt", prompt).strip():
         checks.refuse("prompt", "some text", prompt)
     if max_tokens is None:
         max_tokens = (config.override_generation_config or {}).get("max_new_tokens") or MAX_TOKENS
-    return Reading(markup, prompt or markup.prompt, checks.integer("max_tokens", max_tokens, 1), text_source)
+    max_tokens = checks.integer("max_tokens", max_tokens, 1)
+    sampling = command_defaults(config.override_generation_config, tokenizer.id_of)
+    return Reading(markup, prompt or markup.prompt, max_tokens, text_source, sampling)
 
 
 def _read(folder: Folder, answer: Callable[[Iterator[Row]], Iterator[Json]], done: int, shown: bool) -> None:

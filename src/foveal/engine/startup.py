@@ -1,7 +1,9 @@
 """Builds the parts of an engine from its options."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -33,7 +35,7 @@ from foveal.prompt.chat_template import ChatTemplate, published_template
 from foveal.prompt.inputs import PromptSettings
 from foveal.prompt.items import MediaOptions
 from foveal.prompt.planner import Planner
-from foveal.prompt.processor import Processor
+from foveal.prompt.processor import Options, Processor
 from foveal.scheduler.encoder_cache import EncoderCache
 from foveal.scheduler.prefix_cache import PrefixCache
 from foveal.scheduler.scheduler import Scheduler
@@ -58,6 +60,7 @@ class ModelInfo(PromptSettings):
     thoughts: Thoughts | None
     tool_syntax: type[ToolSyntax]
     document_format: Markdown | None  # if it was trained to read pages
+    edge_options: Callable[[int], Options]  # those that show the model an image at a smaller size
 
     def without_thoughts(self, output: RequestOutput) -> str:
         """The text of its first answer."""
@@ -143,6 +146,7 @@ def build(
         thoughts=thoughts,
         tool_syntax=calls,
         document_format=document_format(family.document_format, tokenizer),
+        edge_options=partial(processor.edge_options, config.mm_processor_kwargs or {}),
     )
     encode_budget = config.ranks * MOST_PATCHES
     if facts.on_cpu:

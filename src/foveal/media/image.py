@@ -16,6 +16,7 @@ from foveal.media.cancellation import check_cancelled
 from foveal.media.errors import blaming_input
 from foveal.media.formats import HEAD_BYTES, IMAGE_FORMATS, require_format
 from foveal.media.image_readers import open_reader
+from foveal.media.layer.words import TextLayer
 from foveal.media.limits import MediaLimits
 from foveal.media.orientation import exif_orientation, turn_upright, upright_size
 from foveal.media.pixels import WHITE, Colour, Pixels, checked_colour, colour_notes, flatten, to_eight_bits
@@ -56,6 +57,10 @@ class Image(ABC):
     def text_layer(self) -> str:
         """The text that its file has for it, as a PDF does for a page. The model never sees it."""
         return ""
+
+    def layer(self) -> TextLayer | None:
+        """The words of that text which the picture shows, with their places, and the picture itself."""
+        return None
 
     def digest(self) -> bytes:
         """SHA-256 over everything that shapes the decoded pixels."""

@@ -8,6 +8,8 @@ from foveal.media import pdf_damage, pdf_page, pdfium
 from foveal.media.blobs import Blob, digest_of
 from foveal.media.children import call_in_child
 from foveal.media.image import Box, Image
+from foveal.media.layer.reader import read_layer
+from foveal.media.layer.words import TextLayer
 from foveal.media.limits import MediaLimits
 from foveal.media.pdf_page import View
 from foveal.media.pixels import Colour, Pixels
@@ -61,6 +63,9 @@ class PageImage(Image):
     def text_layer(self) -> str:
         """In one line, with the words that a line break divided joined again."""
         return self._on_page(pdf_page.text_in_one_line)
+
+    def layer(self) -> TextLayer:
+        return self._on_page(read_layer, self._view, self._scale)
 
     def check_pictures(self) -> None:
         """Holds the pictures on the page to the limits on any other. pdfium decodes them whole."""

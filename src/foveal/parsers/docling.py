@@ -30,7 +30,7 @@ def _loaded(text: str, canvas: PIL.Image.Image | None) -> DoclingDocument:
     part = DoclingDocument.load_from_doctags(tags)
     part.pages[1].image = None  # a book's worth would not fit in memory
     # docling-core passes over what it does not expect, such as a list item outside a list.
-    lost = missing_passages(part.export_to_markdown(included_content_layers=LAYERS), doctags.plain(text))
+    (lost,) = missing_passages(part.export_to_markdown(included_content_layers=LAYERS), [doctags.plain(text)])
     if len(lost.split()) > _STRAY_WORDS:
         part.add_text(DocItemLabel.TEXT, lost)
     return part

@@ -3,7 +3,11 @@
 import re
 from collections.abc import Callable
 
+from foveal.parsers.doctags_elements import GRID
+from foveal.utils.boxes import Box
+
 PROMPT = "Convert this page to docling."
+FORMULA_PROMPT = "Convert formula to LaTeX."
 OPENING = "<doctag>"
 TAG = re.compile(r"</?[A-Za-z_][\w+#]{0,40}>")
 _ELEMENT = re.compile(
@@ -12,6 +16,11 @@ _ELEMENT = re.compile(
 )
 _EMPTY = re.compile(r"<(text|code)>(?:<loc_\d+>|<_\w+_>|\s)*</\1>\n?")
 _TWICE = re.compile(r"^(<\w+><loc_.*\n)\1+", re.MULTILINE)  # the model may write it again after a cut
+
+
+def head(tag: str, box: Box) -> str:
+    """The start of an element, whose box is in shares of the picture."""
+    return f"<{tag}>" + "".join(f"<loc_{min(max(round(share * GRID), 0), GRID - 1)}>" for share in box)
 
 
 def are_known_to(id_of: Callable[[str], object]) -> bool:

@@ -12,6 +12,7 @@ KINDS: dict[str, Kind] = {
     "text": "text",
     "paragraph": "text",
     "reference": "text",
+    "references": "text",
     "form": "text",
     "key_value_region": "text",
     "smiles": "text",

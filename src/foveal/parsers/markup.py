@@ -17,6 +17,7 @@ class Markdown:
 
     prompt: str = "Convert this page to Markdown. Write out all of its text, and nothing else."
     keeps_tags: bool = False  # whether special tokens are part of the page
+    has_boxes: bool = False  # whether it can lay a page out, for the text layer to fill in
 
     def ways_on(self, text: str) -> list[str]:
         """What may be written after a cut to lead the model out of its loop, the mildest first."""
@@ -41,6 +42,7 @@ class Markdown:
 class DocTags(Markdown):
     prompt: str = doctags.PROMPT
     keeps_tags: bool = True
+    has_boxes: bool = True
 
     def ways_on(self, text: str) -> list[str]:
         names = doctags.open_elements(text)

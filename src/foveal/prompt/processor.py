@@ -129,6 +129,10 @@ class Processor:
         before, _, after = self.chat_marker(modality).partition(self.markers[modality][-1])
         return before, after
 
+    def edge_options(self, options: Options, edge: int) -> Options:
+        """What to add to `options`, so that the model sees an image with at most `edge` pixels a side."""
+        return {}
+
     def plan_image(self, image: Image, options: Options, ordinal: int) -> MediaPlan:
         """`ordinal` counts the prompt's images from 0."""
         raise NotImplementedError

@@ -15,10 +15,14 @@ from pypdfium2 import raw
 from foveal.media.layer.words import UNKNOWN, Font
 from foveal.utils.boxes import Box
 
-_BOLD = re.compile(r"bold|black|heavy|demi|-medi|cmb(x|\d)|cmssbx|sf[bs]x|cmmib|[-,.](bd?|bi)$", re.IGNORECASE)
+_BOLD = re.compile(
+    r"bold|black|heavy|demi|-medi|cmb(x|\d)|cmssbx|sf[bs]x|cmmib|[-,.](bd?|bi)$", re.IGNORECASE
+)
 _ITALIC = re.compile(r"ital|obli|cm(bx)?(ti|sl)|sf(ti|sl|bi)|[-,.](bold)?(it?|bi)$", re.IGNORECASE)
 _FIXED = re.compile(r"mono(?!type)|cour|consol|menlo|typewriter|cmtt|sftt|nimbusmon", re.IGNORECASE)
-_MATH = re.compile(r"math|cmmi|cmb?sy|cmex|ms[ab]m|euf[mb]|eusm|rsfs|[tp]x(mi|sy|ex)|mt(mi|sy|ex)", re.IGNORECASE)
+_MATH = re.compile(
+    r"math|cmmi|cmb?sy|cmex|ms[ab]m|euf[mb]|eusm|rsfs|[tp]x(mi|sy|ex)|mt(mi|sy|ex)", re.IGNORECASE
+)
 _SYMBOLS = re.compile(r"symbol|dings|dingbat|awesome|icons", re.IGNORECASE)
 _EXTENSION = re.compile(r"cmex|extension", re.IGNORECASE)
 _ITALIC_FLAG = 1 << 6
@@ -32,7 +36,9 @@ _LARGE_SIGNS = {
 }
 # Word processors draw these signs from the private area of a symbol font.
 _PRIVATE_SIGNS = {0xF0FC: "✓", 0xF0FB: "✗", 0xF0FE: "☒", 0xF0A8: "☐", 0xF0E0: "→", 0xF0B0: "°", 0xF0B1: "±"}
-_PRIVATE_GREEK = dict(zip("abcdefghiklmnpqrstuwxyzDFGLPQSWXY", "αβχδεφγηικλμνπθρστυωξψζΔΦΓΛΠΘΣΩΞΨ", strict=True))
+_PRIVATE_GREEK = dict(
+    zip("abcdefghiklmnpqrstuwxyzDFGLPQSWXY", "αβχδεφγηικλμνπθρστυωξψζΔΦΓΛΠΘΣΩΞΨ", strict=True)
+)
 
 
 @dataclass(eq=False)
@@ -127,7 +133,9 @@ def _character(text: pypdfium2.PdfTextPage, index: int, font: Font) -> str:
         return _PRIVATE_SIGNS.get(code) or greek or "•"
     # A glyph without a map gives its code, which is right for the letters of most old fonts.
     is_unknown = category in ("Co", "Cn") or (category == "Cc" and (is_unmapped or not character.isspace()))
-    return UNKNOWN if is_unknown else character
+    if is_unknown:
+        return "•" if _SYMBOLS.search(font.name) else UNKNOWN
+    return character
 
 
 def _style(text: pypdfium2.PdfTextPage, index: int, projection: Projection) -> tuple[Font, float, int]:

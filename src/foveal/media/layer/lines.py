@@ -16,7 +16,10 @@ _WORD_GAP = 0.14
 _NEAR_GAP = 0.7  # Pieces this near are one line, whatever their order in the file.
 _LINE_GAP = 1.5
 _ASCENT, _DESCENT = 0.75, 0.2
-_ACCENTS = dict(zip("`´ˆ˜¯˘˙¨˚˝ˇ¸˛⃗", "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327\u0328\u20d7", strict=True))  # noqa: RUF001
+_SPACING = "`\u00b4\u02c6\u02dc\u00af\u02d8\u02d9\u00a8\u02da\u02dd\u02c7\u00b8\u02db\u20d7"
+_COMBINING = "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327\u0328\u20d7"
+_ACCENTS = dict(zip(_SPACING, _COMBINING, strict=True))
+_MARKED = ("ARABIC", "HEBREW")  # These scripts write vowels as marks.
 _PRESENTATION_FORMS = re.compile("[\ufb00-\ufdff\ufe70-\ufefe\u2f00-\u2fd5]+")
 
 
@@ -61,7 +64,9 @@ class _Piece:
         for each in glyphs:
             self.start, self.end = min(self.start, each.start), max(self.end, each.end)
             is_letter = each.glyph.text.isalnum()
-            if is_letter and (each.glyph.size > 1.05 * self.main.glyph.size or not self.main.glyph.text.isalnum()):
+            if is_letter and (
+                each.glyph.size > 1.05 * self.main.glyph.size or not self.main.glyph.text.isalnum()
+            ):
                 self.main = each
         self.glyphs += glyphs
 
@@ -79,7 +84,9 @@ def _placed(glyph: Glyph, order: int) -> _Placed:
     centre = glyph.cell.x * cos + glyph.cell.y * sin
     half = (abs(glyph.cell.width * cos) + abs(glyph.cell.height * sin)) / 2
     baseline = glyph.origin[1] * cos - glyph.origin[0] * sin
-    return _Placed(glyph, order, centre - half, centre + half, baseline, glyph.ink.y * cos - glyph.ink.x * sin)
+    return _Placed(
+        glyph, order, centre - half, centre + half, baseline, glyph.ink.y * cos - glyph.ink.x * sin
+    )
 
 
 def _pieces(glyphs: list[_Placed]) -> list[_Piece]:
@@ -166,9 +173,6 @@ def _with_accents(glyphs: list[_Placed]) -> list[_Placed]:
     return kept
 
 
-_MARKED = ("ARABIC", "HEBREW")
-
-
 def _has_space(left: _Placed, right: _Placed, gap: float) -> bool:
     gap /= max(left.glyph.size, right.glyph.size)
     if not 0 < right.order - left.order <= 2 or "R" in map(_direction, (left.glyph.text, right.glyph.text)):
@@ -206,7 +210,9 @@ def _words(spaced: list[_Placed | None]) -> list[Word]:
             box = around(map(_box, placed))
             text = _plain("".join(each.glyph.text for each in placed))
             glyph = first.glyph
-            words.append(Word(text, box, glyph.font, glyph.size, first.baseline, is_attached, link=glyph.link))
+            words.append(
+                Word(text, box, glyph.font, glyph.size, first.baseline, is_attached, link=glyph.link)
+            )
         is_attached = style is not None
     return words
 
@@ -225,7 +231,9 @@ def _box(each: _Placed) -> Box:
         return glyph.ink
     if abs(each.baseline - 0.3 * glyph.size - each.middle) > 0.6 * glyph.size:
         return glyph.ink
-    return Box(each.start, each.baseline - _ASCENT * glyph.size, each.end, each.baseline + _DESCENT * glyph.size)
+    return Box(
+        each.start, each.baseline - _ASCENT * glyph.size, each.end, each.baseline + _DESCENT * glyph.size
+    )
 
 
 def _plain(text: str) -> str:

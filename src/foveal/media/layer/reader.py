@@ -1,20 +1,20 @@
 """Reads the text layer of a page that pdfium has open."""
 
-import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from typing import cast
 
 import numpy as np
 import pypdfium2
 
+from foveal.media import pdf_page
 from foveal.media.layer.fields import fields_of
 from foveal.media.layer.glyphs import Glyph, Projection, glyphs_of
 from foveal.media.layer.lines import lines_of
 from foveal.media.layer.visibility import shown_glyphs
 from foveal.media.layer.words import Font, Grey, Line, TextLayer, Turn, Word
-from foveal.media.pixels import Pixels
 from foveal.utils.boxes import Box
 
 _INK_CONTRAST = 60  # of 255
@@ -22,11 +22,12 @@ _FIELD_FONT = Font("form field")
 _FIELD_POINTS = 10
 
 
-def read_layer(page: pypdfium2.PdfPage, draw: Callable[[], Pixels], scale: float) -> TextLayer:
-    """`draw` draws the page as it then is, with `scale` pixels for a point."""
+def read_layer(page: pypdfium2.PdfPage, view: pdf_page.View, scale: float) -> TextLayer:
+    """The view has `scale` pixels for a point."""
+    draw = partial(pdf_page.draw, page, view)
     pixels = draw()
     height, width = pixels.shape[:2]
-    projection = Projection(page, *(math.ceil(side * scale) for side in page.get_size()))
+    projection = Projection(page, *view.page_size)
     with closing(page.get_textpage()) as text:
         glyphs, background = shown_glyphs(page, glyphs_of(page, text, projection), pixels, draw)
     angles = Counter(glyph.angle for glyph in glyphs if glyph.angle % 90 == 0)
@@ -65,7 +66,10 @@ def _mark_struck(line: Line, background: Grey) -> None:
     if not line.is_upright or not shades.size or np.ptp(shades) < _INK_CONTRAST:
         return
     left, _, right, _ = line.box
-    if not (is_crossed(left - 2 * line.size, left - line.size) or is_crossed(right + line.size, right + 2 * line.size)):
+    if not (
+        is_crossed(left - 2 * line.size, left - line.size)
+        or is_crossed(right + line.size, right + 2 * line.size)
+    ):
         for word in line.words:
             word.is_struck = not word.font.is_math and is_crossed(word.box.left, word.box.right)
 

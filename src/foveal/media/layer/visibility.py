@@ -75,7 +75,7 @@ def _groups(glyphs: list[Glyph], shape: tuple[int, ...]) -> list[list[Glyph]]:
     for glyph in glyphs:
         by_run[glyph.run].append(glyph)
     taken = np.zeros(shape, np.uint8)  # It has a bit for each group.
-    groups = defaultdict(list)
+    groups: dict[int, list[Glyph]] = defaultdict(list)
     for run in by_run.values():
         cores = [glyph.ink.grown(-glyph.ink.width / 4, -glyph.ink.height / 4).slices for glyph in run]
         used = 0

@@ -45,6 +45,9 @@ class Idefics3Processor(Processor):
             "do_image_splitting": settings.get("do_image_splitting", True),
         }
 
+    def edge_options(self, options: Options, edge: int) -> Options:
+        return {"size": {"longest_edge": min(edge, _longest_edge({**self._defaults, **options}["size"]))}}
+
     def plan_image(self, image: Image, options: Options, ordinal: int) -> MediaPlan:
         options, tile = {**self._defaults, **options}, self._tile
         scaled = _scaled(image.width, image.height, _longest_edge(options["size"]))

@@ -1,0 +1,1 @@
+"""How a page is read: from its text layer, laid out by the model, or by the model alone."""

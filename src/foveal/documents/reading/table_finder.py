@@ -1,0 +1,48 @@
+"""Finds tables by their spacing alone: rows of short phrases that line up."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from foveal.documents.reading.blocks import Block
+from foveal.documents.reading.columns import phrases_of
+from foveal.documents.reading.rules import Rules
+from foveal.documents.reading.spans import rows_of
+from foveal.documents.reading.tables import is_figure
+from foveal.media.layer.words import Line
+from foveal.utils.boxes import Box, around
+
+_FEWEST_ROWS = 3
+_WIDEST_PITCH = 3.2  # times the size of the font
+
+
+class Found(NamedTuple):
+    box: Box
+    is_sure: bool
+    """Whether it has three columns and figures. Two columns may be two addresses, or a list of terms."""
+
+
+def found_tables(blocks: Sequence[Block], rules: Rules) -> Iterator[Found]:
+    lines = [line for block in blocks if not block.is_prose for line in block.lines if _may_be_cell(line)]
+    runs: list[list[list[Line]]] = [[]]
+    for row in rows_of(list(phrases_of(lines, rules))):
+        if runs[-1] and row[0].baseline - runs[-1][-1][0].baseline > _WIDEST_PITCH * row[0].size:
+            runs.append([])
+        if len(row) > 1:
+            runs[-1].append(row)
+    for run in runs:
+        aligned = [below for above, below in pairwise(run) if _line_up(above, below)]
+        if len(aligned) >= _FEWEST_ROWS - 1:
+            box = around(line.box for row in run for line in row)
+            full = sum(len(row) > 2 and any(map(is_figure, row[1:])) for row in aligned)
+            has_prose = any(block.is_prose and box.holds_centre(block.box) for block in blocks)
+            yield Found(box, full >= max(_FEWEST_ROWS - 1, len(run) / 2) and not has_prose)
+
+
+def _may_be_cell(line: Line) -> bool:
+    return line.is_upright and not any(word.font.is_math and word.text.isalpha() for word in line.words)
+
+
+def _line_up(above: list[Line], below: list[Line]) -> bool:
+    pairs = sum(any(upper.box.shared_width(lower.box) > 0 for upper in above) for lower in below)
+    return pairs >= max(2, 0.6 * max(len(above), len(below)))
