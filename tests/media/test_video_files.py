@@ -306,11 +306,11 @@ def test_segments_that_are_joined_lose_no_frame():
     assert (video.notes, numbers(video)) == ((), list(range(130)))
 
 
-@pytest.mark.parametrize("kind", ["mkv", "live webm", "ts"])
+@pytest.mark.parametrize("kind", ["mkv", "live webm", "ts", "fragmented"])
 def test_an_end_that_cannot_be_read_is_a_failure(kind):
     whole = clip_of(kind)
     with pytest.raises(MediaError, match=r"damaged after \d.\d s"):
-        open_video(whole[: len(whole) // 2] + b"\x01" * 50_000, ACCESS)
+        open_video(whole[: len(whole) * 6 // 10] + b"\x01" * 50_000, ACCESS)
 
 
 def test_a_gif_tells_that_it_is_cut():

@@ -85,7 +85,8 @@ def _index_of(blob: Blob, track: Track, limits: MediaLimits) -> FrameIndex:
     listed = np.unique(np.asarray(stamps, np.int64))
     shown = listed[listed >= opening[0].pts]
     is_unwritten = _ends_unwritten(blob, track)
-    if _has_unread_fragment(blob, track) or (track.leaves_unread(blob.size) and not is_unwritten):
+    is_garbled = track.leaves_unread(blob.size) or _lacks_next_box(blob, track, walked)
+    if _has_unread_fragment(blob, track) or (is_garbled and not is_unwritten):
         seconds = float((shown[-1] - shown[0]) * track.tick)
         raise MediaError(f"the video is damaged after {seconds:.1f} s, and the rest cannot be reached")
     is_cut = is_unwritten or is_last_lost or _is_cut(blob, track, walked)
@@ -146,6 +147,14 @@ def _has_unread_fragment(blob: Blob, track: Track) -> bool:
                 return index_end + 16 < blob.size or FRAGMENT_START in block[found + 8 :]
             file.seek(-16 if len(block) == 2**20 else 0, os.SEEK_CUR)  # The mark may straddle two blocks.
     return False
+
+
+def _lacks_next_box(blob: Blob, track: Track, walked: int) -> bool:
+    """Whether much of a fragmented MP4 file is left, which does not begin with a box's length and name."""
+    if track.format != "mov" or track.stream.frames >= walked or not track.is_far_from(blob.size):
+        return False
+    with blob.open() as file:
+        return not read_at(file, track.reached + 4, 4).isalnum()
 
 
 def _tail(blob: Blob) -> bytes:

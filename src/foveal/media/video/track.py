@@ -71,7 +71,11 @@ class Track:
     def leaves_unread(self, size: int) -> bool:
         """Whether FFmpeg searched the end of `size` bytes in vain, which it reports as an ordinary end."""
         may_have_more = self.falls_short(self.seconds) or not self.stated_seconds
-        return self.format in ("matroska", "mpegts") and may_have_more and self.reached + 4096 < 0.95 * size
+        return self.format in ("matroska", "mpegts") and may_have_more and self.is_far_from(size)
+
+    def is_far_from(self, size: int) -> bool:
+        """Whether more of `size` bytes follow the packets than a closing index would take."""
+        return self.reached + 4096 < 0.95 * size
 
     @property
     def pixel_aspect(self) -> float:
