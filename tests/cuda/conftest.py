@@ -4,7 +4,7 @@ import pytest
 
 from foveal import LLM
 from tests.support.checkpoints import save_idefics3
-from tests.support.devices import DEVICES
+from tests.support.devices import DEVICES, use_triton
 from tests.support.minicpmv import save_minicpmv
 from tests.support.qwen import save_qwen_vl
 
@@ -41,7 +41,7 @@ def folder_of(tmp_path_factory):
 def cuda_llm(device, monkeypatch):
     def cuda_llm(folder, **options):
         with monkeypatch.context() as patch:
-            patch.setenv("FOVEAL_BACKEND", "triton")
+            use_triton(patch)
             sizes = {"kv_cache_memory_bytes": 1 << 22, "max_model_len": 1024, "mm_processor_cache_gb": 0.01}
             return LLM(folder, **sizes | options)
 

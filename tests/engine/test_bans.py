@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from foveal import LLM, RequestError, SamplingParams
 from foveal.structured_outputs.bans import Bans
-from tests.support.devices import DEVICES
+from tests.support.devices import DEVICES, use_triton
 from tests.support.engines import bits, greedy, ledger
 
 DIGITS = SimpleNamespace(encode=lambda text: [9 if digit == " " else int(digit) for digit in text])
@@ -109,7 +109,7 @@ def test_other_extra_args_are_named_or_refused(llm, caplog):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_on_a_gpu_no_step_runs_ahead_of_a_ban(tiny_llama, monkeypatch, device):
-    monkeypatch.setenv("FOVEAL_BACKEND", "triton")
+    use_triton(monkeypatch)
     llm = LLM(tiny_llama, kv_cache_memory_bytes=1 << 20, max_model_len=64)
     params = greedy(4, logit_bias={65: 90, 66: 60, 67: 30}, extra_args={"no_repeat_ngram_size": 2})
     assert llm.generate("x", params)[0].outputs[0].token_ids == [65, 65, 66, 65]

@@ -199,13 +199,12 @@ def test_video_takes_the_originals_settings(smol, tiny_smolvlm, tmp_path, caplog
     assert LLM(path, tokenizer=tiny_smolvlm)._engine.info.modalities == ["image", "video"]
 
 
-def test_the_files_own_settings_hold_and_unknown_ones_are_reported(smol, tiny_smolvlm, tmp_path, caplog):
-    smol.fields |= {"llama.context_length": 300, "general.sampling.temp": 0.7, "llama.logit_scale": 2.0}
+def test_the_files_own_settings_hold(smol, tiny_smolvlm, tmp_path):
+    smol.fields |= {"llama.context_length": 300, "general.sampling.temp": 0.7, "llama.expert_count": 0}
     smol.fields |= {"tokenizer.ggml.eot_token_id": 5, "tokenizer.ggml.add_bos_token": True}
     path = smol.save(tmp_path)
     info = LLM(path, tokenizer=tiny_smolvlm)._engine.info
     assert (info.max_length, info.default_params.temperature, 5 in info.eos_ids) == (300, 0.7, True)
-    assert "sets llama.logit_scale, which is not read" in caplog.text
     assert (
         LLM(path).generate("Hi", greedy(1))[0].prompt_token_ids[0]
         == smol.fields["tokenizer.ggml.bos_token_id"]
@@ -243,9 +242,13 @@ def floats(*shape):
         ("fields", {"llama.attention.key_length": 10}, "but the config implies"),
         ("fields", {"llama.attention.key_length": 2**30}, "key_length is 1073741824"),
         ("fields", {"llama.rope.scaling.type": "longrope"}, "rope_type='longrope' is not supported"),
+        ("fields", {"llama.logit_scale": 2.0}, "sets llama.logit_scale to 2.0, which is not supported"),
+        ("fields", {"llama.attention.sliding_window": 8}, "sets llama.attention.sliding_window to 8"),
+        ("fields", {"tokenizer.ggml.normalizer.lowercase": True}, "lacks the rules of its tokenizer"),
+        ("tower_fields", {"clip.vision.feature_layer": [1]}, "sets clip.vision.feature_layer to [1]"),
         ("fields", {"tokenizer.ggml.pre": "falcon"}, "lacks the rules of its tokenizer"),
         ("fields", {"prism.hadamard.version": 1}, "has rotated weights"),
-        ("tensors", {"rope_freqs.weight": floats(6)}, "lacks the rule that scales its positions"),
+        ("tensors", {"rope_freqs.weight": floats(5)}, "5 rotary factors for heads of 12"),
         ("tensors", {"blk.1.extra.weight": floats(2)}, "no place for the tensors blk.1.extra.weight"),
         ("tensors", {"output.weight": (np.zeros((2, 292), np.uint8), Type.Q8_K)}, "has the type Q8_K"),
         ("tower", {"v.post_ln.bias": floats(41)}, "post_layernorm.bias is [41]"),

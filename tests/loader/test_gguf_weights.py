@@ -97,20 +97,16 @@ def test_each_family_equals_its_dequantised_weights(source_of, tmp_path, family,
     is_enough = family in ("llama", "qwen2", "qwen3", "idefics3")
     images = [noise(130, 70)] if converted.tower else []
     assert_matches(path, plain, *images, tokenizer=None if is_enough else source)
-    assert "not read" not in caplog.text
     assert "are widened" not in caplog.text
 
 
 @pytest.mark.parametrize(
-    "family", ["idefics3", "qwen2.5-vl", "qwen3-vl-moe", "qwen3.5", "qwen3.5-moe", "gemma-e"]
+    "family", ["idefics3", "qwen2.5-vl", "qwen3-vl-moe", "qwen3.5", "qwen3.5-moe", "gemma-e", "gemma-moe"]
 )
 def test_a_decoder_runs_without_its_tower(source_of, tmp_path, family, caplog):
     path = Converted(source := source_of(family)).save(tmp_path)
     (tmp_path / "mmproj-F16.gguf").unlink()
-    options = {"tokenizer": source} if family == "gemma-e" else {}
-    (ids, expected), actual = (
-        answer(load(model, dtype="float32", **own)) for model, own in ((source, {}), (path, options))
-    )
+    (ids, expected), actual = (answer(load(model, dtype="float32")) for model in (source, path))
     assert actual[0] == ids
     torch.testing.assert_close(actual[1], expected, atol=1e-4, rtol=0)
     assert "takes only text" in caplog.text

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from foveal import LLM, CheckpointError, EngineError, LoRARequest
 from foveal.loader.safetensors.checkpoint import SafetensorsCheckpoint
+from foveal.loader.safetensors.quantization import quantization_of
 from foveal.loader.tensors import OpenFiles
 from foveal.ops.coded import as_floats
 from foveal.ops.torch_backend import TorchBackend
@@ -159,6 +160,29 @@ def test_stacked_experts_as_compressed_tensors_packs_them(source_of, tmp_path):
         saved(source, tmp_path / "packed", tensors, quantization_config=settings),
         saved(source, tmp_path / "plain", plain),
     )
+
+
+def test_nvfp4_as_modelopt_stores_it(source_of, tmp_path):
+    tensors, generator = tensors_of(source := source_of("llama")), torch.Generator().manual_seed(0)
+    plain, values = dict(tensors), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    for name in [name for name in plain if ".mlp." in name]:
+        codes = torch.randint(16, plain[name].shape, generator=generator)
+        scales = (1 + torch.rand(len(codes), codes.shape[1] // 16, generator=generator)).to(
+            torch.float8_e4m3fn
+        )
+        plain[name] = torch.cat([values, -values])[codes] * scales.float().repeat_interleave(16, 1) / 32
+        tensors[name] = (codes[:, ::2] + 16 * codes[:, 1::2]).byte()
+        tensors |= {f"{name}_scale": scales, f"{name}_scale_2": torch.tensor(1 / 32)}
+        tensors[name.replace("weight", "input_scale")] = torch.tensor(1.0)
+    folder = saved(source, tmp_path / "fp4", tensors)
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
+    assert_same(folder, saved(source, tmp_path / "plain", plain))
+
+
+@pytest.mark.parametrize("name", ["Gemma-4-26B-A4B-NVFP4", "MiniCPM-V-4.6-AWQ"])
+def test_published_settings_are_read(name):
+    settings = SafetensorsCheckpoint(str(shared_file(f"checkpoints/{name}"))).quantization_config
+    assert quantization_of(settings).schemes[0].bits == 4
 
 
 @pytest.mark.parametrize("repeats", [1, 3])

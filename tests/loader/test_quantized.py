@@ -21,6 +21,7 @@ PROMPT = "The river runs under the bridge, past the market."
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": False}
 GROUPS = {"num_bits": 4, "strategy": "group", "group_size": 32}
+FP4, FP8 = GROUPS | {"type": "float"}, torch.float8_e4m3fn
 PER_TOKEN = {"num_bits": 8, "strategy": "token", "dynamic": True}
 # Each with its writer, and whether its codes are kept.
 FORMATS = {
@@ -52,6 +53,13 @@ FORMATS = {
     "w4a16 with zeros": (by_compressed_tensors, [GROUPS | {"symmetric": False}], True),
     "w4a16, small groups": (by_compressed_tensors, [GROUPS | {"group_size": 16}], True),
     "w4a16, smaller groups": (by_compressed_tensors, [GROUPS | {"group_size": 8}], False),
+    "w3a16": (by_compressed_tensors, [GROUPS | {"num_bits": 3}], True),
+    "nvfp4": (
+        by_compressed_tensors,
+        [FP4 | {"strategy": "tensor_group", "group_size": 16, "scale_dtype": FP8}],
+        True,
+    ),
+    "mxfp4": (by_compressed_tensors, [FP4 | {"scale_dtype": torch.uint8}], True),
     "w8a16": (by_compressed_tensors, [GROUPS | {"num_bits": 8}], True),
     "w8a8": (by_compressed_tensors, [{"num_bits": 8, "strategy": "channel"}, PER_TOKEN], True),
     "fp8": (

@@ -57,6 +57,7 @@ def capability(monkeypatch):
     """Pretends that there is a GPU."""
     monkeypatch.setattr(torch, "empty", lambda *_, **__: None)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(selection, "fault_of", lambda _: None)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "get_device_capability", capability := mock.Mock(return_value=(8, 0)))
     return capability

@@ -14,7 +14,7 @@ from foveal.ops.backend import Heads, RotaryTable
 from foveal.ops.cpu_backend import instruction_sets
 from foveal.ops.cuda.graphs import Graphs
 from tests.support.checkpoints import tiny_tokenizer
-from tests.support.devices import DEVICES
+from tests.support.devices import DEVICES, use_triton
 from tests.support.engines import bits, greedy, runner_of
 
 WIDTH, INNER, VOCABULARY, EPS = 48, 80, 352, 1e-6
@@ -203,7 +203,7 @@ def test_tensor_ranks_divide_the_shared_blocks_and_repeat_the_others(folder, ask
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_cuda_back_end_replays_its_graphs(device, folder, reference, adapted, monkeypatch):
-    monkeypatch.setenv("FOVEAL_BACKEND", "triton")
+    use_triton(monkeypatch)
     llm = LLM(folder, kv_cache_memory_bytes=1 << 22, max_model_len=64, max_num_batched_tokens=32)
     bound = max(1e-4, 20 * torch.finfo(runner_of(llm)._ops.dtype).eps)
     replays, run = [], Graphs.run

@@ -8,7 +8,7 @@ from foveal import LLM, ConfigError, LoRARequest, PoolingParams
 from foveal.engine.request import Job
 from foveal.prompt.inputs import Chat
 from tests.support.adapters import save_adapter
-from tests.support.devices import DEVICES
+from tests.support.devices import DEVICES, use_triton
 from tests.support.drafts import OFF, accepted, drafts_from, whole
 from tests.support.engines import bits, greedy, ledger, noise, page_bytes, runner_of, user
 
@@ -117,7 +117,7 @@ def test_a_draft_that_breaks_the_model_fails_nothing(plain, tiny_smolvlm):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["penalties", "grammar", "bans"])
 def test_on_a_gpu_drafts_must_be_asked_for(tiny_smolvlm, monkeypatch, device, name):
-    monkeypatch.setenv("FOVEAL_BACKEND", "triton")
+    use_triton(monkeypatch)
     # Sampling among few tokens, so that a GPU's rounding does not change the choice.
     params = greedy(8, **OPTIONS[name] | {"temperature": 0, "logit_bias": {65: 60, 66: 59, 16: 50, 17: 49}})
     sizes = {"kv_cache_memory_bytes": 1 << 22, "max_model_len": 256, "mm_processor_cache_gb": 0.01}

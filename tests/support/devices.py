@@ -16,6 +16,13 @@ ON_GPU = pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])
 DEVICES = [pytest.param("cpu", marks=interpreted, id="interpreter"), ON_GPU]
 
 
+def use_triton(monkeypatch):
+    """The interpreter would take seconds at each start to check the kernels."""
+    monkeypatch.setenv("FOVEAL_BACKEND", "triton")
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("foveal.ops.selection.fault_of", lambda _: None)
+
+
 def cuda_backend(device, quantization=None):
     """The interpreter cannot multiply bfloat16, and float32 lets it be held to tight bounds."""
     from foveal.ops.cuda.backend import CudaBackend

@@ -38,6 +38,25 @@ _SUFFIXES = (".weight", ".bias", ".input_min", ".input_max", ".output_min", ".ou
 # Where a block keeps its float16 factors, for the types that the package cannot encode.
 _FACTORS = {"Q2_K": [80, 82], "Q3_K": [108], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
 _FACTORS |= {"IQ4_NL": [0], "IQ4_XS": [0]}
+LLAMA_3 = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
+
+
+def with_verdict_tokens(source):
+    """In the place of the last two words, and of the merges that make them."""
+    core = json.loads((source / "tokenizer.json").read_text())
+    model = core["model"]
+    for word in ("yes", "no"):
+        if word not in model["vocab"]:
+            model["vocab"][word] = model["vocab"].pop("".join(model["merges"].pop()))
+    (source / "tokenizer.json").write_text(json.dumps(core))
+    return source
 
 
 def encoded(weights, kind, generator):
@@ -86,8 +105,8 @@ class Converted:
             name = re.sub(r"language_model\.|text_model\.|^model\.(?=visual)", "", name)
             for own, part in (self._of_tower if is_tower else self._of_decoder)(name, data):
                 (self.tower if is_tower else self.tensors)[self._named(own, is_tower)] = part, kind
-        if self._arch.name == "GEMMA4":
-            self.tensors["rope_freqs.weight"] = np.ones(4, np.float32), Type.F32
+        if (divisors := self._rotary_divisors()) is not None:
+            self.tensors["rope_freqs.weight"] = divisors.numpy(), Type.F32
         self.fields = self._decoder_fields() | _vocabulary_fields(source, self._text.vocab_size)
         self.tower_fields = self._projector and self._tower_fields(config)
 
@@ -111,6 +130,16 @@ class Converted:
                 *(self.tensors.pop(first.replace(parts[0], part)) for part in parts), strict=True
             )
             self.tensors[first.replace(parts[0], name)] = np.concatenate(data), kinds[0]
+
+    def _rotary_divisors(self):
+        """From transformers' own frequencies, where the converter keeps no rule for them."""
+        rope = self._text.rope_parameters
+        kind, rope = ("full_attention_", rope["full_attention"]) if "full_attention" in rope else ("", rope)
+        if rope.get("rope_type") not in ("llama3", "proportional"):
+            return None
+        frequencies = getattr(self._model.get_decoder().rotary_emb, f"{kind}inv_freq")
+        plain = rope["rope_theta"] ** -(torch.arange(len(frequencies)) / len(frequencies))
+        return (plain / frequencies).clamp(max=1e30)
 
     def _named(self, name, is_tower):
         for pattern, own in _NAMES.items():
@@ -156,7 +185,7 @@ class Converted:
 
     def _decoder_fields(self):
         text = self._text.to_dict()
-        rope = text["rope_parameters"]
+        rope, own = text["rope_parameters"], {}
         fields = {
             "block_count": text["num_hidden_layers"],
             "context_length": text["max_position_embeddings"],
@@ -187,8 +216,24 @@ class Converted:
                 "rope.freq_base_swa": rope["sliding_attention"]["rope_theta"],
                 "attention.sliding_window": text["sliding_window"],
                 "attention.sliding_window_pattern": ["sliding" in kind for kind in text["layer_types"]],
+                "attention.shared_kv_layers": text["num_kv_shared_layers"],
+                "final_logit_softcapping": text["final_logit_softcapping"],
             }
-        return {f"{gguf.MODEL_ARCH_NAMES[self._arch]}.{key}": value for key, value in fields.items() if value}
+            own = self._gemma_sizes(text)
+        fields = {key: value for key, value in fields.items() if value} | own
+        return {f"{gguf.MODEL_ARCH_NAMES[self._arch]}.{key}": value for key, value in fields.items()}
+
+    def _gemma_sizes(self, text):
+        layers = self._model.get_decoder().layers
+        first, last = (layer.self_attn.head_dim for layer in (layers[0], layers[-1]))
+        groups = (layer.self_attn.num_key_value_groups for layer in layers)
+        return {
+            "feed_forward_length": [layer.mlp.up_proj.out_features for layer in layers],
+            "embedding_length_per_layer_input": text["hidden_size_per_layer_input"],
+            "attention.head_count_kv": [text["num_attention_heads"] // each for each in groups],
+            **dict.fromkeys(("attention.key_length", "rope.dimension_count"), last),
+            **dict.fromkeys(("attention.key_length_swa", "rope.dimension_count_swa"), first),
+        }
 
     def _tower_fields(self, config):
         vision = self._vision.to_dict()

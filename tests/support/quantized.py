@@ -26,12 +26,21 @@ def by_compressed_tensors(source, folder, weights, activations=None):
                 module.weight_scale.data,
                 module.weight_zero_point.data,
             )
-            top = 448 if arguments.type == "float" else 2 ** (arguments.num_bits - 1)
-            scale.copy_(
+            top = (
+                {4: 6, 8: 448}[arguments.num_bits]
+                if arguments.type == "float"
+                else 2 ** (arguments.num_bits - 1)
+            )
+            scales = (
                 (0.7 + torch.rand(scale.shape, generator=generator)) * module.weight.data.abs().max() / top
             )
+            if (whole := getattr(module, "weight_global_scale", None)) is not None:
+                scales = (scales * whole.data.fill_(300)).to(arguments.scale_dtype)
+            scale.copy_(scales.log2().round().exp2() if arguments.scale_dtype == torch.uint8 else scales)
             zero.copy_(torch.randint(-3, 4, zero.shape, generator=generator) * (not arguments.symmetric))
-            plain.get_submodule(name).weight.data = fake_quantize(module.weight.data, scale, zero, arguments)
+            plain.get_submodule(name).weight.data = fake_quantize(
+                module.weight.data, scale, zero, arguments, global_scale=whole
+            )
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     folders = [shutil.copytree(source, folder / name) for name in ("quantised", "float")]

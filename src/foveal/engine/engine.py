@@ -24,7 +24,7 @@ from foveal.media.image import Image
 from foveal.models.family import Family
 from foveal.options import checks
 from foveal.options.engine import EngineConfig
-from foveal.options.sampling import SamplingParams
+from foveal.options.sampling import LEAST_BIAS, SamplingParams
 from foveal.parsers.after_thoughts import AfterThoughts, all_tokens_but
 from foveal.parsers.thought_budget import Spending, ThoughtBudget
 from foveal.parsers.thoughts import Phase, unforced
@@ -240,6 +240,8 @@ class Engine:
         if not isinstance(given, SamplingParams):
             checks.refuse("sampling_params", "a SamplingParams", given)
         params = given._checked_copy(self.info.vocab_size)
+        if suppressed := self.info.suppressed_ids:
+            params.logit_bias = {**dict.fromkeys(suppressed, LEAST_BIAS), **(params.logit_bias or {})}
         if params.min_tokens and params.allowed_token_ids:
             stop_ids = {*(() if params.ignore_eos else self.info.eos_ids), *(params.stop_token_ids or ())}
             if stop_ids.issuperset(params.allowed_token_ids):

@@ -40,10 +40,11 @@ def published_pooling(checkpoint: Checkpoint, family: Family, template: str | No
     retrieval = family.retrieval(checkpoint, template, (wrapper.get("prompts") or {}).get(prompt))
     modules = checkpoint.json_list("modules.json")
     paths = {str(module.get("type")).rpartition(".")[2]: module.get("path") for module in modules}
-    if "Pooling" not in paths and not (checkpoint.folder / "1_Pooling/config.json").is_file():
+    if "Pooling" not in paths and not checkpoint.has("1_Pooling/config.json"):
         return Published(retrieval)
     file = f"{paths.get('Pooling', '1_Pooling')}/config.json"
-    checkpoint.file(file)
+    if checkpoint.text(file) is None:
+        checkpoint.file(file)  # fetches it, or refuses
     settings = checkpoint.json(file)
     named = settings.get("pooling_mode") or [
         key.removeprefix("pooling_mode_")

@@ -56,6 +56,7 @@ class ModelInfo(PromptSettings):
     tokenizer: Tokenizer
     default_params: SamplingParams
     eos_ids: frozenset[int]
+    suppressed_ids: frozenset[int]  # which its maker keeps out of answers
     missing_head: str | None  # the tensor without which it cannot generate
     thoughts: Thoughts | None
     tool_syntax: type[ToolSyntax]
@@ -83,7 +84,9 @@ def build(
     heads = HeadSet(config.heads or {}, checkpoint)
     family = family or family_of(checkpoint, heads.architectures)
     processor = family.processor(checkpoint)
-    tokenizer = Tokenizer(checkpoint.vocabulary, processor.control_tokens, processor.shown_tokens)
+    tokenizer = Tokenizer(
+        checkpoint.vocabulary, processor.control_tokens, processor.shown_tokens, checkpoint.start_id
+    )
     try:
         media_options = MediaOptions.checked(processor, config.mm_processor_kwargs, config.media_io_kwargs)
         access = media_access(config, trusted)
@@ -106,6 +109,8 @@ def build(
     thoughts = Thoughts.of(syntax, tokenizer) if syntax else None
     calls = tool_syntax(config.tool_call_parser, family, template or "")
     eos_ids = _eos_ids(checkpoint, tokenizer, processor)
+    with reading("generation_config.json"):
+        suppressed = [int(token_id) for token_id in generation.get("suppress_tokens") or ()]
 
     if config.uses_ranks:
         from foveal.distributed.startup import start_ranks  # One process does without it, and starts sooner.
@@ -142,6 +147,7 @@ def build(
         tokenizer=tokenizer,
         default_params=defaults,
         eos_ids=frozenset(token_id for token_id in eos_ids if token_id < facts.vocab_size),
+        suppressed_ids=frozenset(token_id for token_id in suppressed if 0 <= token_id < facts.vocab_size),
         missing_head=facts.missing_head,
         thoughts=thoughts,
         tool_syntax=calls,
@@ -161,7 +167,7 @@ def build(
     caches = PrefixCache(capacity.pages), EncoderCache(capacity.unit_rows)
     states = StateCache(capacity.states, config.enable_prefix_caching) if capacity.states else None
     scheduler = Scheduler(budgets, *caches, config.enable_prefix_caching, states)
-    verdict = None if facts.missing_head else published_verdict(pooling.retrieval, tokenizer)
+    verdict = published_verdict(pooling.retrieval, tokenizer) if facts.can_score else None
     return (
         info,
         Planner(tokenizer, processor, info),

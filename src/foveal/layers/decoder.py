@@ -68,6 +68,9 @@ class Decoder:
             head.sites.cuts[site] = None
         self._head = None if output is None else Linear(output, site=site)
         self.missing_head = None if has_head else head.name_of("weight")
+        # A reranker may keep only its head's rows for "yes" and "no".
+        self._verdict = head.float32("verdict", 2, config.width) if "verdict" in head else None
+        self.can_score = has_head or self._verdict is not None
         made = [make(body[f"layers.{i}"].of_layer(held=i in own)) for i, make in enumerate(layers)]
         self._layers, self.own_depth = [made[index] for index in own], len(own)
         self.cache_specs = [layer.cache_spec for layer in self._layers]
@@ -153,6 +156,12 @@ class Decoder:
         if self.config.logit_cap:  # It can round two logits to one, so their order is no guide.
             return ops.rowwise(ops.linear(hidden, head), cap=self.config.logit_cap)
         return ops.linear(hidden, head) if best is None else ops.best_logits(hidden, head, best)
+
+    def verdict_logits(self, hidden: Tensor, yes: int, no: int) -> Tensor:
+        """Of those two tokens, after one row."""
+        if self._verdict is None:
+            return self.logits(hidden)[0].float()[[yes, no]]
+        return (self._verdict.double() * hidden).sum(dim=1).float()
 
     def output_embeddings(self, token_ids: Tensor) -> Tensor:
         return self._ops.embed(self._language_head().weight, token_ids)

@@ -30,6 +30,10 @@ def text_rotary(config: Json, head_dim: int) -> RotaryTable:
         raise CheckpointError("partial_rotary_factor is not supported.")
     frequencies = rotary_frequencies(head_dim, float(settings["rope_theta"]))
     gain = 1.0
+    if factors := settings.get("frequency_factors"):  # from a GGUF file
+        if len(factors) != len(frequencies):
+            raise CheckpointError(f"There are {len(factors)} rotary factors for heads of {head_dim}.")
+        frequencies = frequencies * torch.tensor(factors)
     if kind == "linear":
         frequencies = frequencies / settings["factor"]
     elif kind == "llama3":

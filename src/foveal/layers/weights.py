@@ -13,6 +13,7 @@ from torch import Tensor
 from foveal.errors import CheckpointError
 from foveal.layers.shard import WHOLE, Shard
 from foveal.loader.dry_run import Blank
+from foveal.loader.safetensors.files import Safetensor
 from foveal.loader.tensors import OpenFiles, StoredByRows, StoredTensor
 from foveal.lora.sites import Cut, Sites
 from foveal.ops.backend import Backend, Linear, Norm, Packed, Role
@@ -130,6 +131,13 @@ class Weights:
                 f"The tensor {self.name_of(name)} is {tensor.dtype}, but no quantization_config covers it."
             )
         return tensor
+
+    def entry(self, name: str, index: int, *shape: int) -> Tensor:
+        """`stored(name, *shape)[index]`, without the cost of the other entries."""
+        source = self._taken(name, *shape)
+        if self._is_blank or self._replaced or not isinstance(source, Safetensor) or "F" not in source.dtype:
+            return self.stored(name, *shape)[index]
+        return source.entry(index).read(self.files)
 
     def _matrix(self, name: str, *shape: int) -> Matrix:
         """A quantised one keeps its codes if the kernels can."""

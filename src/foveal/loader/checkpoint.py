@@ -108,12 +108,12 @@ class Checkpoint:
         return (self.folder / file).is_file() or (self._hub is not None and file in self._hub.files)
 
     def listed(self, suffix: str) -> list[str]:
-        """The files that end so, at the top or one folder down."""
+        """The files that end so, anywhere in a repository, or at most one level down in a folder."""
         paths = (path for pattern in ("*", "*/*") for path in self.folder.glob(pattern + suffix))
         names = (self._hub and self._hub.files) or [
             str(path.relative_to(self.folder)) for path in paths if path.is_file()
         ]
-        return sorted(name for name in names if name.endswith(suffix) and name.count("/") < 2)
+        return sorted(name for name in names if name.endswith(suffix))
 
     def json(self, file: str) -> Json:
         """Empty if there is no such file."""

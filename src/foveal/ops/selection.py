@@ -10,6 +10,7 @@ import torch
 from foveal.errors import ConfigError
 from foveal.ops.backend import Backend
 from foveal.ops.cpu_backend import CpuBackend, instruction_sets
+from foveal.ops.cuda.self_check import fault_of
 from foveal.ops.torch_backend import TorchBackend
 from foveal.utils.notices import notice_once
 
@@ -22,9 +23,17 @@ def resolved_device(device: str) -> str:
 
 
 def select_backend(
-    device: str, dtype: str, quantization: str | None = None, *, has_cuda_kernels: bool = True
+    device: str,
+    dtype: str,
+    quantization: str | None = None,
+    *,
+    has_cuda_kernels: bool = True,
+    captures: bool = True,
 ) -> Backend:
-    """`dtype` is "auto", "float32", "bfloat16" or "float16"; `quantization` is the engine's option."""
+    """`dtype` is "auto", "float32", "bfloat16" or "float16"; `quantization` is the engine's option.
+
+    The CUDA kernels are checked first. So are their graphs, unless `captures` is false.
+    """
     try:
         target = torch.device(resolved_device(device))
         torch.empty(0, device=target)
@@ -34,12 +43,30 @@ def select_backend(
     if not has_cuda_kernels and backend.is_asynchronous:
         notice_once("This model's layers have no CUDA kernels, so the slower torch back end stands in.")
         backend = TorchBackend(backend.device, backend.dtype)
+    if isinstance(backend, TorchBackend) and backend.is_asynchronous:
+        backend.captures = captures
+        backend = _checked(backend)
     if quantization and backend.name == "torch":
         raise ConfigError(
             f"quantization={quantization!r} needs foveal's own kernels, "
             f"but the torch back end runs here (device={device!r}, dtype={dtype!r})."
         )
     return backend
+
+
+def _checked(backend: Backend) -> Backend:
+    fault = fault_of(backend)
+    if fault is None:
+        torch.cuda.empty_cache()
+        return backend
+    try:
+        backend.synchronize()
+    except RuntimeError as error:
+        raise ConfigError(
+            f"{fault}, and the device cannot be used after that. Start again with {_OVERRIDE}=torch."
+        ) from error
+    notice_once(f"{fault}, so the slower torch back end stands in.")
+    return TorchBackend(backend.device, backend.dtype)
 
 
 def _for_cpu(device: torch.device, dtype: str, quantization: str | None) -> Backend:

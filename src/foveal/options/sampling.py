@@ -34,7 +34,8 @@ _Words = Annotated[ListOf[Annotated[str, Field(min_length=1, max_length=256)]], 
 _Id = Annotated[int, Field(ge=0, le=2**31 - 1)]
 # Each step reads them all, so the vocabulary must bound their number.
 _Ids = Annotated[ListOf[_Id], AfterValidator(lambda ids: list(dict.fromkeys(ids)))]
-_Biases = DictOf[Annotated[_Id, BeforeValidator(_key_as_id)], Annotated[float, Field(ge=-100, le=100)]]
+LEAST_BIAS = -100  # which in effect bans a token
+_Biases = DictOf[Annotated[_Id, BeforeValidator(_key_as_id)], Annotated[float, Field(ge=LEAST_BIAS, le=100)]]
 
 
 @dataclass(kw_only=True)

@@ -150,7 +150,7 @@ class InputReader:
             raise RequestError(
                 "A file's pages are counted only when it is read. Pass it to chat.", "messages"
             )
-        return self._template(options).render(conversation, options)
+        return self.tokenizer.started(self._template(options).render(conversation, options))
 
     def check_counts(self, attachments: Sequence[Attachment]) -> None:
         for modality, number in Counter(attachment.modality for attachment in attachments).items():
@@ -180,7 +180,7 @@ class InputReader:
         def outline(counts: Sequence[int]) -> Outline:
             each = iter(counts)
             messages = [replace(message, parts=_repeated(message.parts, each)) for message in conversation]
-            text = self._template(chat.options).render(messages, chat.options)
+            text = self.tokenizer.started(self._template(chat.options).render(messages, chat.options))
             outline = Outline.of_text(text, self._processor, add_special_tokens=add_special_tokens)
             if Counter(outline.holes) != Counter(
                 attachment.modality for attachment in _attachments_in(messages)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import dropwhile
 
 import tokenizers
 from tokenizers import AddedToken, normalizers
@@ -28,8 +29,14 @@ _BYTE_OF = _byte_level_alphabet()
 
 class Tokenizer:
     def __init__(
-        self, checkpoint: Checkpoint, control_tokens: Sequence[str] = (), shown_tokens: Sequence[str] = ()
+        self,
+        checkpoint: Checkpoint,
+        control_tokens: Sequence[str] = (),
+        shown_tokens: Sequence[str] = (),
+        start_id: int | None = None,
     ) -> None:
+        """With `start_id`, every prompt starts with that token, once."""
+        self._start_id = start_id
         source = checkpoint.text("tokenizer.json")
         if source is None:
             raise CheckpointError(
@@ -68,11 +75,18 @@ class Tokenizer:
     def encode(self, escaped: str, *, add_special_tokens: bool = False) -> list[int]:
         # The batch form lets other threads run meanwhile.
         ids: list[int] = self._core.encode_batch_fast([escaped], add_special_tokens=add_special_tokens)[0].ids
+        if add_special_tokens and self._start_id is not None:
+            ids = [self._start_id, *dropwhile(self._start_id.__eq__, ids)]
         return [SLOT_ID if token_id == self._slot_id else token_id for token_id in ids]
 
     def starts_in(self, text: str) -> list[int]:
         """The index of each token's first character."""
         return [start for start, _ in self._core.encode_batch([text], add_special_tokens=False)[0].offsets]
+
+    def started(self, chat: str) -> str:
+        """With the token that starts every prompt, which a template may leave to the tokenizer."""
+        start = "" if self._start_id is None else self.token_of(self._start_id) or ""
+        return start + chat.removeprefix(start)
 
     def id_of(self, token: str) -> int | None:
         token_id: int | None = self._core.token_to_id(token)

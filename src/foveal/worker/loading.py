@@ -117,6 +117,7 @@ def load(
         config.dtype,
         config.quantization,
         has_cuda_kernels=family.has_cuda_kernels and not has_windows,
+        captures=not config.enforce_eager,
     )
     backend.captures = not config.enforce_eager
     check_unchanged = checkpoint.watch_weights()
@@ -130,7 +131,7 @@ def load(
     check_unchanged()  # or some layers may be another file's
     if (missing := model.decoder.missing_head) and config.runner == "generate":
         raise CheckpointError(f"The checkpoint lacks the tensor {missing}.")
-    if missing and config.runner != "pooling" and not family.bare:
+    if not model.decoder.can_score and config.runner != "pooling" and not family.bare:
         notice_once(
             f"The checkpoint lacks the tensor {missing}, so it gives hidden states but cannot generate."
         )
@@ -157,6 +158,7 @@ def load(
         row_bytes=model.planes * state_bytes if model.encode else 0,
         state_bytes=model.decoder.state_bytes,
         sees_spans=model.decoder.sees_spans,
+        can_score=model.decoder.can_score,
     )
 
     def rebuild(tensors: Mapping[str, Tensor]) -> Model:

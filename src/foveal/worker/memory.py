@@ -69,6 +69,7 @@ class ModelFacts:
     is_native: bool = False  # whether it runs on the CPU kernels, which give the same bits in any batch
     state_bytes: int = 0  # of one recurrent state, in all the layers in this process
     sees_spans: bool = False  # whether an image's tokens see its later ones
+    can_score: bool = True
 
     @property
     def on_cpu(self) -> bool:

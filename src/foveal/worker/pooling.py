@@ -54,8 +54,8 @@ class HiddenStates:
         if isinstance(readout, Pool):
             return _pooled(states, readout)
         if isinstance(readout, Verdict):
-            logits = decoder.logits(states)[0].float().cpu()
-            return torch.sigmoid(logits[readout.yes] - logits[readout.no])
+            yes, no = decoder.verdict_logits(states, readout.yes, readout.no).cpu()
+            return torch.sigmoid(yes - no)
         if isinstance(readout, PromptLogprobs):
             return self._logprobs(decoder, states, readout)
         return self._call_head(decoder, states, readout)

@@ -1,17 +1,16 @@
 """A GGUF model, with the small files that its fields stand for. The original gives what they lack."""
 
 import json
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from foveal.errors import CheckpointError
 from foveal.loader.checkpoint import Checkpoint, Json, reading
 from foveal.loader.gguf import vocabulary
-from foveal.loader.gguf.config import PIXELS
-from foveal.loader.gguf.files import GgufFiles
-from foveal.loader.gguf.header import read_header
+from foveal.loader.gguf.files import GgufFiles, is_named_for
+from foveal.loader.gguf.header import Header, read_header
 from foveal.loader.gguf.layout import GgufLayout
+from foveal.loader.gguf.originals import find_original, gives
 from foveal.loader.gguf.settings import GgufSettings, layouts_for
 from foveal.loader.tensors import StoredTensor
 from foveal.options.engine import EngineConfig
@@ -36,12 +35,14 @@ class GgufCheckpoint(Checkpoint):
             if tower and not files.is_its_tower and not wants_tower:  # it is another model's
                 tower, self._files = None, files._replace(tower=[])
             settings = GgufSettings(decoder, tower, layouts)
+            if tower and not files.is_its_tower and not self.commit:  # a repository's files belong together
+                _check_names(decoder, tower)
             if not tower and config.mmproj is None and wants_tower:
                 notice_once(
                     f"{self.name} takes only text, as no mmproj file beside it is its own. See mmproj=."
                 )
             self._stated, layout = settings.config, settings.layout
-            self._original = self._find_original()
+            self._original = self._find_original(decoder.fields)
             self._make_small_files(decoder.fields, settings)
             self._tensors: dict[str, StoredTensor] = {
                 **layout.decoder.tensors(decoder, self._stated.text, layout.prefix)
@@ -60,19 +61,24 @@ class GgufCheckpoint(Checkpoint):
             "generation_config.json": _completed(generation, original),
             "chat_template.json": {"chat_template": template} if template else {},
         }
-        self.has_own_template = bool(template)
+        if pooling := self._stated.pooling:
+            self._own["1_Pooling/config.json"] = {"pooling_mode": pooling}
+        self.has_own_template, self.start_id = bool(template), vocabulary.start_id(fields)
         self._tokenizer_file = b""  # as UTF-8, which is far smaller than the header's lists of strings
-        if _TOKENIZER not in self._stated.missing.values() and self.vocabulary is self:
+        is_whole = _TOKENIZER not in self._stated.missing.values()
+        # A file has less of a SentencePiece vocabulary's rules than its original has.
+        is_lesser = fields.get("tokenizer.ggml.model") != "gpt2" and original and original.has(_TOKENIZER)
+        if is_whole and not is_lesser and self.vocabulary is self:
             self._own["tokenizer_config.json"] = vocabulary.tokenizer_settings(fields)
             self._tokenizer_file = vocabulary.tokenizer_file(fields).encode()
 
-    def _find_original(self) -> Checkpoint | None:
+    def _find_original(self, fields: Json) -> Checkpoint | None:
         """The one that was named, or else one that has what the file lacks."""
         missing = self._stated.missing
         lacking = {**missing, **self._stated.wished}
         what = ", ".join(lacking)
         if self.vocabulary is not self:
-            if absent := next((file for file in missing.values() if not _has(self.vocabulary, file)), None):
+            if absent := next((file for file in missing.values() if not gives(self.vocabulary, file)), None):
                 raise CheckpointError(
                     f"{self.name} lacks {what}, and {self._tokenizer} has no {absent}. {_REMEDY}"
                 )
@@ -81,12 +87,11 @@ class GgufCheckpoint(Checkpoint):
             return None
         cause = ""
         try:
-            for candidate in _candidates(self._files.place):
-                if all(_has(candidate, file) for file in ("config.json", *lacking.values())):
-                    notice_once(f"{self.name} lacks {what}. The small files of {candidate.name} supply that.")
-                    return candidate
+            if found := find_original(self._files.place, fields, lacking.values()):
+                notice_once(f"{self.name} lacks {what}. The small files of {found.name} supply that.")
+                return found
         except CheckpointError as error:
-            cause = f" Its card names an original, but {error}"
+            cause = f" It names an original, but {error}"
         if missing:
             raise CheckpointError(f"{self.name} lacks {what}.{cause} {_REMEDY}")
         notice_once(f"{self.name} lacks {what}, and so takes only images.{cause} {_REMEDY}")
@@ -128,27 +133,14 @@ class GgufCheckpoint(Checkpoint):
         return self._tensors
 
 
-def _has(checkpoint: Checkpoint, file: str) -> bool:
-    return checkpoint.processor_source is not None if file == PIXELS else checkpoint.has(file)
-
-
-def _candidates(place: Checkpoint) -> Iterator[Checkpoint]:
-    """The folder itself, and then the model that its card names as its base.
-
-    The file's own `general.base_model` is no help: it is the base of the original.
-    """
-    yield place
-    if place.has("README.md"):
-        from huggingface_hub import metadata_load
-        from yaml import YAMLError
-
-        try:
-            named = (metadata_load(place.file("README.md")) or {}).get("base_model")
-        except (YAMLError, ValueError):
-            return
-        match [named] if isinstance(named, str) else named:
-            case [str(name)] if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
-                yield Checkpoint(name)
+def _check_names(decoder: Header, tower: Header) -> None:
+    """A tower of the right width loads with any decoder, and then shows it noise."""
+    own = [decoder.name, *(decoder.fields.get(f"general.{key}") for key in ("name", "base_model.0.name"))]
+    if not is_named_for([tower.name, tower.fields.get("general.name")], own):
+        raise CheckpointError(
+            f"{tower.name} is named for another model than {decoder.name}. If it is this model's tower, "
+            'name it in mmproj= (--mmproj). Otherwise name the right one there, or "" for none.'
+        )
 
 
 def _other_token(fields: Json, original: Checkpoint) -> str | None:

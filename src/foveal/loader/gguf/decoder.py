@@ -1,16 +1,17 @@
 """A decoder in a GGUF file: its fields and tensors under the original's names."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from foveal.loader.checkpoint import Json
-from foveal.loader.gguf.config import GgufConfig, fields_under
-from foveal.utils.notices import notice_once
+from foveal.loader.gguf.config import GgufConfig, fields_under, refuse_unread
+from foveal.loader.gguf.parts import Part
+from foveal.loader.gguf.positions import DIVISORS, rope_parameters
 
 if TYPE_CHECKING:
     from foveal.loader.gguf.header import Header
-from foveal.loader.gguf.parts import Part
 
 _REQUIRED = {
     "block_count": "num_hidden_layers",
@@ -28,9 +29,20 @@ _OPTIONAL = {
     "expert_feed_forward_length": "moe_intermediate_size",
     "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
 }
-# The tensors' shapes are checked in place of these.
-_IMPLIED = ("vocab_size", "attention.value_length", "n_deepstack_layers")
-_LAST_TOKEN = 3  # of GGUF's kinds of pooling, where 0 is none
+_NEUTRAL: Mapping[str, Collection[object]] = {
+    **dict.fromkeys(("vocab_size", "attention.value_length", "n_deepstack_layers"), ()),  # as the shapes show
+    **dict.fromkeys(("rope.scaling.finetuned", "attention.layer_norm_epsilon"), ()),  # which nothing uses
+    **dict.fromkeys(("expert_group_count", "expert_group_used_count", "expert_weights_scale"), (0, 1)),
+    **dict.fromkeys(("attention.causal", "expert_weights_norm", "rope.scaling.attn_factor"), (1,)),
+    "expert_gating_func": (1,),  # a softmax
+    "attention.sliding_window": (0,),
+    "rope.section_order": ("tyxz",),
+    "tensor_data_layout": ("reference",),
+}
+_POOLINGS = {0: None, 1: "mean", 2: "cls", 3: "lasttoken", 4: None}  # the last is a reranker's
+_CLASSIFIER = "cls.output.weight"
+_HEAD = {"output.weight": "lm_head.weight", _CLASSIFIER: "lm_head.verdict"}
+_UNUSED = (".input_scale", ".k_scale", ".v_scale")  # as activations and the KV cache keep 16 bits
 _MLP = ("gate", "up", "down")
 # A name that has no .weight or .bias here keeps its own.
 _LAYER = {
@@ -46,7 +58,6 @@ _LAYER = {
     "ffn_gate_inp": "mlp.gate",
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
 }
-_ROTARY_FACTORS = "rope_freqs.weight"  # the original's settings take its place
 
 
 def renamed(name: str, table: Mapping[str, str]) -> str:
@@ -68,39 +79,28 @@ class GgufDecoder:
         config = GgufConfig({name: fields.pop(key) for key, name in _REQUIRED.items()})
         config.text["num_hidden_layers"] -= fields.pop("nextn_predict_layers", 0)
         config.text["vocab_size"] = header.tensors["token_embd.weight"].shape[0]
-        config.text["tie_word_embeddings"] = "output.weight" not in header.tensors
+        # A reranker's head is cut down to two rows, so its file does not tell whether the head was tied.
+        config.text["tie_word_embeddings"] = not _HEAD.keys() & header.tensors.keys()
         self.read_layers(fields, header, config)
-        if fields.pop("pooling_type", 0) not in (0, _LAST_TOKEN):
-            config.missing["its way of pooling"] = "modules.json"
-        if unread := sorted(fields.keys() - _IMPLIED):
-            notice_once(
-                f"{header.name} sets {architecture}.{unread[0]}, which is not read. "
-                "Answers may differ from its maker's."
-            )
+        config.pooling = _POOLINGS[fields.pop("pooling_type", 0)]
+        neutral = {**_NEUTRAL, "embedding_length_out": [config.text["hidden_size"]]}
+        if _CLASSIFIER in header.tensors:
+            neutral["classifier.output_labels"] = [["yes", "no"]]
+            config.outer["classifier_from_token"] = ["no", "yes"]
+        refuse_unread(header.name, f"{architecture}.", fields, neutral)
         return config
 
     def read_layers(self, fields: dict[str, Any], header: "Header", config: GgufConfig) -> None:
-        """Takes each field that it reads out of `fields`, so that the user hears of any that is left."""
+        """Takes each field that it reads out of `fields`, since any that is left is refused."""
         text = config.text
         text["head_dim"] = text["hidden_size"] // text["num_attention_heads"]
         text["num_key_value_heads"] = text["num_attention_heads"]
         text |= {name: fields.pop(key) for key, name in _OPTIONAL.items() if key in fields}
         text["attention_bias"] = "blk.0.attn_output.bias" in header.tensors
         text["mlp_bias"] = "blk.0.ffn_down.bias" in header.tensors
-        if "num_experts" in text:
+        if text.get("num_experts"):
             text |= {"mlp_only_layers": [], "decoder_sparse_step": 1, "norm_topk_prob": True}
-        rope = {
-            "rope_theta": fields.pop("rope.freq_base", 10_000.0),  # the format's default
-            "rope_type": fields.pop("rope.scaling.type", "none").replace("none", "default"),
-            "factor": fields.pop("rope.scaling.factor", 1.0),
-            "partial_rotary_factor": fields.pop("rope.dimension_count", text["head_dim"]) / text["head_dim"],
-        }
-        if sections := fields.pop("rope.dimension_sections", None):
-            rope["mrope_section"] = sections[:3]
-        if _ROTARY_FACTORS in header.tensors:
-            config.missing["the rule that scales its positions"] = "config.json"
-        else:
-            text |= {"rope_parameters": rope, "rope_scaling": None}
+        text |= {"rope_parameters": rope_parameters(fields, header, text), "rope_scaling": None}
 
     def completed(self, text: Json, original: Json) -> Json:
         """What the file states holds, since a fine-tuned model may depart from its original."""
@@ -110,13 +110,14 @@ class GgufDecoder:
         """`text` has the decoder's settings. Its modules' names start with `prefix`."""
         layers: dict[int, dict[str, Part]] = {}
         tensors = {}
-        for name, info in header.tensors.items():
+        parts = {name: Part.of(info) for name, info in header.tensors.items() if not name.endswith(_UNUSED)}
+        for name, part in parts.items():
             if match := re.fullmatch(r"blk\.(\d+)\.(.+)", name):
-                layers.setdefault(int(match[1]), {})[match[2]] = Part.of(info)
-            elif name == "output.weight":
-                tensors["lm_head.weight"] = Part.of(info)
-            elif name != _ROTARY_FACTORS:
-                tensors[prefix + renamed(name, self.outer_names)] = Part.of(info)
+                layers.setdefault(int(match[1]), {})[match[2]] = part
+            elif name in _HEAD:
+                tensors[_HEAD[name]] = part
+            elif name != DIVISORS:
+                tensors[prefix + renamed(name, self.outer_names)] = part
         depth = text["num_hidden_layers"]
         drafting = range(depth, depth + header.fields.get(f"{header.architecture}.nextn_predict_layers", 0))
         for index in layers.keys() - drafting:
@@ -137,17 +138,32 @@ class GgufDecoder:
         return {module: part}
 
     def _unfused(self, layer: Mapping[str, Part]) -> Iterator[tuple[str | tuple[str, int], Part]]:
-        """The experts are stacked in the file, and their names come with their numbers."""
+        """The experts are stacked in the file, and their names come with their numbers.
+
+        A matrix, or each expert, may have one more scale beside those of its blocks, as in NVFP4.
+        """
+        scales = {
+            name.replace(".scale", ".weight"): part.values()
+            for name, part in layer.items()
+            if name.endswith(".scale") and name not in self.layer_names
+        }
         for name, part in layer.items():
             module, dot, end = name.partition(".")
+            if end == "scale" and f"{module}.weight" in scales.keys() & layer.keys():
+                continue
+            each = part.unstacked() if name.endswith("_exps.weight") else [part]
+            if name in scales:
+                each = [replace(own, factor=factor) for own, factor in zip(each, scales[name], strict=True)]
             if name == "ffn_gate_up_exps.weight":
-                for index, both in enumerate(part.unstacked()):
+                for index, both in enumerate(each):
                     names = ("ffn_gate_exps.weight", index), ("ffn_up_exps.weight", index)
                     yield from zip(names, both.split(both.shape[0] // 2), strict=True)
             elif name.endswith("_exps.weight"):
-                yield from (((name, index), each) for index, each in enumerate(part.unstacked()))
+                yield from (((name, index), expert) for index, expert in enumerate(each))
             else:
-                yield from ((own + dot + end, each) for own, each in self.split(module, part, layer).items())
+                yield from (
+                    (own + dot + end, piece) for own, piece in self.split(module, each[0], layer).items()
+                )
 
 
 def split_attention(part: Part, queries: int) -> dict[str, Part]:

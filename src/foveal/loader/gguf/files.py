@@ -8,12 +8,16 @@ from typing import NamedTuple
 
 from foveal.errors import CheckpointError
 from foveal.loader.checkpoint import Checkpoint
+from foveal.utils.notices import notice_once
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _TYPE = re.compile(
     r"(?<![a-z0-9])(?:ud-)?(?:[it]?q\d(?:_[a-z0-9]+)*|b?fp?(?:16|32)|(?:mx|nv)fp4(?:_moe)?)(?![a-z0-9])"
 )
-_NO_MODEL = re.compile(r"mmproj|imatrix(?:_[a-z]+)?\.gguf$|(?:^|/)mtp[-/]", re.IGNORECASE)  # nor a draft head
+_NO_MODEL = re.compile(r"mmproj|imatrix(?:_[a-z]+)?\.gguf$", re.IGNORECASE)
+# Within a name, "MTP" marks a whole model that has kept its draft head.
+_DRAFT = re.compile(r"(?:^|/)mtp[-/]|(?:^|[-./])(?:draft|dflash\d*|eagle3|dspark)[-./]", re.IGNORECASE)
+_DEFAULT_TYPES = ("Q4_K_M", "Q8_0")  # llama.cpp's
 _FILLERS = ("", "mmproj", "model", "ggml", "split", "i1")
 _TOWER_TYPES = ("BF16", "F16", "F32", "Q8_0")  # the best first: a tower's floats all take 16 bits
 
@@ -30,7 +34,8 @@ def gguf_files(place: Checkpoint, wanted: str | None, mmproj: str | None) -> Ggu
     names = sorted({_first_part(name) for name in place.listed(".gguf")})
     towers = [name for name in names if "mmproj" in _stem(name)]
     models = [name for name in names if not _NO_MODEL.search(name)]
-    model = _chosen(place, models, wanted)
+    models = [name for name in models if not _DRAFT.search(name)] or models
+    model = (place.commit and _usual_choice(place, models, wanted)) or _chosen(place, models, wanted)
     if mmproj is None:
         tower, is_certain = _tower_of(model, models, towers, is_repository=place.commit is not None)
         return GgufFiles(place, _fetched(place, model), _fetched(place, tower) if tower else [], is_certain)
@@ -69,11 +74,29 @@ def _only(names: Sequence[str]) -> str | None:
     return None if whole[1:] else whole[0]
 
 
+def _fitting(names: Sequence[str], wanted: str | None) -> Sequence[str]:
+    """Those of this type, or else those with it as a part of their path."""
+    if wanted is None:
+        return names
+    part = re.compile(rf"(?:^|[-./]){re.escape(wanted)}[-.]", re.IGNORECASE)
+    return [name for name in names if _type_of(name) == wanted.upper()] or [*filter(part.search, names)]
+
+
+def _usual_choice(place: Checkpoint, names: Sequence[str], wanted: str | None) -> str | None:
+    """A repository's name means what it means to llama.cpp, which takes the first file that fits."""
+    if wanted and place.has(wanted):
+        return wanted
+    types = [wanted] if wanted else [*_DEFAULT_TYPES, None]
+    fitting = next(filter(None, (_fitting(names, each) for each in types)), ())
+    if len(fitting if wanted else names) > 1:
+        notice_once(f"{place.name} has several GGUF files, of which {fitting[0]} is taken.")
+    return next(iter(fitting), None)
+
+
 def _chosen(place: Checkpoint, names: Sequence[str], wanted: str | None) -> str:
     if wanted and place.has(wanted):
         return wanted
-    fitting = [name for name in names if wanted is None or _type_of(name) == wanted.upper()]
-    fitting = fitting or [name for name in names if _type_of(name) == f"UD-{wanted}".upper()]
+    fitting = _fitting(names, wanted)
     if len({*map(_model_of, fitting)}) == len({*map(_type_of, fitting)}) == 1 and (only := _only(fitting)):
         return only
     types = [_type_of(name) for name in names]
@@ -99,11 +122,22 @@ def _tower_of(
 
     folder = PurePosixPath(model).parent
     folder = folder if near(towers, folder) else PurePosixPath()
-    towers, others = near(towers, folder), [] if is_repository else near(models, folder)
+    towers, others = near(towers, folder), near(models, folder)
     if own := [name for name in towers if _model_of(name) == _model_of(model)]:
         return min(own, key=rank), True
     is_alone = len({*map(_model_of, (model, *others))}) == len({*map(_model_of, towers)}) == 1
-    return min(towers, key=rank) if is_alone else None, False
+    return min(towers, key=rank, default=None) if is_alone or is_repository else None, False
+
+
+def is_named_for(tower: Sequence[str | None], decoder: Sequence[str | None]) -> bool:
+    """Each has its file's name, and any in its header. The tower's first must be in one of the others."""
+
+    def plain(names: Sequence[str | None]) -> list[str]:
+        models = (_model_of(re.sub(r"\.gguf$|[/ ]", "-", name) + ".gguf") for name in names if name)
+        return [model.replace("-", "") for model in models if model]
+
+    own, others = plain(tower), plain(decoder)
+    return not (own and others) or any(own[0] in other for other in others)
 
 
 def _fetched(place: Checkpoint, name: str) -> list[Path]:

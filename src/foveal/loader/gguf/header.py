@@ -100,7 +100,7 @@ def _read(path: Path) -> Header:
                 raise CheckpointError(f"{path} is not a GGUF file, or its download did not finish.")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 header = _parsed(path, _Cursor(data))
-            tensors = header.tensors.values()
+            tensors = (each for each in header.tensors.values() if blocks.is_readable(each.type))
             check_written(
                 path, file, (Extent(t.offset, t.rows * t.row_bytes, t.name, t.shape) for t in tensors)
             )

@@ -25,6 +25,7 @@ class Part:
     row_order: Tensor | None = None
     column_order: Tensor | None = None
     change: Callable[[Tensor], Tensor] | None = None  # of its floats, in their stored shape
+    factor: float = 1.0  # of all its values
 
     @classmethod
     def of(cls, info: "TensorInfo") -> Self:
@@ -39,7 +40,7 @@ class Part:
 
     @property
     def form(self) -> Form | None:
-        return self.info.form if len(self.shape) == 2 and not self.change else None
+        return self.info.form if len(self.shape) == 2 and not self.change and self.factor == 1 else None
 
     @property
     def reason_to_widen(self) -> str | None:
@@ -56,8 +57,12 @@ class Part:
     def unstacked(self) -> list[Self]:
         return [replace(part, shape=self.shape[1:]) for part in self.split(*[1] * (self.shape[0] - 1))]
 
+    def values(self) -> list[float]:
+        """Of a small one that holds settings."""
+        return as_floats(self.read(OpenFiles())).flatten().tolist()
+
     def rows_in_file(self) -> FileRows | None:
-        is_as_stored = self.row_order is None and self.column_order is None and not self.change
+        is_as_stored = self.row_order is self.column_order is None and not self.change and self.factor == 1
         return self.info.rows_in_file() if is_as_stored and self.shape == self.info.shape else None
 
     def read(self, files: OpenFiles) -> Matrix:
@@ -66,6 +71,8 @@ class Part:
             matrix = matrix[self.row_order, :]
         if self.column_order is not None:
             matrix = matrix[:, self.column_order]
+        if self.factor != 1:
+            matrix = as_floats(matrix).float() * self.factor
         if self.change:
             matrix = self.change(as_floats(matrix).float().view(self.info.shape))
         return matrix if self.form else as_floats(matrix).reshape(self.shape)

@@ -8,7 +8,6 @@ from foveal.loader.gguf.config import fields_under
 from foveal.loader.gguf.header import Header
 from foveal.loader.gguf.layout import GgufLayout
 from foveal.loader.gguf.vocabulary import has_whole_vocabulary
-from foveal.utils.notices import notice_once
 
 
 def layouts_for(decoder: Header, layouts: Mapping[str, GgufLayout]) -> dict[str, GgufLayout]:
@@ -38,12 +37,8 @@ class GgufSettings:
         self.layout = layouts[self._architecture]
         self.config = self.layout.decoder.read_config(decoder)
         if tower and self.layout.tower:
-            fields = fields_under(tower.fields, "clip.vision.")
-            self.layout.tower.read_config(fields, decoder, self.config)
-            if unread := sorted(fields.keys() & {"image_min_pixels", "image_max_pixels"}):
-                notice_once(
-                    f"{tower.name} sets clip.vision.{unread[0]}, but the original's limits on pixels apply."
-                )
+            self.layout.tower.read_config(fields_under(tower.fields, "clip.vision."), decoder, self.config)
+            self.layout.tower.check_fields(tower)
         if not has_whole_vocabulary(decoder.fields):
             self.config.missing["the rules of its tokenizer"] = "tokenizer.json"
 
@@ -62,6 +57,7 @@ class GgufSettings:
         if not self.layout.tower:
             return {**text, **own}
         own |= {"text_config": text, "tie_word_embeddings": text["tie_word_embeddings"]}
+        own["vision_config"] = {**outer.get("vision_config", {}), **own.get("vision_config", {})}
         return self.layout.tower.completed(outer | own, self.config)
 
 

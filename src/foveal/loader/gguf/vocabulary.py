@@ -1,38 +1,19 @@
 """A GGUF file's vocabulary and template, as the files that a checkpoint keeps them in."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from gguf import TokenType
 
 from foveal.loader.checkpoint import Json
+from foveal.loader.gguf import splitting
 
-_BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-
-
-def _words(letters: str, digits: str) -> list[Json]:
-    """Contractions, words, numbers, punctuation and white space, as Llama 3 and Qwen split them."""
-    kinds = [
-        "(?i:'s|'t|'re|'ve|'m|'ll|'d)",
-        rf"[^\r\n\p{{L}}\p{{N}}]?[{letters}]+",
-        rf"\p{{N}}{digits}",
-        rf" ?[^\s{letters}\p{{N}}]+[\r\n]*",
-        r"\s*[\r\n]+|\s+(?!\S)|\s+",
-    ]
-    split = {"type": "Split", "pattern": {"Regex": "|".join(kinds)}, "behavior": "Isolated", "invert": False}
-    return [split, _BYTES | {"use_regex": False}]
-
-
-# A file only names its rule for splitting text.
-_RULES: Mapping[str, list[Json]] = {
-    "gpt-2": [_BYTES],
-    "granite-docling": [_BYTES],
-    "smollm": [{"type": "Digits", "individual_digits": True}, _BYTES],
-    "llama-bpe": _words(r"\p{L}", "{1,3}"),
-    "qwen2": _words(r"\p{L}", ""),
-    "qwen35": _words(r"\p{L}\p{M}", ""),
-}
+# A file has room for only three stop tokens, so llama.cpp knows others by their spelling.
+_STOPS = (
+    *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"),
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<end_of_utterance>"),
+)
 _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
     name: name for name in ("top_k", "top_p", "min_p")
@@ -44,29 +25,28 @@ def _own(fields: Json) -> dict[str, Any]:
 
 
 def has_whole_vocabulary(fields: Json) -> bool:
+    return splitting.is_known(_own(fields))
+
+
+def start_id(fields: Json) -> int | None:
     own = _own(fields)
-    return own.get("model") == "gpt2" and own.get("pre") in _RULES and "merges" in own
+    return own.get("bos_token_id") if splitting.adds_start(own) else None
 
 
 def tokenizer_file(fields: Json) -> str:
     own = _own(fields)
-    rule, tokens, types = own["pre"], own["tokens"], own["token_type"]
+    tokens, types = own["tokens"], own["token_type"]
+    # Gemma 4's converter calls some control tokens user-defined, so that llama.cpp shows them.
+    controls = (TokenType.CONTROL, *[TokenType.USER_DEFINED] * (own["model"] == "gemma4"))
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     added = [
-        {"id": index, "content": tokens[index], "special": kind == TokenType.CONTROL, **flags}
+        {"id": index, "content": tokens[index], "special": kind in controls, **flags}
         for index, kind in enumerate(types)
         if kind in (TokenType.CONTROL, TokenType.USER_DEFINED)
     ]
-    vocabulary = {tokens[index]: index for index, kind in enumerate(types) if kind != TokenType.UNUSED}
-    is_llamas = rule == "llama-bpe"
-    content = {
-        "added_tokens": added,
-        "normalizer": {"type": "NFC"} if own.get("normalizer.nfc", rule.startswith("qwen")) else None,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": _RULES[rule]},
-        "post_processor": _framing({"add_bos_token": is_llamas, **own}),
-        "decoder": _BYTES,
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": own["merges"], "ignore_merges": is_llamas},
-    }
+    ids = {tokens[index]: index for index, kind in enumerate(types) if kind != TokenType.UNUSED}
+    framing = _framing({**own, "add_bos_token": start_id(fields) is not None})
+    content = {"added_tokens": added, "post_processor": framing, **splitting.steps(own, ids)}
     return json.dumps(content, ensure_ascii=False)
 
 
@@ -95,10 +75,13 @@ def generation_settings(fields: Json, stop_tokens: Sequence[str]) -> Json:
     own = _own(fields)
     stops = [own[key] for end in ("eos", "eot", "eom") if (key := f"{end}_token_id") in own]
     stops += [own["tokens"].index(token) for token in stop_tokens if token in own["tokens"]]
+    typed = enumerate(zip(own["tokens"], own["token_type"], strict=True))
+    stops += [index for index, (token, kind) in typed if kind == TokenType.CONTROL and token in _STOPS]
     stated = {name: fields.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
     # The file has them in float32, in which 0.7 is 0.69999999.
     return {name: round(value, 6) for name, value in stated.items() if value is not None} | {
-        "eos_token_id": stops
+        "eos_token_id": stops,
+        **{key: own[key] for key in own.keys() & {"suppress_tokens"}},
     }
 
 

@@ -56,6 +56,10 @@ class Safetensor(NamedTuple):
         aligned = data.clone() if self.offset % dtype.itemsize else data
         return aligned.view(dtype).view(self.shape)
 
+    def entry(self, index: int) -> "Safetensor":
+        """Along its first axis."""
+        return self._replace(shape=self.shape[1:], offset=self.offset + index * self.size // self.shape[0])
+
     def integers(self, files: OpenFiles) -> list[int]:
         """For a tensor of a few values, which is not worth mapping."""
         data = bytearray(files.copied(self.path, self.offset, self.size))

@@ -154,4 +154,4 @@ def _entry(stack: Safetensor, index: int, count: int) -> Safetensor:
         raise CheckpointError(
             f"The tensor {stack.name} is {list(stack.shape)}, but there are {count} experts."
         )
-    return stack._replace(shape=stack.shape[1:], offset=stack.offset + index * stack.size // count)
+    return stack.entry(index)

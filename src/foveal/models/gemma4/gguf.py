@@ -13,6 +13,7 @@ from foveal.loader.gguf.config import GgufConfig
 from foveal.loader.gguf.decoder import GgufDecoder
 from foveal.loader.gguf.layout import GgufLayout
 from foveal.loader.gguf.parts import Part
+from foveal.loader.gguf.positions import frequency_factors
 from foveal.loader.gguf.tower import PATCH_KERNEL, QKV_NAMES, GgufTower
 from foveal.loader.tensors import StoredTensor
 
@@ -20,22 +21,18 @@ if TYPE_CHECKING:
     from foveal.loader.gguf.header import Header
 
 _FIELDS = {
+    "expert_count": "num_experts",
     "expert_used_count": "top_k_experts",
+    "expert_feed_forward_length": "moe_intermediate_size",
     "attention.sliding_window": "sliding_window",
     "attention.shared_kv_layers": "num_kv_shared_layers",
     "final_logit_softcapping": "final_logit_softcapping",
 }
-# Its layers differ in these sizes, which the original gives and the tensors' shapes confirm.
 _SIZES = (
-    *(
-        "feed_forward_length",
-        "expert_count",
-        "expert_feed_forward_length",
-        "embedding_length_per_layer_input",
-    ),
-    *("attention.head_count_kv", "attention.key_length", "attention.key_length_swa"),
-    *("attention.value_length_swa", "rope.dimension_count", "rope.dimension_count_swa"),
+    *("feed_forward_length", "embedding_length_per_layer_input", "attention.head_count_kv"),
+    *("attention.key_length", "attention.key_length_swa", "rope.dimension_count"),
 )
+_IMPLIED = ("attention.value_length_swa", "rope.dimension_count_swa")  # by the sizes of the heads
 _MLP = ("gate", "up", "down")
 _LAYER = {
     **GgufDecoder.layer_names,
@@ -85,7 +82,6 @@ class _Decoder(GgufDecoder):
     outer_names = _OUTER
 
     def read_layers(self, fields: dict[str, Any], header: "Header", config: GgufConfig) -> None:
-        config.missing["how its layers attend"] = "config.json"
         config.text |= {name: fields.pop(key) for key, name in _FIELDS.items() if key in fields}
         kinds = ("sliding" if slides else "full" for slides in fields.pop("attention.sliding_window_pattern"))
         config.text["layer_types"] = [f"{kind}_attention" for kind in kinds]
@@ -93,14 +89,46 @@ class _Decoder(GgufDecoder):
         config.text["rope_parameters"] = {
             kind: {"rope_theta": fields.pop(key)} for kind, key in bases.items()
         }
-        for key in _SIZES:
-            fields.pop(key, None)
+        sizes = {key: fields.pop(key) for key in (*_SIZES, *_IMPLIED) if key in fields}
+        if sizes.keys() >= {*_SIZES}:
+            _read_sizes(sizes, header, config.text)
+        else:
+            config.missing["the sizes of its layers"] = "config.json"
 
     def completed(self, text: Json, original: Json) -> Json:
-        rope = {
-            kind: original["rope_parameters"][kind] | own for kind, own in text["rope_parameters"].items()
-        }
+        published = original.get("rope_parameters") or {}
+        rope = {kind: published.get(kind, {}) | own for kind, own in text["rope_parameters"].items()}
         return {**original, **text, "rope_parameters": rope}
+
+
+def _read_sizes(sizes: Json, header: "Header", text: dict[str, Any]) -> None:
+    """A file gives a size either once, or for each layer."""
+    kinds = text["layer_types"]
+    inner, keys = (
+        size if isinstance(size, list) else [size] * len(kinds)
+        for size in (sizes["feed_forward_length"], sizes["attention.head_count_kv"])
+    )
+    dims = [sizes["attention.key_length" + "_swa" * (kind == "sliding_attention")] for kind in kinds]
+    first_global = f"blk.{kinds.index('full_attention')}"
+    text |= {
+        "intermediate_size": inner[0],
+        "use_double_wide_mlp": inner[-1] != inner[0],
+        "per_layer_config": {
+            index: {"head_dim": dims[index], "num_key_value_heads": keys[index]}
+            for index in range(len(kinds))
+        },
+        "attention_k_eq_v": not {f"{first_global}.attn_{end}.weight" for end in ("v", "qkv")}
+        & {*header.tensors},
+        "hidden_size_per_layer_input": sizes["embedding_length_per_layer_input"],
+        "enable_moe_block": bool(text.get("num_experts")),
+    }
+    if table := header.tensors.get("per_layer_token_embd.weight"):
+        text["vocab_size_per_layer_input"] = table.shape[0]
+    text["rope_parameters"]["full_attention"] |= {
+        "rope_type": "default",
+        "partial_rotary_factor": sizes["rope.dimension_count"] / sizes["attention.key_length"],
+        **frequency_factors(header),
+    }
 
 
 class _Tower(GgufTower):
@@ -108,6 +136,7 @@ class _Tower(GgufTower):
     blocks = "model.vision_tower.encoder.layers"
     block_names = _BLOCK
     outer_names = _TOWER
+    known_fields = ()
 
     def restored(self, parts: dict[str, Part], vision: Json) -> Mapping[str, StoredTensor]:
         """The file has a patch's kernel with the channel first, and bounds as vectors of one value."""

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from foveal.loader.checkpoint import Json
 from foveal.loader.gguf.config import PIXELS, GgufConfig
 from foveal.loader.gguf.layout import GgufLayout
-from foveal.loader.gguf.tower import QKV_NAMES, GgufTower
+from foveal.loader.gguf.tower import SIGLIP_BLOCK, GgufTower, siglip_names
 from foveal.models.llama.gguf import LlamaDecoder
 
 if TYPE_CHECKING:
@@ -16,26 +16,15 @@ _SIGLIP = {
     "image_size": "image_size",
     "attention.layer_norm_epsilon": "layer_norm_eps",
 }
-_BLOCK = QKV_NAMES | {
-    "ln1": "layer_norm1",
-    "ln2": "layer_norm2",
-    "attn_out": "self_attn.out_proj",
-    "ffn_up": "mlp.fc1",
-    "ffn_down": "mlp.fc2",
-}
-_OUTER = {
-    "v.patch_embd": "model.vision_model.embeddings.patch_embedding",
-    "v.position_embd": "model.vision_model.embeddings.position_embedding",
-    "v.post_ln": "model.vision_model.post_layernorm",
-    "mm.model.fc": "model.connector.modality_projection.proj",
-}
+_OUTER = siglip_names("model.vision_model") | {"mm.model.fc": "model.connector.modality_projection.proj"}
 
 
 class _Tower(GgufTower):
     projector = "idefics3"
     blocks = "model.vision_model.encoder.layers"
-    block_names = _BLOCK
+    block_names = SIGLIP_BLOCK
     outer_names = _OUTER
+    known_fields = ("projector.scale_factor", "preproc_image_size")
 
     def suits(self, decoder: "Header") -> bool:
         return "<image>" in decoder.fields["tokenizer.ggml.tokens"]

@@ -10,8 +10,6 @@ if TYPE_CHECKING:
 
 
 class QwenDecoder(GgufDecoder):
-    stop_tokens = ("<|endoftext|>",)  # a file has room for only one of the two
-
     def read_layers(self, fields: dict[str, Any], header: "Header", config: GgufConfig) -> None:
         super().read_layers(fields, header, config)
         if (

@@ -18,12 +18,22 @@ _JUDGE = (
 )
 _NOTHING = "NULL"
 _TURN = "<|im_start|>"
+# The text reranker's, whose GGUF files have no chat template.
+_TEXT_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
+_TEXT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% for part in message.content %}{{ part.text }}{% endfor %}<|im_end|>\n{% endfor %}"
+    "{{ '<|im_start|>assistant\n<think>\n\n</think>\n\n' }}"
+)
 
 
 class Qwen3VlRetrieval(Retrieval):
     def __init__(self, checkpoint: Checkpoint, template: str | None, default_prompt: str | None) -> None:
         """The embedder declares a chat model's architecture, and is known by its default instruction."""
-        if checkpoint.config.get("model_type") != "qwen3_vl":
+        self._is_for_text = checkpoint.config.get("model_type") != "qwen3_vl"
+        if checkpoint.config.get("classifier_from_token") == ["no", "yes"]:
+            self.verdict_tokens = ("yes", "no")
+        if self._is_for_text or self.verdict_tokens:
             return
         if any("Represent the user" in (text or "") for text in (template, default_prompt)):
             self.instruction = default_prompt or _EMBEDDING_INSTRUCTION
@@ -58,11 +68,15 @@ class Qwen3VlRetrieval(Retrieval):
 
     def to_score(self, pair: Pair) -> Chat:
         """The query comes first, so that the prefix cache shares it."""
-        task = _RANKING_INSTRUCTION if pair.instruction is None else pair.instruction
-        query, document = pair.query or [_NOTHING], pair.document or [_NOTHING]
-        content = [f"<Instruct>: {task}<Query>:", *query, "\n<Document>:", *document]
+        usual = _TEXT_INSTRUCTION if self._is_for_text else _RANKING_INSTRUCTION
+        task = usual if pair.instruction is None else pair.instruction
+        if self._is_for_text:
+            content = [f"<Instruct>: {task}\n<Query>: ", *pair.query, "\n<Document>: ", *pair.document]
+        else:
+            query, document = pair.query or [_NOTHING], pair.document or [_NOTHING]
+            content = [f"<Instruct>: {task}<Query>:", *query, "\n<Document>:", *document]
         messages = [{"role": "system", "content": _JUDGE}, {"role": "user", "content": content}]
-        return Chat(messages, ChatOptions(), [None, None])
+        return Chat(messages, ChatOptions(_TEXT_TEMPLATE if self._is_for_text else None), [None, None])
 
 
 def _punctuated(instruction: str) -> str:
