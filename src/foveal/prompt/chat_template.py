@@ -1,8 +1,7 @@
 """Lays a conversation out as text. Only the template's own words can become control tokens or markers."""
 
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
@@ -11,16 +10,15 @@ from foveal.errors import CheckpointError, RequestError
 from foveal.loader.checkpoint import Checkpoint
 from foveal.options import checks
 from foveal.prompt.conversation import Message
-from foveal.prompt.instructions import with_instructions_in_turns
 from foveal.prompt.items import Attachment
 from foveal.prompt.processor import Processor
 from foveal.prompt.sandbox import SandboxedTemplate
+from foveal.prompt.template_gaps import TemplateGaps
 from foveal.tokenizer.escapes import END, Escaper
 from foveal.tokenizer.tokenizer import Tokenizer
 from foveal.utils.notices import notice_for_client
 
 _MAX_DEPTH = 64
-_NUMBERED = re.compile(r"\[probe (\d+)\]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -64,11 +62,6 @@ def text_escaper(tokenizer: Tokenizer, processor: Processor, *others: str) -> Es
     return Escaper([*tokenizer.control_tokens, *spellings, *others])
 
 
-def _is_a_result(part: str | Attachment) -> bool:
-    """Some clients send a tool's result as a user's message."""
-    return isinstance(part, str) and part.lstrip().startswith("<tool_response>")
-
-
 def _mentions_thoughts(text: str) -> bool:
     """Unless given the thoughts apart, Qwen's templates take all that is before a closing tag for them."""
     before, opened, _ = text.partition("<think>")
@@ -88,8 +81,8 @@ class ChatTemplate:
         self._escape = text_escaper(tokenizer, processor)
         # Qwen's vocabulary does not reserve the tag with which a result could pass for the user's words.
         self._escape_result = text_escaper(tokenizer, processor, "</tool_response>")
-        self._turn_token = processor.turn_token
-        self._places_of, self._takes_parts = cache(self._probe_places), cache(self._probe_parts)
+        self._gaps = TemplateGaps(source, self._try_messages, processor.turn_token)
+        self._takes_parts = cache(self._probe_parts)
 
     def shows(self, field: str) -> bool:
         """Whether the template mentions a variable or a message's field."""
@@ -98,13 +91,13 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], options: ChatOptions) -> str:
         """The text is escaped, and has a marker for each attachment."""
         variables = self._variables(options)
-        messages = self._with_a_user(self._with_instructions_shown(self._with_words_shown(messages)))
+        messages = self._gaps.rearranged(messages)
         laid_out = [self._message(message) for message in messages]
         if options.continue_final_message:
             final = laid_out[-1]
             final["content"] += END if isinstance(final["content"], str) else [{"type": "text", "text": END}]
         text = self._template.render({**variables, "messages": laid_out})
-        self._check_shown(messages, variables)
+        self._gaps.check_shown(messages, variables)
         if options.continue_final_message:
             text, found, _ = text.partition(END)
             if not found:
@@ -112,71 +105,8 @@ class ChatTemplate:
                     "The chat template does not show the final message.", "continue_final_message"
                 )
         elif options.add_generation_prompt and messages[-1].role == "tool":
-            text = self._with_a_turn_open(text, variables)
+            text = self._gaps.with_a_turn_open(text, variables)
         return text
-
-    def _with_instructions_shown(self, messages: Sequence[Message]) -> Sequence[Message]:
-        if not any(message.role in ("system", "developer") for message in messages):
-            return messages
-        if not (self._knows_developer and all(self._places_of("developer"))):
-            messages = [replace(m, role="system") if m.role == "developer" else m for m in messages]
-        shows_first, shows_later = self._places_of("system")
-        return messages if shows_later else with_instructions_in_turns(messages, shows_first=shows_first)
-
-    def _with_words_shown(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """Llama 3's template drops what is said beside a call, so that becomes a message of its own."""
-        shown: list[Message] = []
-        for message in messages:
-            if "tool_calls" in message.extras and any(message.parts) and self._drops_words_beside_calls:
-                shown += [replace(message, extras={}), replace(message, parts=[""])]
-            else:
-                shown.append(message)
-        return shown
-
-    def _with_a_user(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """Qwen3.5's template refuses a chat in which no user speaks, so one says nothing at its start."""
-        said = (message.parts[0] for message in messages if message.role == "user")
-        if not (all(map(_is_a_result, said)) and self._needs_a_user):
-            return messages
-        start = int(messages[0].role in ("system", "developer"))
-        return [*messages[:start], Message("user", [""], {}), *messages[start:]]
-
-    def _with_a_turn_open(self, text: str, variables: Mapping[str, Any]) -> str:
-        """Gemma 4's template ends the model's turn after words beside a call, and then opens no other."""
-        turn, asked = self._turn_token, [self._message(Message("user", ["[probe]"], {}))]
-        ending = (self._try(asked, variables) or "").partition("[probe]")[2]
-        closing, found, opening = ending.partition(turn) if turn else ("", "", "")
-        if not (found and closing.strip() and closing in text.rpartition(turn)[2]):
-            return text
-        return text.rpartition(closing)[0] + closing + turn + opening
-
-    def _check_shown(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> None:
-        """Lays the same conversation out with a number for each text and call, and looks for every one."""
-        roles: list[str] = []
-
-        def number(role: str) -> str:
-            roles.append(role)
-            return f"[probe {len(roles) - 1}]"
-
-        def numbered(message: Message) -> dict[str, Any]:
-            role, extras = message.role, dict(message.extras)
-            parts = [number(role) if isinstance(p, str) and p.strip() else p for p in message.parts]
-            if calls := extras.get("tool_calls"):
-                extras["tool_calls"] = [
-                    {**c, "function": {**c["function"], "name": number(role)}} for c in calls
-                ]
-            return self._message(Message(role, parts, extras))
-
-        if (text := self._try(list(map(numbered, messages)), variables)) is None:
-            return
-        shown = set(_NUMBERED.findall(text))
-        if lost := next((role for index, role in enumerate(roles) if str(index) not in shown), None):
-            remedy = "Put it right after its call" if lost == "tool" else "Send it in another role"
-            raise RequestError(
-                f"The chat template would leave out part of a message whose role is {lost}. "
-                f"{remedy}, or use another template.",
-                "messages",
-            )
 
     def _variables(self, options: ChatOptions) -> dict[str, Any]:
         prompts = checks.boolean("add_generation_prompt", options.add_generation_prompt)
@@ -262,34 +192,11 @@ class ChatTemplate:
             if any(marker in self._probe([{"type": modality}]) for marker in markers)
         }
 
-    @cached_property
-    def _knows_developer(self) -> bool:
-        return self.shows("'developer'") or self.shows('"developer"')
-
-    @cached_property
-    def _needs_a_user(self) -> bool:
-        return self._try([self._message(Message("system", ["x"], {}))]) is None
-
-    @cached_property
-    def _drops_words_beside_calls(self) -> bool:
-        call = {"id": "x" * 9, "type": "function", "function": {"name": "x", "arguments": {}}}
-        turns = Message("user", ["x"], {}), Message("assistant", ["[probe]"], {"tool_calls": [call]})
-        text = self._try(list(map(self._message, turns)))
-        return text is not None and "[probe]" not in text
-
-    def _probe_places(self, role: str) -> tuple[bool, bool]:
-        """Whether the template shows an instruction at the start, and whether it shows one anywhere."""
-
-        def is_shown(*before: str) -> bool:
-            turns = [*((other, "x") for other in before), (role, "[probe]"), ("user", "x")]
-            return "[probe]" in (
-                self._try([self._message(Message(who, [said], {})) for who, said in turns]) or ""
-            )
-
-        return is_shown(), is_shown() and is_shown(role, role) and is_shown("user", "assistant")
-
     def _probe(self, content: object) -> str:
         return self._try([{"role": "user", "content": content}]) or ""
+
+    def _try_messages(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str | None:
+        return self._try(list(map(self._message, messages)), variables)
 
     def _try(
         self, messages: Sequence[Mapping[str, object]], variables: Mapping[str, Any] | None = None
