@@ -12,8 +12,10 @@ import pytest
 import foveal
 from foveal.conversion.seal import sealed
 from foveal.documents.page import ReadPage
+from foveal.documents.page_reader import PageReader
 from foveal.engine.engine import Engine
 from foveal.errors import MediaError
+from foveal.media.cancellation import check_cancelled
 from foveal.parsers.elements import Box, Element
 from tests.media.documents import PASSWORD, locked_pdf, text_pdf
 from tests.server.client import data_url, events_of, picture, question, refusal, served
@@ -141,6 +143,24 @@ def test_pages_are_paid_for_and_one_is_sent_before_the_rest_are_read(server):
         lines.close()
     server.wait_until_idle()
     assert len(asked) == 9
+
+
+def test_a_file_that_is_slow_to_draw_holds_one_thread_until_its_client_leaves(server):
+    drawing = []
+
+    def draw_for_ever(*_):
+        drawing.append(True)
+        try:
+            wait_until(check_cancelled)
+        finally:
+            drawing.pop()
+
+    with mock.patch.object(PageReader, "_draw", draw_for_ever), server.connection(scan(8), CONVERT):
+        wait_until(lambda: drawing)
+        server.ask(question({"type": "file", "file": scan(1)}))
+        assert len(drawing) == 1
+    server.wait_until_idle()
+    assert drawing == []
 
 
 def test_a_full_budget_refuses_it_before_any_page_is_read(server):

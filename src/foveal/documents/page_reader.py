@@ -3,6 +3,7 @@
 import asyncio
 import time
 from dataclasses import dataclass
+from functools import partial
 
 from foveal.documents.page import ReadPage
 from foveal.documents.reading.ink import Ink, grey_of
@@ -38,7 +39,7 @@ class _Drawn:
 
 class PageReader:
     def __init__(self, llm: AsyncLLM, reading: Reading, cache_salt: str | None = None) -> None:
-        self._access, self._model = llm.info.access, Model(llm, reading, cache_salt)
+        self._llm, self._model = llm, Model(llm, reading, cache_salt)
         # A prompt of the caller's own may ask for something other than the page's words.
         can_lay_out = reading.markup.has_boxes and reading.prompt == reading.markup.prompt
         self._uses_layer = can_lay_out and reading.text_source == "auto"
@@ -46,7 +47,7 @@ class PageReader:
     async def read(self, source: object, number: int) -> ReadPage:
         """`source` is an image, or a page of a file. It raises what a request with that image would."""
         start = time.perf_counter()
-        drawn = await asyncio.to_thread(self._draw, source, number)
+        drawn = await self._llm.in_pool(partial(self._draw, source, number))
         page, sheet = drawn.page, drawn.sheet
         if sheet and self._uses_layer and not drawn.is_scan:
             if await read_layered(sheet, self._model, page):
@@ -69,7 +70,7 @@ class PageReader:
                 await read_missed_ink(pixels, self._model, page)
 
     def _draw(self, source: object, number: int) -> _Drawn:
-        image = open_image(source, self._access)
+        image = open_image(source, self._llm.info.access)
         layer = image.layer()
         pixels = layer.pixels if layer else image.decode()
         height, width = pixels.shape[:2]

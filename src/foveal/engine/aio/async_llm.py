@@ -52,6 +52,7 @@ class _Principal(NamedTuple):
     ticket: Ticket
     lora: Adapter | None
     priority: int
+    thread: asyncio.Lock  # Its parts take turns at one, so that a slow file leaves the rest of the pool free.
 
 
 class AsyncLLM:
@@ -199,13 +200,14 @@ class AsyncLLM:
     def on_behalf_of(self, ticket: Ticket, lora: Adapter | None, priority: int) -> Self:
         """A face whose requests are all parts of one, so that together they get its share of the engine."""
         face = copy(self)
-        face._principal = _Principal(ticket, lora, priority)
+        face._principal = _Principal(ticket, lora, priority, asyncio.Lock())
         return face
 
     async def in_pool(self, work: Callable[[], _Result]) -> _Result:
         """Long work on media, in the pool for that. It has a deadline, and is cancelled with its caller."""
-        with self._admit() as ticket:
-            return await ticket.run(work, is_large=True)
+        async with self._principal.thread if self._principal else nullcontext():
+            with self._admit() as ticket:
+                return await ticket.run(work, is_large=True)
 
     def health_error(self) -> str | None:
         return self._loop.health_error()

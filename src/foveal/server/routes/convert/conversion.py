@@ -12,7 +12,7 @@ from foveal.documents.pictures import Pictures
 from foveal.engine.aio.admission import Ticket
 from foveal.engine.aio.memory_budget import DECODER_BYTES_PER_PIXEL
 from foveal.errors import ConfigError, EngineError, MediaError, OverloadedError, RequestError
-from foveal.media.cancellation import check_cancelled, is_cancelled
+from foveal.media.cancellation import check_cancelled
 from foveal.media.downloads import Downloads
 from foveal.media.image import Image, open_image
 from foveal.media.pages import SentPage, images_in_file
@@ -107,7 +107,6 @@ class Conversion:
         self, source: object, image: Image | None, turns: asyncio.Semaphore
     ) -> tuple[ReadPage, Json]:
         number, files = _number_of(source), {}
-        is_cancelled.set(lambda: not self._ticket.is_wanted)  # for any thread that this task starts
         async with turns:
             try:
                 if image:
