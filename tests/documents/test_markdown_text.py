@@ -119,3 +119,7 @@ def test_a_parser_reads_back_the_same_characters(content, kind):
     read = "".join(token.content for token in tokens if token.type == "text")
     assert read.split() == "".join(span.text for span in content).split()
     assert {token.content for token in tokens if token.type == "html_inline"} <= {"<del>", "</del>"}
+
+
+def test_a_form_s_blank_is_not_escaped_beside_styled_text():
+    assert markdown_of(text([Span("Other", is_italic=True), " _____"])) == "*Other* _____"

@@ -20,7 +20,6 @@ _PAIRED = {
     "_": r"(?<![^\W_])(?<! )_|(?<![^\W_])_(?! )|(?<! )_(?![^\W_])",
     "~": r"(?<! )~|~(?=~|$)",
 }
-_BLANK = re.compile(r"((?<!\S)_{3,}(?!\S))")  # of a form
 _BLOCK_START = re.compile(
     r"#{1,6}(?: |$)|>|[-+*](?: |$)|[-*_ ]{3,}$|```|~~~|\[.*\]:|\[[ xX]\]|\d{1,9}(?=[.)](?: |$))"
 )
@@ -46,11 +45,12 @@ def inline(spans: Sequence[Span]) -> str:
         patterns.append(r"\$")
     written: list[str] = []
     runs = [(kind, "".join(run)) for kind, run in groupby(pieces, type)]
-    for kind, text in runs:
+    for place, (kind, text) in enumerate(runs):
         if kind is _Markup and text.startswith("[") and written and written[-1].endswith("!"):
             written[-1] = written[-1][:-1] + "&#33;"  # or the link would be a picture
         pattern = "|".join([*patterns, r"[\[\]]"] if kind is _Label else patterns)
-        written.append(text if kind is _Markup else _escaped(text, pattern, len(runs) == 1))
+        blank = _blank(is_first=place == 0, is_last=place == len(runs) - 1)
+        written.append(text if kind is _Markup else _escaped(text, pattern, blank))
     return "".join(written)
 
 
@@ -73,8 +73,15 @@ def page_comment(number: int) -> str:
     return f"<!-- page {number} -->"
 
 
-def _escaped(text: str, pattern: str, is_alone: bool) -> str:
-    parts = _BLANK.split(text) if is_alone else [text]
+def _blank(*, is_first: bool, is_last: bool) -> str:
+    """The pattern of a form's line to write on, which needs no escapes unless it touches something."""
+    before = r"(?<!\S)" if is_first else "(?<= )"
+    after = r"(?!\S)" if is_last else "(?= )"
+    return f"({before}_{{3,}}{after})"
+
+
+def _escaped(text: str, pattern: str, blank: str) -> str:
+    parts = re.split(blank, text)
     parts[::2] = [re.sub(pattern, r"\\\g<0>", part) for part in parts[::2]]
     return _ENTITIES.sub(lambda found: "&amp;" if found[0] == "&" else "&lt;", "".join(parts))
 
