@@ -179,3 +179,10 @@ def test_a_page_number_in_a_wide_margin_is_left_out_though_the_model_took_it_for
     assert parts(document)[1::2] == ["Body."] * 3
     assert parts(pages([text("Total", 0.8), text("1", 0.83)]))[1:] == ["Total", "1"]
     assert parts(pages([text("Body.", 0.3), element("page_footer", "Page: 1 / 1", 0.93)]))[1:] == ["Body."]
+
+
+def test_a_line_that_is_set_like_the_headings_is_one():
+    lines = [text(line, font_size=size) for line, size in [("Later", 14), ("Note:", 14), ("Other", 12)]]
+    body = text("A paragraph that is longer than all the rest.", font_size=10)
+    document = pages([element("heading", "1 First", font_size=14), body, *lines])
+    assert parts(document)[3:] == ["## Later", "Note:", "Other"]

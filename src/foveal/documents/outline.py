@@ -1,6 +1,7 @@
 """Gives headings and list items their levels, across the pages of a document."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from foveal.parsers.elements import Box, Element
 
 _DEEPEST_HEADING = 5  # Markdown and HTML have six levels, and the first is the title's.
 _DEEPEST_ITEM = 8
+_LONGEST_HEADING = 120  # characters
 _SAME_SIZE = 1.04  # as a ratio
 _DECIMAL = re.compile(r"(?:§ ?)?(?:\d{1,2}|[A-Z](?=\.\d))((?:\.\d{1,2})*)[.)]?\s")
 _NAMED = re.compile(r"(?:chapter|appendix|annex) (?:\d+|[A-Z]|[IVX]+)\b", re.IGNORECASE)
@@ -28,11 +30,16 @@ class _Heading:
 
     @property
     def is_bold(self) -> bool:
-        return all(span.is_bold for span in self.element.spans if span.text.strip())
+        return _is_bold(self.element)
+
+
+def _is_bold(element: Element) -> bool:
+    return all(span.is_bold for span in element.spans if span.text.strip())
 
 
 def set_heading_levels(pages: Sequence[ReadPage]) -> None:
     """A heading stands below the nearest earlier one that outranks it."""
+    _find_untagged([element for page in pages for element in page.elements])
     elements = [element for page in pages for element in page.elements if element.kind == "heading"]
     headings = [_Heading(*pair) for pair in zip(elements, _depths(elements), strict=True)]
     if headings and _is_title(headings, pages):
@@ -47,6 +54,23 @@ def set_heading_levels(pages: Sequence[ReadPage]) -> None:
         above.append((heading, levels[-1]))
     for heading, level in zip(headings, levels, strict=True):
         heading.element.level = min(level, _DEEPEST_HEADING)
+
+
+def _find_untagged(elements: list[Element]) -> None:
+    """The model takes some headings for text. They are set like others, and larger than the body."""
+    characters = Counter[float]()
+    for element in elements:
+        if element.font_size and element.kind in ("text", "list_item"):
+            characters[element.font_size] += len(element.text)
+    body = max(characters, key=characters.__getitem__, default=0)
+    styles = {(element.font_size, _is_bold(element)) for element in elements if element.kind == "heading"}
+    for element in elements:
+        text = element.text
+        is_line = len(text) <= _LONGEST_HEADING and not text.endswith(tuple(".,:;"))
+        is_large = (element.font_size or 0) > _SAME_SIZE * body
+        is_set_alike = (element.font_size, _is_bold(element)) in styles
+        if element.kind == "text" and is_line and is_large and is_set_alike and any(map(str.isalpha, text)):
+            element.kind = "heading"
 
 
 def _depths(headings: list[Element]) -> list[int | None]:
