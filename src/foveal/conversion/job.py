@@ -119,7 +119,7 @@ def _reading(
     max_tokens: int | None,
     text_source: Literal["auto", "model"],
 ) -> Reading:
-    family = family_of(checkpoint, HeadSet(config.heads or {}, checkpoint).architectures)
+    family = family_of(checkpoint, HeadSet(config.heads or {}, checkpoint).architectures, config.model_impl)
     tokenizer = Tokenizer(checkpoint.vocabulary)
     markup = document_format(family.document_format, tokenizer) or Markdown()
     if prompt is not None and not checks.text("prompt", prompt).strip():

@@ -65,7 +65,7 @@ class Rank:
         try:
             checkpoint = _on_this_machine(checkpoint, config)
             head_set = HeadSet(convert_heads(heads, pickle.loads), checkpoint)
-            family = family_of(checkpoint, head_set.architectures)
+            family = family_of(checkpoint, head_set.architectures, config.model_impl)
             memory_share = len(placement.neighbours) / config.ranks
             self._loaded = load(config, checkpoint, family, head_set, self._shard, memory_share)
         finally:

@@ -149,7 +149,7 @@ class Engine:
     def encode_units(self, request: Request) -> torch.Tensor:
         """[rows, planes * width] for a decoded request's media, outside any step and any cache."""
         return torch.cat(
-            [self._core.executor.encode(span.unit).flatten(1) for span in request.prepared.prompt.spans]
+            [self._core.executor.encode(unit).flatten(1) for unit in request.prepared.prompt.units]
         )
 
     @critical_section()

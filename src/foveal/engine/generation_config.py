@@ -8,7 +8,7 @@ from foveal.errors import CheckpointError, RequestError, naming
 from foveal.loader.checkpoint import Json
 from foveal.options import checks
 from foveal.options.sampling import SamplingParams
-from foveal.parsers import doctags
+from foveal.parsers.markup import writes_tags
 
 COMMAND_MAX_TOKENS = 512
 _PUBLISHED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
@@ -22,7 +22,7 @@ def default_params(
     values = _respelt({name: generation.get(name) for name in _PUBLISHED})
     if generation.get("do_sample") is False:
         values["temperature"] = 0
-    if doctags.are_known_to(id_of):
+    if writes_tags(id_of):
         values = {"skip_special_tokens": False, "max_tokens": None, **values}
     try:
         params = SamplingParams(**values)
@@ -35,7 +35,7 @@ def default_params(
 
 def command_defaults(overrides: Mapping[str, Any] | None, id_of: _Lookup) -> dict[str, Any]:
     """A command answers greedily, and a document model as far as its context allows."""
-    max_tokens = None if doctags.are_known_to(id_of) else COMMAND_MAX_TOKENS
+    max_tokens = None if writes_tags(id_of) else COMMAND_MAX_TOKENS
     return {"temperature": 0.0, "max_tokens": max_tokens} | _respelt(overrides or {})
 
 

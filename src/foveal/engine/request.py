@@ -184,7 +184,7 @@ class Request:
         if self._media is None or self.finished:
             encoded = {span.start for sequence in self.sequences for span in sequence.encoded}
             self._media = [
-                replace(report, cached=tuple(start not in encoded for start, _ in report.spans))
+                replace(report, cached=tuple(encoded.isdisjoint(range(*span)) for span in report.spans))
                 for report in self.prepared.media
             ]
         return self._media

@@ -82,10 +82,14 @@ def build(
         )
     checkpoint = checkpoint or open_checkpoint(config, gguf_layouts)
     heads = HeadSet(config.heads or {}, checkpoint)
-    family = family or family_of(checkpoint, heads.architectures)
+    family = family or family_of(checkpoint, heads.architectures, config.model_impl)
     processor = family.processor(checkpoint)
     tokenizer = Tokenizer(
-        checkpoint.vocabulary, processor.control_tokens, processor.shown_tokens, checkpoint.start_id
+        checkpoint.vocabulary,
+        processor.control_tokens,
+        processor.shown_tokens,
+        checkpoint.start_id,
+        processor.tokenizer_source,
     )
     try:
         media_options = MediaOptions.checked(processor, config.mm_processor_kwargs, config.media_io_kwargs)

@@ -15,7 +15,7 @@ from foveal.layers.shard import WHOLE, Shard
 from foveal.loader.dry_run import Blank
 from foveal.loader.safetensors.files import Safetensor
 from foveal.loader.tensors import OpenFiles, StoredByRows, StoredTensor
-from foveal.lora.sites import Cut, Sites
+from foveal.lora.sites import Cut, Renames, Sites
 from foveal.ops.backend import Backend, Linear, Norm, Packed, Role
 from foveal.ops.coded import Matrix, as_floats
 from foveal.utils.notices import notice_once
@@ -32,7 +32,7 @@ class Weights:
         self,
         tensors: Mapping[str, StoredTensor],
         backend: Backend,
-        renames: Mapping[str, str] | None = None,
+        renames: Renames | None = None,
         *,
         bare: bool = False,
         shard: Shard = WHOLE,
@@ -71,6 +71,10 @@ class Weights:
 
     def has_any(self) -> bool:
         return any(name.startswith(self._prefix) for name in self._sources)
+
+    def tensor_names(self) -> list[str]:
+        """Of the tensors under this prefix."""
+        return [name.removeprefix(self._prefix) for name in self._sources if name.startswith(self._prefix)]
 
     def name_of(self, name: str) -> str:
         return self._prefix + name
@@ -232,6 +236,9 @@ class Weights:
         """Accounts for tensors that the model does not use: those of `modules`, or all under this prefix."""
         prefixes = tuple(self.name_of(f"{module}.") for module in modules) or self._prefix
         self._unread.difference_update([name for name in self._unread if name.startswith(prefixes)])
+
+    def leave_out_tensors(self, names: Iterable[str]) -> None:
+        self._unread.difference_update(map(self.name_of, names))
 
     def check_all_read(self) -> None:
         """AutoGPTQ gives every layer a bias, whose zeros change nothing."""

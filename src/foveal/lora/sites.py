@@ -1,14 +1,17 @@
 """Where adapters attach: a checkpoint's linear layers, as the model fuses them and ranks cut them."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 
 from foveal.loader.tensors import StoredTensor
 from foveal.ops.backend import LowRank
+
+Renames: TypeAlias = Mapping[str, str] | Callable[[str], str]
+"""From a checkpoint's prefixes to the model's, or a function from its names to the model's."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Cut(NamedTuple):
 class Sites:
     """The layers that adapters can update, and the tensors that they can replace."""
 
-    renames: Mapping[str, str]
+    renames: Renames
     by_name: dict[str, Site] = field(default_factory=dict)
     of_decoder: set[int] = field(default_factory=set)
     cuts: dict[int, Cut | None] = field(default_factory=dict)  # None where this rank holds nothing
@@ -59,6 +62,8 @@ class Sites:
 
     def canonical(self, name: str) -> str:
         """With the prefix that the model asks for."""
+        if callable(self.renames):
+            return self.renames(name)
         found = (new + name.removeprefix(old) for old, new in self.renames.items() if name.startswith(old))
         return next(found, name)
 

@@ -1,6 +1,6 @@
 """What a model family is made of."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -10,6 +10,7 @@ from foveal.layers.decoder import Decoder
 from foveal.layers.weights import Weights
 from foveal.loader.checkpoint import Checkpoint
 from foveal.loader.gguf.layout import GgufLayout
+from foveal.lora.sites import Renames
 from foveal.parsers.hermes import Hermes
 from foveal.parsers.markup import Markdown
 from foveal.parsers.thoughts import ThoughtSyntax
@@ -32,7 +33,7 @@ class Family:
     processor: Callable[[Checkpoint], Processor]
     model: Callable[[Checkpoint, Weights], Model]
     """Must read every tensor of the checkpoint."""
-    renames: Mapping[str, str] = field(default_factory=dict)
+    renames: Renames = field(default_factory=dict)
     """From other prefixes that checkpoints use for their tensors to those that `model` reads."""
     bare: bool = False
     """Set by the registry for a checkpoint that was saved from beneath its language head."""

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from importlib.metadata import EntryPoint, entry_points
-from typing import TypeVar
+from importlib.util import find_spec
+from typing import TypeVar, cast
 
 from foveal import models
 from foveal.errors import CheckpointError, ConfigError
@@ -86,12 +87,14 @@ def _named(option: str, name: str, syntaxes: Sequence[_Syntax]) -> _Syntax:
     return by_name[name]
 
 
-def family_of(checkpoint: Checkpoint, aliases: Mapping[str, str] | None = None) -> Family:
+def family_of(
+    checkpoint: Checkpoint, aliases: Mapping[str, str] | None = None, model_impl: str = "auto"
+) -> Family:
     """`aliases` maps the architecture names of fine-tuned checkpoints to known ones."""
     with reading("config.json"):
         architectures = [str(name) for name in checkpoint.config.get("architectures") or []]
     built_in, plug_ins = _built_in(), entry_points(group=_GROUP)
-    for name in ((aliases or {}).get(name, name) for name in architectures):
+    for name in ((aliases or {}).get(name, name) for name in architectures if model_impl != "transformers"):
         if name in plug_ins.names:
             return _loaded(plug_ins[name])
         if name in built_in:
@@ -99,10 +102,28 @@ def family_of(checkpoint: Checkpoint, aliases: Mapping[str, str] | None = None) 
         for suffix in ("ForConditionalGeneration", "ForCausalLM"):
             if name.endswith("Model") and (whole := built_in.get(name.removesuffix("Model") + suffix)):
                 return replace(whole, bare=True)
+    subject = f"{checkpoint.name} has the architecture {' or '.join(architectures) or '(none named)'}"
+    advice = ""
+    if model_impl in ("auto", "transformers"):
+        if missing := [name for name in ("transformers", "torchvision") if find_spec(name) is None]:
+            advice = (
+                f"Many more vision-language models run with {' and '.join(missing)}: "
+                'pip install "foveal[transformers]". '
+            )
+        # By name, as the engine runs without transformers.
+        elif family := importlib.import_module(f"{models.__name__}.generic.family").generic_family(
+            checkpoint
+        ):
+            return cast(Family, family)
+    if model_impl == "transformers":
+        cause = (
+            advice or "transformers has no vision-language model of its type, and remote code is never run."
+        )
+        raise CheckpointError(f"{subject}, which model_impl='transformers' cannot run. {cause}".strip())
     known = sorted({*built_in, *plug_ins.names})
     raise CheckpointError(
-        f"{checkpoint.name} has the architecture {' or '.join(architectures) or '(none named)'}, "
-        f"which is not supported. {_nearest(architectures, known)}Known: {', '.join(known)}."
+        f"{subject}, which is not supported. {advice}{_nearest(architectures, known)}"
+        f"Known: {', '.join(known)}."
     )
 
 

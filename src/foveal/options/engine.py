@@ -74,6 +74,10 @@ class AnswerOptions(Options):
         Text | None,
         "Read and enforce tool calls in this syntax, such as hermes, and not in the family's own.",
     ] = None
+    model_impl: Annotated[
+        Literal["auto", "foveal", "vllm", "transformers"],
+        "Use only foveal's own families, or transformers' processor and tower even where there is one.",
+    ] = "auto"
 
 
 @dataclass(kw_only=True)

@@ -1,13 +1,15 @@
 """The formats in which models write pages: Markdown, or DocTags."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from foveal.parsers import doctags, doctags_elements
+from foveal.parsers import doclang, doctags, doctags_elements
 from foveal.parsers.elements import Element
 from foveal.tokenizer.tokenizer import Tokenizer
 
-CELL_TAGS = frozenset(f"<{name}>" for name in ("fcel", "ecel", "lcel", "ucel", "xcel", "ched", "rhed", "nl"))
+_CELLS = ("fcel", "ecel", "lcel", "ucel", "xcel", "ched", "rhed", "nl")
+CELL_TAGS = frozenset(f"<{name}{ending}>" for name in _CELLS for ending in ("", "/"))
 _FENCED = re.compile(r"```(?:markdown|md)\n(.*?)(?:\n```)?", re.DOTALL)
 
 
@@ -18,6 +20,7 @@ class Markdown:
     prompt: str = "Convert this page to Markdown. Write out all of its text, and nothing else."
     keeps_tags: bool = False  # whether special tokens are part of the page
     has_boxes: bool = False  # whether it can lay a page out, for the text layer to fill in
+    prompt_tokens: tuple[str, ...] = ()  # the special tokens that name its tasks, which a user may type
 
     def ways_on(self, text: str) -> list[str]:
         """What may be written after a cut to lead the model out of its loop, the mildest first."""
@@ -63,3 +66,8 @@ class DocTags(Markdown):
 def document_format(own: Markdown | None, tokenizer: Tokenizer) -> Markdown | None:
     """`own` is the family's. A model of any family may have been tuned to write DocTags."""
     return DocTags() if doctags.are_known_to(tokenizer.id_of) else own
+
+
+def writes_tags(id_of: Callable[[str], object]) -> bool:
+    """Whether a vocabulary has DocTags or DocLang. Its answers are of little use without special tokens."""
+    return doctags.are_known_to(id_of) or id_of(doclang.OPENING) is not None

@@ -59,7 +59,8 @@ def _template_file(checkpoint: Checkpoint) -> str | None:
 
 def text_escaper(tokenizer: Tokenizer, processor: Processor, *others: str) -> Escaper:
     spellings = [marker for markers in processor.markers.values() for marker in markers]
-    return Escaper([*tokenizer.control_tokens, *spellings, *others])
+    controls = [token for token in tokenizer.control_tokens if token not in processor.typed_tokens]
+    return Escaper([*controls, *spellings, *others])
 
 
 def _mentions_thoughts(text: str) -> bool:

@@ -122,15 +122,16 @@ class InputReader:
         checks.boolean("drop_oldest_media", options.drop_oldest_media)
         media = [MediaOptions.checked(self._processor, options.mm_processor_kwargs, options.media_io_kwargs)]
         salt, adds = options.cache_salt, options.add_special_tokens
+        raw_adds = self._processor.adds_special_tokens if adds is None else adds
         if isinstance(prompt, Chat):
-            attachments, outline = self._chat(prompt, adds is True)
+            attachments, outline = self._chat(prompt, adds)
         elif isinstance(prompt, Parts):
-            attachments, outline = self._parts(prompt, adds is not False)
+            attachments, outline = self._parts(prompt, raw_adds)
         elif isinstance(prompt, str | Mapping):
             given = checks.mapping(
                 "prompt", {"prompt": prompt} if isinstance(prompt, str) else prompt, _PROMPT_KEYS
             )
-            attachments, outline = self._raw(given, adds is not False, options.frame)
+            attachments, outline = self._raw(given, raw_adds, options.frame)
             own = given.get("mm_processor_kwargs"), given.get("media_io_kwargs")
             media.append(MediaOptions.checked(self._processor, *own))
             salt = given.get("cache_salt", salt)
@@ -170,7 +171,7 @@ class InputReader:
             )
         return self._compile(self._settings.chat_template)
 
-    def _chat(self, chat: Chat, add_special_tokens: bool) -> tuple[list[Attachment], Outliner]:
+    def _chat(self, chat: Chat, add_special_tokens: bool | None) -> tuple[list[Attachment], Outliner]:
         check_bulk(
             [chat.messages, chat.options.tools, chat.options.chat_template_kwargs], self._settings.max_length
         )
@@ -181,7 +182,11 @@ class InputReader:
             each = iter(counts)
             messages = [replace(message, parts=_repeated(message.parts, each)) for message in conversation]
             text = self.tokenizer.started(self._template(chat.options).render(messages, chat.options))
-            outline = Outline.of_text(text, self._processor, add_special_tokens=add_special_tokens)
+            adds = add_special_tokens
+            if adds is None:
+                first = self.tokenizer.named_tokens.get("bos_token")
+                adds = self._processor.chat_adds_special_tokens and not (first and text.startswith(first))
+            outline = Outline.of_text(text, self._processor, add_special_tokens=adds)
             if Counter(outline.holes) != Counter(
                 attachment.modality for attachment in _attachments_in(messages)
             ):

@@ -22,6 +22,7 @@ class Outline:
 
     @classmethod
     def of_text(cls, escaped: str, processor: Processor, *, add_special_tokens: bool) -> Self:
+        escaped = processor.preamble + escaped
         modality_of = {marker: kind for kind, markers in processor.markers.items() for marker in markers}
         longest_first = sorted(modality_of, key=len, reverse=True)
         parts = re.split(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})", escaped)

@@ -95,8 +95,8 @@ class Planner:
                 items = [replace(e.item, media=lost.video) if e is entry else e.item for e in layout.items]
                 again = self._fitter.lay_out(layout.outline, items, layout.fit)
                 return self.prepare(Planned(again, planned.salt), adapter)
-            spans += [Span(place.start, unit) for place, unit in zip(placed, units, strict=True)]
-        positions = self.processor.positions(len(layout.token_ids), layout.placed)
+            spans += _spans(placed, units)
+        positions = self.processor.prompt_positions(layout.token_ids, layout.placed)
         branches = self._branches(layout)
         prompt = Prompt(tuple(layout.token_ids), positions, tuple(spans), planned.salt, adapter, branches)
         for entry in layout.items:
@@ -159,13 +159,13 @@ class Planner:
         for note in self._notes(entry):
             notice_once(f"{item.name}: {note}.")
         if isinstance(item.media, EmbeddedImage):
-            ends = list(accumulate(slot.rows for slot in plan.slots))
+            ends = list(accumulate(slot.rows for slot in plan.units))
             return [Unit.precomputed(rows, salt) for rows in np.split(item.media.rows, ends[:-1])]
         if adapter and not adapter.tower_digest:  # it shares the base model's units
             adapter = None
 
         def cut(plan: MediaPlan) -> list[Unit]:
-            cuts = zip(plan.cut(), plan.slots, strict=True)
+            cuts = zip(plan.cut(), plan.units, strict=True)
             return [Unit.of(pixels, slot.rows, slot.cost, salt, adapter) for pixels, slot in cuts]
 
         with naming(item.modality, item.ordinal):
@@ -191,13 +191,15 @@ class Planner:
         media, step = entry.item.media, self.processor.frames_per_unit
         times = tuple(entry.clip.times) if entry.clip and not entry.dropped else ()
         moments = [fmean(times[first : first + step]) for first in range(0, len(times), step)]
+        spans = [(start, start + slot.rows) for start, slot in placed]
+        slots = entry.plan.units if placed else []
         return MediaReport(
             modality=entry.item.modality,
             source_size=(media.width, media.height),
             size=entry.plan.size,
-            spans=tuple((start, start + slot.rows) for start, slot in placed),
-            boxes=tuple(slot.box for _, slot in placed),
-            grids=tuple(slot.grid for _, slot in placed),
+            spans=tuple(spans if len(spans) == len(slots) else [(spans[0][0], spans[-1][1])]),
+            boxes=tuple(slot.box for slot in slots),
+            grids=tuple(slot.grid for slot in slots),
             cached=(),
             frame_times=times,
             unit_times=tuple(moment for moment in moments for _ in range(len(placed) // len(moments))),
@@ -206,3 +208,10 @@ class Planner:
             duration=entry.choice.duration if entry.choice else None,
             doubts=media.doubts,
         )
+
+
+def _spans(placed: Sequence[Placed], units: Sequence[Unit]) -> list[Span]:
+    if len(placed) == len(units):
+        return [Span(place.start, unit) for place, unit in zip(placed, units, strict=True)]
+    (unit,), offsets = units, accumulate((slot.rows for _, slot in placed), initial=0)
+    return [Span(start, unit, next(offsets), slot.rows) for start, slot in placed]

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from foveal.core.units import Modality, Pixels, Positions
+from foveal.core.units import Arrays, Modality, Pixels, Positions
 from foveal.loader.checkpoint import Checkpoint
 from foveal.media.image import Image
 from foveal.media.video import Video
@@ -37,14 +37,24 @@ class MediaPlan:
 
     pieces: Sequence[str | Slot]  # what replaces its marker; the text may hold control tokens
     size: tuple[int, int]  # width and height after resizing
-    cut: Callable[[], Iterable[Pixels]]  # decodes; gives [frames, height, width, 3] for each slot
+    cut: Callable[[], Iterable[Pixels | Arrays]]  # decodes; gives [frames, height, width, 3] for each unit
     recipe: object  # with the source and the chosen frames, its repr determines what `cut` gives
     notes: tuple[str, ...] = ()
     cpu_notes: tuple[str, ...] = ()  # given only where a CPU has to encode it
+    is_one_unit: bool = False  # whose rows fill all the slots in turn; otherwise each slot is a unit
+    unit_bytes: int = 0  # of the arrays that `cut` gives in place of pixels
 
     @property
     def slots(self) -> list[Slot]:
         return [piece for piece in self.pieces if isinstance(piece, Slot)]
+
+    @property
+    def units(self) -> list[Slot]:
+        """A slot for each unit."""
+        if not self.is_one_unit:
+            return self.slots
+        rows, cost = sum(slot.rows for slot in self.slots), sum(slot.cost for slot in self.slots)
+        return [Slot(self.slots[0].pad, (1, rows), cost)]
 
 
 class Timeline(NamedTuple):
@@ -110,6 +120,16 @@ class Processor:
     """That which opens each turn of a chat."""
     shown_tokens: ClassVar[Sequence[str]] = ()
     """Special tokens that mark an answer's thoughts and calls, and so stay in its text."""
+    typed_tokens: Sequence[str] = ()
+    """Special tokens that name the model's tasks, and so are tokens even where a user has typed them."""
+    tokenizer_source: str | None = None
+    """What to read in place of tokenizer.json."""
+    preamble: str = ""
+    """The text before every prompt."""
+    adds_special_tokens: bool = True
+    """Whether the tokenizer adds its own tokens to a raw prompt by default."""
+    chat_adds_special_tokens: bool = False
+    """The same for a chat, unless the template began it with `bos_token`."""
     frames_per_unit: int = 1
     default_frames: int | None = None
     """How many are spread over a whole video by default, if that is not set by a rate."""
@@ -151,3 +171,7 @@ class Processor:
     def positions(self, length: int, items: Sequence[Sequence[Placed]]) -> Positions:
         """Rotary positions for a whole prompt. Generated tokens follow the largest."""
         return np.arange(length, dtype=np.int64)[None]
+
+    def prompt_positions(self, token_ids: Sequence[int], items: Sequence[Sequence[Placed]]) -> Positions:
+        """For a family whose positions depend on the tokens too."""
+        return self.positions(len(token_ids), items)

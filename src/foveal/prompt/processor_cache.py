@@ -36,4 +36,4 @@ class ProcessorCache:
 
 
 def _size(units: Sequence[Unit]) -> int:
-    return sum(unit.pixels.nbytes for unit in units)
+    return sum(unit.pixel_bytes for unit in units)

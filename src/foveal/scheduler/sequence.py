@@ -98,6 +98,6 @@ class Sequence:
             digest.update(array("q", self.token_ids[start:end]))
             digest.update(self.positions(start, end).tobytes())
             for span in self.spans(start, end):
-                digest.update(span.unit.digest + array("q", [span.start - start]).tobytes())
+                digest.update(span.unit.digest + array("q", [span.start - span.offset - start]).tobytes())
             self._digests.append(digest.digest())
         return self._digests[page + 1]

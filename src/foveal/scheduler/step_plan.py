@@ -60,7 +60,9 @@ class StepPlan:
             for span in sequence.spans(end - 1, end):
                 end = span.start if start < span.start and end < span.end else span.end
         unit_rows = [
-            UnitRows(span.unit.digest, first - span.start, min(span.end, end) - first, first - start)
+            UnitRows(
+                span.unit.digest, span.offset + first - span.start, min(span.end, end) - first, first - start
+            )
             for span in sequence.spans(start, end)
             for first in [max(span.start, start)]
         ]

@@ -34,10 +34,11 @@ class Tokenizer:
         control_tokens: Sequence[str] = (),
         shown_tokens: Sequence[str] = (),
         start_id: int | None = None,
+        source: str | None = None,
     ) -> None:
-        """With `start_id`, every prompt starts with that token, once."""
+        """With `start_id`, every prompt starts with that token, once. `source` stands for tokenizer.json."""
         self._start_id = start_id
-        source = checkpoint.text("tokenizer.json")
+        source = source or checkpoint.text("tokenizer.json")
         if source is None:
             raise CheckpointError(
                 f"{checkpoint.name} has no tokenizer.json, and other forms of a vocabulary are not read. "

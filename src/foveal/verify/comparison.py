@@ -30,7 +30,7 @@ def compare(config: EngineConfig, given: Sequence[Case]) -> list[tuple[Case, Fin
         raise ConfigError(
             f"{checkpoint.name} is quantised or converted. Verify the float checkpoint that it was made from."
         )
-    family = family_of(checkpoint)
+    family = family_of(checkpoint, model_impl=config.model_impl)
     processor = family.processor(checkpoint)
     reference = Reference(config, checkpoint, processor)
     _check_memory(checkpoint)

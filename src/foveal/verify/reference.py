@@ -18,17 +18,20 @@ from foveal.errors import CheckpointError
 from foveal.loader.checkpoint import Checkpoint
 from foveal.media.sources import MediaAccess
 from foveal.media.video import open_video
+from foveal.models.generic.architecture import config_of
+from foveal.models.generic.processor import OF_THE_TEXT, GenericProcessor
+from foveal.models.generic.tower import planes_of
 from foveal.options.engine import EngineConfig
 from foveal.prompt.processor import Clip, Processor
 from foveal.verify.trace import Decoded, Trace
 
 _hf: Any = transformers  # its automatic classes are untyped
 _LEVELS = {"do_rescale": True, "rescale_factor": 1.0, "do_normalize": False}  # pixels stay 0..255, as floats
-_PIXEL_KEYS = ("pixel_values", "pixel_values_videos")
+_PIXEL_KEYS = ("pixel_values", "pixel_values_images", "pixel_values_videos")
 
 
 class Outputs(NamedTuple):
-    features: list[Tensor]  # for each span, [rows, planes * width]
+    features: list[Tensor]  # for each unit, [rows, planes * width]
     logits: Tensor
 
 
@@ -37,7 +40,7 @@ class Reference:
         """Loads no weights."""
         self._folder, self._ours = checkpoint.folder, ours
         self._auto = _hf.AutoModelForImageTextToText if ours.markers else _hf.AutoModelForCausalLM
-        self._config = _config_of(checkpoint, self._auto)
+        self._config = _config_of(checkpoint, bool(ours.markers))
         vocabulary = checkpoint.vocabulary
         self._processor = self._tokenizer = _hf.AutoTokenizer.from_pretrained(
             vocabulary.folder, trust_remote_code=False
@@ -52,6 +55,9 @@ class Reference:
         # The other options choose frames, which has been done by the time that transformers sees them.
         given = config.mm_processor_kwargs or {}
         self._options = {name: given[name] for name in ours.options if given.get(name) is not None}
+        self._levels: Mapping[str, Any] = _LEVELS
+        if isinstance(ours, GenericProcessor):  # whose units hold pixels as transformers normalised them
+            self._options, self._levels = ours.image_options.checked(self._options), {}
 
     @property
     def has_chat_template(self) -> bool:
@@ -78,7 +84,7 @@ class Reference:
         content: Any = text if self._processor is self._tokenizer else [{"type": "text", "text": text}]
         settings: dict[str, Any] = {}
         if source := trace.source:
-            options, frames = {**copy.deepcopy(self._options), **_LEVELS}, _channels_first(source.frames)
+            options, frames = {**copy.deepcopy(self._options), **self._levels}, _channels_first(source.frames)
             if self.takes_our_size(source):
                 resizer, (width, height) = self._processor.video_processor, source.size
                 size = _hf.image_utils.SizeDict(height=height, width=width)
@@ -105,6 +111,8 @@ class Reference:
         """foveal's resized pixels in the layout that transformers' model reads."""
         if trace.source is None:
             return {}
+        if arrays := trace.prompt.units[0].arrays:
+            return {name: torch.from_numpy(arrays[name]) for name in arrays if name not in OF_THE_TEXT}
         units = [span.unit.pixels for span in trace.prompt.spans]
         options = {"do_resize": False, "return_tensors": "pt", **(_LEVELS if as_levels else {})}
         if "max_soft_tokens" in self._options:  # which sets the padding
@@ -148,8 +156,8 @@ class Reference:
         arguments |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         if "downsample_mode" in self._options:
             arguments["downsample_mode"] = self._options["downsample_mode"]
-        if "mm_token_type_ids" in arguments:
-            arguments["mm_token_type_ids"] = torch.tensor(self._processor.create_mm_token_type_ids(ids))
+        for name in arguments.keys() & {"mm_token_type_ids", "token_type_ids"}:
+            arguments[name] = self._token_types(ids)
         # Towers are called in many ways, but all of them end in the text decoder's arguments.
         seen: dict[str, Any] = {}
         with model.get_decoder().register_forward_pre_hook(
@@ -157,12 +165,17 @@ class Reference:
         ):
             logits = model(**arguments, use_cache=False, logits_to_keep=len(trace.answer)).logits[0]
         logits = logits[-len(trace.answer) :]  # some models give every row all the same
-        spans = trace.prompt.spans
+        spans, units = trace.prompt.spans, trace.prompt.units
         if not spans:
             return Outputs([], logits)
         embeddings = torch.cat([seen["inputs_embeds"][0, span.start : span.end] for span in spans])
-        planes = torch.cat([embeddings, *(seen.get("deepstack_visual_embeds") or ())], dim=1)
-        return Outputs(list(torch.split(planes, [span.unit.rows for span in spans])), logits)
+        planes = planes_of(embeddings, seen, model.config.get_text_config())
+        return Outputs(list(torch.split(planes, [unit.rows for unit in units])), logits)
+
+    def _token_types(self, ids: Tensor) -> Tensor:
+        if not self._ours.markers:
+            return torch.zeros_like(ids)
+        return torch.tensor(self._processor.create_mm_token_type_ids(ids))
 
 
 def pixels_in(inputs: Mapping[str, Any]) -> Tensor:
@@ -170,15 +183,15 @@ def pixels_in(inputs: Mapping[str, Any]) -> Tensor:
     return pixels.float()
 
 
-def _config_of(checkpoint: Checkpoint, auto: Any) -> Any:
-    """From foveal's copy of config.json, which has the overrides in it."""
-    fields, known = copy.deepcopy(dict(checkpoint.config)), _hf.CONFIG_MAPPING
-    if fields.get("model_type") not in known or known[fields["model_type"]] not in auto._model_mapping:
+def _config_of(checkpoint: Checkpoint, has_media: bool) -> Any:
+    models = _hf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if has_media else _hf.MODEL_FOR_CAUSAL_LM_MAPPING
+    if (config := config_of(checkpoint, models)) is None:
         raise CheckpointError(
             f"{checkpoint.name} cannot be verified: transformers {_hf.__version__} has no implementation of "
-            f"{' or '.join(fields['architectures'])} to compare with, and remote code is never run."
+            f"{' or '.join(checkpoint.config['architectures'])} to compare with, "
+            "and remote code is never run."
         )
-    return known[fields["model_type"]].from_dict(fields)
+    return config
 
 
 def _metadata(clip: Clip) -> dict[str, Any]:

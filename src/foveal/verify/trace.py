@@ -40,7 +40,7 @@ class Trace:
     case: Case
     source: Decoded | None
     prompt: Prompt
-    features: Sequence[Tensor]  # for each span, [rows, planes * width]
+    features: Sequence[Tensor]  # for each unit, [rows, planes * width]
     answer: Sequence[int]
     logits: Tensor  # [len(answer), vocabulary]
 
@@ -100,7 +100,7 @@ def _trace(engine: Engine, taps: _Taps, case: Case, request: Request) -> Trace:
     if request.error:
         raise request.error
     prompt, answer = request.prepared.prompt, request.take().outputs[0].token_ids
-    features = [taps.features[span.unit.digest] for span in prompt.spans]
+    features = [taps.features[unit.digest] for unit in prompt.units]
     return Trace(case, source, prompt, features, answer, torch.cat(taps.logits))
 
 

@@ -82,17 +82,17 @@ def _growing_plans(processor: Processor, config: EngineConfig, context: int) -> 
         plan = processor.plan_image(blank, given.for_item("image", 0, 1), 0)
         if _cost(plan) > cost:
             yield plan
-        if max(slot.rows for slot in plan.slots) >= context:
+        if max(slot.rows for slot in plan.units) >= context:
             return
         side, cost = 2 * side, max(cost, _cost(plan))
 
 
 def _cost(plan: MediaPlan) -> int:
-    return max(slot.cost for slot in plan.slots)
+    return max(slot.cost for slot in plan.units)
 
 
 def _largest_unit(plan: MediaPlan) -> Unit:
     pixels, slot = next(
-        pair for pair in zip(plan.cut(), plan.slots, strict=True) if pair[1].cost == _cost(plan)
+        pair for pair in zip(plan.cut(), plan.units, strict=True) if pair[1].cost == _cost(plan)
     )
     return Unit.of(pixels, slot.rows, slot.cost)

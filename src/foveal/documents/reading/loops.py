@@ -5,12 +5,13 @@ import zlib
 from collections import Counter
 from collections.abc import Sequence
 
-from foveal.parsers.doctags import TAG
+from foveal.parsers import doclang, doctags
 from foveal.parsers.markup import CELL_TAGS
 
+TAG = re.compile(f"{doctags.TAG.pattern}|{doclang.TAG.pattern}")
 # Text is compared by pieces: a tag, a number, part of a word, or one or two of the same sign.
 _PIECE = re.compile(rf"{TAG.pattern}|\d{{1,9}}|[^\W\d_]{{1,12}}|(?P<sign>\S)(?P=sign)?")
-_BOX = "<loc_"
+_BOX = ("<loc_", "<location ")
 _LONGEST_PERIOD = 400  # pieces, or a long paragraph
 _SHORTEST_LOOP = 96  # pieces, which is more than the dots or dashes across a page
 _REPEATS = 4

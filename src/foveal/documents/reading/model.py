@@ -163,6 +163,7 @@ class Model:
                 for token_id, each in new
                 if not each[token_id].decoded_token.isdecimal()
                 and each[token_id].decoded_token not in _MARKUP
+                and not each[token_id].decoded_token.startswith("<location ")
             )
             return token_ids, reason
 

@@ -302,9 +302,7 @@ class AsyncLLM:
         except FovealError as error:
             raise request.located(error) from error.__cause__
         if claim:
-            ticket.budget.resize(
-                claim, sum(span.unit.pixels.nbytes for span in request.prepared.prompt.spans)
-            )
+            ticket.budget.resize(claim, sum(unit.pixel_bytes for unit in request.prepared.prompt.units))
         self._loop.add(request, collector)
         ticket.is_waiting = False
 

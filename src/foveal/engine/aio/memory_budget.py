@@ -130,7 +130,7 @@ def peak_pixel_bytes(layout: Layout) -> int:
     largest = max((entry.item.media.width * entry.item.media.height for entry in entries), default=0)
     # An image counts twice, for its overview.
     kept = sum(e.plan.size[0] * e.plan.size[1] * (len(e.clip.indices) if e.clip else 2) for e in entries)
-    return DECODER_BYTES_PER_PIXEL * largest + 3 * kept
+    return DECODER_BYTES_PER_PIXEL * largest + 3 * kept + sum(entry.plan.unit_bytes for entry in entries)
 
 
 def result_bytes(request: Request, max_length: int, bytes_per_value: int) -> int:

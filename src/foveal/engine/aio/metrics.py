@@ -83,8 +83,8 @@ class Metrics:
         self._prompt_tokens.inc(len(prompt.token_ids))
         self._prefix_queries.inc(len(prompt.token_ids))
         self._prefix_hits.inc(first.cached_tokens or 0)
-        self._unit_queries.inc(len(prompt.spans))
-        self._unit_hits.inc(len(prompt.spans) - len(first.encoded))
+        self._unit_queries.inc(len(prompt.units))
+        self._unit_hits.inc(len(prompt.units) - len(first.encoded))
 
     def _note_end(self, request: Request) -> None:
         self._progress.pop(request, None)

@@ -74,7 +74,7 @@ def _qwen_hybrid(text: Json, body: Weights, head: Weights) -> Decoder:
 
 
 def _gemma4_unified(text: Json, body: Weights, head: Weights) -> Decoder:
-    return gemma4.load_decoder({**text, "hidden_size_per_layer_input": 0}, body, head)
+    return gemma4.load_decoder({**text, "hidden_size_per_layer_input": 0}, body, head, all_see_spans=True)
 
 
 DECODERS = {

@@ -148,7 +148,8 @@ def _heads(text: Json, index: int, kind: str) -> Heads:
     return Heads(*sizes)
 
 
-def load_decoder(settings: Json, body: Weights, head: Weights) -> Decoder:
+def load_decoder(settings: Json, body: Weights, head: Weights, *, all_see_spans: bool = False) -> Decoder:
+    """An image's tokens may see each other in the windowed layers, or with `all_see_spans` in all."""
     text = {**_DEFAULTS, **text_settings({"tie_word_embeddings": True, **settings})}
     if (both_ways := text.get("use_bidirectional_attention")) not in (None, "vision"):
         raise CheckpointError(f"use_bidirectional_attention={both_ways!r} is not supported.")
@@ -168,7 +169,7 @@ def load_decoder(settings: Json, body: Weights, head: Weights) -> Decoder:
         heads, is_shared = _heads(text, index, kind), index >= first_shared
         attention = AttentionKind(
             window={WINDOWED: text["sliding_window"], GLOBAL: 0}[kind],
-            sees_spans=kind == WINDOWED and bool(both_ways),
+            sees_spans=(kind == WINDOWED or all_see_spans) and bool(both_ways),
             source=sources[kind] if is_shared else None,
             keys_are_values=kind == GLOBAL and bool(text.get("attention_k_eq_v")),
             value_norm=body.plain_norm(heads.dim, base.eps),
