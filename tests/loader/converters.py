@@ -19,11 +19,13 @@ def by_llama_cpp(source, folder, rule, has_tower, *flags):
     """The converter knows vocabularies by their hashes, so it is told the rule of these tiny ones."""
     import convert_hf_to_gguf
     from conversion.base import TextModel
+    from conversion.ernie import Ernie4_5Model
     from conversion.gemma import Gemma4Model
 
     Path(folder).mkdir()
     with (
         mock.patch.object(TextModel, "get_vocab_base_pre", return_value=rule),
+        mock.patch.object(Ernie4_5Model, "set_vocab", TextModel._set_vocab_gpt2),
         mock.patch.object(Gemma4Model, "set_vocab", TextModel._set_vocab_gpt2),
     ):
         for name, own in [("model", flags), *[("mmproj-model", ["--mmproj"])] * has_tower]:

@@ -12,13 +12,14 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from foveal import LLM
 from foveal.loader.gguf import vocabulary
 from foveal.loader.gguf.header import read_header
 from foveal.tokenizer.tokenizer import Tokenizer
-from tests.support.checkpoints import save_idefics3, save_llama
+from tests.support.checkpoints import TEXT_CONFIG, randomized, save_idefics3, save_llama
 from tests.support.engines import greedy, noise, recorded_logits, user
 from tests.support.families import save_family
 from tests.support.gguf_files import LLAMA_3, with_verdict_tokens
@@ -31,7 +32,30 @@ _PACKAGES = ["auto-round==0.16.1", "bitsandbytes==0.51.0", "py-cpuinfo", "senten
 _LLAMA_CPP = "llama-cpp-python==0.3.38"  # whose source has all of llama.cpp
 TEXT = "The river runs under the bridge, past 12 markets."
 _ALL_SPARSE = {"text_config": {"mlp_only_layers": []}}
+_DECODERS = {
+    "mistral": {"sliding_window": None},
+    "ernie4_5": {"head_dim": 16},
+    "gemma3_text": {"num_hidden_layers": 6, "head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 9},
+    "granite": {
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.1,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 2.0,
+    },
+    "lfm2": {"full_attn_idxs": [1], "block_multiple_of": 16},
+}
+
+
+def save_decoder(folder, model_type):
+    ids = json.loads((save_llama(folder) / "config.json").read_text())
+    ids = {key: ids[key] for key in ("vocab_size", "bos_token_id", "eos_token_id")}
+    config = transformers.AutoConfig.for_model(model_type, **TEXT_CONFIG | ids | _DECODERS[model_type])
+    randomized(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
+    return folder
+
+
 GGUF = {
+    **{name: partial(save_decoder, model_type=name) for name in _DECODERS},
     "llama-3.1": partial(save_llama, rope_parameters=LLAMA_3),
     "qwen2": partial(save_qwen, generation="2"),
     "qwen3": partial(save_qwen, generation="3"),
@@ -45,7 +69,7 @@ GGUF = {
     "minicpmv": partial(save_family, name="minicpmv"),
     "qwen3-vl-reranker": lambda folder: with_verdict_tokens(save_qwen_vl(folder, "3")),
 }
-_TEXT_ONLY = ("llama-3.1", "qwen2", "qwen3")
+_TEXT_ONLY = (*_DECODERS, "llama-3.1", "qwen2", "qwen3")
 _GROUPS = {"bits": 4, "group_size": 32}
 _BY_MODULE = {
     "model.layers.0.mlp.down_proj": {"bits": 8, "group_size": 64},
@@ -149,7 +173,7 @@ def test_llama_cpps_reranker(ggufs):
     assert own == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize("name", ["gemma-4", "llama-spm", "llama-bpe", "gpt-2", "qwen2", "qwen35"])
+@pytest.mark.parametrize("name", ["gemma-4", "llama-spm", "llama-bpe", "gpt-2", "refact", "qwen2", "qwen35"])
 def test_real_vocabularies_give_llama_cpps_ids(tools, name):
     path = tools / f"llama.cpp/models/ggml-vocab-{name}.gguf"
     # Qwen's own tokenizer composes accents, which llama.cpp does only where a file says so.

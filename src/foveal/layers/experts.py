@@ -36,7 +36,9 @@ def read_experts(weights: Weights, sizes: ExpertSizes, width: int) -> Packed:
         is_swapped = any(scope.shape_of(name)[-2:] == (b, a) != (a, b) for name, (a, b) in names.items())
         for name, (a, b) in names.items():
             shape = (b, a) if is_swapped else (a, b)
-            matrix = scope.entry(name, index, count, *shape) if name in shapes else scope.weight(name, *shape)
+            matrix = (
+                scope.of_stack(name, index, count, *shape) if name in shapes else scope.weight(name, *shape)
+            )
             yield as_floats(matrix).T if is_swapped else matrix
 
     def whole(index: int) -> tuple[Matrix, ...]:

@@ -136,7 +136,7 @@ class Weights:
             )
         return tensor
 
-    def entry(self, name: str, index: int, *shape: int) -> Tensor:
+    def of_stack(self, name: str, index: int, *shape: int) -> Tensor:
         """`stored(name, *shape)[index]`, without the cost of the other entries."""
         source = self._taken(name, *shape)
         if self._is_blank or self._replaced or not isinstance(source, Safetensor) or "F" not in source.dtype:

@@ -7,8 +7,9 @@ from gguf import TokenType
 from foveal.loader.checkpoint import Json
 
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+_DIGITS_APART: list[Json] = [{"type": "Digits", "individual_digits": True}, _BYTES]
 _SPACE = "\u2581"  # as SentencePiece spells it
-_LLAMA_3 = ("llama-bpe", "llama3", "llama-v3")
+_LLAMA_3 = ("llama-bpe", "llama3", "llama-v3", "lfm2")
 _QWEN_2 = ("qwen2", "deepseek-r1-qwen")
 _UNREAD = ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces")
 
@@ -29,8 +30,8 @@ def _words(letters: str, digits: str) -> list[Json]:
 _RULES: Mapping[str, list[Json]] = {
     "gpt-2": [_BYTES],
     "granite-docling": [_BYTES],
-    "smollm": [{"type": "Digits", "individual_digits": True}, _BYTES],
-    **dict.fromkeys(_LLAMA_3, _words(r"\p{L}", "{1,3}")),
+    **dict.fromkeys(("smollm", "refact"), _DIGITS_APART),
+    **dict.fromkeys((*_LLAMA_3, "dbrx"), _words(r"\p{L}", "{1,3}")),
     **dict.fromkeys(_QWEN_2, _words(r"\p{L}", "")),
     "qwen35": _words(r"\p{L}\p{M}", ""),
 }

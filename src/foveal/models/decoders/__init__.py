@@ -9,6 +9,7 @@ from foveal.layers.weights import Weights
 from foveal.loader.checkpoint import Checkpoint, Json
 from foveal.models.decoders.ernie import ernie
 from foveal.models.decoders.gemma3 import gemma3
+from foveal.models.decoders.gguf import LAYOUTS
 from foveal.models.decoders.granite import granite
 from foveal.models.decoders.lfm import lfm2
 from foveal.models.decoders.mistral import ministral3, mistral
@@ -33,6 +34,6 @@ _TEXT_MODELS: dict[str, LoadDecoder] = {
     "MistralForCausalLM": mistral,
 }
 FAMILIES = {
-    name: Family(Processor, partial(_load, decoder), has_cuda_kernels=False)
+    name: Family(Processor, partial(_load, decoder), has_cuda_kernels=False, gguf=LAYOUTS.get(name))
     for name, decoder in _TEXT_MODELS.items()
 }
