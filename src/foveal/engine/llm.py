@@ -44,7 +44,7 @@ _Output = TypeVar("_Output")
 
 
 class LLM:
-    """A loaded model. `model` is a hub name or a folder; docs/python-api.md lists the options."""
+    """A loaded model. `model` is a hub name, a folder or a GGUF file; see docs/reference/engine.md."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._engine = Engine(EngineConfig.from_options(model, options))
@@ -159,7 +159,7 @@ class LLM:
         lora_request: LoRARequest | None = None,
         **options: Any,
     ) -> Generator[WatchOutput, None, None]:
-        """Answers a question every few seconds about the last few. docs/live-video.md lists the options."""
+        """Answers a question every few seconds about the last few. docs/live-video.md is the guide."""
         watch = Watch(self._engine.info, question, options)
         params = self._engine.info.default_params if sampling_params is None else sampling_params
         with closing(watch.open(source)) as feed:

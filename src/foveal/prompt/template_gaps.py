@@ -53,7 +53,7 @@ class TemplateGaps:
         return [*messages[:start], Message("user", [""], {}), *messages[start:]]
 
     def with_a_turn_open(self, text: str, variables: Mapping[str, Any]) -> str:
-        """Gemma 4's template ends the model's turn after words beside a call, and then opens no other."""
+        """Some templates end the model's turn after words beside a call, and then open no other."""
         turn, asked = self._turn_token, [Message("user", ["[probe]"], {})]
         ending = (self._try(asked, variables) or "").partition("[probe]")[2]
         closing, found, opening = ending.partition(turn) if turn else ("", "", "")

@@ -131,7 +131,7 @@ class Reference:
     def _packed_slices(
         self, units: Sequence[Pixels], options: Mapping[str, Any], *, is_video: bool
     ) -> Mapping[str, Any]:
-        """MiniCPM-V's image processor always resizes, but its video processor takes each slice as it is."""
+        """An image processor that packs slices always resizes them, but its video processor does not."""
         slices = [_channels_first(unit) for unit in units]
         packed = self._processor.video_processor(videos=slices, do_sample_frames=False, **options)
         suffix = "_videos" if is_video else ""

@@ -31,7 +31,7 @@ _OPTIONAL = {
 }
 _NEUTRAL: Mapping[str, Collection[object]] = {
     **dict.fromkeys(("vocab_size", "attention.value_length", "n_deepstack_layers"), ()),  # as the shapes show
-    **dict.fromkeys(("rope.scaling.finetuned", "attention.layer_norm_epsilon"), ()),  # which nothing uses
+    **dict.fromkeys(("rope.scaling.finetuned", "attention.layer_norm_epsilon"), ()),  # which most ignore
     **dict.fromkeys(("expert_group_count", "expert_group_used_count", "expert_weights_scale"), (0, 1)),
     **dict.fromkeys(("attention.causal", "expert_weights_norm", "rope.scaling.attn_factor"), (1,)),
     "expert_gating_func": (1,),  # a softmax
