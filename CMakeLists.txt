@@ -58,9 +58,9 @@ function(add_instruction_set name)
   add_kernels(${name} ${name} "${all_kernels}" "" ${ARGN})
 endfunction()
 
-# The kernels on the vectors of `base`, with Winograd's int16 tile.
-function(add_winograd_set name base)
-  add_kernels(${name} ${name} "${all_kernels}" csrc/${base} -DFOVEAL_WINOGRAD ${ARGN})
+# The kernels on the vectors of `base`, with Winograd's int16 tile for `crossed` of each four pairs.
+function(add_winograd_set name base crossed)
+  add_kernels(${name} ${name} "${all_kernels}" csrc/${base} -DFOVEAL_WINOGRAD=${crossed} ${ARGN})
 endfunction()
 
 # An x86 extension that brings only an 8-bit tile. Old assemblers lack its `instruction`. The tests also get
@@ -82,7 +82,7 @@ if(CMAKE_SIZEOF_VOID_P EQUAL 8 AND CMAKE_CXX_BYTE_ORDER STREQUAL "LITTLE_ENDIAN"
   set(portable $<$<CXX_COMPILER_ID:GNU>:-fno-tree-reassoc -fno-tree-ter>)
   add_instruction_set(portable ${portable})
   if(FOVEAL_KERNEL_TESTS)  # so that any machine can compare Winograd's tile with the plain one
-    add_winograd_set(winograd_model portable ${portable})
+    add_winograd_set(winograd_model portable 3 ${portable})
   endif()
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
     set(avx2 -mavx2 -mfma)
@@ -90,9 +90,10 @@ if(CMAKE_SIZEOF_VOID_P EQUAL 8 AND CMAKE_CXX_BYTE_ORDER STREQUAL "LITTLE_ENDIAN"
                # GCC 12 warns about its own AVX-512 headers.
                $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
     add_instruction_set(avx2 ${avx2})
+    add_winograd_set(winograd_avx2 avx2 4 ${avx2})
     add_x86_extension(avxvnni avx2 "{vex} vpdpbusd %ymm0, %ymm0, %ymm0" ${avx2})
     add_instruction_set(avx512 ${avx512})
-    add_winograd_set(winograd avx512 ${avx512})
+    add_winograd_set(winograd avx512 3 ${avx512})
     add_x86_extension(amx avx512 tilerelease -DFOVEAL_AMX ${avx512})
   elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
     add_instruction_set(neon)

@@ -22,6 +22,9 @@ extern const InstructionSet kInstructionSet;
 namespace winograd {
 extern const InstructionSet kInstructionSet;
 }
+namespace winograd_avx2 {
+extern const InstructionSet kInstructionSet;
+}
 namespace neon {
 extern const InstructionSet kInstructionSet;
 }
@@ -75,6 +78,16 @@ bool has_dot_product() {
 }
 #endif
 
+#ifdef FOVEAL_HAS_AVX2
+// Two of AMD's four vector pipes add but do not multiply, which is what Winograd's tile gains from.
+void add_both_tiles(std::vector<InstructionSet>& sets, const InstructionSet& plain,
+                    const InstructionSet& crossed) {
+  const bool has_spare_adders = __builtin_cpu_is("amd");
+  sets.push_back(has_spare_adders ? crossed : plain);
+  sets.push_back(has_spare_adders ? plain : crossed);
+}
+#endif
+
 std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> sets;
 #ifdef FOVEAL_HAS_AVX512
@@ -84,10 +97,7 @@ std::vector<InstructionSet> detect() {
 #ifdef FOVEAL_HAS_AMX
     if (may_use_amx()) sets.push_back(extended(avx512::kInstructionSet, "amx", amx::kByteKernels));
 #endif
-    // Two of AMD's four vector pipes add but do not multiply. Intel's two do both.
-    const bool has_spare_adders = __builtin_cpu_is("amd");
-    sets.push_back(has_spare_adders ? winograd::kInstructionSet : avx512::kInstructionSet);
-    sets.push_back(has_spare_adders ? avx512::kInstructionSet : winograd::kInstructionSet);
+    add_both_tiles(sets, avx512::kInstructionSet, winograd::kInstructionSet);
   }
 #endif
 #ifdef FOVEAL_HAS_AVX2
@@ -95,7 +105,7 @@ std::vector<InstructionSet> detect() {
 #ifdef FOVEAL_HAS_AVXVNNI
     if (has_avxvnni()) sets.push_back(extended(avx2::kInstructionSet, "avxvnni", avxvnni::kByteKernels));
 #endif
-    sets.push_back(avx2::kInstructionSet);
+    add_both_tiles(sets, avx2::kInstructionSet, winograd_avx2::kInstructionSet);
   }
 #endif
 #ifdef FOVEAL_HAS_NEON

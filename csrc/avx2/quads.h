@@ -3,7 +3,7 @@
 
 #include "simd.h"
 
-namespace foveal::avx2 {
+namespace foveal::FOVEAL_ISA {
 namespace {
 
 constexpr int kWeightOffset = 64;
@@ -18,4 +18,4 @@ inline void add_quad_products(Ints& sum, Ints inputs, Ints weights) {
 inline Ints whole_sums(Ints sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
 
 }  // namespace
-}  // namespace foveal::avx2
+}  // namespace foveal::FOVEAL_ISA

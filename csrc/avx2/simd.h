@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <cstring>
 
-namespace foveal::avx2 {
+namespace foveal::FOVEAL_ISA {
 
 using Floats = __m256;
 using Ints = __v8si;
@@ -62,10 +62,10 @@ inline Ints splat_pair(const int16_t* p) {
 // sum += a.low * b.low + a.high * b.high, in each lane. In assembly, or GCC reorders the sums and spills.
 inline void add_pair_products(Ints& sum, Ints a, Ints b) {
   Ints product;
-  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b));
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=x"(product) : "x"(a), "x"(b));
 }
 
 // a * b / 2^15 for each int16, rounded.
 inline Ints multiply_fractions(Ints a, Ints b) { return (Ints)_mm256_mulhrs_epi16((__m256i)a, (__m256i)b); }
 
-}  // namespace foveal::avx2
+}  // namespace foveal::FOVEAL_ISA

@@ -12,9 +12,16 @@ namespace foveal::FOVEAL_ISA {
 // Both operands stay within this, so that the sum of two elements fits 16 bits.
 constexpr float kMaxSummand = 16383.f;
 
-// A chunk's pair p is crossed with its pair p + kHalfPairs, for p below kCrossed. The other two pairs are
-// multiplied plainly, which leaves the adders about as busy as the multipliers.
-constexpr int kHalfPairs = kChunk / 4, kCrossed = 3;
+// A chunk's pair p is crossed with its pair p + kHalfPairs, for p below kCrossed. Any others are multiplied
+// plainly, so that the adders are no busier than the multipliers.
+constexpr int kHalfPairs = kChunk / 4;
+#ifdef FOVEAL_WINOGRAD
+constexpr int kCrossed = FOVEAL_WINOGRAD;
+#else
+constexpr int kCrossed = kHalfPairs;
+#endif
+constexpr int kPlainPairs = 2 * (kHalfPairs - kCrossed);
+static_assert(kPlainPairs <= 2, "only the last pair of each half can be plain");
 
 // What a tile's sums start at: a number for each row, plus one for each column.
 struct Starts {
@@ -50,8 +57,14 @@ inline void start_columns(const Right& right, int chunks, int32_t* starts) {
       add_pair_products(high[pair], first.high, second.high);
     }
   }
-  store(starts, -((Wrapping)low[0] + (Wrapping)low[1] + (Wrapping)low[2]));
-  store(starts + kLanes, -((Wrapping)high[0] + (Wrapping)high[1] + (Wrapping)high[2]));
+  Wrapping low_start{}, high_start{};
+#pragma GCC unroll 4
+  for (int pair = 0; pair < kCrossed; ++pair) {
+    low_start -= (Wrapping)low[pair];
+    high_start -= (Wrapping)high[pair];
+  }
+  store(starts, low_start);
+  store(starts + kLanes, high_start);
 }
 
 template <class Right, class Finish>
@@ -68,7 +81,7 @@ template <class Right, class Finish>
     const auto strips = right(chunk);
 #pragma GCC unroll 4
     for (int pair = 0; pair < kCrossed; ++pair) {
-      const int plain_pair = kCrossed + pair % 2 * kHalfPairs;
+      const int plain_pair = kHalfPairs - 1 + pair % 2 * kHalfPairs;
       const PairWeights first = strips[pair], second = strips[pair + kHalfPairs], plain = strips[plain_pair];
 #pragma GCC unroll 16
       for (int row = 0; row < kTileRows; ++row) {
@@ -78,7 +91,7 @@ template <class Right, class Finish>
         const Ints low1 = plus(x1, first.low), high1 = plus(x1, first.high);
         add_pair_products(low[row], low0, low1);
         add_pair_products(high[row], high0, high1);
-        if (pair == kCrossed - 1) continue;
+        if (pair >= kPlainPairs) continue;
         const Ints x2 = splat_pair(inputs + 2 * plain_pair);
         add_pair_products(low[row], x2, plain.low);
         add_pair_products(high[row], x2, plain.high);

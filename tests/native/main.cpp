@@ -1,6 +1,7 @@
 // Tests every instruction set that this processor runs. The arguments name sets that must be among them.
 #include <algorithm>
 #include <cstdio>
+#include <map>
 #include <set>
 
 #include "dispatch.h"
@@ -41,10 +42,11 @@ std::vector<InstructionSet> sets_to_test() {
 }  // namespace
 
 const InstructionSet* plain_twin(const InstructionSet& kernels) {
-  const std::string name = kernels.name;
-  const std::string twin = name == "winograd" ? "avx512" : name == "winograd_model" ? "portable" : "";
+  const std::map<std::string, std::string> twins{
+      {"winograd", "avx512"}, {"winograd_avx2", "avx2"}, {"winograd_model", "portable"}};
+  if (!twins.contains(kernels.name)) return nullptr;
   for (const InstructionSet* each : supported_instruction_sets()) {
-    if (each->name == twin) return each;
+    if (each->name == twins.at(kernels.name)) return each;
   }
   return nullptr;
 }

@@ -26,7 +26,7 @@ def test_a_product_errs_by_about_one_percent_despite_an_outlier(rotating, inputs
     x, weight = torch.randn(50, inputs), torch.randn(70, inputs)
     x[:, 3] *= 300
     exact, y = x @ weight.T, rotating.linear(x, Linear(rotating.pack_as("block", *weight.split(33))))
-    assert 0.002 < (y - exact).norm() / exact.norm() < (0.017 if rotating.name == "avx2" else 0.011)
+    assert 0.002 < (y - exact).norm() / exact.norm() < (0.017 if rotating.name.endswith("avx2") else 0.011)
 
 
 def test_a_rotated_matrix_is_refused_where_it_cannot_serve(rotating):
@@ -85,7 +85,7 @@ def test_a_checkpoints_codes_reach_the_8_bit_tile_only_in_blocks_and_layers(rota
     weight, x = Coded.of(Form(4, has_offsets=True), codes), torch.randn(30, 320)
     exact = x @ weight.widened().T
     error = (rotating.linear(x, Linear(rotating.pack_as(role, weight))) - exact).norm() / exact.norm()
-    is_rounded = role == "block" or (role == "layer" and rotating.name != "avx2")
+    is_rounded = role == "block" or (role == "layer" and not rotating.name.endswith("avx2"))
     assert 0.002 < error < 0.017 if is_rounded else error < 4e-4
 
 
@@ -94,4 +94,4 @@ def test_a_towers_attention_is_rounded_unless_the_sums_are_short(rotating):
     arguments = *torch.randn(3, 300, 128), 2, [300], [300]
     exact = CpuBackend(rotating.name).attention(*arguments)
     error = (rotating.attention(*arguments) - exact).norm() / exact.norm()
-    assert error == 0 if rotating.name == "avx2" else 0.002 < error < 0.016
+    assert error == 0 if rotating.name.endswith("avx2") else 0.002 < error < 0.016

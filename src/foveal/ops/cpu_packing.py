@@ -50,7 +50,7 @@ def _layouts(quantization: str | None, instruction_set: str) -> dict[Role, Layou
     elif quantization == "w8a8":
         layouts["quantized"] = layouts["down"] = _PLANES
         # AVX2's 16-bit sums triple the rounding noise, which a tower bears and a decoder does not.
-        layouts["layer"] = layouts["expert"] = Layout(8) if instruction_set == "avx2" else _ROTATED
+        layouts["layer"] = layouts["expert"] = Layout(8) if instruction_set.endswith("avx2") else _ROTATED
         layouts["block"] = _ROTATED
     else:
         narrow = Layout({"int8": 8, "int4": 4}[quantization])
