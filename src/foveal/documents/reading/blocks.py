@@ -17,6 +17,7 @@ BULLET = re.compile("[·•◦▪▫■□●○‣∙⁃◆◇►▶➢➤✓�
 NUMBER = re.compile(r"\(?(?:\d{1,3}|[a-zA-Z]|[ivxIVX]{1,5})[.)]|\[\d{1,3}\]")
 _LABEL = re.compile(rf"{BULLET.pattern}|{NUMBER.pattern}|\d{{1,2}}(?:\.\d{{1,2}})*\.?")
 _SENTENCE_END = re.compile(r"[.:;?!。][\"'”)\]\d]*$")
+_LEADER = re.compile(r"(?:\. ?){5}")
 _DRAWN = Font("drawn")
 # These distances are in multiples of the font's size.
 _WIDEST_JOIN = 4
@@ -41,7 +42,8 @@ class Block:
 
     @property
     def is_prose(self) -> bool:
-        return len(self.lines) > 1 and sum(count_words(line) for line in self.lines) > 4.5 * len(self.lines)
+        words = sum(count_words(line) for line in self.lines if not has_leader(line))
+        return len(self.lines) > 1 and words > 4.5 * len(self.lines)
 
 
 class Levels:
@@ -65,6 +67,11 @@ def count_words(line: Line) -> int:
 
 def ends_sentence(line: Line) -> bool:
     return bool(_SENTENCE_END.search(line.text))
+
+
+def has_leader(line: Line) -> bool:
+    """Dots lead the eye from one cell of a table to the next."""
+    return bool(_LEADER.search(line.text))
 
 
 def marker_of(line: Line) -> str:
@@ -137,7 +144,7 @@ def blocks_of(lines: Sequence[Line], rules: Rules) -> list[Block]:
     ]
     pitches = defaultdict(list)
     for above, line in pairs:
-        if len(above.text) > 20 and not ends_sentence(above) and not line.text[0].isupper():
+        if count_words(above) > 3 and not ends_sentence(above) and _may_go_on(line):
             pitches[round(line.size)].append(line.baseline - above.baseline)
     below = {}
     for above, line in pairs:
@@ -154,6 +161,10 @@ def blocks_of(lines: Sequence[Line], rules: Rules) -> list[Block]:
             stack.append(below[stack[-1]])
         blocks += _paragraphs(stack)
     return blocks
+
+
+def _may_go_on(line: Line) -> bool:
+    return line.text[0].isalpha() and not line.text[0].isupper()
 
 
 def _only_neighbour(line: Line, levels: Levels, direction: int) -> Line | None:
@@ -180,7 +191,9 @@ def _paragraphs(stack: list[Line]) -> Iterator[Block]:
         is_centred = abs(upper.x - lower.x) < 0.3 * size and abs(indent) > _INDENT
         is_over = is_short or ends_sentence(above)
         marker = marker_of(line)
-        if marker and (marker in "•◦▪●☐☒" or is_over or marker_of(block.lines[0])) and indent < 4:
+        if has_leader(above) or (opens_with_mark(line) and opens_with_mark(block.lines[0])):
+            is_new = True
+        elif marker and (marker in "•◦▪●☐☒" or is_over or marker_of(block.lines[0])) and indent < 4:
             is_new = bool(BULLET.fullmatch(marker)) or is_over or indent < -_INDENT
         elif _style(above) != _style(line) and (is_over or is_first):
             is_new = is_short or _style(line) != _style_of(above.words[-1])
@@ -195,6 +208,11 @@ def _paragraphs(stack: list[Line]) -> Iterator[Block]:
             block = Block([], None if is_sure else block)
         block.lines.append(line)
     yield block
+
+
+def opens_with_mark(line: Line) -> bool:
+    """As a footnote does."""
+    return line.words[0].baseline < line.baseline - 0.2 * line.size
 
 
 def _style(line: Line) -> tuple[bool, bool]:

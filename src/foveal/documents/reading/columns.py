@@ -16,6 +16,7 @@ from foveal.utils.boxes import Box, around
 _WIDEST_SPACE, _WIDEST_FIXED_SPACE = 0.42, 0.85  # in multiples of the font's size
 _CURRENCY = re.compile("[$€£¥]")
 _LEADER = re.compile(r"[.·…]+")
+_LONG_LEADER = "....."
 
 
 def phrases_of(lines: Sequence[Line], rules: Rules) -> Iterator[Line]:
@@ -34,7 +35,23 @@ def phrases_of(lines: Sequence[Line], rules: Rules) -> Iterator[Line]:
 def _without_leaders(words: list[Word]) -> list[Word]:
     dots = [word for word in words if _LEADER.fullmatch(word.text)]
     is_led = sum(len(word.text) for word in dots) > 4
-    return [word for word in words if not is_drawn(word) and not (is_led and word in dots)]
+    kept = [word for word in words if not is_drawn(word) and not (is_led and word in dots)]
+    return [part for word in kept for part in _between_dots(word)]
+
+
+def _between_dots(word: Word) -> Iterator[Word]:
+    """A leader may touch the words at its ends. Its dots are about half as wide as their letters."""
+    if _LONG_LEADER not in word.text:
+        yield word
+        return
+    parts = re.split(r"\.{5,}", word.text)
+    left, top, right, bottom = word.box
+    if parts[0]:
+        yield replace(word, text=parts[0], box=Box(left, top, left + len(parts[0]) * word.size / 2, bottom))
+    if rest := " ".join(parts[1:]).strip():
+        yield replace(
+            word, text=rest, box=Box(right - len(rest) * word.size / 2, top, right, bottom), is_attached=False
+        )
 
 
 def _are_apart(before: Word, word: Word, line: Line, rules: Rules) -> bool:

@@ -9,7 +9,7 @@ from foveal.documents.reading.blocks import blocks_of, is_drawn, marker_of
 from foveal.documents.reading.close_looks import TILE, read_parts
 from foveal.documents.reading.formulas import Formula, read_formulas
 from foveal.documents.reading.layout import lay_out
-from foveal.documents.reading.leftovers import corrected, leftover_regions
+from foveal.documents.reading.leftovers import correct_kinds, leftover_regions
 from foveal.documents.reading.model import Model, Picture
 from foveal.documents.reading.order import merged
 from foveal.documents.reading.regions import Region, Sheet
@@ -22,6 +22,8 @@ from foveal.utils.boxes import Box
 
 _COARSE_EDGE = 2 * TILE  # The layout is as good as at twice this size, and useless at half of it.
 _LEAST_FIT = 0.6  # of the characters
+_APART = ("page_header", "footnote", "page_footer")
+_LEAST_MISSED = 40  # marks of ink, or about a line
 _MOST_GARBLED = 0.3
 _LEAST_PICTURE = 5  # times the size of the body's text, each way
 
@@ -40,7 +42,8 @@ async def read_layered(sheet: Sheet, model: Model, page: ReadPage) -> bool:
         page.problems.append("the model could not lay it out, so its order and its headings are in doubt")
     leftovers = await asyncio.to_thread(leftover_regions, sheet)
     leftovers += [region for patch in sheet.patches if (region := _patch_region(patch, sheet))]
-    regions = merged(regions, leftovers, lambda region: region.box, sheet.order_of)
+    correct_kinds(regions + leftovers, sheet)
+    regions = _in_order(regions, leftovers, sheet)
     await _Filler(sheet, model, page).fill(regions, garbled)
     return True
 
@@ -54,6 +57,31 @@ def _fit(regions: list[Region], sheet: Sheet) -> float:
     placed = {line for region in regions if region.tag for line in region.lines}
     placed.update(line for line in sheet.lines if any(table.holds_centre(line.box) for table in sheet.tables))
     return _length(list(placed)) / _length(sheet.lines)
+
+
+def _in_order(named: list[Region], leftovers: list[Region], sheet: Sheet) -> list[Region]:
+    """The model loses its way on a coarse picture, so its order stands only where the file's is the same."""
+    places = [
+        min(line.order for line in region.lines) for region in named if _is_body(region) and region.lines
+    ]
+    is_confirmed = places == sorted(places) and len(places) > 3 * sum(map(_is_body, leftovers))
+    kept = [region for region in named if _is_body(region)] if is_confirmed else []
+    others = [region for region in named + leftovers if region not in kept]
+    body = merged(kept, [each for each in others if each.kind not in _APART], _region_box, sheet.order_of)
+    apart = {
+        kind: merged([], [each for each in others if each.kind == kind], _region_box, sheet.order_of)
+        for kind in _APART
+    }
+    # A footnote at the foot of a column would divide the paragraph that goes on in the next.
+    return apart["page_header"] + body + apart["footnote"] + apart["page_footer"]
+
+
+def _is_body(region: Region) -> bool:
+    return region.kind not in (*_APART, "picture", "caption")
+
+
+def _region_box(region: Region) -> Box:
+    return region.box
 
 
 def _patch_region(patch: Box, sheet: Sheet) -> Region | None:
@@ -86,13 +114,13 @@ class _Filler:
             each for region in regions if region not in unknown for each in await self._elements(region)
         ]
         if unknown:
-            elements = merged(elements, await self._read(unknown, elements), _box_of, sheet.order_of)
+            elements = merged(elements, await self._read(unknown), _box_of, sheet.order_of)
         if any(UNKNOWN in element.text for element in elements if element.kind != "picture"):
             self._name(f"the file does not tell what some of its characters are, so they stand as {UNKNOWN}")
         shares = 1 / sheet.width, 1 / sheet.height
         self._page.elements = [replace(each, box=_box_of(each).scaled(*shares)) for each in elements]
 
-    async def _read(self, regions: list[Region], known: list[Element]) -> list[Element]:
+    async def _read(self, regions: list[Region]) -> list[Element]:
         """Words that the layer has given are left out of the picture, or they would come twice."""
         layer = self._sheet.layer
         pixels = layer.pixels.copy()
@@ -100,10 +128,16 @@ class _Filler:
             pixels[line.box.slices] = layer.background[line.box.slices][..., None]
         look = await read_parts(self._model, pixels, [region.box for region in regions])
         self._page.loops += look.cuts
-        self._name("the model read words that the text layer lacks, and may have misread them")
-        self._page.is_incomplete |= not look.is_sure
+        # What the model is unsure of is mostly invented, so those parts are kept as pictures.
+        read = (
+            [element for element in look.elements if element.text or element.kind == "picture"]
+            if look.is_sure
+            else []
+        )
+        if any(element.text for element in read):
+            self._name("the model read words that the text layer lacks, and may have misread them")
         found = []
-        for element in look.elements:
+        for element in read:
             box = element.box or regions[0].box
             region = max(regions, key=lambda each: each.box.shared_area(box))
             # A part alone on the paper does not show whether it is a heading or a header.
@@ -113,10 +147,13 @@ class _Filler:
         unread = [
             each for each in regions if not any(each.box.shared_area(_box_of(other)) for other in found)
         ]
+        if any(region.lines or self._sheet.ink.count(region.box) >= _LEAST_MISSED for region in unread):
+            self._name("some print has no text in the layer and was not read, so it is kept as a picture")
+            self._page.is_incomplete = True
         return found + [Element("picture", region.box) for region in unread]
 
     async def _elements(self, region: Region) -> list[Element]:
-        element = Element(corrected(region, self._sheet), region.box, source="layer")
+        element = Element(region.kind, region.box, source="layer")
         lines = region.lines
         if not lines:
             return [element]

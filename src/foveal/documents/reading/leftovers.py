@@ -2,10 +2,17 @@
 
 import re
 
-from foveal.documents.reading.blocks import BULLET, Block, count_words, ends_sentence, marker_of
+from foveal.documents.reading.blocks import (
+    BULLET,
+    Block,
+    count_words,
+    ends_sentence,
+    marker_of,
+    opens_with_mark,
+)
 from foveal.documents.reading.regions import CAPTION, Region, Sheet, is_formula
 from foveal.documents.reading.table_finder import found_tables
-from foveal.media.layer.words import Line
+from foveal.media.layer.words import Font, Line
 from foveal.parsers.elements import Kind
 from foveal.utils.boxes import Box
 
@@ -28,26 +35,60 @@ def leftover_regions(sheet: Sheet) -> list[Region]:
     return regions
 
 
-def corrected(region: Region, sheet: Sheet) -> Kind:
+def correct_kinds(regions: list[Region], sheet: Sheet) -> None:
+    for region in regions:
+        region.kind = _corrected(region, sheet)
+    # What is set like one of the page's headings is a heading too.
+    styles = {_style(region.lines[0]) for region in regions if region.kind == "heading" and region.lines}
+    for region in regions:
+        is_plain = region.kind == "text" and bool(region.lines)
+        if is_plain and _style(region.lines[0]) in styles and _is_heading(Block(region.lines), sheet):
+            region.kind = "heading"
+
+
+def _style(line: Line) -> tuple[Font, int]:
+    return line.main_word.font, round(line.size)
+
+
+def _prose_styles(sheet: Sheet) -> set[tuple[Font, int]]:
+    return {_style(block.lines[1]) for block in sheet.blocks if block.is_prose and block.length > 250}
+
+
+def _corrected(region: Region, sheet: Sheet) -> Kind:
     if not region.lines or region.kind in ("table", "picture", "code", "formula"):
         return region.kind
     first, block = region.lines[0], Block(region.lines)
     marker = marker_of(first)
     if marker in ("☐", "☒") and not re.search("[☐☒]", first.text[1:]):
         return "checkbox"
-    is_margin = region.kind in ("page_header", "page_footer")
-    is_heading = region.kind in ("title", "heading")
-    if (is_margin or is_heading) and block.length > 250:
-        return "text"
-    if region.kind == "checkbox":
-        return "text"
-    if region.kind in ("text", "list_item"):
-        if BULLET.fullmatch(marker) or (marker and not _is_heading(block, sheet)):
-            return "list_item"
-        guess = _kind_of(block, sheet)
-        is_sure = guess == "heading" and first.size > 1.15 * sheet.size
-        return guess if is_sure or guess in ("page_header", "page_footer") else "text"
-    return region.kind
+    if region.kind in ("page_header", "page_footer"):
+        return region.kind if block.length < 250 else "text"
+    if region.kind in ("caption", "footnote"):
+        return region.kind
+    if region.kind in ("title", "heading") and _may_be_heading(block, sheet):
+        return region.kind
+    if BULLET.fullmatch(marker) or (marker and not _is_heading(block, sheet)):
+        return "list_item"
+    guess = _kind_of(block, sheet)
+    if guess == "heading":
+        return guess if first.size > 1.15 * sheet.size else "text"
+    if guess in ("page_header", "page_footer", "footnote"):
+        return guess
+    # The bullets of a list may be drawings that were not found.
+    return "list_item" if region.kind == "list_item" and not first.text[0].islower() else "text"
+
+
+def _may_be_heading(block: Block, sheet: Sheet) -> bool:
+    """Lines in the body's own type are a heading only if they are few words, and no part of a sentence."""
+    first, last = block.lines[0], block.lines[-1]
+    if _style(first) not in _prose_styles(sheet) or first.text.isupper():
+        return block.length < 250
+    return (
+        len(block.lines) == 1
+        and block.length < 60
+        and not first.text[0].islower()
+        and last.text[-1] not in ".,;"
+    )
 
 
 def _kind_of(block: Block, sheet: Sheet) -> Kind:
@@ -70,8 +111,9 @@ def _kind_of(block: Block, sheet: Sheet) -> Kind:
         return "code"
     if _is_heading(block, sheet):
         return "heading"
-    is_low = box.top > 0.7 * sheet.height and first.size < 0.92 * sheet.size
-    return "footnote" if is_low and re.match(r"[\d*†‡]{1,3} ?\D", first.text) else "text"
+    largest = max([sheet.size, *(size for _, size in _prose_styles(sheet))])
+    is_low = box.top > 0.4 * sheet.height and first.size < 0.92 * largest
+    return "footnote" if is_low and opens_with_mark(first) else "text"
 
 
 def _is_outermost(box: Box, sheet: Sheet) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import pairwise, zip_longest
 from typing import NamedTuple, TypeVar
 
 from foveal.utils.boxes import Box
@@ -13,15 +14,25 @@ class _Part(NamedTuple):
     place: int
     box: Box
     is_tall: bool
+    rank: float | None
 
 
-def reading_order(boxes: Sequence[Box], line_height: float, *, is_right_to_left: bool = False) -> list[int]:
-    """Cuts the page along its white space. Columns go first, unless they hold only labels and values."""
+def reading_order(
+    boxes: Sequence[Box],
+    line_height: float,
+    *,
+    is_right_to_left: bool = False,
+    ranks: Sequence[float | None] = (),
+) -> list[int]:
+    """Cuts the page along its white space. Columns go first, unless they hold only labels and values.
+
+    `ranks` are the parts' places in the file. They decide whether short lines are read across or down.
+    """
     parts = []
-    for place, box in enumerate(boxes):
+    for place, (box, rank) in enumerate(zip_longest(boxes, ranks)):
         core = box.grown(-min(box.width / 4, line_height / 5), -min(box.height / 4, line_height / 5))
         core = core._replace(left=-core.right, right=-core.left) if is_right_to_left else core
-        parts.append(_Part(place, core, box.height > 1.8 * line_height))
+        parts.append(_Part(place, core, box.height > 1.8 * line_height, rank))
     ordered, pending = [], [parts]
     while pending:
         groups = _cut(part := pending.pop())
@@ -56,6 +67,8 @@ def _cut(parts: list[_Part]) -> list[list[_Part]]:
     columns, bands = _columns(parts), _groups(parts, lambda box: (box.top, box.bottom))
     if len(bands) < 2 or sum(any(each.is_tall for each in column) for column in columns) > 1:
         return columns
+    if len(columns) > 1 and _follow_in_file(columns) and not _are_rows(bands):
+        return columns
     # Paragraphs of two columns may happen to end at one height, which does not end the columns.
     stretches = [bands[0]]
     for band in bands[1:]:
@@ -64,6 +77,16 @@ def _cut(parts: list[_Part]) -> list[list[_Part]]:
         else:
             stretches.append(band)
     return stretches if len(stretches) > 1 else bands
+
+
+def _follow_in_file(groups: list[list[_Part]]) -> bool:
+    ranks = [[part.rank for part in group if part.rank is not None] for group in groups]
+    return all(ranks) and all(max(first) < min(second) for first, second in pairwise(ranks))
+
+
+def _are_rows(bands: list[list[_Part]]) -> bool:
+    """A form's file has all its labels first, and then all that was filled in."""
+    return sum(len(band) > 1 for band in bands) > 2
 
 
 def _columns(parts: list[_Part]) -> list[list[_Part]]:

@@ -4,7 +4,16 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from foveal.documents.reading.blocks import Block, blocks_of, count_words, ends_sentence, whole_lines
+import numpy as np
+
+from foveal.documents.reading.blocks import (
+    Block,
+    blocks_of,
+    count_words,
+    ends_sentence,
+    has_leader,
+    whole_lines,
+)
 from foveal.documents.reading.ink import Ink
 from foveal.documents.reading.order import reading_order
 from foveal.documents.reading.rules import Rules
@@ -37,9 +46,11 @@ class Sheet:
         self.height, self.width = layer.background.shape
         self.lines = whole_lines(layer.lines, self.rules)
         sizes = sorted(line.size for line in self.lines for _ in range(len(line.text) // 4 + 1))
-        self.size = sizes[len(sizes) // 2]
+        self.size = sizes[len(sizes) * 3 // 5]
         """Of the body's text."""
         self.is_right_to_left = sum(line.is_right_to_left for line in self.lines) > len(self.lines) / 2
+        self._centres = np.array([(line.box.x, line.box.y) for line in self.lines])
+        self._long_rules = self.rules.long_ones()
         self.blocks = self.in_order(blocks_of(self.lines, self.rules))
         self._patches = [box for box in self.ink.regions() if self.ink.count(box) >= _LEAST_MARKS]
         self.tables = [table.box for table in found_tables(self.blocks, self.rules) if table.is_sure]
@@ -56,7 +67,16 @@ class Sheet:
         return [blocks[place] for place in self.order_of([block.box for block in blocks])]
 
     def order_of(self, boxes: list[Box]) -> list[int]:
-        return reading_order(boxes, self.size, is_right_to_left=self.is_right_to_left)
+        """A rule across the page ends the columns above it."""
+        orders = np.array([line.order for line in self.lines])
+        ranks = []
+        for left, top, right, bottom in boxes:
+            is_within = ((self._centres >= (left, top)) & (self._centres <= (right, bottom))).all(axis=1)
+            ranks.append(float(orders[is_within].min()) if is_within.any() else None)
+        order = reading_order(
+            boxes + self._long_rules, self.size, is_right_to_left=self.is_right_to_left, ranks=ranks
+        )
+        return [place for place in order if place < len(boxes)]
 
     def take(self, kind: Kind, box: Box) -> list[Region]:
         """What the model's box stands for, which may be several paragraphs, or nothing."""
@@ -187,11 +207,35 @@ class Sheet:
         # A caption or a note is one long line at the table's edge.
         for end in (0, -1):
             while rows and len(rows[end]) == 1 and _is_sentence(rows[end][0], width):
+                if self._is_boxed(rows[end][0]):
+                    break
                 del rows[end]
         if not (lines := [line for row in rows for line in row]):
             return []
-        lines = self._grown(lines, lambda row: _is_row(row, width), 1.8)
+        lines = self._grown(lines, self._is_row, 1.8)
         return [Region("table", _box_of(lines), lines)]
+
+    def _is_row(self, row: list[Line]) -> bool:
+        has_cells = len(row) > 1 or has_leader(row[0]) or self._is_boxed(row[0]) or self._is_last_line(row[0])
+        return has_cells and not any(CAPTION.match(line.text) for line in row)
+
+    def _is_last_line(self, line: Line) -> bool:
+        """It is the end of a cell, and stands on the table's closing rule."""
+        left, top, right, bottom = line.box
+        is_closed = self.rules.across(Box(left, line.baseline + 0.3 * line.size, right, bottom + line.size))
+        return (
+            is_closed
+            and line.text[0].islower()
+            and not self.rules.across(Box(left, top - line.size, right, top))
+        )
+
+    def _is_boxed(self, line: Line) -> bool:
+        left, top, right, bottom = line.box
+        reach = 1.2 * line.size
+        return self.rules.down(Box(left - reach, top, left, bottom)) and (
+            self.rules.across(Box(left, line.baseline + 0.3 * line.size, right, bottom + reach))
+            and self.rules.across(Box(left, top - reach, right, top))
+        )
 
     def _grown(self, lines: list[Line], belongs: Callable[[list[Line]], bool], reach: float) -> list[Line]:
         """With the rows beside, above and below that the model's box has cut off."""
@@ -232,11 +276,8 @@ def _is_sentence(line: Line, width: float) -> bool:
         after.box.left - before.box.right for before, after in zip(line.words, line.words[1:], strict=False)
     )
     is_long = line.box.width > 0.6 * width and count_words(line) > 6 and max(gaps) < line.size
-    return is_long or bool(CAPTION.match(line.text)) or (ends_sentence(line) and count_words(line) > 4)
-
-
-def _is_row(row: list[Line], width: float) -> bool:
-    return len(row) > 1 and not any(CAPTION.match(line.text) for line in row)
+    is_whole = ends_sentence(line) and count_words(line) > 4
+    return bool(CAPTION.match(line.text)) or ((is_long or is_whole) and not has_leader(line))
 
 
 def _are_one_heading(above: Block, below: Block) -> bool:

@@ -21,6 +21,18 @@ class Rules:
         """Whether one runs from its top to its bottom."""
         return _edge(self._part(box).T) is not None
 
+    def long_ones(self) -> list[Box]:
+        """The dark, thin lines that cross most of the page."""
+        is_dark = self._shades[:, ::8] < 160
+        is_long = is_dark.mean(axis=1) > 0.6
+        edges = np.flatnonzero(np.diff(is_long, prepend=False, append=False))
+        boxes = []
+        for top, bottom in zip(edges[0::2], edges[1::2], strict=True):
+            columns = 8 * np.flatnonzero(is_dark[top])
+            if bottom - top < 12:
+                boxes.append(Box(*map(float, (columns[0], top, columns[-1], bottom))))
+        return boxes
+
     def has_blob(self, box: Box) -> bool:
         """Whether it holds a small shape, clear of its edges, such as a bullet that is drawn."""
         shades = self._part(box).astype(np.int16)

@@ -93,7 +93,12 @@ def code_of(lines: Sequence[Line]) -> str:
         text, end = "", left
         for word in (word for line in row for word in line.words):
             spaces = round((word.box.left - end) / width)
-            text += " " * (0 if word.is_attached else max(bool(text), spaces)) + word.text
+            # A listing spreads each token over its columns, which leaves small gaps that are no spaces.
+            if word.font.is_fixed:
+                spaces = int((word.box.left - end) / width + 0.3)
+            elif text:
+                spaces = 0 if word.is_attached else max(1, spaces)
+            text += " " * spaces + word.text
             end = word.box.right
         texts += [""] * (step > 1.6 * min(steps, default=0)) + [text]
     return "\n".join(texts)

@@ -26,11 +26,14 @@ def found_tables(blocks: Sequence[Block], rules: Rules) -> Iterator[Found]:
     lines = [line for block in blocks if not block.is_prose for line in block.lines if _may_be_cell(line)]
     runs: list[list[list[Line]]] = [[]]
     for row in rows_of(list(phrases_of(lines, rules))):
-        if runs[-1] and row[0].baseline - runs[-1][-1][0].baseline > _WIDEST_PITCH * row[0].size:
+        is_far = runs[-1] and row[0].baseline - runs[-1][-1][0].baseline > _WIDEST_PITCH * row[0].size
+        if is_far or sum(len(each) == 1 for each in runs[-1][-3:]) == 3:
             runs.append([])
-        if len(row) > 1:
+        # A line alone may head a section of the table, or end one of its cells.
+        if len(row) > 1 or runs[-1]:
             runs[-1].append(row)
-    for run in runs:
+    for rows in runs:
+        run = [row for row in rows if len(row) > 1]
         aligned = [below for above, below in pairwise(run) if _line_up(above, below)]
         if len(aligned) >= _FEWEST_ROWS - 1:
             box = around(line.box for row in run for line in row)

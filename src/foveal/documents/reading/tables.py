@@ -84,7 +84,13 @@ class _Grid:
 
     def _fill_rows(self, lines: list[list[Line]]) -> None:
         pitches = [below[0].baseline - above[0].baseline for above, below in pairwise(lines)]
-        tight = min((pitch for pitch in pitches if pitch > 0.9 * self._size), default=0)
+        # A cell that is centred beside two rows stands between them, which says nothing of their pitch.
+        stacked = (
+            pitch
+            for pitch, (above, below) in zip(pitches, pairwise(lines), strict=True)
+            if any(upper.box.shared_width(lower.box) > 0 for upper in above for lower in below)
+        )
+        tight = min(stacked, default=0)
         are_wide = [pitch > 1.18 * tight for pitch in pitches]
         are_ruled = [self._is_ruled(above[0].baseline, below[0].box.top) for above, below in pairwise(lines)]
         # The gap under the header tells nothing of how the body's rows are parted.
@@ -260,7 +266,8 @@ class _Grid:
                         column < 2 or end - start == 2
                     )
                     is_boxed = all(any(each) for each in are_ruled[start : end - 1])
-                    if is_centred or is_boxed or end <= self.header_rows:
+                    is_framed = self._is_ruled_after(start, min(column, len(self._separators) - 1))
+                    if is_centred or (is_boxed and (is_framed or start >= self.header_rows)):
                         self._claim(found[0], range(start, end), found[0].columns)
 
 

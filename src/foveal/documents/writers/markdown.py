@@ -80,7 +80,8 @@ def _table(block: Block) -> str:
             return ""
         is_first = (row, column) == (cell.row, cell.column)
         is_remark = is_alone[row] and column != cell.column and not cell.is_header
-        is_repeated = cell.column_span < width and is_repeatable(cell) and not is_remark
+        is_heading_above = cell.is_header and row != cell.row
+        is_repeated = cell.column_span < width and is_repeatable(cell) and not (is_remark or is_heading_above)
         return texts[id(cell)] if is_first or is_repeated else ""
 
     lines = [

@@ -35,7 +35,23 @@ _LARGE_SIGNS = {
     **dict(zip(map(ord, "PXQYRZS[T\\LMNOhinopqbe"), "∑∑∏∏∫∫⋃⋃⋂⋂⨁⨁⨂⨂[]{}√√ˆ˜", strict=True)),  # noqa: RUF001
 }
 # Word processors draw these signs from the private area of a symbol font.
-_PRIVATE_SIGNS = {0xF0FC: "✓", 0xF0FB: "✗", 0xF0FE: "☒", 0xF0A8: "☐", 0xF0E0: "→", 0xF0B0: "°", 0xF0B1: "±"}
+_PRIVATE_SIGNS = {0xF0B0: "°", 0xF0B1: "±", 0xF0A3: "≤", 0xF0B3: "≥", 0xF02D: "-", 0xF02B: "+", 0xF03D: "="}
+# Wingdings and Wingdings 2 have pictures in the places of letters.
+_DINGS = {
+    (is_second, code): sign
+    for is_second, sign, codes in (
+        (False, "☐", b"opqr\xa8"),
+        (False, "☒", b"x\xfd\xfe"),
+        (False, "✓", b"\xfc"),
+        (False, "✗", b"\xfb"),
+        (False, "→", b"\xe0\xe8"),
+        (True, "☐", b"*\xa3"),
+        (True, "☒", b"QRST"),
+        (True, "✓", b"P"),
+        (True, "✗", b"O"),
+    )
+    for code in codes
+}
 _PRIVATE_GREEK = dict(
     zip("abcdefghiklmnpqrstuwxyzDFGLPQSWXY", "αβχδεφγηικλμνπθρστυωξψζΔΦΓΛΠΘΣΩΞΨ", strict=True)
 )
@@ -128,6 +144,8 @@ def _character(text: pypdfium2.PdfTextPage, index: int, font: Font) -> str:
     if character in _HYPHEN_AT_END and (code != 2 or raw.FPDFText_IsHyphen(text, index) == 1):
         return "-"
     category = unicodedata.category(character)
+    if "dings" in font.name.lower() and not character.isspace() and (code < 256 or category == "Co"):
+        return _DINGS.get(("2" in font.name, code & 0xFF), "•")
     if category == "Co" and _SYMBOLS.search(font.name):
         greek = _PRIVATE_GREEK.get(chr(code & 0xFF)) if "symbol" in font.name.lower() else None
         return _PRIVATE_SIGNS.get(code) or greek or "•"

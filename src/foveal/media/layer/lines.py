@@ -175,7 +175,10 @@ def _with_accents(glyphs: list[_Placed]) -> list[_Placed]:
 
 def _has_space(left: _Placed, right: _Placed, gap: float) -> bool:
     gap /= max(left.glyph.size, right.glyph.size)
-    if not 0 < right.order - left.order <= 2 or "R" in map(_direction, (left.glyph.text, right.glyph.text)):
+    if "R" in map(_direction, (left.glyph.text, right.glyph.text)):
+        # The boxes of joined letters do not always meet.
+        return gap > _WORD_GAP * (1 if left.glyph.space_before or right.glyph.space_before else 1.4)
+    if not 0 < right.order - left.order <= 2:
         return gap > _WORD_GAP
     least = {"printed": -0.1, "guessed": 0.08}.get(right.glyph.space_before, _NEAR_GAP)
     return gap > least

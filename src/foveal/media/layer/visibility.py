@@ -92,7 +92,7 @@ def _is_shown(glyph: Glyph, changed: NDArray[np.bool_]) -> bool:
     """The tip of a letter that stands out over a bar does not show the letter."""
     # A neighbour's ink may reach into the sides of the box.
     margin = glyph.ink.width / 5 if glyph.ink.width > 6 else 0
-    rows = np.flatnonzero(changed[glyph.ink.grown(-margin, 0).slices].any(axis=1))
-    if not len(rows) or glyph.size < _LEAST_SIZE:
+    if glyph.size < _LEAST_SIZE or not changed[glyph.ink.grown(-margin, 0).slices].any():
         return False
+    rows = np.flatnonzero(changed[glyph.ink.grown(-margin / 3, 0).slices].any(axis=1))
     return not glyph.text.isalnum() or rows[-1] - rows[0] + 1 >= min(glyph.ink.height / 2, glyph.size / 3)
