@@ -88,14 +88,10 @@ def test_recorded_pages_are_cut_only_if_they_loop():
 
 
 def test_what_is_open_is_closed():
-    assert DocTags().finished("<doctag><otsl><fcel>a") == "<doctag><otsl><fcel>a<nl></otsl>\n</doctag>"
-    assert DocTags().finished("<ordered_list><list_item>a", "b <c>") == (
-        "<doctag><ordered_list><list_item>a</list_item>\n</ordered_list>\n<text>b < c></text>\n</doctag>"
-    )
     table = f"<otsl>{box(1)}<fcel>a<nl></otsl>\n"
-    assert DocTags().finished(table * 2) == f"<doctag>{table}</doctag>"
-    assert Markdown().finished("```markdown\n# Title\n```") == "# Title"
-    assert Markdown().finished("Run:\n```sh\nls", "More") == "Run:\n```sh\nls\n```\n\nMore"
+    assert [each.text for each in DocTags().elements(table * 2 + "<otsl><fcel>b")] == ["a", "b"]
+    assert [each.text for each in Markdown().elements("```markdown\n# Title\n```")] == ["Title"]
+    assert [each.text for each in Markdown().elements("Run:\n```sh\nls")] == ["Run:", "ls"]
 
 
 def test_only_what_was_not_read_comes_from_the_layer():

@@ -53,7 +53,6 @@ def test_a_page_that_was_cut_keeps_its_words_and_can_be_closed():
     cut = PAGE[: PAGE.index("Inner") + 3]
     assert DocLang().elements(cut)[-1].text == "Inn"
     assert DocLang().ways_on(cut) == ["</list>", "</list></list>"]
-    assert DocLang().elements(DocLang().finished(cut, "a <b>"))[-1].text == "a <b>"
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)

@@ -1,6 +1,5 @@
 """Reads a page. The command, Python and the server all read with this."""
 
-import asyncio
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -65,7 +64,7 @@ class PageReader:
         if not sheet or drawn.is_scan:
             await read_missed_ink(pixels, self._model, page)
         if sheet and page.turn == turn:
-            is_sound = await asyncio.to_thread(mend, page, sheet, is_whole=not drawn.is_scan)
+            is_sound = await self._model.in_pool(partial(mend, page, sheet, is_whole=not drawn.is_scan))
             if not is_sound and not drawn.is_scan:
                 await read_missed_ink(pixels, self._model, page)
 

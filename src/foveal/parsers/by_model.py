@@ -1,7 +1,6 @@
 """The formats of the document models that have no family of their own, by their `model_type`."""
 
 from dataclasses import dataclass
-from xml.sax.saxutils import escape
 
 from foveal.parsers import doclang
 from foveal.parsers.doctags_elements import cells_of
@@ -19,15 +18,6 @@ class DocLang(Markdown):
         closings = [f"</{name}>" for name in reversed(doclang.open_elements(text))]
         ways = ["".join(closings[:count]) for count in range(1, len(closings) + 1)]
         return ["<nl/>"] * (closings[:1] == ["</table>"]) + ways or ["</doclang>"]
-
-    def finished(self, text: str, addition: str = "") -> str:
-        body = text.strip().removeprefix(doclang.OPENING).removesuffix("</doclang>")
-        body += "".join(f"</{name}>" for name in reversed(doclang.open_elements(body)))
-        paragraph = f"<text>{escape(addition)}</text>" if addition else ""
-        return f"<doclang>{body}{paragraph}</doclang>"
-
-    def plain(self, text: str) -> str:
-        return " ".join(element.text for element in self.elements(text))
 
     def elements(self, text: str) -> list[Element]:
         return doclang.elements(text)

@@ -14,8 +14,6 @@ _ELEMENT = re.compile(
     r"<(/?)(doctag|text|title|caption|footnote|formula|code|list_item|(?:un)?ordered_list|otsl|picture|chart"
     r"|page_header|page_footer|section_header_level_\d|checkbox_(?:un)?selected|key_value_region|inline)>"
 )
-_EMPTY = re.compile(r"<(text|code)>(?:<loc_\d+>|<_\w+_>|\s)*</\1>\n?")
-_TWICE = re.compile(r"^(<\w+><loc_.*\n)\1+", re.MULTILINE)  # the model may write it again after a cut
 
 
 def head(tag: str, box: Box) -> str:
@@ -28,31 +26,11 @@ def are_known_to(id_of: Callable[[str], object]) -> bool:
     return id_of(OPENING) is not None
 
 
-def has_elements(text: str) -> bool:
-    return bool(_ELEMENT.search(text))
-
-
-def finished(text: str, addition: str = "") -> str:
-    """docling-core would drop the text of an element that is left open."""
-    body = re.sub(r"</?doctag>|<(?:loc_?\d*)?$", "", text.lstrip())
-    addition = re.sub("<(?=[A-Za-z/])", "< ", addition)  # or it would be taken for a tag
-    paragraph = f"<text>{addition}</text>\n" if addition else ""
-    body += closing(body, open_elements(body))
-    body = _TWICE.sub(r"\1", body)
-    if paragraph and (empty := _EMPTY.search(body)):  # the model saw text there, and gave up on it
-        return f"<doctag>{body[: empty.start()]}{paragraph}{body[empty.end() :]}</doctag>"
-    return f"<doctag>{body}{paragraph}</doctag>"
-
-
-def plain(text: str) -> str:
-    return " ".join(TAG.sub(" ", text).split())
-
-
 def open_elements(text: str) -> list[str]:
     """Within the page, the outermost first."""
     names: list[str] = []
     for slash, name in _ELEMENT.findall(text):
-        if name in names:  # no element holds one of its own kind, once docling-core has read it
+        if name in names:  # no element holds one of its own kind
             del names[names.index(name) :]
         if not slash and name != "doctag":
             names.append(name)

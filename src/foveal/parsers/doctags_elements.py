@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 
 from foveal.parsers.elements import Box, Cell, Element, Kind, Span
 
@@ -85,7 +86,9 @@ def elements(text: str) -> list[Element]:
         elif stack or name not in KINDS:
             add(tag[0].removesuffix(tag["box"]))
     add(re.sub(r"<(?:loc_?\d*)?$", "", text[position:]))
-    return [_filled(each) for each in found]
+    filled = [_filled(each) for each in found]
+    # After a loop is cut, the model may write the same element again, in the same place.
+    return [each for before, each in pairwise([None, *filled]) if each != before or not each.box]
 
 
 def box_of(tags: str) -> Box | None:

@@ -26,19 +26,11 @@ class Markdown:
         """What may be written after a cut to lead the model out of its loop, the mildest first."""
         return ["\n", "\n\n"]
 
-    def finished(self, text: str, addition: str = "") -> str:
-        """With all that is open closed, and any addition as a paragraph."""
-        text = fenced[1] if (fenced := _FENCED.fullmatch(text.strip())) else text
-        fence = "\n```" * (len(re.findall(r"^```", text, re.MULTILINE)) % 2)
-        return f"{text.strip()}{fence}\n\n{addition}".strip()
-
-    def plain(self, text: str) -> str:
-        return text
-
     def elements(self, text: str) -> list[Element]:
         from foveal.parsers.markdown.elements import elements  # An engine starts without markdown-it.
 
-        return elements(self.finished(text))
+        fenced = _FENCED.fullmatch(text.strip())
+        return elements(fenced[1] if fenced else text)
 
 
 @dataclass(frozen=True)
@@ -52,12 +44,6 @@ class DocTags(Markdown):
         within = {"code": "\n", "otsl": "<nl>"}.get(names[-1]) if names else None
         closings = [doctags.closing(text, names[start:]) for start in reversed(range(len(names)))]
         return [way for way in (within, *closings) if way] or ["\n"]
-
-    def finished(self, text: str, addition: str = "") -> str:
-        return doctags.finished(text, addition)
-
-    def plain(self, text: str) -> str:
-        return doctags.plain(text)
 
     def elements(self, text: str) -> list[Element]:
         return doctags_elements.elements(text)

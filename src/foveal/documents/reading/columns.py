@@ -4,11 +4,11 @@ import re
 from bisect import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 import numpy as np
 
-from foveal.documents.reading.blocks import BULLET, is_drawn
+from foveal.documents.reading.blocks import BULLET, has_leader, is_drawn
 from foveal.documents.reading.rules import Rules
 from foveal.media.layer.words import Line, Word
 from foveal.utils.boxes import Box, around
@@ -21,9 +21,11 @@ _LONG_LEADER = "....."
 
 def phrases_of(lines: Sequence[Line], rules: Rules) -> Iterator[Line]:
     """No phrase holds a gap that is wider than a space, or a rule."""
+    is_led = any(map(has_leader, lines))
     for line in lines:
         phrase: list[Word] = []
-        for word in _without_leaders(line.words):
+        printed = [word for word in line.words if not is_drawn(word)]
+        for word in _without_leaders(printed) if is_led else printed:
             if phrase and line.is_upright and _are_apart(phrase[-1], word, line, rules):
                 yield replace(line, words=phrase)
                 phrase, word = [], replace(word, is_attached=False)
@@ -32,11 +34,11 @@ def phrases_of(lines: Sequence[Line], rules: Rules) -> Iterator[Line]:
             yield replace(line, words=phrase)
 
 
-def _without_leaders(words: list[Word]) -> list[Word]:
-    dots = [word for word in words if _LEADER.fullmatch(word.text)]
-    is_led = sum(len(word.text) for word in dots) > 4
-    kept = [word for word in words if not is_drawn(word) and not (is_led and word in dots)]
-    return [part for word in kept for part in _between_dots(word)]
+def _without_leaders(words: list[Word]) -> Iterator[Word]:
+    for word, after in zip_longest(words, words[1:]):
+        if not _LEADER.fullmatch(word.text):
+            is_touched = after and _LEADER.fullmatch(after.text)
+            yield from _between_dots(replace(word, text=word.text.rstrip(".")) if is_touched else word)
 
 
 def _between_dots(word: Word) -> Iterator[Word]:
@@ -68,7 +70,7 @@ def with_currencies(row: list[Line]) -> list[Line]:
     """Accounts put the sign at the left of the column, and far from its figure."""
     joined: list[Line] = []
     for phrase in row:
-        if joined and _CURRENCY.fullmatch(joined[-1].text) and re.match(r"[-\d(\u2212\u2014]", phrase.text):
+        if joined and _CURRENCY.fullmatch(joined[-1].text) and re.match(r"[-\d(\u2212\u2014][^a-z]*$", phrase.text):
             phrase = replace(phrase, words=joined.pop().words + phrase.words)
         joined.append(phrase)
     return joined

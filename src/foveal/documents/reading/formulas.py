@@ -43,9 +43,9 @@ class Formula:
     def consider(self, latex: str) -> None:
         spelt = _spelt(latex)
         errors = (self._printed - spelt).total() + (spelt - self._printed).total()
-        if errors < self.errors and latex.count("{") - latex.count("\\{") == latex.count("}") - latex.count(
-            "\\}"
-        ):
+        has_new_digit = any(map(str.isdigit, spelt - self._printed))
+        braces = re.sub(r"\\.", "", latex)
+        if errors < self.errors and not has_new_digit and braces.count("{") == braces.count("}"):
             self._latex, self.errors = latex.strip(), errors
 
 

@@ -100,14 +100,14 @@ def _atom(word: Word) -> str:
 
 
 def _letter(letter: str, word: Word) -> str:
-    if letter in _SIGNS:
-        return _SIGNS[letter]
     plain = unicodedata.normalize("NFKC", letter)
+    if sign := _SIGNS.get(letter) or _SIGNS.get(plain):
+        return sign
     if not plain.isalnum() or len(plain) > 1:
         return letter
     greek = re.fullmatch(r"GREEK (SMALL|CAPITAL) LETTER (\w+)", unicodedata.name(plain, ""))
     if greek:
-        return _SIGNS.get(plain) or f"\\{greek[2].lower() if greek[1] == 'SMALL' else greek[2].title()} "
+        return f"\\{greek[2].lower() if greek[1] == 'SMALL' else greek[2].title()} "
     alphabets = [each for part, each in _ALPHABETS_BY_NAME.items() if part in unicodedata.name(letter, "")]
     if plain.isalpha():
         fonts = _ALPHABETS_BY_FONT.items()

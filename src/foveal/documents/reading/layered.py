@@ -1,8 +1,8 @@
 """Reads a page whose layer is sound. The model lays it out, and each word of the layer is placed once."""
 
-import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from foveal.documents.page import ReadPage
 from foveal.documents.reading.blocks import blocks_of, is_drawn, marker_of
@@ -40,7 +40,7 @@ async def read_layered(sheet: Sheet, model: Model, page: ReadPage) -> bool:
         sheet.reset(regions)
     if _fit(regions, sheet) < _LEAST_FIT:
         page.problems.append("the model could not lay it out, so its order and its headings are in doubt")
-    leftovers = await asyncio.to_thread(leftover_regions, sheet)
+    leftovers = await model.in_pool(partial(leftover_regions, sheet))
     leftovers += [region for patch in sheet.patches if (region := _patch_region(patch, sheet))]
     correct_kinds(regions + leftovers, sheet)
     regions = _in_order(regions, leftovers, sheet)
@@ -98,7 +98,9 @@ class _Filler:
 
     def __init__(self, sheet: Sheet, model: Model, page: ReadPage) -> None:
         self._sheet, self._model, self._page = sheet, model, page
-        self._setting = Typesetting(sheet.lines, sheet.rules)
+        self._setting = Typesetting(
+            sheet.lines, sheet.rules, lambda word: model.count_tokens(f" {word}") == 1
+        )
         self._formulas: dict[Region, Formula] = {}
 
     async def fill(self, regions: list[Region], garbled: set[Font]) -> None:
@@ -175,7 +177,7 @@ class _Filler:
         return [element]
 
     async def _table(self, element: Element, lines: list[Line]) -> list[Element]:
-        table = await asyncio.to_thread(table_of, lines, self._sheet.rules, self._setting.spans)
+        table = await self._model.in_pool(partial(table_of, lines, self._sheet.rules, self._setting.spans))
         if not table.cells:
             blocks = self._sheet.in_order(blocks_of(lines, self._sheet.rules))
             return [

@@ -1,6 +1,7 @@
 """Labels the lines that the model passed over, and corrects labels that the page itself contradicts."""
 
 import re
+from itertools import pairwise
 
 from foveal.documents.reading.blocks import (
     BULLET,
@@ -14,7 +15,7 @@ from foveal.documents.reading.regions import CAPTION, Region, Sheet, is_formula
 from foveal.documents.reading.table_finder import found_tables
 from foveal.media.layer.words import Font, Line
 from foveal.parsers.elements import Kind
-from foveal.utils.boxes import Box
+from foveal.utils.boxes import Box, around
 
 _MARGIN = 0.085  # of the page
 
@@ -24,6 +25,9 @@ def leftover_regions(sheet: Sheet) -> list[Region]:
     regions: list[Region] = []
     for box in [table.box for table in found_tables(sheet.unread, sheet.rules)]:
         regions += sheet.take("table", box)
+    if numbers := _line_numbers(sheet):
+        sheet.remove(numbers)
+        regions.append(Region("page_footer", around(line.box for line in numbers), numbers))
     while sheet.unread:
         block = sheet.unread[0]
         kind = _kind_of(block, sheet)
@@ -33,6 +37,17 @@ def leftover_regions(sheet: Sheet) -> list[Region]:
             taken = [Region("text" if kind in ("formula", "code") else kind, block.box, block.lines)]
         regions += taken
     return regions
+
+
+def _line_numbers(sheet: Sheet) -> list[Line]:
+    """A draft or a transcript counts its lines in the margin."""
+    margin = min((line.box.left for line in sheet.lines if count_words(line) > 2), default=0)
+    lines = [line for block in sheet.unread for line in block.lines if line.box.right < margin]
+    numbers = sorted(
+        (line for line in lines if re.fullmatch(r"\d{1,5}", line.text)), key=lambda line: line.baseline
+    )
+    steps = [int(below.text) - int(above.text) for above, below in pairwise(numbers)]
+    return numbers if len(steps) > 7 and min(steps) > 0 else []
 
 
 def correct_kinds(regions: list[Region], sheet: Sheet) -> None:
@@ -62,7 +77,7 @@ def _corrected(region: Region, sheet: Sheet) -> Kind:
     if marker in ("☐", "☒") and not re.search("[☐☒]", first.text[1:]):
         return "checkbox"
     if region.kind in ("page_header", "page_footer"):
-        return region.kind if block.length < 250 else "text"
+        return region.kind if block.length < 250 or not region.tag else "text"
     if region.kind in ("caption", "footnote"):
         return region.kind
     if region.kind in ("title", "heading") and _may_be_heading(block, sheet):

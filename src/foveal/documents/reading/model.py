@@ -77,6 +77,7 @@ class Model:
         # The limit is for all of an answer's requests together, and its tags are read from the token ids.
         defaults = {"temperature": 0, **reading.sampling, "max_tokens": None, "skip_special_tokens": False}
         self._params = replace(llm.get_default_sampling_params(), **defaults)
+        self.in_pool = llm.in_pool
         self._openings: dict[str, list[int]] = {}
 
     async def go_on(

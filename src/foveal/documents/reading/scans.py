@@ -1,6 +1,5 @@
 """Has the model read every word of a page, upright, and read again what it may have missed."""
 
-import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -46,12 +45,13 @@ async def read_missed_ink(pixels: Pixels, model: Model, page: ReadPage) -> None:
         for element in page.elements
         if _counts(element) and element.box
     ]
-    if any(_counts(element) and not element.box for element in page.elements) or not model.markup.has_boxes:
+    is_boxed = all(element.box for element in page.elements if _counts(element))
+    if not is_boxed or not (boxes or model.markup.has_boxes):
         if page.loops or not any(map(_counts, page.elements)):
             _name_missing(page, "nothing shows whether the model read all of it")
         return
-    ink = await asyncio.to_thread(lambda: Ink(grey_of(pixels)))
-    missed = await asyncio.to_thread(_missed, ink, boxes, page)
+    ink = await model.in_pool(lambda: Ink(grey_of(pixels)))
+    missed = await model.in_pool(lambda: _missed(ink, boxes, page))
     if not boxes and not missed:
         page.elements = [Element("picture", Box(0, 0, 1, 1))]
         page.problems.append("the model found no text, so it is kept as a picture")
@@ -107,7 +107,7 @@ def _missed(ink: Ink, boxes: list[Box], page: ReadPage) -> list[Box]:
 
 
 def _counts(element: Element) -> bool:
-    return element.kind == "picture" or bool(element.text.strip())
+    return bool(element.text.strip() or (element.kind == "picture" and element.box))
 
 
 def _kind(element: Element) -> Kind:

@@ -1,7 +1,7 @@
 """Turns a layer's lines into running text, with its styles, scripts and mathematics."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise
 from statistics import median
@@ -22,10 +22,10 @@ _WORD = re.compile(r"\w+(?:-\w+)*")
 class Typesetting:
     """Knows the page's words, which tell whether a hyphen at the end of a line belongs to its word."""
 
-    def __init__(self, lines: Sequence[Line], rules: Rules) -> None:
-        self._rules = rules
+    def __init__(self, lines: Sequence[Line], rules: Rules, is_common: Callable[[str], bool]) -> None:
+        """`is_common` tells a word that the language uses often."""
+        self._rules, self._is_common = rules, is_common
         self._words = {word for line in lines for word in _WORD.findall(line.text.casefold())[1:-1]}
-        self._divides_words = sum(bool(_DIVIDED.search(line.text)) for line in lines) > 2
 
     def spans(self, lines: Sequence[Line]) -> list[Span]:
         spans: list[Span] = []
@@ -39,7 +39,7 @@ class Typesetting:
                 spans[-1] = replace(last, text=f"{last.text} {following.pop(0).text}")
             elif not last.is_math and self._is_divided(lines[place - 1], line):
                 spans[-1] = replace(last, text=last.text[:-1])
-            elif last.is_math or not _NO_SPACE_AFTER.search(lines[place - 1].text):
+            elif last.is_math or not _is_unbroken(lines[place - 1], line):
                 spans.append(Span(" "))
             spans += following
         return _joined(spans)
@@ -56,11 +56,12 @@ class Typesetting:
             return True
         if not (rest[0][0].islower() or (divided[1].isupper() and rest[0].isupper())):
             return False
-        is_compound = f"{head}-{tail}" in self._words or head in _PREFIXES or "-" in head + tail
-        is_compound = is_compound or (len(head) > 3 and len(tail) > 3 and {head, tail} <= self._words)
-        # Text is seldom hyphenated unless it is justified, which stretches its spaces unevenly.
-        is_justified = abs(above.box.right - line.box.right) < 0.15 * line.size
-        return not is_compound and (self._divides_words or is_justified or ends_paragraph(above, line))
+        if f"{head}-{tail}" in self._words or "-" in head + tail:
+            return False
+        if self._is_common(head + tail):
+            return True
+        are_words = all(part in self._words or self._is_common(part) for part in (head, tail))
+        return head not in _PREFIXES and not (are_words and len(head) > 2 and len(tail) > 3)
 
     def _line(self, line: Line) -> Iterator[Span]:
         for place, (is_math, words) in enumerate(_stretches(line)):
@@ -76,9 +77,11 @@ class Typesetting:
                 )
 
 
-def ends_paragraph(above: Line, line: Line) -> bool:
-    """The last line of a justified paragraph is short, so it does not show that the others are justified."""
-    return line.box.right < above.box.right - 3 * line.size and line.text.endswith(".")
+def _is_unbroken(above: Line, line: Line) -> bool:
+    """Whether the two lines meet without a space."""
+    end, start = above.words[-1], line.words[0]
+    is_address = end.link is not None and end.link == start.link and end.text + start.text in end.link
+    return is_address or bool(_NO_SPACE_AFTER.search(above.text))
 
 
 def code_of(lines: Sequence[Line]) -> str:

@@ -37,9 +37,23 @@ def found_tables(blocks: Sequence[Block], rules: Rules) -> Iterator[Found]:
         aligned = [below for above, below in pairwise(run) if _line_up(above, below)]
         if len(aligned) >= _FEWEST_ROWS - 1:
             box = around(line.box for row in run for line in row)
-            full = sum(len(row) > 2 and any(map(is_figure, row[1:])) for row in aligned)
-            has_prose = any(block.is_prose and box.holds_centre(block.box) for block in blocks)
-            yield Found(box, full >= max(_FEWEST_ROWS - 1, len(run) / 2) and not has_prose)
+            if prose := next(
+                (block.box for block in blocks if block.is_prose and _crosses(box, block.box)), None
+            ):
+                # The rows reach across the page's columns, so each side is looked at alone.
+                near = [block for block in blocks if box.shared_height(block.box) > 0]
+                yield from found_tables([block for block in near if block.box.right < prose.left], rules)
+                yield from found_tables([block for block in near if block.box.left > prose.right], rules)
+            else:
+                full = sum(len(row) > 2 and any(map(is_figure, row[1:])) for row in aligned)
+                yield Found(box, full >= max(_FEWEST_ROWS - 1, len(run) / 2))
+
+
+def _crosses(table: Box, prose: Box) -> bool:
+    return (
+        table.shared_width(prose) > prose.width / 2
+        and table.shared_height(prose) > min(prose.height, table.height) / 2
+    )
 
 
 def _may_be_cell(line: Line) -> bool:

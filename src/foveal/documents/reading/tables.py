@@ -130,10 +130,11 @@ class _Grid:
         if any(e.lines[-1].main_word.font.is_bold != line.main_word.font.is_bold for e, line in stacked):
             return False
         has_figures = any(is_figure(entry.lines[0]) for entry in row)
+        is_header = len(self.rows) == 1 or (
+            len(self.rows) == 2 and not has_figures and len(self.rows[0]) < len(row)
+        )
         starts_section = has_figures and len(lines) == 1 and lines[0].text.endswith(":")
-        if are_marked or (
-            len(self.rows) == 1 and self._is_ruled(lines[0].baseline, lines[0].baseline + pitch)
-        ):
+        if are_marked or (is_header and self._is_ruled(lines[0].baseline, lines[0].baseline + pitch)):
             return not starts_section
         is_partial = len(lines) < len(row) and len(stacked) == len(lines)
         goes_on = (

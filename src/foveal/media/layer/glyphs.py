@@ -24,6 +24,7 @@ _MATH = re.compile(
     r"math|cmmi|cmb?sy|cmex|ms[ab]m|euf[mb]|eusm|rsfs|[tp]x(mi|sy|ex)|mt(mi|sy|ex)", re.IGNORECASE
 )
 _SYMBOLS = re.compile(r"symbol|dings|dingbat|awesome|icons", re.IGNORECASE)
+_DINGBATS = re.compile(r"dings|dingbat", re.IGNORECASE)
 _EXTENSION = re.compile(r"cmex|extension", re.IGNORECASE)
 _ITALIC_FLAG = 1 << 6
 _HYPHEN_AT_END = "\x02\ufffe\xad"
@@ -144,7 +145,7 @@ def _character(text: pypdfium2.PdfTextPage, index: int, font: Font) -> str:
     if character in _HYPHEN_AT_END and (code != 2 or raw.FPDFText_IsHyphen(text, index) == 1):
         return "-"
     category = unicodedata.category(character)
-    if "dings" in font.name.lower() and not character.isspace() and (code < 256 or category == "Co"):
+    if _DINGBATS.search(font.name) and not character.isspace() and (code < 256 or category == "Co"):
         return _DINGS.get(("2" in font.name, code & 0xFF), "•")
     if category == "Co" and _SYMBOLS.search(font.name):
         greek = _PRIVATE_GREEK.get(chr(code & 0xFF)) if "symbol" in font.name.lower() else None

@@ -20,6 +20,7 @@ _SPACING = "`\u00b4\u02c6\u02dc\u00af\u02d8\u02d9\u00a8\u02da\u02dd\u02c7\u00b8\
 _COMBINING = "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327\u0328\u20d7"
 _ACCENTS = dict(zip(_SPACING, _COMBINING, strict=True))
 _MARKED = ("ARABIC", "HEBREW")  # These scripts write vowels as marks.
+_SIZE_VARIANT = re.compile("(?<=.)[\ufe00-\ufe0d]")  # TeX marks the larger forms of a sign with these.
 _PRESENTATION_FORMS = re.compile("[\ufb00-\ufdff\ufe70-\ufefe\u2f00-\u2fd5]+")
 
 
@@ -244,4 +245,4 @@ def _plain(text: str) -> str:
     # pdfium gives a character beyond 16 bits as two halves.
     whole = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     letters = _PRESENTATION_FORMS.sub(lambda found: unicodedata.normalize("NFKC", found[0]), whole)
-    return unicodedata.normalize("NFC", letters)
+    return unicodedata.normalize("NFC", _SIZE_VARIANT.sub("", letters))
