@@ -54,7 +54,7 @@ def test_markdown():
         "Wait ~~ten~~ [two](https://a.org/).",
         "5. Lift\n   - Gently",
         "Table 1",
-        "| Site | Flow | Flow |\n| --- | --- | --- |\n| Site | In | Out |\n| Hill | 1 | 2 |\n| Hill | | 3 |",
+        "| Site | Flow | Flow |\n| --- | --- | --- |\n| | In | Out |\n| Hill | 1 | 2 |\n| Hill | | 3 |",
         "<!-- page 2 -->",
         "![Image](my%20pictures/2.png)",
         "Inlet",

@@ -88,7 +88,7 @@ def elements(text: str) -> list[Element]:
     add(re.sub(r"<(?:loc_?\d*)?$", "", text[position:]))
     filled = [_filled(each) for each in found]
     # After a loop is cut, the model may write the same element again, in the same place.
-    return [each for before, each in pairwise([None, *filled]) if each != before or not each.box]
+    return filled[:1] + [each for before, each in pairwise(filled) if each != before or not each.box]
 
 
 def box_of(tags: str) -> Box | None:

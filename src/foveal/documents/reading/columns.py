@@ -70,7 +70,11 @@ def with_currencies(row: list[Line]) -> list[Line]:
     """Accounts put the sign at the left of the column, and far from its figure."""
     joined: list[Line] = []
     for phrase in row:
-        if joined and _CURRENCY.fullmatch(joined[-1].text) and re.match(r"[-\d(\u2212\u2014][^a-z]*$", phrase.text):
+        if (
+            joined
+            and _CURRENCY.fullmatch(joined[-1].text)
+            and re.match(r"[-\d(\u2212\u2014][^a-z]*$", phrase.text)
+        ):
             phrase = replace(phrase, words=joined.pop().words + phrase.words)
         joined.append(phrase)
     return joined

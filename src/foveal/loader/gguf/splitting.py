@@ -46,6 +46,11 @@ def is_known(own: Json) -> bool:
     return {"gemma4": "merges", "llama": "scores"}.get(own.get("model", "")) in own
 
 
+def shows_controls(own: Json) -> bool:
+    """Gemma 4's converter calls some control tokens user-defined, so that llama.cpp shows them."""
+    return own.get("model") == "gemma4"
+
+
 def adds_start(own: Json) -> bool:
     """As llama.cpp decides it, which overrules the first files of Gemma 4."""
     by_default = own.get("model") == "llama" or own.get("pre") in _LLAMA_3

@@ -36,8 +36,7 @@ def start_id(fields: Json) -> int | None:
 def tokenizer_file(fields: Json) -> str:
     own = _own(fields)
     tokens, types = own["tokens"], own["token_type"]
-    # Gemma 4's converter calls some control tokens user-defined, so that llama.cpp shows them.
-    controls = (TokenType.CONTROL, *[TokenType.USER_DEFINED] * (own["model"] == "gemma4"))
+    controls = (TokenType.CONTROL, *[TokenType.USER_DEFINED] * splitting.shows_controls(own))
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     added = [
         {"id": index, "content": tokens[index], "special": kind in controls, **flags}
