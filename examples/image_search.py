@@ -1,41 +1,39 @@
-"""Ranks a folder's pictures by their likeness to some words.
+"""Finds pictures by words, in an index that `foveal run-batch --embed` has made.
 
-    python examples/image_search.py photos/ "a dog" "a page of text"
+    foveal run-batch -i photos/ -o index.jsonl --embed
+    python examples/image_search.py index.jsonl "a dog on a beach" "une page de texte"
 
-The default model was not trained for retrieval, so both sides are asked to sum themselves up in one word,
-and the states from which that word would come are compared.
+Run the first command again to take in new files.
 """
 
 import argparse
+import json
 from pathlib import Path
 
-import torch
-from torch.nn.functional import normalize
+import numpy as np
 
 from foveal import LLM
 
-REQUEST = "What is the main subject? Answer in one word."
-
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-parser.add_argument("folder", type=Path)
+parser.add_argument("index", type=Path)
 parser.add_argument("queries", nargs="+")
-parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
+parser.add_argument("--model", help="by default, that which made the index")
 arguments = parser.parse_args()
+if not arguments.index.is_file():
+    parser.error(f"{arguments.index} is no index. Make one: foveal run-batch -i FOLDER -o INDEX --embed")
 
-paths = sorted(
-    path for path in arguments.folder.iterdir() if path.suffix.lower() in (".jpg", ".jpeg", ".png")
-)
-pictures = [[{"type": "image", "image": path, "detail": "low"}, REQUEST] for path in paths]
-queries = [f"A picture shows {query}. {REQUEST}" for query in ("something", *arguments.queries)]
-with LLM(arguments.model) as llm:
-    results = llm.embed(
-        [[{"role": "user", "content": content}] for content in (*pictures, *queries)],
-        add_generation_prompt=True,
-    )
-vectors = torch.tensor([result.outputs.embedding for result in results])
-seen, neutral, asked = vectors.split([len(paths), 1, len(arguments.queries)])
-# What all pictures share, and what all queries share, would otherwise decide the ranking.
-likeness = normalize(asked - neutral) @ normalize(seen - seen.mean(0)).T
-for query, scores in zip(arguments.queries, likeness, strict=True):
-    best = scores.argsort(descending=True)[:3]
-    print(f"{query}:", ", ".join(f"{paths[index].name} ({scores[index]:.2f})" for index in best))
+names, vectors, model = [], [], None
+with arguments.index.open("rb") as lines:
+    for row in (json.loads(line) for line in lines if line.endswith(b"\n")):  # A job may still be writing.
+        if data := (body := row["response"]["body"]).get("data"):
+            names.append(row["custom_id"])
+            vectors.append(np.array(data[0]["embedding"], np.float32))
+            model = body["model"]
+if not vectors:
+    parser.error(f"{arguments.index} holds no vectors. Was it made with --embed?")
+
+with LLM(arguments.model or model) as llm:
+    asked = np.array([result.outputs.embedding for result in llm.embed(arguments.queries)], np.float32)
+for query, scores in zip(arguments.queries, asked @ np.stack(vectors).T, strict=True):
+    best = np.argsort(-scores)[:3]
+    print(f"{query}:", ", ".join(f"{names[index]} ({scores[index]:.2f})" for index in best))

@@ -45,3 +45,10 @@ def tiny_docling(tmp_path_factory):
     for file in folder.glob("tokenizer*.json"):
         file.write_text(file.read_text().replace("<row_6_col_6>", "<doctag>"))
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_siglip(tmp_path_factory):
+    from tests.support.dual_encoders import save_dual_encoder
+
+    return save_dual_encoder(tmp_path_factory.mktemp("siglip"))

@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from foveal import run_batch
 from foveal.engine import llm
 from tests.support.engines import noise
 from tests.support.media_fixtures import clip_bytes, pdf_bytes
@@ -54,11 +55,13 @@ def test_an_agent_pays_only_for_what_changed_on_its_screen(run, tiny_smolvlm, tm
     assert [line.rpartition("; ")[2] for line in lines] == ["7 tiles encoded", "2 tiles encoded"]
 
 
-def test_a_search_ranks_the_pictures(run, tiny_smolvlm, tmp_path):
+def test_a_search_ranks_the_pictures_of_an_index(run, tiny_siglip, tmp_path):
+    (photos := tmp_path / "photos").mkdir()
     for seed, name in enumerate(["a.png", "b.JPG"]):
-        noise(seed=seed).save(tmp_path / name)
-    (tmp_path / "notes.txt").touch()
-    [line] = run("image_search.py", tmp_path, "a river", "--model", tiny_smolvlm)
+        noise(seed=seed).save(photos / name)
+    (photos / "damaged.png").touch()
+    assert len(list(run_batch(photos, tmp_path / "index.jsonl", model=tiny_siglip, embed=True))) == 3
+    [line] = run("image_search.py", tmp_path / "index.jsonl", "a river")
     names, scores = zip(*(hit.split() for hit in line.removeprefix("a river: ").split(", ")), strict=True)
     assert sorted(names) == ["a.png", "b.JPG"]
     assert float(scores[0].strip("()")) >= float(scores[1].strip("()"))

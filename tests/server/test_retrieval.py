@@ -174,7 +174,10 @@ def test_a_rerank_is_charged_and_cancelled_by_prompt(reranker):
         assert planned.call_count == 1
 
 
-def test_other_models_refuse_to_score(embedder, tiny_llama):
-    for folder in (embedder, tiny_llama):
-        with pytest.raises(RequestError, match="cannot score"):
-            LLM(folder).score("a", "b")
+def test_an_embedder_scores_by_the_cosine_and_a_chat_model_refuses(embedder, tiny_llama):
+    for llm in (LLM(embedder), LLM(tiny_llama, runner="pooling")):
+        query, *documents = (torch.tensor(each.outputs.embedding) for each in llm.embed(["a", "b", "river"]))
+        scores = [each.outputs.score for each in llm.score("a", ["b", "river"])]
+        assert scores == pytest.approx([float(query @ document) for document in documents], abs=1e-6)
+    with pytest.raises(RequestError, match="cannot score"):
+        LLM(tiny_llama).score("a", "b")

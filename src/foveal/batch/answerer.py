@@ -6,6 +6,7 @@ from typing import Any
 
 from fastapi import Response
 
+from foveal.batch.embedding import Embedding
 from foveal.batch.question import Question
 from foveal.batch.rows import Row
 from foveal.batch.workers import Worker
@@ -21,16 +22,20 @@ from foveal.server.routes.pooling import EmbeddingBody, embeddings
 from foveal.server.service import Service
 from foveal.server.settings import ServerSettings
 
-_CHAT = "/v1/chat/completions"
+_CHAT, _EMBEDDINGS = "/v1/chat/completions", "/v1/embeddings"
 ROUTES: Mapping[str, tuple[type[Body], Handler[Any]]] = {
     _CHAT: (ChatBody, chat_completions),
-    "/v1/embeddings": (EmbeddingBody, embeddings),
+    _EMBEDDINGS: (EmbeddingBody, embeddings),
 }
 
 
 class Answerer(Worker):
     def __init__(
-        self, settings: ServerSettings, question: Question | None, model: str, options: Mapping[str, Any]
+        self,
+        settings: ServerSettings,
+        question: Question | Embedding | None,
+        model: str,
+        options: Mapping[str, Any],
     ) -> None:
         self._question, self._seed = question, options.get("seed")
         # The user named a folder's files, where a request's line may be anyone's.
@@ -40,7 +45,9 @@ class Answerer(Worker):
         super().__init__(self._service.llm)
 
     async def _check(self) -> None:
-        if self._question:
+        if isinstance(self._question, Embedding) and not self._service.info.modalities:
+            raise RequestError("This model takes no images, so it cannot embed these files.", "model")
+        if isinstance(self._question, Question):
             with self._llm.admission.admit() as ticket:
                 params = self._question.params(self._defaults)
                 await self._llm.plan(ticket, Job({"prompt_token_ids": [0]}, params))
@@ -63,7 +70,10 @@ class Answerer(Worker):
             url, given = line["url"], line["body"]
         else:
             assert self._question
-            url, given = _CHAT, self._question.body(row.content, self._defaults)
+            if isinstance(self._question, Embedding):
+                url, given = _EMBEDDINGS, self._question.body(row.content)
+            else:
+                url, given = _CHAT, self._question.body(row.content, self._defaults)
             given["model"] = next(iter(self._service.settings.lora_modules), None)
         kind, handler = ROUTES[url]
         body = validated(kind, given)

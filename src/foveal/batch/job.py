@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal.batch.answerer import Answerer
+from foveal.batch.embedding import Embedding
 from foveal.batch.fingerprints import adapter_fingerprint
 from foveal.batch.journal import Journal
 from foveal.batch.media_files import MediaFiles
@@ -39,6 +40,7 @@ def run_batch(
     *,
     model: str | os.PathLike[str],
     prompt: str | None = None,
+    embed: bool = False,
     system: str | None = None,
     json_schema: Mapping[str, Any] | None = None,
     max_tokens: int | None = None,
@@ -64,7 +66,9 @@ def run_batch(
     config = EngineConfig.from_options(model, options)
     replicas = checks.integer("data_parallel_size", data_parallel_size, 1)
     sampling = given_sampling(sampling_params, max_tokens=max_tokens, temperature=temperature)
-    question = _question(prompt, system, json_schema, sampling)
+    if checks.boolean("embed", embed) and prompt is not None:
+        raise ConfigError("embed cannot go with a prompt. Run two jobs, each with its own output.")
+    question = _question(prompt, system, json_schema, sampling) or (Embedding() if embed else None)
     names = (served_model_name,) if isinstance(served_model_name, str) else tuple(served_model_name)
     adapters = _adapters(lora_modules, question)
     settings = ServerSettings(model_names=names or (config.model,), lora_modules=adapters)
@@ -79,7 +83,7 @@ def run_batch(
         if source is None:
             files = MediaFiles(given, *pages_and_password(options), journal.version)
             source = stack.enter_context(closing(files))
-        if journal.version == 1:
+        if journal.version == 1 and not isinstance(question, Embedding):
             question, options = _with_first_defaults(question, options)
         source.survey()
         if not journal.earlier:
@@ -157,13 +161,13 @@ def _with_first_defaults(
     return question, {**options, "override_generation_config": {"skip_special_tokens": True}}
 
 
-def _adapters(given: object, question: Question | None) -> dict[str, str]:
+def _adapters(given: object, question: Question | Embedding | None) -> dict[str, str]:
     paths = {}
     for name, path in checks.mapping("lora_modules", given).items():
         path = os.fspath(path) if isinstance(path, os.PathLike) else path
         paths[checks.text("an adapter's name", name)] = anchored(checks.text(f"lora_modules.{name}", path))
     if question and len(paths) > 1:
-        raise ConfigError(f"With a prompt, lora_modules takes one adapter for all rows, not {len(paths)}.")
+        raise ConfigError(f"With a prompt or embed, lora_modules takes one adapter, not {len(paths)}.")
     return paths
 
 

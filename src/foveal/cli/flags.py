@@ -17,6 +17,7 @@ from foveal.options.sampling import SamplingParams
 from foveal.utils.notices import notice_once
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+DEFAULT_EMBEDDER = "google/siglip2-base-patch16-224"
 PARTLY_DONE = 3  # an exit status apart from 1, after which a script may well run the command again
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from foveal.cli.flags import (
+    DEFAULT_EMBEDDER,
     PARTLY_DONE,
     EngineCommand,
     answer_flags,
@@ -38,11 +39,12 @@ def _schema(_context: click.Context, _flag: click.Parameter, given: str | None) 
     "-i",
     "--input-file",
     required=True,
-    help="Read OpenAI batch requests as JSON Lines or, with --prompt, a folder, a quoted pattern or a file.",
+    help="Read OpenAI batch requests or, with --prompt or --embed, a folder, a quoted pattern or a file.",
 )
 @click.option("-o", "--output-file", required=True, help="Write JSON Lines here, or resume the job here.")
 @click.option("--prompt", help="Ask this about each image, clip and page, with the LoRA adapter if any.")
 @click.option("--json-schema", callback=_schema, help="Hold answers to this schema, or to this file's.")
+@click.option("--embed", is_flag=True, help=f"Embed each image and page, by default with {DEFAULT_EMBEDDER}.")
 @answer_flags
 @page_flags
 @click.option("--retry-failed", is_flag=True, help="Also run the rows again that have an error.")
@@ -58,6 +60,8 @@ def run_batch(context: click.Context, /, **arguments: Any) -> None:
     """
     if context.args:
         raise click.UsageError(f"{context.args[0]} is an extra argument. Put a glob pattern in quotes.")
+    if arguments["embed"] and context.get_parameter_source("model") is click.core.ParameterSource.DEFAULT:
+        arguments["model"] = DEFAULT_EMBEDDER
 
     from tqdm.contrib.logging import logging_redirect_tqdm
 

@@ -233,6 +233,10 @@ class Engine:
     def _checked(self, job: Job) -> SamplingParams:
         """The engine's own copy, held against this model's vocabulary."""
         given = SamplingParams() if job.params is None else job.params
+        if not self.info.has_decoder and job.params is not None:
+            raise RequestError(
+                "This model cannot generate: it has no decoder. It embeds and scores pictures and texts."
+            )
         if self.info.missing_head and job.params is not None:
             raise RequestError(
                 f"This model cannot generate: its checkpoint lacks the tensor {self.info.missing_head}."

@@ -24,6 +24,7 @@ from foveal.engine.interrupts import critical_section
 from foveal.engine.preprocessing import preprocess_next
 from foveal.engine.public_tokenizer import PublicTokenizer
 from foveal.engine.request import Delta, Job, Request
+from foveal.engine.scoring import Scoring, scored
 from foveal.errors import FovealError, RequestError, places_in
 from foveal.live.watch import Watch, watch_output
 from foveal.options.engine import EngineConfig
@@ -211,14 +212,21 @@ class LLM:
         lora_request: _Adapters = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[ScoringRequestOutput]:
-        """Has a reranker say how well each document answers the query, or its own one of several."""
+        """Has a reranker or an embedder say how well each document fits the query, or its own of several."""
         pairs, options = pairs_of(query, documents, instruction), PromptOptions(mm_processor_kwargs)
         adapters = _one_each("lora_request", lora_request, len(pairs))
         jobs = [
             Job(pair, None, options, adapter, place, PoolingParams())
             for pair, adapter, place in zip(pairs, adapters, places_in("documents", len(pairs)), strict=True)
         ]
-        return self._collect(jobs, use_tqdm, Delta.scoring_output)
+        scoring = Scoring(jobs, by_cosine=self._engine.info.scores_by_cosine)
+        try:
+            outputs = self._collect(scoring.jobs, use_tqdm, lambda output: output)
+        except FovealError as error:
+            if error.results:
+                error.results = [_score_or_error([error.results[i] for i in each]) for each in scoring.sides]
+            raise
+        return [output.scoring_output() for output in scoring.scores(outputs)]
 
     def image_embeds(
         self,
@@ -346,6 +354,11 @@ def chat_or_raw(prompt: object, chat: ChatOptions, *, pooling: bool = False) -> 
         if getattr(chat, name) != default:
             raise RequestError(f"{name} applies to conversations only.", name)
     return prompt
+
+
+def _score_or_error(sides: Sequence[Any]) -> ScoringRequestOutput | FovealError:
+    errors = [side for side in sides if isinstance(side, FovealError)]
+    return errors[0] if errors else scored(sides).scoring_output()
 
 
 def _is_conversation(value: object) -> bool:

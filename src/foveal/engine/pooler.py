@@ -32,6 +32,7 @@ class Published:
     pooling_type: str = "LAST"
     normalize: bool = True
     unsupported: str | None = None
+    is_embedder: bool = True
 
 
 def published_pooling(checkpoint: Checkpoint, family: Family, template: str | None) -> Published:
@@ -41,7 +42,7 @@ def published_pooling(checkpoint: Checkpoint, family: Family, template: str | No
     modules = checkpoint.json_list("modules.json")
     paths = {str(module.get("type")).rpartition(".")[2]: module.get("path") for module in modules}
     if "Pooling" not in paths and not checkpoint.has("1_Pooling/config.json"):
-        return Published(retrieval)
+        return Published(retrieval, is_embedder=bool(retrieval.instruction))
     file = f"{paths.get('Pooling', '1_Pooling')}/config.json"
     if checkpoint.text(file) is None:
         checkpoint.file(file)  # fetches it, or refuses
@@ -75,12 +76,13 @@ class Pooler:
     heads: Collection[str]
     width: int
     verdict: Verdict | None = None
+    has_decoder: bool = True
 
     def scoring(self) -> Verdict:
         if self.verdict is None:
             raise RequestError(
-                "This model cannot score. Load a reranker, such as Qwen3-VL-Reranker, "
-                "or with an embedding model, embed both sides and take their dot product.",
+                "This model cannot score. Load a reranker, such as Qwen3-VL-Reranker, or an embedding "
+                "model. With runner='pooling', any model scores by the cosine of its embeddings.",
                 "model",
             )
         return self.verdict
@@ -90,7 +92,11 @@ class Pooler:
             checks.refuse("pooling_params", "a PoolingParams", params)
         if None not in (task, params.task) and task != params.task:
             raise RequestError(f"The task is {task!r}, but pooling_params says {params.task!r}.", "task")
-        task = _first(task, params.task, default="token_embed")
+        task = _first(task, params.task, default="token_embed" if self.has_decoder else "embed")
+        if task != "embed" and not self.has_decoder:
+            raise RequestError(
+                "This model gives one vector for each input, so its only task is embed.", "task"
+            )
         if task not in (tasks := [*BUILT_IN_TASKS, *self.heads]):
             checks.refuse("task", f"one of {', '.join(tasks)}", task)
         if task in self.heads:

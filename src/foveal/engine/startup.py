@@ -58,6 +58,8 @@ class ModelInfo(PromptSettings):
     eos_ids: frozenset[int]
     suppressed_ids: frozenset[int]  # which its maker keeps out of answers
     missing_head: str | None  # the tensor without which it cannot generate
+    has_decoder: bool
+    scores_by_cosine: bool  # as an embedder does
     thoughts: Thoughts | None
     tool_syntax: type[ToolSyntax]
     document_format: Markdown | None  # if it was trained to read pages
@@ -84,12 +86,16 @@ def build(
     heads = HeadSet(config.heads or {}, checkpoint)
     family = family or family_of(checkpoint, heads.architectures, config.model_impl)
     processor = family.processor(checkpoint)
+    has_decoder = not processor.has_text_tower
+    if not has_decoder:
+        _check_options_without_decoder(config)
     tokenizer = Tokenizer(
         checkpoint.vocabulary,
         processor.control_tokens,
         processor.shown_tokens,
         checkpoint.start_id,
         processor.tokenizer_source,
+        processor.lowers_case,
     )
     try:
         media_options = MediaOptions.checked(processor, config.mm_processor_kwargs, config.media_io_kwargs)
@@ -132,6 +138,8 @@ def build(
     except CheckpointError:
         executor.close()
         raise
+    verdict = published_verdict(pooling.retrieval, tokenizer) if facts.can_score else None
+    is_set_to_embed = config.runner == "pooling" or config.pooler_config is not None
     info = ModelInfo(
         max_length=capacity.max_length,
         vocab_size=facts.vocab_size,
@@ -153,6 +161,8 @@ def build(
         eos_ids=frozenset(token_id for token_id in eos_ids if token_id < facts.vocab_size),
         suppressed_ids=frozenset(token_id for token_id in suppressed if 0 <= token_id < facts.vocab_size),
         missing_head=facts.missing_head,
+        has_decoder=has_decoder,
+        scores_by_cosine=not verdict and (pooling.is_embedder or is_set_to_embed or bool(facts.missing_head)),
         thoughts=thoughts,
         tool_syntax=calls,
         document_format=document_format(family.document_format, tokenizer),
@@ -170,15 +180,25 @@ def build(
     )
     caches = PrefixCache(capacity.pages), EncoderCache(capacity.unit_rows)
     states = StateCache(capacity.states, config.enable_prefix_caching) if capacity.states else None
-    scheduler = Scheduler(budgets, *caches, config.enable_prefix_caching, states)
-    verdict = published_verdict(pooling.retrieval, tokenizer) if facts.can_score else None
+    scheduler = Scheduler(budgets, *caches, config.enable_prefix_caching and has_decoder, states)
     return (
         info,
         Planner(tokenizer, processor, info),
-        Pooler(pooler_config, pooling, facts.head_names, facts.width, verdict),
+        Pooler(pooler_config, pooling, facts.head_names, facts.width, verdict, has_decoder),
         adapters,
         EngineCore(scheduler, executor, tokenizer, info.eos_ids, info.max_length, config.seed, most_drafts),
     )
+
+
+def _check_options_without_decoder(config: EngineConfig) -> None:
+    given = {
+        "runner='generate'": config.runner == "generate",
+        "heads": config.heads,
+        "pooling_type": config.pooler_config and config.pooler_config.pooling_type,
+        "tensor or pipeline parallelism (use data_parallel_size)": config.uses_ranks,
+    }
+    if names := [name for name, value in given.items() if value]:
+        raise ConfigError(f"{config.model} has no decoder, so it runs without {' and '.join(names)}.")
 
 
 def given_template(template: str | None) -> str | None:

@@ -94,6 +94,9 @@ def family_of(
     with reading("config.json"):
         architectures = [str(name) for name in checkpoint.config.get("architectures") or []]
     built_in, plug_ins = _built_in(), entry_points(group=_GROUP)
+    if not architectures:  # SigLIP 2's configs name only their type.
+        own = f"{checkpoint.config.get('model_type')}model"
+        architectures = [name for name in built_in if name.lower() == own]
     for name in ((aliases or {}).get(name, name) for name in architectures if model_impl != "transformers"):
         if name in plug_ins.names:
             return _loaded(plug_ins[name])

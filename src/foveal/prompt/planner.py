@@ -77,6 +77,11 @@ class Planner:
             spared_outline = spared.outline(counts[: len(spared.attachments)])
             fit = replace(fit, truncation=fit.truncation._replace(spared=spared_outline))
         layout = self._fitter.lay_out(outline, items, fit)
+        if self.processor.has_text_tower and items and len(layout.token_ids) > 1:
+            raise RequestError(
+                "This model embeds one picture or one text at a time. Send each as an input of its own.",
+                "prompt",
+            )
         if max(layout.token_ids) >= settings.vocab_size:
             token = self.tokenizer.token_of(max(layout.token_ids))
             raise RequestError(f"The tokenizer knows {token}, but the model's embedding does not.", "prompt")
@@ -96,6 +101,9 @@ class Planner:
                 again = self._fitter.lay_out(layout.outline, items, layout.fit)
                 return self.prepare(Planned(again, planned.salt), adapter)
             spans += _spans(placed, units)
+        if self.processor.has_text_tower and not spans:  # The last token's row is the one that is pooled.
+            arrays, cost = self.processor.plan_text(layout.token_ids, self.tokenizer)
+            spans = [Span(len(layout.token_ids) - 1, Unit.of(arrays, 1, cost, planned.salt, adapter))]
         positions = self.processor.prompt_positions(layout.token_ids, layout.placed)
         branches = self._branches(layout)
         prompt = Prompt(tuple(layout.token_ids), positions, tuple(spans), planned.salt, adapter, branches)

@@ -10,6 +10,7 @@ from foveal.core.units import Arrays, Modality, Pixels, Positions
 from foveal.loader.checkpoint import Checkpoint
 from foveal.media.image import Image
 from foveal.media.video import Video
+from foveal.tokenizer.tokenizer import Tokenizer
 
 Options: TypeAlias = Mapping[str, Any]
 Box: TypeAlias = tuple[float, float, float, float]
@@ -55,6 +56,13 @@ class MediaPlan:
             return self.slots
         rows, cost = sum(slot.rows for slot in self.slots), sum(slot.cost for slot in self.slots)
         return [Slot(self.slots[0].pad, (1, rows), cost)]
+
+
+class TextPlan(NamedTuple):
+    """A whole prompt of text, as the unit that a text tower reads."""
+
+    arrays: Arrays
+    cost: int  # as if in patches
 
 
 class Timeline(NamedTuple):
@@ -124,6 +132,10 @@ class Processor:
     """Special tokens that name the model's tasks, and so are tokens even where a user has typed them."""
     tokenizer_source: str | None = None
     """What to read in place of tokenizer.json."""
+    lowers_case: bool = False
+    """Whether text is put in lower case before the tokenizer's own rules."""
+    has_text_tower: ClassVar[bool] = False
+    """If so, there is no decoder. A prompt is one picture or one text, whose unit's row is its embedding."""
     preamble: str = ""
     """The text before every prompt."""
     adds_special_tokens: bool = True
@@ -158,6 +170,10 @@ class Processor:
         raise NotImplementedError
 
     def plan_video(self, clip: Clip, options: Options) -> MediaPlan:
+        raise NotImplementedError
+
+    def plan_text(self, token_ids: Sequence[int], tokenizer: Tokenizer) -> TextPlan:
+        """For a family that `has_text_tower`."""
         raise NotImplementedError
 
     def count_frames(self, timeline: Timeline, fps: float) -> int:

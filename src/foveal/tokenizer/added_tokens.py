@@ -3,6 +3,7 @@
 import tokenizers
 from tokenizers import AddedToken
 
+from foveal.errors import CheckpointError
 from foveal.loader.checkpoint import Checkpoint, Json, reading
 from foveal.utils.notices import notice_once
 
@@ -37,6 +38,17 @@ def add_listed_tokens(core: tokenizers.Tokenizer, checkpoint: Checkpoint) -> dic
     present = _added(core)
     core.add_special_tokens([token for content, token in special.items() if content not in present])
     return {name: token.content for name, token in named.items()}
+
+
+def named_token(checkpoint: Checkpoint, name: str) -> str:
+    """For a family that cannot do without it."""
+    for file in ("tokenizer_config.json", "special_tokens_map.json"):
+        if entry := checkpoint.json(file).get(name):
+            return str(_token(entry).content)
+    raise CheckpointError(
+        f"{checkpoint.name} names no {name} in tokenizer_config.json. "
+        "Copy that file from the base model, or name that model in tokenizer= (--tokenizer)."
+    )
 
 
 def _special_tokens(settings: Json) -> tuple[dict[str, AddedToken], list[AddedToken]]:

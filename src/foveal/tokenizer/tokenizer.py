@@ -35,6 +35,7 @@ class Tokenizer:
         shown_tokens: Sequence[str] = (),
         start_id: int | None = None,
         source: str | None = None,
+        lowers_case: bool = False,
     ) -> None:
         """With `start_id`, every prompt starts with that token, once. `source` stands for tokenizer.json."""
         self._start_id = start_id
@@ -69,7 +70,8 @@ class Tokenizer:
             [AddedToken(t.content, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False) for t in controls]
         )
         steps = [normalizers.Replace(escaped, plain) for escaped, plain in UNESCAPES]
-        core.normalizer = normalizers.Sequence([*steps, *([core.normalizer] if core.normalizer else [])])
+        own = [normalizers.Lowercase() if lowers_case else None, core.normalizer]
+        core.normalizer = normalizers.Sequence([*steps, *filter(None, own)])
         core.add_special_tokens([AddedToken(SLOT, normalized=False)])
         self._slot_id = core.token_to_id(SLOT)
 

@@ -131,7 +131,8 @@ def load(
     check_unchanged()  # or some layers may be another file's
     if (missing := model.decoder.missing_head) and config.runner == "generate":
         raise CheckpointError(f"The checkpoint lacks the tensor {missing}.")
-    if not model.decoder.can_score and config.runner != "pooling" and not family.bare:
+    is_embedder = config.runner == "pooling" or family.bare or not model.decoder.config.depth
+    if not model.decoder.can_score and not is_embedder:
         notice_once(
             f"The checkpoint lacks the tensor {missing}, so it gives hidden states but cannot generate."
         )

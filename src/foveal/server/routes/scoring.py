@@ -9,6 +9,7 @@ from pydantic import Field
 
 from foveal.engine.aio.admission import Ticket
 from foveal.engine.request import Delta, Job
+from foveal.engine.scoring import Scoring
 from foveal.errors import RequestError, places_in
 from foveal.options.pooling import PoolingParams
 from foveal.options.unknown_fields import Unsupported, instead
@@ -41,6 +42,11 @@ class _ScoringBody(Body, MediaFields):
     max_tokens_per_doc: NonNegative = 0  # no limit, as in vLLM
     max_tokens_per_query: NonNegative = 0
     user: str | None = None
+
+    def field_behind(self, error: RequestError) -> str | None:
+        """An embedder reads a query apart from its documents, so it may be the query that is too long."""
+        is_of_query = error.param == "prompt" and any(place.name == "query" for place in error.path[:1])
+        return super().field_behind(RequestError("", "query") if is_of_query else error)
 
     def jobs(self, service: Service, queries: _Inputs, documents: _Inputs, field: str) -> list[Job]:
         check_batch(len(_listed(documents)), field)
@@ -94,7 +100,7 @@ class RerankBody(_ScoringBody):
 @post(router, "/v1/score", ScoreBody)
 @post(router, "/score", ScoreBody)
 async def score(service: Service, ticket: Ticket, body: ScoreBody) -> Reply:
-    """How well each document answers the query, or its own one of several: from 0 to 1."""
+    """How well each document answers the query, or its own one of several: from 0 to 1, or a cosine."""
 
     def jobs() -> list[Job]:
         match body.queries, body.documents, body.text_1, body.text_2:
@@ -114,7 +120,7 @@ async def score(service: Service, ticket: Ticket, body: ScoreBody) -> Reply:
         head = {"id": new_id("score-"), "created": int(time.time()), "model": service.name_for(body.model)}
         return {**head, "object": "list", "data": data, "usage": usage(outputs)}
 
-    return await service.answer(ticket, await body.read(ticket, jobs), whole)
+    return await _answer(service, ticket, await body.read(ticket, jobs), whole)
 
 
 @post(router, "/rerank", RerankBody)
@@ -134,7 +140,14 @@ async def rerank(service: Service, ticket: Ticket, body: RerankBody) -> Reply:
         return {**head, "results": results[: body.top_n or None], "usage": usage(outputs)}
 
     jobs = await body.read(ticket, lambda: body.jobs(service, body.query, body.documents, "documents"))
-    return await service.answer(ticket, jobs, whole)
+    return await _answer(service, ticket, jobs, whole)
+
+
+async def _answer(
+    service: Service, ticket: Ticket, jobs: Sequence[Job], whole: Callable[[Sequence[Delta]], Json]
+) -> Reply:
+    scoring = Scoring(jobs, by_cosine=service.info.scores_by_cosine)
+    return await service.answer(ticket, scoring.jobs, lambda outputs: whole(scoring.scores(outputs)))
 
 
 def _listed(given: _Inputs) -> Sequence[str | Item]:

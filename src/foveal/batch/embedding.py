@@ -1,0 +1,18 @@
+"""What a job with `embed` asks for in place of an answer: a vector for each of its media files."""
+
+from pathlib import Path
+from typing import Any
+
+from foveal.media.formats import sniff_modality
+from foveal.media.pages import Page
+from foveal.server.protocol.wire import Json
+
+
+class Embedding:
+    def body(self, item: Path | Page) -> Json:
+        """For the route of embeddings."""
+        modality = "image" if isinstance(item, Page) else sniff_modality(item)
+        return {"messages": [{"role": "user", "content": [{"type": modality, modality: item}]}]}
+
+    def settings(self) -> dict[str, Any]:
+        return {"embed": True}
