@@ -111,6 +111,12 @@ def spans_of(text: str) -> list[Span]:
     return spans
 
 
+def aligned(latex: str) -> str:
+    """The model writes the rows of a formula without the environment that they need."""
+    outer = re.sub(r"\\begin.*\\end|\\substack.*|\\&", "", latex, flags=re.DOTALL)
+    return rf"\begin{{aligned}} {latex} \end{{aligned}}" if "&" in outer or "\\\\" in outer else latex
+
+
 def split_marker(text: str) -> tuple[str, str]:
     """A list item's bullet or number, and the rest."""
     marker = _MARKER.match(text)
@@ -170,7 +176,7 @@ def _filled(found: _Open) -> Element:
         element.language = language[1] if language and language[1] != "unknown" else ""
         element.spans = [Span(content[language.end() :].strip("\n") if language else content)]
     elif element.kind == "formula":
-        element.spans = [Span(content, is_math=True)]
+        element.spans = [Span(aligned(content), is_math=True)]
     else:
         if element.kind == "list_item":
             element.marker, content = split_marker(content)

@@ -85,11 +85,11 @@ async def read_parts(model: Model, pixels: Pixels, boxes: Sequence[Box]) -> Look
     picture, area = _cut_out(pixels, boxes)
     tiles = math.ceil(picture.width * picture.height / TILE**2)
     answer = await model.read(picture, model.prompt, _TOKENS_A_TILE * tiles)
-    elements = [
-        replace(
-            each,
-            box=each.box.scaled(area.width, area.height).moved(area.left, area.top) if each.box else None,
-        )
-        for each in model.markup.elements(answer.text)
-    ]
+    elements: list[Element] = []
+    for each in model.markup.elements(answer.text):
+        box = each.box.scaled(area.width, area.height).moved(area.left, area.top) if each.box else None
+        # The model tends to fill the empty paper, with inventions or with the same words again.
+        is_printed = not box or sum(box.shared_area(part) for part in boxes) > box.area / 3
+        if is_printed and not (elements and each.text and each.text == elements[-1].text):
+            elements.append(replace(each, box=box))
     return Look(elements, not answer.problem and not answer.cuts and answer.confidence > UNSURE, answer.cuts)

@@ -4,20 +4,20 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import product
 
-from foveal.documents.reading.close_looks import TILE, PasteUp
+from foveal.documents.reading.close_looks import TILE
 from foveal.documents.reading.latex import FUNCTIONS
 from foveal.documents.reading.model import Model, Picture
 from foveal.documents.reading.regions import Region, Sheet
 from foveal.documents.reading.spans import Typesetting, rows_of
 from foveal.media.layer.words import UNKNOWN, Line
 from foveal.parsers import doctags
+from foveal.parsers.doctags_elements import aligned
 from foveal.utils.boxes import around
 
 _NUMBER = re.compile(r"\([A-Z]?[\d.]+[a-z]?\)")
 _ENVIRONMENT = re.compile(r"\\(?:begin|end) ?\{[^{}]*\}(?: ?\{[ lcr|]*\})?")
-_MOST_RETRIES = 3
 
 
 class Formula:
@@ -38,7 +38,7 @@ class Formula:
 
     @property
     def latex(self) -> str:
-        return self._latex + self._ending
+        return aligned(self._latex) + self._ending
 
     def consider(self, latex: str) -> None:
         spelt = _spelt(latex)
@@ -50,20 +50,13 @@ class Formula:
 
 
 async def read_formulas(formulas: Sequence[Formula], model: Model) -> None:
-    """Several share a sheet, since a picture costs three tiles. One that comes out wrong gets its own."""
-    pending = [formula for formula in formulas if formula.errors]
-    while pending:
-        heights = accumulate(len(formula.pixels) + TILE // 10 for formula in pending)
-        count = max(1, sum(height < 2 * TILE for height in heights))
-        paste_up = PasteUp([formula.pixels for formula in pending[:count]], model)
-        for formula in pending[:count]:
-            formula.consider(await paste_up.read_next("formula", formula.most_tokens))
-        del pending[:count]
-    for formula in [formula for formula in formulas if formula.errors][:_MOST_RETRIES]:
-        answer = await model.read(
-            Picture(formula.pixels, 2 * TILE), doctags.FORMULA_PROMPT, formula.most_tokens
-        )
-        formula.consider(" ".join(element.text for element in model.markup.elements(answer.text)))
+    """One tile is often enough, and the layer tells when it was not."""
+    for formula, edge in product(formulas, (TILE, 2 * TILE)):
+        if formula.errors:
+            answer = await model.read(
+                Picture(formula.pixels, edge), doctags.FORMULA_PROMPT, formula.most_tokens
+            )
+            formula.consider(" ".join(element.text for element in model.markup.elements(answer.text)))
 
 
 def _is_plain(row: Sequence[Line], sheet: Sheet) -> bool:

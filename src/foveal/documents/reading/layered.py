@@ -9,7 +9,7 @@ from foveal.documents.reading.blocks import blocks_of, is_drawn, marker_of
 from foveal.documents.reading.close_looks import TILE, read_parts
 from foveal.documents.reading.formulas import Formula, read_formulas
 from foveal.documents.reading.layout import lay_out
-from foveal.documents.reading.leftovers import correct_kinds, leftover_regions
+from foveal.documents.reading.leftovers import correct_kinds, leftover_regions, with_whole_formulas
 from foveal.documents.reading.model import Model, Picture
 from foveal.documents.reading.order import merged
 from foveal.documents.reading.regions import Region, Sheet
@@ -43,7 +43,7 @@ async def read_layered(sheet: Sheet, model: Model, page: ReadPage) -> bool:
     leftovers = await model.in_pool(partial(leftover_regions, sheet))
     leftovers += [region for patch in sheet.patches if (region := _patch_region(patch, sheet))]
     correct_kinds(regions + leftovers, sheet)
-    regions = _in_order(regions, leftovers, sheet)
+    regions = with_whole_formulas(_in_order(regions, leftovers, sheet), sheet)
     await _Filler(sheet, model, page).fill(regions, garbled)
     return True
 

@@ -50,6 +50,24 @@ def _line_numbers(sheet: Sheet) -> list[Line]:
     return numbers if len(steps) > 7 and min(steps) > 0 else []
 
 
+def with_whole_formulas(regions: list[Region], sheet: Sheet) -> list[Region]:
+    """The model may take the pieces of a wide formula for text."""
+    pieces = [
+        region
+        for region in regions
+        if region.kind in ("text", "formula") and region.lines and all(map(is_formula, region.lines))
+    ]
+    absorbed: set[Region] = set()
+    for formula in (region for region in regions if region.kind == "formula" and region not in absorbed):
+        for piece in sorted(pieces, key=lambda each: -formula.box.shared_width(each.box)):
+            is_level = formula.box.shared_height(piece.box) > min(formula.box.height, piece.box.height) / 2
+            is_near = is_level and formula.box.shared_width(piece.box) > -sheet.size
+            if is_near and piece is not formula and piece not in absorbed:
+                formula.lines, formula.box = formula.lines + piece.lines, around((formula.box, piece.box))
+                absorbed.add(piece)
+    return [region for region in regions if region not in absorbed]
+
+
 def correct_kinds(regions: list[Region], sheet: Sheet) -> None:
     for region in regions:
         region.kind = _corrected(region, sheet)

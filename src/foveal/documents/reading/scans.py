@@ -16,7 +16,7 @@ from foveal.parsers.elements import Element, Kind
 from foveal.utils.boxes import Box
 from foveal.utils.words import share_within
 
-_TRIAL_TOKENS = 128
+_TRIAL_TOKENS, _OPENING_TOKENS = 128, 24
 _LEAST_MISSED = 10  # marks of ink, or two or three words
 _LINE = 0.012  # of the page's height
 
@@ -91,7 +91,9 @@ async def _upright(pixels: Pixels, turns: Sequence[Turn], draft: str, model: Mod
 
 
 def _merit(answer: Answer) -> float:
-    return answer.confidence + 2 * UNSURE * bool(answer.cuts)
+    """The model soon grows sure of nonsense that it repeats, so its first words count on their own."""
+    opening = replace(answer, logprobs=answer.logprobs[:_OPENING_TOKENS])
+    return min(answer.confidence, opening.confidence) + 2 * UNSURE * bool(answer.cuts)
 
 
 def _missed(ink: Ink, boxes: list[Box], page: ReadPage) -> list[Box]:
