@@ -197,3 +197,12 @@ def test_a_malformed_schema_compiles_or_is_refused(schema):
     except RequestError as error:
         refusal = error
     assert refusal is None or (refusal.param, "\n" in str(refusal)) == ("structured_outputs", False)
+
+
+def test_a_required_key_that_is_also_forbidden_is_refused():
+    closed = {**having(a=BIT), "required": ["a", "b"], "additionalProperties": False}
+    for schema in (closed, having(inner=closed)):
+        with pytest.raises(RequestError, match=r"required property '(b|inner)' is unsatisfiable"):
+            compiled(schema)
+    by_pattern = {**closed, "patternProperties": {"^b": BIT}}
+    assert (allows(by_pattern, {"a": 0, "b": 1}), allows(by_pattern, {"a": 0, "b": 2})) == (True, False)

@@ -40,7 +40,7 @@ def close(node: Schema, keys: Iterable[str]) -> None:
     own = named(node, "properties")
     if any(keyword in node for keyword in ("$ref", *COMBINATORS)) and own.keys() != set(keys):
         forbid_other_keys(node, keys)
-    else:
+    elif node.get("additionalProperties") is not False:  # If it is closed already, it gains no key.
         node["properties"] = own | {key: True for key in keys if key not in own}
         node["additionalProperties"] = False
 
