@@ -7,7 +7,9 @@ from typing import Literal
 import pydantic
 import pytest
 
+from foveal import LLM
 from tests.server.client import CHAT, question, refusal, said, served
+from tests.support.engines import greedy
 from tests.support.families import save_family
 from tests.support.shared import shared_file
 
@@ -79,7 +81,7 @@ def test_gemma_answers_a_result_within_a_model_turn(gemma, file, thinks):
     assert "<turn|>" not in prompt(*said("Go."), asking, RESULT).rpartition("<|turn>model")[2]
 
 
-def test_gemma_sees_all_of_a_schema(gemma):
+def test_gemma_sees_all_of_a_schema(gemma, tmp_path):
     class Place(pydantic.BaseModel):
         street: str = pydantic.Field(description="With its number.")
         within: "Place | None"
@@ -91,10 +93,14 @@ def test_gemma_sees_all_of_a_schema(gemma):
         days: int = pydantic.Field(7, le=30)
         costs: dict[str, float]
 
+    llm = LLM(save_family(tmp_path, "gemma-e"), max_model_len=4096)
+
     def declared(parameters):
         template = shared_file("checkpoints/gemma-4-E2B-it/chat_template.jinja").read_text()
         tools = [{"type": "function", "function": {"name": "go", "parameters": parameters}}]
         prompt = gemma.prompt_of({"messages": said("Go."), "tools": tools, "chat_template": template})
+        [own] = llm.chat(said("Go."), greedy(1), tools=tools, chat_template=template)
+        assert own.prompt == prompt
         return prompt.replace('<|"|>', "'")
 
     prompt = declared(Trip.model_json_schema())

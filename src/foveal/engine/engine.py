@@ -1,10 +1,10 @@
 """The engine: a model, and each stage that a request passes. `LLM` and `AsyncLLM` drive it."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from anyio.from_thread import start_blocking_portal
@@ -217,7 +217,17 @@ class Engine:
             prompt = retrieval.to_score(prompt)
         elif isinstance(readout, Pool) and readout.kind != "ALL":
             prompt, options = retrieval.to_embed(prompt, options)
+        if isinstance(prompt, Chat) and isinstance(tools := prompt.options.tools, list | tuple) and tools:
+            prompt = replace(prompt, options=replace(prompt.options, tools=list(map(self._declared, tools))))
         return self._planner.reader.read(prompt, options)
+
+    def _declared(self, tool: Mapping[str, Any]) -> Mapping[str, Any]:
+        """As the chat template needs it. Only a schema that is enforced must be sound."""
+        if isinstance(tool, Mapping) and isinstance(function := tool.get("function"), Mapping):
+            with suppress(ValueError, TypeError, RecursionError):
+                syntax = self.info.tool_syntax(self.info.tokenizer)
+                return {**tool, "function": syntax.declaration(dict(function))}
+        return tool
 
     def _constraint(self, params: SamplingParams, grammar: Matcher | None, phase: Phase) -> Constraint | None:
         info = self.info

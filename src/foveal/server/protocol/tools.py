@@ -101,14 +101,10 @@ class ToolUse:
         return cls(offered, allowed, mode == "required", name is not None or not parallel, syntax)
 
     def definitions(self) -> list[Json]:
-        return [{"type": "function", "function": self._declaration(each)} for each in self.offered]
-
-    def _declaration(self, function: Function) -> Json:
-        given = function.model_dump(exclude_none=True, exclude={"strict", "type"})
-        try:
-            return self.syntax.declaration(given)
-        except (ValueError, RecursionError):  # Only a schema that is enforced must be sound.
-            return given
+        return [
+            {"type": "function", "function": each.model_dump(exclude_none=True, exclude={"strict", "type"})}
+            for each in self.offered
+        ]
 
     def parser(self) -> ToolCallParser:
         schemas = {function.name: function.parameters for function in self.callable}
