@@ -104,7 +104,7 @@ def flags(command):
 
 def command_surface():
     shared = flags(click.command()(engine_flags(lambda: None)))
-    yield "commands", [*cli.commands, *flags(cli)]
+    yield "commands", [*(name for name, each in cli.commands.items() if not each.hidden), *flags(cli)]
     yield "ENGINE-FLAGS", sorted(shared)
     for name, command in cli.commands.items():
         own = [flag for flag in flags(command) if flag not in shared]

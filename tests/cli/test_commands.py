@@ -1,4 +1,3 @@
-import io
 import json
 import re
 import shutil
@@ -10,7 +9,6 @@ import pytest
 
 from foveal import LLM, SamplingParams
 from foveal.cli.ask import ask
-from foveal.cli.main import main
 from foveal.cli.run_batch import run_batch
 from foveal.cli.serve import serve
 from foveal.media.pages import pages_of
@@ -19,26 +17,7 @@ from foveal.utils.notices import escaped, logger
 from tests.support import batch
 from tests.support.checkpoints import save_llama
 from tests.support.engines import noise, recorded_logits, user
-from tests.support.media_fixtures import counter_clip, pdf_bytes
-
-
-@pytest.fixture
-def foveal(monkeypatch, capsys, tmp_path):
-    """Runs the command in a folder with a picture and a clip, and gives its status, stdout and stderr."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(logger, "handlers", [])
-    noise().save("a photo.PNG")
-    (tmp_path / "clip.dat").write_bytes(counter_clip(25))
-
-    def run(*arguments, typed=""):
-        logger.handlers.clear()
-        monkeypatch.setattr(sys, "argv", ["foveal", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code or 0, *capsys.readouterr()
-
-    return run
+from tests.support.media_fixtures import pdf_bytes
 
 
 def answer(folder, messages):

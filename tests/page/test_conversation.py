@@ -243,6 +243,7 @@ def test_settings_are_checked_and_sent(page):
     page.get_by_label("Max tokens").fill("4")
     body = ask(page, "Hello", file("card.png", image_bytes(card())))
     assert (body["max_tokens"], body["temperature"]) == (4, 0.5)
+    assert body["media_io_kwargs"] == {"image": {"default_max_tokens": 4096}}
     expect(page.locator("figcaption")).to_contain_text("Whole image")
     expect(page.locator(".ending")).to_have_text("Cut off at the token limit.")
 

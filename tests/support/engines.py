@@ -11,6 +11,7 @@ from foveal import SamplingParams
 from foveal.core.step import PAGE_TOKENS, Sample
 from foveal.engine.request import Job
 from foveal.prompt.inputs import Chat
+from foveal.prompt.planner import Planner
 from foveal.worker import model_runner
 
 
@@ -91,3 +92,16 @@ def page_bytes(llm):
     """What one page takes of `kv_cache_memory_bytes`: keys and values of all layers, and hidden states."""
     ops, config = runner_of(llm)._ops, runner_of(llm)._decoder.config
     return config.depth * ops.page_bytes(config.heads) + PAGE_TOKENS * config.width * ops.dtype.itemsize
+
+
+@contextmanager
+def recorded_layouts():
+    """Yields a list, which gets the layout of each prompt that runs."""
+    layouts, prepare = [], Planner.prepare
+
+    def record(planner, planned, adapter):
+        layouts.append(planned.layout)
+        return prepare(planner, planned, adapter)
+
+    with mock.patch.object(Planner, "prepare", record):
+        yield layouts

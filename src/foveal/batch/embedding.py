@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from foveal.media.formats import sniff_modality
+from foveal.batch.question import part_of
 from foveal.media.pages import Page
 from foveal.server.protocol.wire import Json
 
@@ -11,8 +11,7 @@ from foveal.server.protocol.wire import Json
 class Embedding:
     def body(self, item: Path | Page) -> Json:
         """For the route of embeddings."""
-        modality = "image" if isinstance(item, Page) else sniff_modality(item)
-        return {"messages": [{"role": "user", "content": [{"type": modality, modality: item}]}]}
+        return {"messages": [{"role": "user", "content": [part_of(item)]}]}
 
     def settings(self) -> dict[str, Any]:
         return {"embed": True}

@@ -15,7 +15,7 @@ from foveal.batch.embedding import Embedding
 from foveal.batch.fingerprints import adapter_fingerprint
 from foveal.batch.journal import Journal
 from foveal.batch.media_files import MediaFiles
-from foveal.batch.pdf_options import pages_and_password, with_pdf_options
+from foveal.batch.pdf_options import IMAGE_TOKENS, pages_and_password, with_image_limit, with_pdf_options
 from foveal.batch.question import Question
 from foveal.batch.request_file import RequestFile
 from foveal.batch.rows import MAX_WARNINGS, RowSource
@@ -88,8 +88,11 @@ def run_batch(
         source.survey()
         if not journal.earlier:
             journal.restrict(source.readers)
-        own = {f"lora_modules.{name}": adapter_fingerprint(path) for name, path in adapters.items()}
+        own: Json = {f"lora_modules.{name}": adapter_fingerprint(path) for name, path in adapters.items()}
         own |= question.settings() if question else {}
+        # A job that began without the limit goes on without it, so that its rows are answered alike.
+        if prompt is not None and (not journal.earlier or "image_tokens" in journal.earlier.settings):
+            own["image_tokens"], options = IMAGE_TOKENS, with_image_limit(options)
         state = State.of(config, own, source.count, source.digest)
         if isinstance(source, MediaFiles):
             _begin_with_files(journal, state, source, retry_failed)

@@ -1,12 +1,15 @@
-"""A command's pages and password, which are kept where the engine's own are: in `media_io_kwargs`."""
+"""A command's pages, password and limit on images. Like the engine's own, they go in `media_io_kwargs`."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from foveal.errors import ConfigError, MediaError
+from foveal.media.image import DEFAULT_MAX_TOKENS
 from foveal.media.pages import Page, chosen_pages
 from foveal.options import checks
 from foveal.prompt.files import check_pdf_options
+
+IMAGE_TOKENS = 4096  # as in llama.cpp; Qwen would take a 12-megapixel photo as 12,000
 
 
 def with_pdf_options(options: Mapping[str, Any], **flags: str | None) -> dict[str, Any]:
@@ -19,8 +22,18 @@ def with_pdf_options(options: Mapping[str, Any], **flags: str | None) -> dict[st
     return {**options, "media_io_kwargs": {**kwargs, "pdf": pdf}} if given else dict(options)
 
 
+def with_image_limit(options: Mapping[str, Any]) -> dict[str, Any]:
+    kwargs = checks.mapping("media_io_kwargs", options.get("media_io_kwargs"))
+    image = {DEFAULT_MAX_TOKENS: IMAGE_TOKENS, **checks.mapping("media_io_kwargs.image", kwargs.get("image"))}
+    return {**options, "media_io_kwargs": {**kwargs, "image": image}}
+
+
+def pdf_options(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    return (options.get("media_io_kwargs") or {}).get("pdf") or {}
+
+
 def pages_and_password(options: Mapping[str, Any]) -> tuple[str | None, str | None]:
-    pdf = (options.get("media_io_kwargs") or {}).get("pdf") or {}
+    pdf = pdf_options(options)
     return pdf.get("pages"), pdf.get("password")
 
 

@@ -14,6 +14,14 @@ from foveal.options.sampling import SamplingParams
 from foveal.server.protocol.wire import Json
 
 
+def part_of(item: Path | Page) -> Json:
+    """A page goes as a file, so that `media_io_kwargs.pdf.content` applies to it."""
+    if isinstance(item, Page):
+        return {"type": "file", "file": {"file_data": item}}
+    modality = sniff_modality(item)
+    return {"type": modality, modality: item}
+
+
 @dataclass(frozen=True)
 class Question:
     prompt: str
@@ -36,8 +44,7 @@ class Question:
 
     def body(self, item: Path | Page, defaults: Mapping[str, Any]) -> Json:
         """For the chat route."""
-        modality = "image" if isinstance(item, Page) else sniff_modality(item)
-        content = [{"type": modality, modality: item}, {"type": "text", "text": self.prompt}]
+        content = [part_of(item), {"type": "text", "text": self.prompt}]
         opening = [{"role": "system", "content": self.system}] if self.system else []
         fields = self._fields(defaults)
         likeliest = fields.pop("logprobs", None)

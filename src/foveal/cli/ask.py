@@ -6,26 +6,25 @@ from typing import Any
 
 import click
 
-from foveal.cli.flags import EngineCommand, answer_flags, engine_flags, page_flags
+from foveal.cli.flags import EngineCommand, answer_flags, engine_flags, page_flags, schema_flag, server_flags
 
 
 @click.command(cls=EngineCommand)
 @click.argument("files", nargs=-1, metavar="[FILE]...")
 @click.argument("question")
+@schema_flag
 @answer_flags
 @page_flags
+@server_flags
 @engine_flags
-def ask(
-    files: tuple[str, ...], question: str, pages: str | None, password: str | None, **options: Any
-) -> None:
-    """Answers a question about images or videos, given as files or URLs, or about PDF and TIFF files."""
+def ask(files: tuple[str, ...], question: str, json_schema: object, **options: Any) -> None:
+    """Answers a question about images, videos and PDFs, given as files or URLs, or about text files."""
     if os.path.isfile(question):  # noqa: PTH113 - Path fails on long text
         raise click.UsageError(f"{question} is a file; put a question after it.")
 
-    from foveal.batch.pdf_options import pages_and_password, with_pdf_options
-    from foveal.cli.dialogue import Dialogue, media_parts
+    from foveal.cli.dialogue import Setup
 
-    options = with_pdf_options(options, pages=pages, password=password)
-    media = media_parts(files, *pages_and_password(options))
-    with closing(Dialogue(**options)) as dialogue:
-        dialogue.ask(media, question)
+    setup = Setup(options, json_schema)
+    attached = setup.attach(files)
+    with closing(setup.open()) as dialogue:
+        dialogue.ask(attached, question)

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from foveal.cli.flags import EngineCommand, answer_flags, engine_flags, page_flags
+from foveal.cli.flags import EngineCommand, answer_flags, engine_flags, page_flags, server_flags
 from foveal.errors import FovealError, RequestError
 from foveal.utils.notices import logger
 
@@ -20,23 +20,23 @@ _HELP = "/attach FILE... adds files to your next message, /clear starts over, an
 @click.argument("files", nargs=-1, metavar="[FILE]...")
 @answer_flags
 @page_flags
+@server_flags
 @engine_flags
-def chat(files: tuple[str, ...], pages: str | None, password: str | None, **options: Any) -> None:
+def chat(files: tuple[str, ...], **options: Any) -> None:
     """Holds a conversation. Files named here go with the first message."""
 
-    from foveal.batch.pdf_options import pages_and_password, with_pdf_options
-    from foveal.cli.dialogue import Dialogue, media_parts
+    from foveal.cli.dialogue import Setup
 
-    options = with_pdf_options(options, pages=pages, password=password)
-    attached = media_parts(files, *pages_and_password(options))
-    dialogue = click.get_current_context().with_resource(closing(Dialogue(**options)))
+    setup = Setup(options)
+    attached = setup.attach(files)
+    dialogue = click.get_current_context().with_resource(closing(setup.open()))
     for line in _lines():
         command, _, rest = line.partition(" ")
         try:
             if command in ("/quit", "/exit"):
                 return
             if command == "/attach":
-                attached += media_parts(_file_names(rest.strip()), *pages_and_password(options))
+                attached += setup.attach(_file_names(rest.strip()))
                 logger.info("%d attached.", len(attached))
             elif command == "/clear":
                 dialogue.clear()

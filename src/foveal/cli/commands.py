@@ -11,6 +11,7 @@ from foveal.cli.bench import bench
 from foveal.cli.chat import chat
 from foveal.cli.convert import convert
 from foveal.cli.download import download
+from foveal.cli.models import models, pointers
 from foveal.cli.run_batch import run_batch
 from foveal.cli.serve import serve
 from foveal.cli.verify import verify
@@ -40,7 +41,7 @@ class _Indenting(logging.Formatter):
 
 @click.group(
     cls=_Group,
-    commands=[ask, bench, chat, convert, download, run_batch, serve, verify, watch],
+    commands=[ask, bench, chat, convert, download, models, run_batch, serve, verify, watch, *pointers()],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="foveal")

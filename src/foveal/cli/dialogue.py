@@ -1,108 +1,108 @@
 """A conversation in a terminal: answers stream to stdout, and progress goes to stderr."""
 
-import os
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
-from pathlib import Path
+from itertools import chain
 from typing import Any
-from urllib.parse import urlsplit
 
-from foveal.batch.pdf_options import choose
-from foveal.engine.generation_config import command_defaults, given_sampling
-from foveal.engine.llm import LLM
-from foveal.errors import MediaError, RequestError, naming
-from foveal.media.formats import VIDEO_SUFFIXES, format_of_file, sniff_modality
-from foveal.media.pages import DOCUMENT_FORMATS, pages_of
-from foveal.options.sampling import SamplingParams
+from foveal.batch.pdf_options import pages_and_password, pdf_options, with_pdf_options
+from foveal.cli.attachments import Attached, Document, Medium, attachment
+from foveal.cli.speaker import Message, Speaker, Words, pop_sampling
+from foveal.errors import PromptTooLongError
 from foveal.utils.notices import escaped, logger
 
-_DOCUMENT_URL = re.compile(r"https?://[^/?#]+/[^?#]*\.(pdf|tiff?)([?#]|$)", re.IGNORECASE)
-_VIDEO_URLS = (*VIDEO_SUFFIXES, ".ts", ".mts", ".m2ts")  # in a folder, those are as often TypeScript
-_NOT_SHOWN = ("logprobs", "prompt_logprobs")
-
-
-def media_parts(names: Iterable[str], pages: str | None, password: str | None) -> list[dict[str, Any]]:
-    """A PDF or TIFF gives an image for each chosen page. For a URL, the engine's own options choose."""
-    parts = []
-    for name in names:
-        if os.path.isfile(path := Path(name).expanduser()) and format_of_file(path) in DOCUMENT_FORMATS:  # noqa: PTH113
-            with naming(name):
-                parts += [
-                    {"type": "image", "image": page} for page in choose(pages_of(path, password), pages)
-                ]
-        elif _DOCUMENT_URL.match(name):
-            parts.append({"type": "file", "file": {"file_url": name}})
-        else:
-            parts.append(media_part(name))
-    return parts
-
-
-def media_part(name: str) -> dict[str, Any]:
-    """A local file is known by its content, and a URL by its ending."""
-    if name.lower().startswith(("http://", "https://")):
-        modality = "video" if urlsplit(name).path.lower().endswith(_VIDEO_URLS) else "image"
-        return {"type": modality, modality: name}
-    path = Path(name).expanduser()
-    if not path.is_file():
-        raise MediaError(f"{name} is not a file.")
-    with naming(name):
-        modality = sniff_modality(path)
-    return {"type": modality, modality: path}
-
-
-def llm_for_text(
-    temperature: float | None,
-    max_tokens: int | None,
-    sampling_params: Mapping[str, Any] | None,
-    options: Mapping[str, Any],
-) -> tuple[LLM, SamplingParams]:
-    """For a command that shows only the text of one answer."""
-    given = given_sampling(sampling_params, temperature=temperature, max_tokens=max_tokens)
-    if given.get("n", 1) != 1 or any(given.get(name) is not None for name in _NOT_SHOWN):
-        raise RequestError("Only one answer's text is shown; run-batch gives n answers and logprobs.")
-    llm, overrides = LLM(**options), options.get("override_generation_config")
-    defaults = command_defaults(overrides, llm.get_tokenizer().convert_tokens_to_ids)
-    return llm, replace(llm.get_default_sampling_params(), **defaults | given)
+_INSTEAD = {
+    "text": "The pages' pictures do not fit beside their text, so the model gets the text alone.",
+    "images": "The pages' text does not fit, so the model gets their pictures alone.",
+}
+_Turn = tuple[str, Sequence[Attached]]
 
 
 class Dialogue:
-    def __init__(
-        self,
-        temperature: float | None,
-        max_tokens: int | None,
-        sampling_params: Mapping[str, Any] | None,
-        system: str | None,
-        **options: Any,
-    ) -> None:
-        self._llm, self._params = llm_for_text(temperature, max_tokens, sampling_params, options)
-        self._opening: list[Mapping[str, Any]] = [{"role": "system", "content": system}] if system else []
-        self._turns: list[Mapping[str, Any]] = []
+    def __init__(self, speaker: Speaker, system: str | None, chosen: str | None) -> None:
+        """`chosen` is the content of documents, if the user has named it."""
+        self._speaker = speaker
+        self._opening: list[_Turn] = [("system", [system])] if system else []
+        chosen = chosen or ("images" if speaker.reads_documents else None if speaker.takes_images else "text")
+        self._all_contents = [chosen] if chosen else ["both", *_INSTEAD]
+        self.clear()
 
     def close(self) -> None:
-        self._llm.close()
+        self._speaker.close()
 
     def clear(self) -> None:
-        self._turns.clear()
+        self._turns, self._contents = self._opening, self._all_contents
 
-    def ask(self, media: Sequence[Mapping[str, Any]], question: str) -> None:
+    def ask(self, attached: Sequence[Attached], question: str) -> None:
         """A turn that fails or is interrupted leaves the conversation as it was."""
-        turn = {"role": "user", "content": [*media, {"type": "text", "text": question}]}
-        shown, tokens = "", 0
+        turns, shown = [*self._turns, ("user", [*attached, question])], ""
+        content, first, rest = self._begin(turns, shows_progress=bool(attached))
         try:
-            with closing(
-                self._llm.stream([*self._opening, *self._turns, turn], self._params, use_tqdm=bool(media))
-            ) as outputs:
-                for output in outputs:
-                    answer = output.outputs[0]
-                    new = answer.text if shown else answer.text.lstrip()
+            with closing(rest):
+                for words in chain([first], rest):
+                    new = words.text if shown else words.text.lstrip()
                     print(escaped(new), end="", flush=True)
-                    shown, tokens = shown + new, tokens + len(answer.token_ids)
+                    shown += new
         finally:
             if shown:
                 print()
-        if answer.finish_reason == "length":
-            cause = "--max-tokens" if tokens == self._params.max_tokens else "the context's end"
-            logger.warning("the answer was cut off by %s.", cause)
-        self._turns += [turn, {"role": "assistant", "content": shown}]
+        if words.cut_by:
+            logger.warning("the answer was cut off by %s.", words.cut_by)
+        self._turns = [*turns, ("assistant", [shown])]
+        self._contents = self._contents[self._contents.index(content) :]
+
+    def _begin(
+        self, turns: Sequence[_Turn], *, shows_progress: bool
+    ) -> tuple[str, Words, Generator[Words, None, None]]:
+        """Starts an answer with as much of the documents as fits."""
+        has_documents = any(_is_document(each) for _, attached in turns for each in attached)
+        refusals = {}
+        for content in self._contents if has_documents else self._contents[:1]:
+            messages = [self._message(role, attached, content) for role, attached in turns]
+            answer = self._speaker.answer(messages, content, shows_progress=shows_progress)
+            try:
+                first = next(answer)
+            except PromptTooLongError as error:
+                refusals[content] = error
+                continue
+            if refusals:
+                logger.warning(_INSTEAD[content])
+            return content, first, answer
+        advice = " --pages chooses fewer pages." if has_documents else ""
+        raise PromptTooLongError(f"{refusals.get('text') or refusals[content]}{advice}")
+
+    def _message(self, role: str, attached: Sequence[Attached], content: str) -> Message:
+        access = self._speaker.access
+        pieces = (each.pieces(content, access) if isinstance(each, Document) else [each] for each in attached)
+        return Message(role, list(chain.from_iterable(pieces)))
+
+
+def _is_document(attached: Attached) -> bool:
+    return isinstance(attached, Document) or (isinstance(attached, Medium) and attached.kind == "file")
+
+
+class Setup:
+    """The flags of `ask` and `chat`. They are checked, and files are found, before a model is loaded."""
+
+    def __init__(self, flags: Mapping[str, Any], schema: object = None) -> None:
+        options = dict(flags)
+        self._url, self._api_key, self._system = map(options.pop, ("url", "api_key", "system"))
+        self._sampling = pop_sampling(options, schema, "--json-schema")
+        pages, password = options.pop("pages"), options.pop("password")
+        self._options = with_pdf_options(options, pages=pages, password=password)
+
+    def attach(self, names: Iterable[str]) -> list[Attached]:
+        return [attachment(name, *pages_and_password(self._options)) for name in names]
+
+    def open(self) -> Dialogue:
+        """With a server, PyTorch is never imported."""
+        speaker: Speaker
+        if self._url is None:
+            from foveal.cli.local_model import LocalModel
+
+            speaker = LocalModel(self._sampling, self._options)
+        else:
+            from foveal.cli.served_model import ServedModel
+
+            speaker = ServedModel(self._url, self._api_key, self._sampling, self._options)
+        return Dialogue(speaker, self._system, pdf_options(self._options).get("content"))

@@ -1,10 +1,12 @@
 """Flags that are made from declared options, and those that several commands share."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import reduce
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -27,6 +29,19 @@ def parsed_json(text: str) -> Any:
         return json.loads(text)
     except ValueError as error:
         raise click.BadParameter(f"not valid JSON: {error}") from None
+
+
+def _schema(_context: click.Context, _flag: click.Parameter, given: str | None) -> Any:
+    if given is None:
+        return None
+    is_file = os.path.isfile(given)  # noqa: PTH113 - Path fails on long text
+    try:
+        schema = json.loads(Path(given).read_bytes() if is_file else given)
+    except ValueError as error:
+        raise click.BadParameter(f"{'not' if is_file else 'no file, and not'} valid JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise click.BadParameter("a schema is a JSON object.")
+    return schema
 
 
 def _amount(text: str | int) -> int:
@@ -54,7 +69,18 @@ class EngineCommand(click.Command):
             EngineConfig.from_options(given["model"], {name: given[name] for name in EngineConfig._options})
         except ConfigError as error:
             raise click.UsageError(str(error)) from None
+        if given.get("url") is not None:
+            _leave_to_server(ctx)
         return super().invoke(ctx)
+
+
+def _leave_to_server(ctx: click.Context) -> None:
+    """A request can carry only the options for its media, and name one of the server's models."""
+    for name in sorted(EngineConfig._options.keys() - {"model", "mm_processor_kwargs", "media_io_kwargs"}):
+        if ctx.params[name] is not None:
+            raise click.UsageError(f"--{_dashed(name)} cannot go with --url; give it to `foveal serve`.")
+    if ctx.get_parameter_source("model") is click.core.ParameterSource.DEFAULT:
+        ctx.params["model"] = None
 
 
 def flag(option: Option, default: object = None, shown: object = None) -> Callable[[_Command], _Command]:
@@ -130,6 +156,13 @@ answer_flags = flags(
         "--sampling-params", type=parsed_json, metavar="JSON", help='Set other options, as in {"top_k": 20}.'
     ),
     click.option("--system", help="Begin with this system message."),
+)
+schema_flag = click.option(
+    "--json-schema", callback=_schema, help="Hold answers to this schema, or to this file's."
+)
+server_flags = flags(
+    click.option("--url", help="Ask the server at this address, and load no model."),
+    click.option("--api-key", envvar="FOVEAL_API_KEY", help="Send this key, or FOVEAL_API_KEY, to --url."),
 )
 page_flags = flags(
     click.option("--pages", help="Read only these pages of each PDF and TIFF, as in 1-3,7."),

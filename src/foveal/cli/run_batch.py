@@ -1,9 +1,6 @@
 """`foveal run-batch`"""
 
-import json
-import os
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import click
@@ -17,21 +14,9 @@ from foveal.cli.flags import (
     lora_flag,
     page_flags,
     replica_flags,
+    schema_flag,
 )
 from foveal.utils.notices import logger
-
-
-def _schema(_context: click.Context, _flag: click.Parameter, given: str | None) -> Any:
-    if given is None:
-        return None
-    is_file = os.path.isfile(given)  # noqa: PTH113 - Path fails on long text
-    try:
-        schema = json.loads(Path(given).read_bytes() if is_file else given)
-    except ValueError as error:
-        raise click.BadParameter(f"{'not' if is_file else 'no file, and not'} valid JSON: {error}") from None
-    if not isinstance(schema, dict):
-        raise click.BadParameter("a schema is a JSON object.")
-    return schema
 
 
 @click.command("run-batch", cls=EngineCommand, context_settings={"allow_extra_args": True})
@@ -43,8 +28,8 @@ def _schema(_context: click.Context, _flag: click.Parameter, given: str | None) 
 )
 @click.option("-o", "--output-file", required=True, help="Write JSON Lines here, or resume the job here.")
 @click.option("--prompt", help="Ask this about each image, clip and page, with the LoRA adapter if any.")
-@click.option("--json-schema", callback=_schema, help="Hold answers to this schema, or to this file's.")
 @click.option("--embed", is_flag=True, help=f"Embed each image and page, by default with {DEFAULT_EMBEDDER}.")
+@schema_flag
 @answer_flags
 @page_flags
 @click.option("--retry-failed", is_flag=True, help="Also run the rows again that have an error.")

@@ -23,11 +23,11 @@ def verify(model: str, files: tuple[str, ...], **options: Any) -> None:
         raise click.ClickException(f'verify needs {" and ".join(missing)}: pip install "foveal[verify]"')
     config = EngineConfig.from_options(model, options)
 
-    from foveal.cli.dialogue import media_part
+    from foveal.cli.attachments import medium
     from foveal.verify.cases import Case
     from foveal.verify.comparison import compare, table
 
-    findings = compare(config, [Case(name, media_part(name)) for name in files])
+    findings = compare(config, [Case(name, medium(name).part()) for name in files])
     click.echo(escaped(table(findings)))
     if failed := dict.fromkeys(finding.stage for _, finding in findings if not finding.passed):
         raise click.ClickException(f"{model} differs from transformers in: {', '.join(failed)}.")

@@ -41,18 +41,13 @@ def watch(source: tuple[str, ...], question: str, as_json: bool, schema: object,
     FOVEAL_WATCH_SOURCE is read, which keeps a camera's password from the machine's other users.
     """
     name = _one_source(source, question)
-    from foveal.cli.dialogue import llm_for_text
+    from foveal.cli.local_model import llm_for_text
+    from foveal.cli.speaker import pop_sampling
 
     own = {name: value for name in (*_OWN, "system") if (value := options.pop(name)) is not None}
-    temperature, max_tokens, given = map(options.pop, ("temperature", "max_tokens", "sampling_params"))
-    if schema is not None:
-        if not isinstance(given := given or {}, dict) or "structured_outputs" in given:
-            raise click.UsageError(
-                "With --schema, --sampling-params must be a dict without structured_outputs."
-            )
-        given |= {"structured_outputs": {"json": schema}}
+    sampling = pop_sampling(options, schema, "--schema")
     tune_allocator(options.get("dtype"))
-    llm, params = llm_for_text(temperature, max_tokens, given, options)
+    llm, params = llm_for_text(sampling, options)
     with llm, closing(llm.watch(name, question, params, **own)) as outputs:
         for output in outputs:
             if output.is_cut:

@@ -23,6 +23,7 @@ from foveal.media.pixels import WHITE, Colour, Pixels, checked_colour, colour_no
 from foveal.media.sources import MediaAccess, is_encoded_source, open_blob
 from foveal.media.tiff import shown_size
 
+DEFAULT_MAX_TOKENS = "default_max_tokens"  # an option of media_io_kwargs.image
 _REOPENABLE_FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF")
 
 Box = tuple[float, float, float, float]

@@ -81,6 +81,8 @@ def images_in_file(
 
     `option` shows how the caller chooses pages.
     """
+    if isinstance(source, Page):
+        return [source]
     if not is_encoded_source(source):
         raise MediaError(f"a file must be base64, bytes, a path or a URL, not {type(source).__name__}")
     blob = open_blob(source, access, "image")

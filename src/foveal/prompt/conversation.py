@@ -8,6 +8,7 @@ from typing import Any
 
 from foveal.core.units import Modality
 from foveal.errors import Place, RequestError, at
+from foveal.media.image import DEFAULT_MAX_TOKENS
 from foveal.options import checks
 from foveal.options.unknown_fields import Unsupported, check_spelling, instead, known_fields
 from foveal.prompt.embeddings import Precomputed
@@ -156,6 +157,6 @@ def _unsupported_beside(options: frozenset[str]) -> dict[str, Unsupported]:
     return {
         **_OF_OTHER_PARTS,
         **dict.fromkeys(_MEDIA_OPTIONS, Unsupported(advice, ())),
-        **instead("Send it in media_io_kwargs.", BACKGROUND, *PDF_OPTIONS),
+        **instead("Send it in media_io_kwargs.", BACKGROUND, DEFAULT_MAX_TOKENS, *PDF_OPTIONS),
         **instead("Send the data in a data: URL.", "file_id", "base64", "data", "source"),
     }

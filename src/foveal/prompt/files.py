@@ -1,4 +1,4 @@
-"""A `file` part, which stands for as many images as it has pages."""
+"""A `file` part, which stands for the images or the text of its pages."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +9,8 @@ from foveal.media.errors import excerpt
 from foveal.media.pages import page_ranges
 from foveal.options import checks
 
-PDF_OPTIONS = frozenset({"pages", "password"})
+PDF_OPTIONS = frozenset({"pages", "password", "content"})
+PDF_CONTENTS = ("images", "text", "both")
 _SOURCES = ("file_data", "file_url")
 
 
@@ -43,6 +44,8 @@ def check_pdf_options(options: Mapping[str, Any]) -> None:
         if not isinstance(pages, str):
             checks.refuse("media_io_kwargs.pdf.pages", 'a string such as "1-3,7"', pages)
         page_ranges(pages)
+    if (content := options.get("content")) not in (None, *PDF_CONTENTS):
+        checks.refuse("media_io_kwargs.pdf.content", "images, text or both", content)
     password = options.get("password")  # which no message may show
     if password is not None and not (isinstance(password, str) and _is_unicode(password)):
         name = "media_io_kwargs.pdf.password"

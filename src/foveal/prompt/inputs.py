@@ -22,7 +22,7 @@ from foveal.prompt.truncation import Truncation
 from foveal.tokenizer.escapes import escape_marks
 from foveal.tokenizer.tokenizer import Tokenizer
 
-_DEFAULT_ITEM_LIMIT = 999
+DEFAULT_ITEM_LIMIT = 999
 MAX_SALT_CHARACTERS = 1024  # it is hashed again for each prompt, answer and unit
 _PROMPT_KEYS = (
     "prompt",
@@ -34,8 +34,9 @@ _PROMPT_KEYS = (
     "cache_salt",
 )
 
-Outliner: TypeAlias = Callable[[Sequence[int]], Outline]
-"""Takes the number of items that each attachment has turned out to hold."""
+Contents: TypeAlias = Sequence[Sequence[str | Attachment]]
+"""The items and the texts that each attachment has turned out to hold."""
+Outliner: TypeAlias = Callable[[Contents], Outline]
 
 
 @dataclass(frozen=True)
@@ -154,10 +155,11 @@ class InputReader:
         return self.tokenizer.started(self._template(options).render(conversation, options))
 
     def check_counts(self, attachments: Sequence[Attachment]) -> None:
+        for each in attachments:  # A file may yet be read as text.
+            if each.modality not in self._processor.markers and not isinstance(each.source, File):
+                raise RequestError(f"This model takes no {each.modality}s.", each.modality)
         for modality, number in Counter(attachment.modality for attachment in attachments).items():
-            if modality not in self._processor.markers:
-                raise RequestError(f"This model takes no {modality}s.", modality)
-            if number > (limit := self._settings.item_limits.get(modality, _DEFAULT_ITEM_LIMIT)):
+            if number > (limit := self._settings.item_limits.get(modality, DEFAULT_ITEM_LIMIT)):
                 raise RequestError(
                     f"The prompt has {number} {modality}s, but limit_mm_per_prompt is {limit}.", modality
                 )
@@ -178,9 +180,9 @@ class InputReader:
         conversation = read_messages(chat.messages, self._processor, chat.places)
         attachments = _attachments_in(conversation)
 
-        def outline(counts: Sequence[int]) -> Outline:
-            each = iter(counts)
-            messages = [replace(message, parts=_repeated(message.parts, each)) for message in conversation]
+        def outline(contents: Contents) -> Outline:
+            each = iter(contents)
+            messages = [replace(message, parts=_unpacked(message.parts, each)) for message in conversation]
             text = self.tokenizer.started(self._template(chat.options).render(messages, chat.options))
             adds = add_special_tokens
             if adds is None:
@@ -201,8 +203,8 @@ class InputReader:
         check_bulk({"content": given.content}, self._settings.max_length)
         parts = [read_part(part, self._processor) for part in given.content]
 
-        def outline(counts: Sequence[int]) -> Outline:
-            marker, shown = self._processor.chat_marker, _repeated(parts, iter(counts))
+        def outline(contents: Contents) -> Outline:
+            marker, shown = self._processor.chat_marker, _unpacked(parts, iter(contents))
             text = "".join(self._escape(p) if isinstance(p, str) else marker(p.modality) for p in shown)
             return Outline.of_text(text, self._processor, add_special_tokens=add_special_tokens)
 
@@ -217,7 +219,7 @@ class InputReader:
         )
         attachments = attachments_of(data, self._settings.unit_width)
 
-        def outline(_: Sequence[int]) -> Outline:
+        def outline(_: Contents) -> Outline:
             if given.get("prompt_token_ids") is not None:  # beside ids, `prompt` is a label, as in vLLM
                 ids = checks.token_ids(
                     "prompt_token_ids", given["prompt_token_ids"], self._settings.vocab_size
@@ -245,8 +247,10 @@ class InputReader:
         return before + (text or nothing) + after
 
 
-def _repeated(parts: Sequence[str | Attachment], counts: Iterator[int]) -> list[str | Attachment]:
-    return [part for part in parts for _ in range(1 if isinstance(part, str) else next(counts))]
+def _unpacked(
+    parts: Sequence[str | Attachment], contents: Iterator[Sequence[str | Attachment]]
+) -> list[str | Attachment]:
+    return [piece for part in parts for piece in ([part] if isinstance(part, str) else next(contents))]
 
 
 def _attachments_in(conversation: Sequence[Message]) -> list[Attachment]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from foveal.core.units import Modality
 from foveal.errors import Place, RequestError
-from foveal.media.image import Image
+from foveal.media.image import DEFAULT_MAX_TOKENS, Image
 from foveal.media.video import Video
 from foveal.media.video.frames import has_metadata
 from foveal.options import checks
@@ -16,7 +16,11 @@ from foveal.prompt.frames import FRAME_OPTIONS, is_set
 from foveal.prompt.processor import Options, Processor
 
 BACKGROUND = "rgba_background_color"
-_IO_OPTIONS = {"image": {BACKGROUND}, "video": {BACKGROUND, *FRAME_OPTIONS}, "pdf": PDF_OPTIONS}
+_IO_OPTIONS = {
+    "image": {BACKGROUND, DEFAULT_MAX_TOKENS},
+    "video": {BACKGROUND, *FRAME_OPTIONS},
+    "pdf": PDF_OPTIONS,
+}
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,8 @@ class MediaOptions:
             },
         )
         check_pdf_options(options.io.get("pdf", {}))
+        if (limit := options.io.get("image", {}).get(DEFAULT_MAX_TOKENS)) is not None:
+            checks.integer(f"media_io_kwargs.image.{DEFAULT_MAX_TOKENS}", limit, 1)
         return options
 
     def for_item(self, modality: Modality, ordinal: int, count: int) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from foveal.errors import PromptTooLongError, RequestError, naming
 from foveal.media.video import Video
 from foveal.prompt.embeddings import EmbeddedImage
 from foveal.prompt.frames import FrameChoice
+from foveal.prompt.image_limit import within_default_limit
 from foveal.prompt.items import Item
 from foveal.prompt.placeholders import Outline, expansion, padded
 from foveal.prompt.processor import Clip, MediaPlan, Placed, Processor
@@ -164,6 +165,7 @@ class ContextFitter:
                 low = replace(item, options=item.low_options, low_options=None)
                 if _cost(low_plan := self._media_plan(low, clip)) < _cost(plan):
                     item, plan = low, low_plan
+            plan = within_default_limit(item, plan, self.processor)
             if isinstance(item.media, EmbeddedImage):
                 item.media.check_rows(sum(slot.rows for slot in plan.slots))
         return PlannedItem(item, plan, self.tokenizer, clip, choice)

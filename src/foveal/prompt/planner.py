@@ -13,18 +13,20 @@ from foveal.core.outputs import MediaReport
 from foveal.core.units import Prompt, Span, Unit
 from foveal.errors import RequestError, at, naming
 from foveal.media.image import Image, open_image
-from foveal.media.pages import images_in_file
+from foveal.media.page_text import page_text
+from foveal.media.pages import Page, SentPage, images_in_file
 from foveal.media.pixels import WHITE, checked_colour
 from foveal.media.video import FramesLost, Video, open_video
 from foveal.prompt.embeddings import EmbeddedImage, Precomputed
 from foveal.prompt.files import File
-from foveal.prompt.inputs import InputReader, Inputs, PromptSettings
+from foveal.prompt.inputs import DEFAULT_ITEM_LIMIT, Contents, InputReader, Inputs, PromptSettings
 from foveal.prompt.items import BACKGROUND, Attachment, Item, layered, unstacked
 from foveal.prompt.layout import ContextFitter, FitOptions, Layout, PlannedItem, SlidingVideo
 from foveal.prompt.media_limits import check_media_limits
 from foveal.prompt.placeholders import expansion
 from foveal.prompt.processor import MediaPlan, Options, Placed, Processor
 from foveal.prompt.processor_cache import ProcessorCache
+from foveal.prompt.size_limits import check_characters
 from foveal.tokenizer.escapes import SLOT
 from foveal.tokenizer.tokenizer import Tokenizer
 from foveal.utils.notices import notice_once
@@ -57,8 +59,8 @@ class Planner:
         self._fitter = ContextFitter(self.tokenizer, processor, settings.max_length)
 
     def plan(self, inputs: Inputs, fit: FitOptions, opened: Opened) -> Planned:
-        settings, (attachments, counts) = self.settings, self._with_pages(inputs, opened)
-        outline = inputs.outline(counts)
+        settings, (attachments, contents) = self.settings, self._with_pages(inputs, opened)
+        outline = inputs.outline(contents)
         attachments = unstacked(attachments, outline.holes.count("image"), settings.unit_width)
         self.reader.check_counts(attachments)
         outline.check_holes([attachment.modality for attachment in attachments], self.processor)
@@ -74,7 +76,7 @@ class Planner:
             with naming(modality, ordinal):
                 items.append(self._item(of_its_kind[ordinal], ordinal, wider, opened))
         if fit.truncation and (spared := inputs.spared):
-            spared_outline = spared.outline(counts[: len(spared.attachments)])
+            spared_outline = spared.outline(contents[: len(spared.attachments)])
             fit = replace(fit, truncation=fit.truncation._replace(spared=spared_outline))
         layout = self._fitter.lay_out(outline, items, fit)
         if self.processor.has_text_tower and items and len(layout.token_ids) > 1:
@@ -120,24 +122,44 @@ class Planner:
         items = [placed[-1].start + placed[-1].slot.rows for placed in layout.placed if placed]
         return (*items, *turns[1:2], turns[-1] if turns else len(ids) - 1)
 
-    def _with_pages(self, inputs: Inputs, opened: Opened) -> tuple[Sequence[Attachment], list[int]]:
-        """The attachments with each file's pages in its place, and how many each has become."""
+    def _with_pages(self, inputs: Inputs, opened: Opened) -> tuple[Sequence[Attachment], Contents]:
+        """The attachments with each file's pages in its place, and what each has become."""
         layers = [layer.io.get("pdf", {}) for layer in (self.settings.media_options, *inputs.media)]
         pdf = {name: value for layer in layers for name, value in layer.items() if value is not None}
-        choice = pdf.get("pages"), pdf.get("password")
-        attachments, counts = [], []
+        choice, content = (pdf.get("pages"), pdf.get("password")), pdf.get("content", "images")
+        attachments: list[Attachment] = []
+        contents: list[Sequence[str | Attachment]] = []
+        pages = 0
         for each in inputs.attachments:
             if not isinstance(file := each.source, File):
                 attachments.append(each)
-                counts.append(1)
+                contents.append([each])
                 continue
             with at(file.place):
                 if (key := (id(file.source), choice)) not in opened:
                     opened[key] = images_in_file(file.source, self.settings.access, *choice)
-                attachments += [replace(each, source=page) for page in opened[key]]
-                counts.append(len(opened[key]))
+                pictures = [replace(each, source=page) for page in opened[key]]
+                if content != "text":  # before any page is read
+                    self.reader.check_counts([*attachments, *pictures])
+                elif (pages := pages + len(pictures)) > DEFAULT_ITEM_LIMIT:
+                    raise RequestError(f"A prompt may have the text of at most {DEFAULT_ITEM_LIMIT} pages.")
+                contents.append(pictures if content == "images" else self._read(pictures, content, opened))
+                attachments += [piece for piece in contents[-1] if not isinstance(piece, str)]
                 self.reader.check_counts(attachments)  # before another file is opened
-        return attachments, counts
+        return attachments, contents
+
+    def _read(self, pictures: Sequence[Attachment], content: str, opened: Opened) -> list[str | Attachment]:
+        pieces: list[str | Attachment] = []
+        characters = 0
+        for picture in pictures:
+            if not isinstance(page := picture.source, Page | SentPage):
+                pieces.append(picture)
+                continue
+            if (key := (id(page), "text")) not in opened:
+                opened[key] = page_text(page.open(self.settings.access, WHITE), page.number)
+            check_characters(characters := characters + len(opened[key].text), self.settings.max_length)
+            pieces += opened[key].beside(picture, content)
+        return pieces
 
     def _item(self, attachment: Attachment, ordinal: int, wider: Sequence[Options], opened: Opened) -> Item:
         options, low_detail = layered(*wider, attachment.options), self.processor.low_detail

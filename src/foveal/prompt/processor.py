@@ -118,6 +118,8 @@ class Processor:
     size_hint: ClassVar[str] = ""
     """The options that make an item take fewer tokens, for errors and warnings."""
     size_hint_covers_video: ClassVar[bool] = True
+    area_weight: ClassVar[int] = 1
+    """How many times an image's area counts towards the option `max_pixels`."""
     low_detail: ClassVar[Options] = {}
     """The options of `detail: "low"`. They apply only where they make an item cheaper."""
     control_tokens: ClassVar[Sequence[str]] = ()

@@ -38,6 +38,7 @@ class GlmOcrProcessor(Processor):
     options = frozenset({"min_pixels", "max_pixels", "size"})
     costly_options = options
     size_hint = "max_pixels"
+    area_weight = PAIR
     low_detail: ClassVar[Options] = {"max_pixels": PAIR * 448 * 448}
     control_tokens = (_START, _END, _IMAGE)
     stop_tokens = ("<|endoftext|>", "<|user|>")

@@ -4,6 +4,9 @@ import { Answer } from "./answer.js";
 import { chip } from "./chip.js";
 import { element } from "./dom.js";
 
+// Some models would take a large photo as 12,000 tokens, and many minutes.
+const IMAGE_LIMIT = { image: { default_max_tokens: 4096 } };
+
 export function question({ text, attachments }) {
   return element(
     "div.question",
@@ -56,7 +59,8 @@ export class Turn {
     const request = async () => {
       const messages = [];
       for (const turn of history) messages.push(await turn.#question(detail, signal), turn.#reply());
-      return { messages: [...messages, await this.#question(detail, signal)], ...sampling };
+      messages.push(await this.#question(detail, signal));
+      return { messages, media_io_kwargs: IMAGE_LIMIT, ...sampling };
     };
     return this.#answer.stream(request, [...history, this].flatMap((turn) => turn.items), signal);
   }

@@ -5,12 +5,14 @@ from typing import Annotated, TypeVar
 
 from pydantic import BeforeValidator, Field, TypeAdapter, WithJsonSchema
 
+from foveal.media.image import DEFAULT_MAX_TOKENS
 from foveal.options.base import NonNegative as NonNegative
 from foveal.options.base import Positive as Positive
 from foveal.options.sampling import LogprobCount as LogprobCount
 from foveal.options.sampling import Seed as Seed
 from foveal.options.structured_outputs import StructuredOutputsParams
 from foveal.prompt.conversation import DETAILS, MODALITY_OF, ROLES, TEXT_FIELDS
+from foveal.prompt.files import PDF_CONTENTS
 from foveal.prompt.frames import FRAME_OPTIONS
 from foveal.prompt.inputs import MAX_SALT_CHARACTERS
 from foveal.prompt.items import BACKGROUND
@@ -111,10 +113,11 @@ _INPUT_ITEM = either(
     _object({"type": _one_of(["reasoning"])}, {}),
 )
 
+_PAGES = {**_TEXT, "description": "As in 1-3,7,9-."}
 _READING = {
-    "image": _object({}, {BACKGROUND: {}}, False),
+    "image": _object({}, {BACKGROUND: {}, DEFAULT_MAX_TOKENS: {"type": "integer", "minimum": 1}}, False),
     "video": _object({}, {name: {} for name in (BACKGROUND, *sorted(FRAME_OPTIONS))}, False),
-    "pdf": _object({}, {"pages": {**_TEXT, "description": "As in 1-3,7,9-."}, "password": _TEXT}, False),
+    "pdf": _object({}, {"pages": _PAGES, "password": _TEXT, "content": _one_of(PDF_CONTENTS)}, False),
 }
 
 Messages = Annotated[Listed[Json], WithJsonSchema(_list(_MESSAGE, minItems=1))]
