@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from foveal import LLM
+from foveal.models.generic import modules
 from foveal.options.engine import EngineConfig
 from foveal.verify.comparison import compare, table
 from tests.support.architectures import ARCHITECTURES, reference, save_architecture
@@ -28,7 +29,8 @@ def run(llm, text, images, forced=None):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in ARCHITECTURES]
 )
-def test_equals_transformers_in_chunks_and_after_a_cache_hit(tmp_path, name):
+def test_equals_transformers_in_chunks_and_after_a_cache_hit(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(modules, "_THREAD_ROWS", 4)  # so that even these tiles pass a block one by one
     folder, marker = save_architecture(tmp_path, name), ARCHITECTURES[name].marker
     text, images = f"Look.{marker}{STORY} {marker}\n{STORY}", [noise(150, 90), noise(60, 130, seed=1)]
     options = {"max_model_len": 1024, "max_num_batched_tokens": 13}

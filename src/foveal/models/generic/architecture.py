@@ -30,6 +30,17 @@ def blaming(what: str) -> Iterator[None]:
         ) from error
 
 
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For calls whose warnings are about our use of transformers, and would not help a user."""
+    verbosity = hf.logging.get_verbosity()
+    hf.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        hf.logging.set_verbosity(verbosity)
+
+
 def config_of(checkpoint: Checkpoint, auto: Any) -> Any:
     """From our copy of config.json, which has the overrides. None if the mapping `auto` lacks its type."""
     fields, known = copy.deepcopy(dict(checkpoint.config)), hf.CONFIG_MAPPING

@@ -13,8 +13,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from foveal.errors import CheckpointError
 from foveal.layers.weights import Weights
-from foveal.models.generic.architecture import hf
-from foveal.models.generic.modules import ATTENTION, RowOp, TowerOps, activation_of
+from foveal.models.generic.architecture import quietly
+from foveal.models.generic.modules import ATTENTION, RowOp, TowerOps, activation_of, tile_by_tile
 from foveal.ops.backend import Linear
 
 
@@ -52,13 +52,8 @@ def _compute_buffers(model: Any, tower: TowerOps) -> None:
 
 
 def _attend_with_ops(model: Any, tower: TowerOps) -> None:
-    """A tower whose attention cannot be replaced keeps its own, and the warning would not help a user."""
-    verbosity = hf.logging.get_verbosity()
-    hf.logging.set_verbosity_error()
-    try:
+    with quietly():  # A tower whose attention cannot be replaced keeps its own.
         model.set_attn_implementation(ATTENTION)
-    finally:
-        hf.logging.set_verbosity(verbosity)
     for module in model.modules():
         module.tower_ops = tower
 
@@ -87,6 +82,7 @@ def _fill(module: nn.Module, weights: Weights, tower: TowerOps, converted: dict[
     ops = tower.ops
     if isinstance(module, GradientCheckpointingLayer):  # which every block of a transformer is
         weights = weights.of_block()
+        module.forward = partial(tile_by_tile, module.forward)  # type: ignore[method-assign]
     for name, blank in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
         if blank.is_meta:
             dtype = ops.dtype if blank.is_floating_point() else blank.dtype

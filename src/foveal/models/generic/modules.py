@@ -14,6 +14,7 @@ from foveal.models.generic.architecture import hf
 from foveal.ops.backend import Activation, Backend
 
 ATTENTION = "foveal"  # its name among transformers' implementations
+_THREAD_ROWS = 512  # enough to keep a thread busy in every op
 _ACTIVATIONS: dict[type, Activation] = {
     activations.GELUActivation: "gelu",
     activations.GELUTanh: "gelu_tanh",
@@ -35,7 +36,7 @@ class TowerOps:
 
     def __init__(self, ops: Backend) -> None:
         self.ops = ops
-        self.is_idle = False  # it then gives ones, which is enough to see how the tower is wired
+        self.is_idle = False  # it then computes nothing, which is enough to see how a tower is wired
         self._last_mask: tuple[weakref.ref[Tensor], Tensor | None] | None = None
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, kept: Tensor | None) -> Tensor:
@@ -85,6 +86,31 @@ hf.AttentionInterface.register(ATTENTION, _attention)
 hf.AttentionMaskInterface.register(ATTENTION, sdpa_mask)  # or transformers would make no masks at all
 
 
+def tile_by_tile(block: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+    """Runs a block on a few of a batch's tiles at a time, whose activations then stay in the caches."""
+    x, *others = inputs or (None,)
+    if not isinstance(x, Tensor):
+        return block(*inputs, **options)
+    x = x.contiguous()  # Patches leave a convolution transposed, and every sum would keep that order.
+
+    def is_mask(value: object) -> bool:
+        return isinstance(value, Tensor) and value.shape == (len(x), 1, x.shape[1], x.shape[1])
+
+    is_plain = all(isinstance(each, bool | None) or is_mask(each) for each in (*others, *options.values()))
+    step = -(-_THREAD_ROWS * torch.get_num_threads() // x.shape[1]) if x.ndim == 3 else len(x)
+    if not (is_plain and x.is_cpu and step < len(x)):
+        return block(x, *others, **options)
+
+    def run(tiles: slice) -> Any:
+        own = {name: each[tiles] if is_mask(each) else each for name, each in options.items()}
+        return block(x[tiles], *(each[tiles] if is_mask(each) else each for each in others), **own)
+
+    first = run(slice(step))
+    if not isinstance(first, Tensor):
+        return block(x, *others, **options)
+    return torch.cat([first, *(run(slice(start, start + step)) for start in range(step, len(x), step))])
+
+
 class RowOp(nn.Module):
     """Applies an op to the last axis."""
 
@@ -102,5 +128,5 @@ class RowOp(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         shape = (*x.shape[:-1], self.out_features or x.shape[-1])
         if self._tower.is_idle or not x.numel():
-            return x.new_ones(shape)
+            return x.new_ones(shape) if self.out_features else x
         return self._op(x.reshape(-1, x.shape[-1]).to(self.weight.dtype)).view(shape)

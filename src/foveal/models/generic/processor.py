@@ -18,11 +18,11 @@ from torch import Tensor
 from foveal.core.units import Arrays, Positions
 from foveal.errors import CheckpointError, MediaError, RequestError
 from foveal.media.image import Image
-from foveal.models.generic.architecture import blaming
+from foveal.models.generic.architecture import blaming, quietly
 from foveal.models.generic.options import FOR_THE_MODEL, ImageOptions
 from foveal.prompt.processor import MediaPlan, Options, Placed, Processor, Slot
 
-SAMPLE_SIZE = (112, 84)  # of the picture with which a processor or a tower is tried
+_SAMPLE_SIZE = (112, 84)  # of the picture with which a processor or a tower is tried
 _AXES = 3
 _MOST_STRETCH = 200  # some processors enlarge the short side first, and the long one with it
 _PATCH_VALUES = 3 * 16 * 16  # to weigh an image against the scheduler's budget of patches
@@ -65,10 +65,12 @@ class GenericProcessor(Processor):
         self._outline = lru_cache(maxsize=256)(self._outline_of)
 
         with blaming(f"process an image with {type(theirs).__name__}"):
-            blank = _blank(*SAMPLE_SIZE)
-            self.sample = self._process([blank], {})
+            blank, cheap = _blank(*_SAMPLE_SIZE), self.image_options.low_detail
+            self.sample = self._process([blank], cheap)
             self.preamble, self.adds_special_tokens = self._framing()
-            self._number_at = self._place_of_number(*self._process([blank, blank], {}).expansions)
+            self._number_at = self._place_of_number(*self._process([blank, blank], cheap).expansions)
+            with quietly():  # It warns once that it would resize otherwise on the meta device.
+                self._outline(*_SAMPLE_SIZE, "{}")
         added = [token for token in tokenizer.get_added_vocab() if token in self.sample.expansions[0]]
         # A tower with indicator tokens gives rows for all the tokens that frame an image.
         has_indicators = hasattr(getattr(config, "vision_config", None), "num_visual_indicator_tokens")
