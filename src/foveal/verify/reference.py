@@ -4,6 +4,7 @@ import copy
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -95,17 +96,18 @@ class Reference:
             kind = "video" if source.clip else "image"
             content.insert(0, {"type": kind, kind: frames if source.clip else frames[0]})
             settings["processor_kwargs"] = options
-        return dict(
-            self._processor.apply_chat_template(
-                [{"role": "user", "content": content}],
-                chat_template=self._template,
-                add_generation_prompt=True,
-                tokenize=True,
-                return_dict=True,
-                return_tensors="pt",
-                **settings,
-            )
+        chat = partial(
+            self._processor.apply_chat_template,
+            [{"role": "user", "content": content}],
+            chat_template=self._template,
+            add_generation_prompt=True,
         )
+        try:
+            return dict(chat(tokenize=True, return_dict=True, return_tensors="pt", **settings))
+        except ValueError:
+            if trace.source:
+                raise
+        return dict(self._tokenizer(chat(tokenize=False), return_tensors="pt"))  # Some take no text alone.
 
     def packed(self, trace: Trace, *, as_levels: bool) -> Mapping[str, Any]:
         """foveal's resized pixels in the layout that transformers' model reads."""
