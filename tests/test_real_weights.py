@@ -178,3 +178,15 @@ def test_a_screenshot_with_one_changed_tile_encodes_two_units(load):
     pen.text((700, 760), "a few typed words", "red")
     [image] = load(SMOLVLM).chat(user(screen, "What is on the screen?"), greedy(1))[0].media
     assert (image.num_encoded_units, image.num_cached_units) == (2, 11)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [SMOLVLM, "ibm-granite/granite-docling-258M"])
+def test_transformers_processor_and_tower_give_the_familys_own_answer(model, sample):
+    chat = user(sample, "What is in this picture?")
+    own, generic = (
+        LLM(model, model_impl=way, max_model_len=1024, mm_processor_kwargs=UNSPLIT).chat(chat, greedy(12))[0]
+        for way in ("auto", "transformers")
+    )
+    assert generic.prompt_token_ids == own.prompt_token_ids
+    assert generic.outputs[0].token_ids == own.outputs[0].token_ids

@@ -149,6 +149,26 @@ def test_a_users_text_spells_no_control_token(llm):
     assert controls[0] == controls[1]
 
 
+def test_a_document_models_tasks_may_be_typed(folder_of):
+    llm = LLM(folder_of("granite_docling"), max_model_len=256)
+    (output,) = llm.chat(user(noise(), "<doclang><global-img>"), greedy(1))
+    tokens = [llm._engine.info.tokenizer.token_of(each) for each in output.prompt_token_ids]
+    assert (tokens.count("<doclang>"), tokens.count("<global-img>")) == (
+        1,
+        1,
+    )  # the second is the image's own
+
+
+@pytest.mark.slow
+def test_tensor_ranks(folder_of):
+    """LFM2's convolutions are divided among them, and the renames cross to the engine."""
+    whole = LLM(folder_of("lfm2_vl"), max_model_len=512).chat(QUESTION, greedy())[0].outputs[0]
+    with LLM(folder_of("lfm2_vl"), max_model_len=512, tensor_parallel_size=2) as llm:
+        divided = llm.chat(QUESTION, greedy())[0].outputs[0]
+    assert divided.token_ids == whole.token_ids
+    assert divided.cumulative_logprob == pytest.approx(whole.cumulative_logprob, abs=0.02)
+
+
 def test_a_prompt_that_is_too_long_is_refused_before_any_pixel_is_decoded(llm):
     with (
         mock.patch.object(_PillowImage, "decode", side_effect=AssertionError),

@@ -254,7 +254,12 @@ ARCHITECTURES = {
         _TILE | {"out_hidden_size": _WIDTH, "scale_factor": 2, "deepstack_visual_indexes": [0]},
         _TILES,
         {"image_seq_len": 4},
-        tokens=("<fake_token_around_image>", "<global-img>", *(f"<row_{r}_col_{c}>" for r, c in _CELLS)),
+        tokens=(
+            "<doclang>",
+            "<fake_token_around_image>",
+            "<global-img>",
+            *(f"<row_{r}_col_{c}>" for r, c in _CELLS),
+        ),
     ),
     "hyperclovax_vision_v2": _bracketed(_GRANITE, _WINDOWED | {"model_type": "qwen2_5_vl_vision"}),
     "internvl": Architecture(_QWEN2, _INTERN, _TILES, {"image_seq_length": 4}),

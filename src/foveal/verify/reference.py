@@ -105,9 +105,14 @@ class Reference:
         try:
             return dict(chat(tokenize=True, return_dict=True, return_tensors="pt", **settings))
         except ValueError:
-            if trace.source:
+            if not isinstance(self._ours, GenericProcessor):
                 raise
-        return dict(self._tokenizer(chat(tokenize=False), return_tensors="pt"))  # Some take no text alone.
+        # Some processors take neither text alone, nor images as their own chat helper nests them.
+        if not source:
+            return dict(self._tokenizer(chat(tokenize=False), return_tensors="pt"))
+        return dict(
+            self._processor(text=chat(tokenize=False), images=frames[0], return_tensors="pt", **options)
+        )
 
     def packed(self, trace: Trace, *, as_levels: bool) -> Mapping[str, Any]:
         """foveal's resized pixels in the layout that transformers' model reads."""

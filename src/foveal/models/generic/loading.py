@@ -82,7 +82,7 @@ def _fill(module: nn.Module, weights: Weights, tower: TowerOps, converted: dict[
     ops = tower.ops
     if isinstance(module, GradientCheckpointingLayer):  # which every block of a transformer is
         weights = weights.of_block()
-        module.forward = partial(tile_by_tile, module.forward)  # type: ignore[method-assign]
+        module.forward = partial(tile_by_tile, module.forward)
     for name, blank in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
         if blank.is_meta:
             dtype = ops.dtype if blank.is_floating_point() else blank.dtype
