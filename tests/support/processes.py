@@ -15,7 +15,13 @@ from pathlib import Path
 
 from foveal.cli.main import main
 
-_PRELOADED = ["foveal.batch.job", "foveal.cli.commands", "foveal.cli.dialogue", "foveal.server.app", "pytest"]
+_PRELOADED = [
+    "foveal.batch.job",
+    "foveal.cli.commands",
+    "foveal.cli.local_model",
+    "foveal.server.app",
+    "pytest",
+]
 INTERRUPTED = -signal.SIGINT
 
 
