@@ -28,6 +28,7 @@ class _Drawn:
 
     page: ReadPage
     pixels: Pixels
+    doubts: tuple[str, ...]
     sheet: Sheet | None = None
     """If it shows words of a text layer."""
     is_scan: bool = True
@@ -55,6 +56,8 @@ class PageReader:
                 await self._read_by_model(drawn, None)
         elif page.source != "blank":
             await self._read_by_model(drawn, sheet)
+        page.problems[:0] = drawn.doubts
+        page.is_incomplete |= bool(drawn.doubts)
         page.seconds = time.perf_counter() - start
         return page
 
@@ -74,8 +77,7 @@ class PageReader:
         pixels = layer.pixels if layer else image.decode()
         height, width = pixels.shape[:2]
         page = ReadPage(number, "model", width, height, layer.turn if layer else 0)
-        page.problems, page.is_incomplete = list(image.doubts), bool(image.doubts)
-        drawn = _Drawn(page, pixels, draft=image.text_layer())
+        drawn = _Drawn(page, pixels, image.doubts, draft=image.text_layer())
         if layer and is_text(layer.lines):
             drawn.sheet = sheet = Sheet(layer)
             words = sum(len(line.words) for line in layer.lines)

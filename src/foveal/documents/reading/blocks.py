@@ -40,7 +40,7 @@ class Block:
     def length(self) -> int:
         return sum(len(line.text) for line in self.lines)
 
-    @property
+    @cached_property
     def is_prose(self) -> bool:
         words = sum(count_words(line) for line in self.lines if not has_leader(line))
         return len(self.lines) > 1 and words > 4.5 * len(self.lines)

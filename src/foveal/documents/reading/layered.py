@@ -40,10 +40,7 @@ async def read_layered(sheet: Sheet, model: Model, page: ReadPage) -> bool:
         sheet.reset(regions)
     if _fit(regions, sheet) < _LEAST_FIT:
         page.problems.append("the model could not lay it out, so its order and its headings are in doubt")
-    leftovers = await model.in_pool(partial(leftover_regions, sheet))
-    leftovers += [region for patch in sheet.patches if (region := _patch_region(patch, sheet))]
-    correct_kinds(regions + leftovers, sheet)
-    regions = with_whole_formulas(_in_order(regions, leftovers, sheet), sheet)
+    regions = await model.in_pool(partial(_completed, regions, sheet))
     await _Filler(sheet, model, page).fill(regions, garbled)
     return True
 
@@ -57,6 +54,13 @@ def _fit(regions: list[Region], sheet: Sheet) -> float:
     placed = {line for region in regions if region.tag for line in region.lines}
     placed.update(line for line in sheet.lines if any(table.holds_centre(line.box) for table in sheet.tables))
     return _length(list(placed)) / _length(sheet.lines)
+
+
+def _completed(named: list[Region], sheet: Sheet) -> list[Region]:
+    leftovers = leftover_regions(sheet)
+    leftovers += [region for patch in sheet.patches if (region := _patch_region(patch, sheet))]
+    correct_kinds(named + leftovers, sheet)
+    return with_whole_formulas(_in_order(named, leftovers, sheet), sheet)
 
 
 def _in_order(named: list[Region], leftovers: list[Region], sheet: Sheet) -> list[Region]:

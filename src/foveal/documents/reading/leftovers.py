@@ -13,7 +13,7 @@ from foveal.documents.reading.blocks import (
 )
 from foveal.documents.reading.regions import CAPTION, Region, Sheet, is_formula
 from foveal.documents.reading.table_finder import found_tables
-from foveal.media.layer.words import Font, Line
+from foveal.media.layer.words import Line
 from foveal.parsers.elements import Kind
 from foveal.utils.boxes import Box, around
 
@@ -21,21 +21,19 @@ _MARGIN = 0.085  # of the page
 
 
 def leftover_regions(sheet: Sheet) -> list[Region]:
-    """Afterwards no line is unread."""
+    """They hold every line that is still unread."""
     regions: list[Region] = []
     for box in [table.box for table in found_tables(sheet.unread, sheet.rules)]:
         regions += sheet.take("table", box)
     if numbers := _line_numbers(sheet):
         sheet.remove(numbers)
         regions.append(Region("page_footer", around(line.box for line in numbers), numbers))
-    while sheet.unread:
-        block = sheet.unread[0]
+    for block in list(sheet.unread):
+        if (kind := _kind_of(block, sheet)) in ("formula", "code") and block in sheet.unread:
+            regions += sheet.take(kind, block.box)
+    for block in sheet.unread:
         kind = _kind_of(block, sheet)
-        taken = sheet.take(kind, block.box) if kind in ("formula", "code") else []
-        if not any(region.lines for region in taken):
-            sheet.remove(block.lines)
-            taken = [Region("text" if kind in ("formula", "code") else kind, block.box, block.lines)]
-        regions += taken
+        regions.append(Region("text" if kind in ("formula", "code") else kind, block.box, block.lines))
     return regions
 
 
@@ -72,19 +70,11 @@ def correct_kinds(regions: list[Region], sheet: Sheet) -> None:
     for region in regions:
         region.kind = _corrected(region, sheet)
     # What is set like one of the page's headings is a heading too.
-    styles = {_style(region.lines[0]) for region in regions if region.kind == "heading" and region.lines}
+    styles = {region.lines[0].style for region in regions if region.kind == "heading" and region.lines}
     for region in regions:
         is_plain = region.kind == "text" and bool(region.lines)
-        if is_plain and _style(region.lines[0]) in styles and _is_heading(Block(region.lines), sheet):
+        if is_plain and region.lines[0].style in styles and _is_heading(Block(region.lines), sheet):
             region.kind = "heading"
-
-
-def _style(line: Line) -> tuple[Font, int]:
-    return line.main_word.font, round(line.size)
-
-
-def _prose_styles(sheet: Sheet) -> set[tuple[Font, int]]:
-    return {_style(block.lines[1]) for block in sheet.blocks if block.is_prose and block.length > 250}
 
 
 def _corrected(region: Region, sheet: Sheet) -> Kind:
@@ -114,7 +104,7 @@ def _corrected(region: Region, sheet: Sheet) -> Kind:
 def _may_be_heading(block: Block, sheet: Sheet) -> bool:
     """Lines in the body's own type are a heading only if they are few words, and no part of a sentence."""
     first, last = block.lines[0], block.lines[-1]
-    if _style(first) not in _prose_styles(sheet) or first.text.isupper():
+    if first.style not in sheet.prose_styles or first.text.isupper():
         return block.length < 250
     return (
         len(block.lines) == 1
@@ -144,7 +134,7 @@ def _kind_of(block: Block, sheet: Sheet) -> Kind:
         return "code"
     if _is_heading(block, sheet):
         return "heading"
-    largest = max([sheet.size, *(size for _, size in _prose_styles(sheet))])
+    largest = max([sheet.size, *(size for _, size in sheet.prose_styles)])
     is_low = box.top > 0.4 * sheet.height and first.size < 0.92 * largest
     return "footnote" if is_low and opens_with_mark(first) else "text"
 

@@ -52,6 +52,9 @@ class Sheet:
         self._centres = np.array([(line.box.x, line.box.y) for line in self.lines])
         self._long_rules = self.rules.long_ones()
         self.blocks = self.in_order(blocks_of(self.lines, self.rules))
+        self.prose_styles = {
+            block.lines[1].style for block in self.blocks if block.is_prose and block.length > 250
+        }
         self._patches = [box for box in self.ink.regions() if self.ink.count(box) >= _LEAST_MARKS]
         self.tables = [table.box for table in found_tables(self.blocks, self.rules) if table.is_sure]
         """Those that the page shows so plainly that they are tables whatever the model calls them."""

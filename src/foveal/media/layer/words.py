@@ -74,6 +74,10 @@ class Line:
         return self.main_word.size
 
     @property
+    def style(self) -> tuple[Font, int]:
+        return self.main_word.font, round(self.size)
+
+    @property
     def baseline(self) -> float:
         return self.main_word.baseline
 
