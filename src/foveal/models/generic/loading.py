@@ -17,6 +17,12 @@ from foveal.models.generic.architecture import quietly
 from foveal.models.generic.modules import ATTENTION, RowOp, TowerOps, activation_of, tile_by_tile
 from foveal.ops.backend import Linear
 
+# These draft tokens, pool for a tower's own training, or generate speech, pictures and actions.
+_SPARE = re.compile(
+    r"\bmtp|packing_position_embedding|vision_model\.head|^(talker|token2wav|code2wav|time_embedder)"
+    r"|moe_gen|\.(add_[qkv]_proj|to_add_out|norm_added_[qk])\.|^(audio_|action_)?(proj_(in|out)\.|modality_embed)"
+)
+
 
 def fill(model: Any, weights: Weights, tower: TowerOps) -> None:
     """`model` is on the meta device, and its decoder and its head have been taken out."""
@@ -27,17 +33,13 @@ def fill(model: Any, weights: Weights, tower: TowerOps) -> None:
 
 
 def _leave_out_unused(model: Any, weights: Weights) -> None:
-    """The audio tower, and what the model's class lists as published with it but unused."""
+    """The audio tower, and the parts that checkpoints carry for other work than answering in text."""
     audio = model.get_encoder(modality="audio")
     for name, module in list(model.named_modules()):
         if module is audio and audio not in (model, model.base_model):  # which stand in for a missing one
             model.set_submodule(name, nn.Module())
             weights[name].leave_out()
-    # Subclasses declare this, and transformers has no other way to read it.
-    unused = model._keys_to_ignore_on_load_unexpected or ()
-    weights.leave_out_tensors(
-        [n for n in weights.tensor_names() if any(re.search(each, n) for each in unused)]
-    )
+    weights.leave_out_tensors(filter(_SPARE.search, weights.tensor_names()))
 
 
 def _compute_buffers(model: Any, tower: TowerOps) -> None:
