@@ -15,7 +15,7 @@ from foveal.batch.state import VERSION
 from foveal.errors import ConfigError, MediaError
 from foveal.media.errors import blaming_input, excerpt
 from foveal.media.formats import MEDIA_FORMATS, MEDIA_SUFFIXES, format_of_file
-from foveal.media.pages import DOCUMENT_FORMATS, Page, pages_of
+from foveal.media.pages import PAGED_FORMATS, Page, pages_of
 from foveal.server.protocol.wire import Json
 from foveal.utils.files import Readers
 from foveal.utils.notices import logger
@@ -114,7 +114,7 @@ class MediaFiles(RowSource):
 
     def _count_pages(self, path: Path, kind: str | None) -> int:
         """0 for a file that is one row as a whole."""
-        if kind not in DOCUMENT_FORMATS or (kind == "TIFF" and self._version == 1):
+        if kind not in PAGED_FORMATS or (kind == "TIFF" and self._version == 1):
             return 0
         pages = pages_of(path, self._password)
         if kind == "TIFF" and len(pages) == 1:

@@ -12,7 +12,7 @@ from foveal.batch.pdf_options import choose
 from foveal.errors import MediaError, naming
 from foveal.media.formats import HEAD_BYTES, MEDIA_SUFFIXES, VIDEO_SUFFIXES, format_of_file, sniff_modality
 from foveal.media.page_text import PageText, page_text
-from foveal.media.pages import DOCUMENT_FORMATS, Page, pages_of
+from foveal.media.pages import PAGED_FORMATS, Page, pages_of
 from foveal.media.pixels import WHITE
 from foveal.media.sources import MediaAccess
 from foveal.utils.notices import escaped
@@ -81,7 +81,7 @@ def attachment(name: str, pages: str | None, password: str | None) -> Attached:
         return Medium("file", name)
     if os.path.isfile(path := Path(name).expanduser()):  # noqa: PTH113 - Path fails on long text
         with naming(name):
-            if (kind := format_of_file(path)) in DOCUMENT_FORMATS:
+            if (kind := format_of_file(path)) in PAGED_FORMATS:
                 return Document(name, choose(pages_of(path, password), pages))
             # A text may begin as a QuickTime file does, with "The free" or "The wide".
             if kind in (None, "MP4/MOV") and (text := _text_in(path)) is not None:

@@ -14,7 +14,7 @@ from foveal.batch.pdf_options import choose
 from foveal.errors import ConfigError, MediaError
 from foveal.media.errors import excerpt
 from foveal.media.formats import MEDIA_FORMATS, MEDIA_SUFFIXES, VIDEO_SUFFIXES, format_of_file, sniff_modality
-from foveal.media.pages import DOCUMENT_FORMATS, Page, pages_of
+from foveal.media.pages import PAGED_FORMATS, Page, pages_of
 from foveal.utils.files import Readers
 from foveal.utils.notices import logger
 
@@ -136,7 +136,7 @@ def _is_meant(path: Path) -> bool:
 
 
 def _choose_pages(document: Document, selection: str | None, password: str | None) -> None:
-    if format_of_file(path := document.source.absolute()) not in DOCUMENT_FORMATS:
+    if format_of_file(path := document.source.absolute()) not in PAGED_FORMATS:
         if sniff_modality(path) != "image":
             raise MediaError("it is no PDF or image")
         document.pages = {1: path}

@@ -23,8 +23,9 @@ from foveal.media.blobs import Blob, FileBlob, read_at
 from foveal.media.cancellation import check_cancelled, excuse_wait
 from foveal.media.child import receive, send
 from foveal.media.limits import DecodeClock, MediaLimits, beyond
+from foveal.utils.platform import usable_cores
 
-_MOST_CHILDREN = min(8, max(4, (os.cpu_count() or 1) // 2))
+_MOST_CHILDREN = min(8, max(4, usable_cores() // 2))
 _MAX_IDLE_BYTES = 512 * 2**20  # a child that keeps more after its work is replaced
 _CHECK_SECONDS = 0.02
 _SILENT_SECONDS = 120.0  # for a child's start, and within a message

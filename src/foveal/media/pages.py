@@ -14,7 +14,7 @@ from foveal.media.limits import MediaLimits
 from foveal.media.pixels import Colour
 from foveal.media.sources import MediaAccess, is_encoded_source, open_blob
 
-DOCUMENT_FORMATS = ("PDF", "TIFF")
+PAGED_FORMATS = ("PDF", "TIFF")
 _MAX_SELECTION_LENGTH = 4096  # characters, as the search for dashes is quadratic in white space
 _RANGE = re.compile(r"([0-9]{1,9})?(-)?([0-9]{1,9})?")
 
@@ -86,7 +86,7 @@ def images_in_file(
     if not is_encoded_source(source):
         raise MediaError(f"a file must be base64, bytes, a path or a URL, not {type(source).__name__}")
     blob = open_blob(source, access, "image")
-    if require_format(blob.read(HEAD_BYTES), ("PDF", *IMAGE_FORMATS)) not in DOCUMENT_FORMATS:
+    if require_format(blob.read(HEAD_BYTES), ("PDF", *IMAGE_FORMATS)) not in PAGED_FORMATS:
         return [blob]
     count, limit = count_pages(blob, password, access.limits), access.limits.max_pages
     numbers = chosen_pages(selection, count)
@@ -142,4 +142,4 @@ def _open_page(
 
 
 def _is_pdf(blob: Blob) -> bool:
-    return require_format(blob.read(HEAD_BYTES), DOCUMENT_FORMATS) == "PDF"
+    return require_format(blob.read(HEAD_BYTES), PAGED_FORMATS) == "PDF"

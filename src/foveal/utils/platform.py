@@ -5,8 +5,6 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-
 from foveal.utils.notices import logger
 
 # By cgroup version: the files that hold the processor time allowed in a period, and that period.
@@ -16,6 +14,8 @@ _QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}
 def fit_threads_to_cores(root: Path = Path("/")) -> None:
     """Lowers PyTorch's thread count, which the kernels follow, and never raises it. PyTorch ignores quotas,
     and a thread that has no core keeps all the others waiting."""
+    import torch  # The decoders' children count cores too, and start without it.
+
     threads, cores = torch.get_num_threads(), usable_cores(root)
     if threads > cores:
         logger.info("Using %d threads instead of %d: this process may use no more cores.", cores, threads)

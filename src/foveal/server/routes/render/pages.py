@@ -13,7 +13,7 @@ from foveal.media.cancellation import check_cancelled
 from foveal.media.formats import HEAD_BYTES, IMAGE_FORMATS, require_format
 from foveal.media.image import Image, open_image
 from foveal.media.limits import MAX_SIDE
-from foveal.media.pages import DOCUMENT_FORMATS, SentPage, count_pages
+from foveal.media.pages import PAGED_FORMATS, SentPage, count_pages
 from foveal.media.sources import open_blob
 from foveal.prompt.files import check_pdf_options
 from foveal.server.exchange import Reply, post
@@ -45,7 +45,7 @@ async def render_pages(service: Service, ticket: Ticket, body: PagesBody) -> Rep
     def answer() -> Reply:
         check_pdf_options({"password": body.password})
         blob = open_blob(body.file_data, access, "image")
-        has_pages = require_format(blob.read(HEAD_BYTES), ("PDF", *IMAGE_FORMATS)) in DOCUMENT_FORMATS
+        has_pages = require_format(blob.read(HEAD_BYTES), ("PDF", *IMAGE_FORMATS)) in PAGED_FORMATS
         count, pages = count_pages(blob, body.password, access.limits) if has_pages else 1, []
         for number in body.pages:
             source = SentPage(blob, number, body.password) if has_pages else blob
