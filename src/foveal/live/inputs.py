@@ -78,7 +78,6 @@ class Input(ABC):
             "r",
             options=decoder_options(self._limits),
             container_options=DEMUXER_OPTIONS | options | {"analyzeduration": _PROBE_MICROSECONDS},
-            metadata_errors="replace",
             **keywords,
         )
         return container

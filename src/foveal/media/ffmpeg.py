@@ -2,7 +2,7 @@
 
 import struct
 from fractions import Fraction
-from typing import BinaryIO, NoReturn
+from typing import Any, BinaryIO, NoReturn
 
 import av
 import numpy as np
@@ -33,14 +33,18 @@ def open_container(
         options=decoder_options(limits),
         container_options=DEMUXER_OPTIONS
         | {"protocol_whitelist": "none", "codec_whitelist": ",".join(decoders)},
-        metadata_errors="replace",
         io_open=_refuse_to_open,
     )
 
 
-def decoder_options(limits: MediaLimits) -> dict[str, str]:
+def decoder_options(limits: MediaLimits) -> dict[str, Any]:
     """A backstop against headers that understate the size. It is loose, since FFmpeg counts padding."""
     return {"max_pixels": str(min(2 * limits.max_pixels + 2**20, 2**31 - 1))}
+
+
+def fraction_of(ratio: av.AVRational | None) -> Fraction:
+    """Zero if it is not set."""
+    return Fraction(ratio.numerator, ratio.denominator) if ratio else Fraction()
 
 
 def frame_samples(
@@ -90,7 +94,7 @@ def decode_still(blob: Blob, format_name: str, limits: MediaLimits) -> PIL.Image
                     return None
                 limits.check_pixels(stream.width, stream.height)
                 stream.codec_context.options = decoder_options(limits)
-            frames = {p.stream.index: frame for p in container.demux(streams) for frame in p.decode()}
+            frames = {p.stream_index: frame for p in container.demux(streams) for frame in p.decode()}
     except av.FFmpegError:
         return None
     if len(frames) != len(streams):

@@ -3,7 +3,6 @@
 import os
 from array import array
 from dataclasses import dataclass
-from fractions import Fraction
 
 import av
 import numpy as np
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 from foveal.errors import MediaError
 from foveal.media.blobs import Blob, read_at
-from foveal.media.ffmpeg import frame_orientation
+from foveal.media.ffmpeg import fraction_of, frame_orientation
 from foveal.media.formats import HEAD_BYTES, TRANSPORT_PACKET_BYTES
 from foveal.media.limits import MediaLimits
 from foveal.media.video.decoder import FRAGMENT_START, open_track, packets_of
@@ -118,8 +117,8 @@ def _timing(
     stream: av.VideoStream, stamps: NDArray[np.int64], last_frame_ticks: int, lost: int
 ) -> tuple[NDArray[np.float64], float | None, float | None]:
     """Times, rate and duration. A stated rate counts only if the stamps bear it out."""
-    count, tick = len(stamps), Fraction(stream.time_base or 0)
-    stated_rates = [Fraction(rate) for rate in (stream.average_rate, stream.guessed_rate) if rate]
+    count, tick = len(stamps), fraction_of(stream.time_base)
+    stated_rates = [fraction_of(rate) for rate in (stream.average_rate, stream.guessed_rate) if rate]
     times = (stamps - stamps[0]).astype(np.float64) * tick.numerator / tick.denominator
     span = int(stamps[-1] - stamps[0]) * tick
     measured = [(count - 1) / span] if span else []

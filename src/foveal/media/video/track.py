@@ -1,7 +1,6 @@
 """A container's video stream: its packets, read on past damage, and their decoder."""
 
 from collections.abc import Callable, Iterator
-from fractions import Fraction
 from typing import TypeAlias, cast
 
 import av
@@ -9,7 +8,7 @@ from av.container import InputContainer
 from av.stream import Disposition
 
 from foveal.errors import MediaError
-from foveal.media.ffmpeg import decoder_options
+from foveal.media.ffmpeg import decoder_options, fraction_of
 from foveal.media.limits import MediaLimits
 
 Packet: TypeAlias = "av.Packet[av.VideoStream]"
@@ -50,7 +49,7 @@ class Track:
             limits.check_pixels(stream.width, stream.height)
         if not stream.time_base:
             raise MediaError("the video has no frame that can be decoded")
-        self.container, self.stream, self.tick = container, stream, Fraction(stream.time_base)
+        self.container, self.stream, self.tick = container, stream, fraction_of(stream.time_base)
         self.format = container.format.name.partition(",")[0]
         self.decoder = _decoder_of(stream)
         self.decoder.options = decoder_options(limits)
