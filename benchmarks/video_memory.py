@@ -34,7 +34,7 @@ def encode_scene() -> bytes:
     file = io.BytesIO()
     with av.open(file, "w", "mp4") as output:
         stream = output.add_stream("libx264", rate=FPS, options={"preset": "veryfast"})
-        stream.width, stream.height = WIDTH, HEIGHT
+        stream.codec_context.width, stream.codec_context.height = WIDTH, HEIGHT
         for index in range(SCENE_FRAMES):
             output.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(texture, 3 * index, 1), "rgb24")))
         output.mux(stream.encode())

@@ -25,7 +25,8 @@ def with_a_tensor_of(size, model, folder):
     header = json.dumps({"model.embed_tokens.weight": entry}).encode()
     with (folder / "vast.safetensors").open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
-        file.truncate(file.tell() + 2 * math.prod(shape))
+        file.seek(file.tell() + 2 * math.prod(shape) - 2)
+        file.write(b"\x00\x3c")  # A file that ends in zeros is taken for an unfinished download.
     tensors = load_file(folder / "model.safetensors")
     save_file(
         {name: tensors[name] for name in tensors if "norm" in name or "layers" in name},

@@ -157,10 +157,8 @@ def test_a_fraction_is_read_by_the_model_and_checked_against_the_layer(denominat
     layout = laying_out(tag("text", 28, 30, 330, 68), tag("formula", 165, 92, 210, 122)).answer
 
     def answer(call):
-        is_formula = (
-            call.written.count("<formula>") > call.written.count("</formula>") or "LaTeX" in call.prompt
-        )
-        return f"{latex}</formula>" if is_formula else layout(call)
+        formula = f"{tag('formula', 0, 0, 420, 300)}{latex}</formula>"
+        return formula if "LaTeX" in call.prompt else layout(call)
 
     page = ScriptedLLM(answer).read(Page(lines(PROSE) + fraction))
     assert bool(page.problems) == is_named

@@ -42,7 +42,8 @@ def test_a_scan_is_read_upright(scan, quarters):
 
 
 def test_print_that_the_model_passed_over_is_read_alone(scan):
-    alone = f"{tag('text', 10, 5, 400, 60)}{CLOSING[0]}</text>"
+    alone = f"{tag('text', 15, 22, 360, 42)}{CLOSING[0]}</text>"
+    alone += f"{tag('text', 15, 100, 360, 120)}An invention, where the paper is empty</text>"
     page = ScriptedLLM(lambda call: alone if call.edge else FIRST).read(scan)
     assert (markdown(page), page.problems) == (WRITTEN, [])
 

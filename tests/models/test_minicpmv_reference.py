@@ -48,7 +48,7 @@ def lossless_mp4(frames, fps):
     file = io.BytesIO()
     with av.open(file, "w", "mp4") as output:
         stream = output.add_stream("libx264rgb", rate=fps, options={"qp": "0", "preset": "ultrafast"})
-        stream.pix_fmt, (stream.height, stream.width, _) = "rgb24", frames[0].shape
+        stream.cctx.pix_fmt, (stream.cctx.height, stream.cctx.width, _) = "rgb24", frames[0].shape
         for frame in frames:
             output.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         output.mux(stream.encode())
@@ -148,10 +148,10 @@ def test_reads_exactly_the_published_tensors(monkeypatch):
         return torch.empty(shape, device="meta")
 
     monkeypatch.setattr(Weights, "stored", stored)
-    monkeypatch.setattr(Weights, "__contains__", lambda *_: True)
+    index = checkpoint.json("model.safetensors.index.json")
+    monkeypatch.setattr(Weights, "__contains__", lambda own, name: own.name_of(name) in index["weight_map"])
     family = family_of(checkpoint)
     family.processor(checkpoint)
     family.model(checkpoint, Weights({}, TorchBackend("meta")))
-    index = checkpoint.json("model.safetensors.index.json")
     assert shapes.keys() == index["weight_map"].keys()
     assert 2 * sum(map(math.prod, shapes.values())) == index["metadata"]["total_size"]  # bfloat16

@@ -79,7 +79,7 @@ def test_w8a8_says_where_it_does_not_pay(monkeypatch, caplog):
     assert "'int8' would be faster" in caplog.text
 
 
-@pytest.mark.parametrize("role", ["block", "layer", "down", "expert", "quantized"])
+@pytest.mark.parametrize("role", ["block", "layer", "sensitive", "expert", "quantized"])
 def test_a_checkpoints_codes_reach_the_8_bit_tile_only_in_blocks_and_layers(rotating, role):
     codes = Codes(torch.randint(-8, 8, (70, 320), dtype=torch.int8), torch.rand(70, 10), torch.randn(70, 10))
     weight, x = Coded.of(Form(4, has_offsets=True), codes), torch.randn(30, 320)

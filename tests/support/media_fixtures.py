@@ -132,7 +132,7 @@ def clip_bytes(
     ) as output:
         stream = output.add_stream(codec, rate=fps, options=dict(_ENCODER_OPTIONS.get(codec, {})))
         tick = 1 / Fraction(fps) if times is None else Fraction(1, 3000)
-        stream.pix_fmt, stream.codec_context.gop_size = pixel_format, keyframe_interval
+        stream.codec_context.pix_fmt, stream.codec_context.gop_size = pixel_format, keyframe_interval
         stream.codec_context.time_base, stream.codec_context.thread_count = tick, 1
         if rotation or mirrored:
             stream.set_display_rotation(rotation, hflip=mirrored)
@@ -144,7 +144,7 @@ def clip_bytes(
             stream.codec_context.options |= {"qp": "0"}
         for index, pixels in enumerate(frames):
             if index == 0:
-                stream.height, stream.width = pixels.shape[:2]
+                stream.codec_context.height, stream.codec_context.width = pixels.shape[:2]
             frame = av.VideoFrame.from_ndarray(pixels, format="rgba" if pixels.shape[2] == 4 else "rgb24")
             if colours:
                 frame = _in_bt2020(pixels)

@@ -28,7 +28,7 @@ class _Counter(TorchBackend):
         self.expert_bytes = self.expert_weights = 0  # of one expert in each layer
 
     def pack_as(self, role: Role, *parts: Matrix) -> Packed:
-        if role in ("quantized", "layer", "down"):
+        if role in ("quantized", "layer", "sensitive"):
             self.dense_bytes += self._bytes(role, parts)
         return super().pack_as(role, *parts)
 

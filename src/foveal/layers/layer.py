@@ -129,7 +129,8 @@ class Attention:
         each = heads.dim * (2 if kind.gated else 1)
         qkv = {"q_proj": heads.query * each} | {f"{name}_proj": key_width for name in cached}
         cut = Cut([shard.part(heads.query, each), *[keys] * len(cached)])
-        self._qkv = scope.cut(qkv, width, cut, bias=config.qkv_bias)
+        projections = scope.of_sensitive() if config.qkv_bias else scope
+        self._qkv = projections.cut(qkv, width, cut, bias=config.qkv_bias)
         self._query_norm = self._key_norm = None
         if config.qk_norm:
 
@@ -174,7 +175,7 @@ class GatedMlp:
             first=scope.cut({names.gate: inner}, width, Cut([own]), bias=bias),
             activation=config.activation,
             up=scope.cut({names.up: inner}, width, Cut([own]), bias=bias),
-            last=scope.of_down().cut({names.down: width}, inner, Cut([slice(None)], own), bias=bias),
+            last=scope.of_sensitive().cut({names.down: width}, inner, Cut([slice(None)], own), bias=bias),
         )
 
     def __call__(self, ops: Backend, x: Tensor, residual: Tensor | None) -> Tensor:

@@ -102,9 +102,9 @@ class Weights:
         scope._held = held
         return scope
 
-    def of_down(self) -> Self:
-        """The same tensors of a decoder's layer, for its down projection, which bears rounding least well."""
-        return self._in_role("down") if self._role == "layer" else self
+    def of_sensitive(self) -> Self:
+        """The same tensors of a decoder's layer, for a projection that bears rounding badly."""
+        return self._in_role("sensitive") if self._role == "layer" else self
 
     def replacing(self, tensors: Mapping[str, Tensor]) -> Self:
         """For making the model again, with `tensors` in place of the checkpoint's."""

@@ -34,6 +34,7 @@ _OF_NETWORKS = {
     "protocol_whitelist": "http,https,httpproxy,tcp,tls,udp,rtp,crypto",  # so that no playlist names a file
     "format_whitelist": ",".join((*_FORMATS, *_BESIDE_VIDEO, "hls", "rtsp", "data")),
     "extension_picky": "0",  # Servers name segments as they please, and the two lists above hold for all.
+    "http_persistent": "0",  # With it, FFmpeg 9.1 aborts the process when a playlist's last segment fails.
     "seg_max_retry": "2",
     "rtsp_flags": "prefer_tcp",
     "tls_verify": "1",

@@ -1,6 +1,7 @@
 """The one place where FFmpeg is given input. Import it only when needed: it loads PyAV."""
 
 import struct
+import warnings
 from fractions import Fraction
 from typing import Any, BinaryIO, NoReturn
 
@@ -19,6 +20,9 @@ from foveal.media.orientation import UPRIGHT, turn_upright
 
 DEMUXER_OPTIONS = {"merge_pmt_versions": "1"}  # MPEG-TS goes on after its encoder has renumbered its streams
 _STILL_READERS = {"TIFF": ("tiff_pipe", ("tiff",)), "AVIF": ("mov", ("libdav1d",))}
+
+# Options are given before the format is known, so each demuxer leaves those of the others unused.
+warnings.filterwarnings("ignore", category=av.error.UnusedOptionWarning, module=r"foveal\.")
 
 
 def open_container(
@@ -88,12 +92,12 @@ def decode_still(blob: Blob, format_name: str, limits: MediaLimits) -> PIL.Image
             if not 1 <= len(streams) <= 2:
                 return None
             for stream in streams:
-                if stream.codec_context is None or stream.codec_context.name not in decoders:
+                if (decoder := stream.codec_context) is None or decoder.name not in decoders:
                     return None
-                if not stream.width or stream.frames > 1:
+                if not decoder.width or stream.frames > 1:
                     return None
-                limits.check_pixels(stream.width, stream.height)
-                stream.codec_context.options = decoder_options(limits)
+                limits.check_pixels(decoder.width, decoder.height)
+                decoder.options = decoder_options(limits)
             frames = {p.stream_index: frame for p in container.demux(streams) for frame in p.decode()}
     except av.FFmpegError:
         return None

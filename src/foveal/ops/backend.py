@@ -13,12 +13,12 @@ from foveal.core.step import StateSlots
 from foveal.ops.coded import Form, Matrix, as_floats, form_of
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
-Role: TypeAlias = Literal["plain", "quantized", "layer", "down", "expert", "block"]
+Role: TypeAlias = Literal["plain", "quantized", "layer", "sensitive", "expert", "block"]
 """What a matrix is for, which decides how far it may be rounded.
 
 A "plain" one keeps full precision, and a "quantized" one takes the narrow format. `embed` can read both.
-Only `linear` can read the others, and it may round their inputs: those of a decoder's "layer", its "down"
-projection, an "expert", and a tower's "block".
+Only `linear` can read the others, and it may round their inputs: those of a decoder's "layer", its
+"sensitive" projections, an "expert", and a tower's "block".
 """
 Packed: TypeAlias = Any
 """A weight matrix, an adapter or a layer's cache, in a form that only the back end that made it can read."""

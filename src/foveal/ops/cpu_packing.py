@@ -40,21 +40,21 @@ _ROTATED = Layout(8, rotated=True)
 def _layouts(quantization: str | None, instruction_set: str) -> dict[Role, Layout]:
     """A decoder's massive activations arise in its down projections, and multiply their rounding errors.
 
-    So those keep more bits than the rest of a layer. Experts do too, as twelve bits have been measured only
-    on dense decoders.
+    A key's bias, as Qwen2 has, does the same to the errors of the queries. So both are "sensitive", and keep
+    more bits than the rest of a layer. Experts do too, as twelve have been measured only on dense decoders.
     """
     layouts: dict[Role, Layout] = dict.fromkeys(get_args(Role), _SUMMABLE)
     layouts["plain"] = _FULL
     if quantization is None:
         layouts["quantized"] = layouts["layer"] = _PLANES
     elif quantization == "w8a8":
-        layouts["quantized"] = layouts["down"] = _PLANES
+        layouts["quantized"] = layouts["sensitive"] = _PLANES
         # AVX2's 16-bit sums triple the rounding noise, which a tower bears and a decoder does not.
         layouts["layer"] = layouts["expert"] = Layout(8) if instruction_set.endswith("avx2") else _ROTATED
         layouts["block"] = _ROTATED
     else:
         narrow = Layout({"int8": 8, "int4": 4}[quantization])
-        layouts["quantized"] = layouts["layer"] = layouts["down"] = layouts["expert"] = narrow
+        layouts["quantized"] = layouts["layer"] = layouts["sensitive"] = layouts["expert"] = narrow
     return layouts
 
 

@@ -45,8 +45,8 @@ class Track:
             raise MediaError(
                 f"the video's codec is {codec}; expected one of {', '.join(CODEC_NAMES.values())}"
             )
-        if stream.width and stream.height:
-            limits.check_pixels(stream.width, stream.height)
+        if all(size := (stream.codec_context.width, stream.codec_context.height)):
+            limits.check_pixels(*size)
         if not stream.time_base:
             raise MediaError("the video has no frame that can be decoded")
         self.container, self.stream, self.tick = container, stream, fraction_of(stream.time_base)

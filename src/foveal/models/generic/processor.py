@@ -136,7 +136,7 @@ class GenericProcessor(Processor):
             inputs["mm_token_type_ids"] = torch.tensor(self._theirs.create_mm_token_type_ids(ids))
         try:
             positions, _ = self._rope_index(input_ids=ids, attention_mask=torch.ones_like(ids), **inputs)
-            return np.array(positions.reshape(_AXES, len(token_ids)), np.int64)
+            return np.array(positions.reshape(_AXES, len(token_ids)).numpy(), np.int64)
         except Exception as error:  # such as for a raw prompt that lacks the tokens around an image
             raise RequestError(
                 f"transformers finds no positions for this prompt: {error!r}", "prompt"

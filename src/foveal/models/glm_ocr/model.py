@@ -97,7 +97,7 @@ class _FusedMlp:
         both = torch.arange(2 * inner).view(2, inner)[:, own].flatten()
         self._norm = weights.rms_norm("post_attention_layernorm", width, config.eps)
         self._first = weights.cut({"mlp.gate_up_proj": 2 * inner}, width, Cut([both]), bias=False)
-        self._last = weights.of_down().cut(
+        self._last = weights.of_sensitive().cut(
             {"mlp.down_proj": width}, inner, Cut([slice(None)], own), bias=False
         )
         self._output_norm = weights.rms_norm("post_mlp_layernorm", width, config.eps)
