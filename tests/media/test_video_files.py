@@ -102,6 +102,13 @@ def test_any_choice_equals_plain_decoding(kind, indices):
         assert np.array_equal(pixels, frames[index].to_ndarray(format="rgb24"))
 
 
+@pytest.mark.parametrize("kind", ["h264", "mkv"])
+def test_a_clip_whose_tags_are_not_utf8_is_read(kind):
+    data = clip_of(kind)
+    assert b"Lavf" in data  # The muxer's name is a tag.
+    assert numbers(open_video(data.replace(b"Lavf", "Café".encode("latin-1")), ACCESS), [7]) == [7]
+
+
 def test_a_program_can_fork_beside_a_thread_that_has_read_video():
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(numbers, open_video(clip_of("h264"), ACCESS), [3]).result() == [3]
