@@ -77,8 +77,9 @@ class Member {
 
   // Runs tasks 0..count on the team, and returns when all are done. A thread takes its own contiguous
   // share first, so that neighbouring tasks reuse its caches, and then helps with its neighbours' shares.
+  // Taking a task stalls a core's stream of loads, so small and even tasks are best taken several at once.
   template <class Task>
-  void share(int64_t count, Task&& task) {
+  void share(int64_t count, Task&& task, int64_t most_at_once = 1) {
     if (team_.rehearsal) [[unlikely]] {
       return team_.rehearsal->share(index_, start_of_share(count, index_), start_of_share(count, index_ + 1),
                                     std::ref(task));
@@ -91,9 +92,10 @@ class Member {
       const int owner = (index_ + turn) % size_;
       const int64_t first = start_of_share(count, owner), length = start_of_share(count, owner + 1) - first;
       std::atomic<int64_t>& next = taken[owner].value;
-      while (next.load(std::memory_order_relaxed) < length) {
-        const int64_t offset = next.fetch_add(1, std::memory_order_relaxed);
-        if (offset < length) task(first + offset);
+      for (int64_t left; (left = length - next.load(std::memory_order_relaxed)) > 0;) {
+        const int64_t wanted = std::min((left + 1) / 2, most_at_once);
+        const int64_t offset = next.fetch_add(wanted, std::memory_order_relaxed);
+        for (int64_t i = offset; i < std::min(offset + wanted, length); ++i) task(first + i);
       }
     }
     wait_for_all();

@@ -8,6 +8,8 @@ namespace {
 // From this many rows, and threads to a block, rounding each row once is worth one more wait.
 constexpr int kMinSharedRows = 16, kMinSharers = 4;
 
+constexpr int kMostPanelsAtOnce = 16;
+
 static_assert(kBlockRows % kByteRowsRead == 0 && kBlockRows / 2 % kTileRows == 0);
 
 // A block's rows, in each form that its matrices take.
@@ -213,7 +215,7 @@ void linear(const LinearOp& op, int64_t rows, std::span<const AdapterRun> adapte
   int64_t held = -1;
   if (const int64_t task = member.first_task(blocks * panels); task >= 0)
     prefetch_panel(op.weight, task % panels);
-  member.share(blocks * panels, [&](int64_t task) {
+  const auto run_task = [&](int64_t task) {
     const int64_t index = task / panels, panel = task % panels;
     const Block block = block_at(index);
     if (index != held) {
@@ -227,7 +229,8 @@ void linear(const LinearOp& op, int64_t rows, std::span<const AdapterRun> adapte
       shrink_block(adapters, op.up_site, block, scratch, scratch.up_shrunk);
     }
     run_panel(op, adapters, panel, block, scratch);
-  });
+  };
+  member.share(blocks * panels, run_task, kMostPanelsAtOnce);
 }
 
 void grouped_linear(const LinearOp& shape, std::span<const RowGroup> groups, Member& member) {
