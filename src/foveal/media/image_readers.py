@@ -117,10 +117,9 @@ class _StrictFile(io.BytesIO):
     is_decoding = False
 
     def read(self, size: int | None = -1, /) -> bytes:
-        data = super().read(size)
-        if self.is_decoding and size and not data:
+        if self.is_decoding and self.tell() >= len(self.getvalue()):
             raise MediaError("the image file is truncated")
-        return data
+        return super().read(size)
 
 
 def _read_trailing_png_metadata(picture: ImageFile.ImageFile, file: BinaryIO) -> None:
@@ -146,11 +145,9 @@ def _read_png_colours(picture: ImageFile.ImageFile, file: BinaryIO) -> None:
 
 
 def _scale_png_colour_key(picture: ImageFile.ImageFile) -> None:
-    """Pillow brings samples to 8 bits but not the transparent colour, which then matches wrongly."""
-    key, layout = picture.info.get("transparency"), picture.tile[0].args
-    if isinstance(key, int) and layout in ("L;2", "L;4"):
-        picture.info["transparency"] = key * (85 if layout == "L;2" else 17)
-    elif isinstance(key, tuple) and layout == "RGB;16B":
+    """Pillow brings 16-bit samples to 8 bits but not the transparent colour, which then matches wrongly."""
+    key = picture.info.get("transparency")
+    if isinstance(key, tuple) and picture.tile[0].args == "RGB;16B":
         picture.info["transparency"] = tuple(level >> 8 for level in key)
 
 
