@@ -23,6 +23,8 @@ from foveal.cli.commands import cli
 from foveal.loader.safetensors.checkpoint import SafetensorsCheckpoint
 from foveal.media.pages import Page
 from foveal.media.sources import MediaAccess
+from foveal.models.registry import family_of
+from tests.support.architectures import save_architecture
 from tests.support.engines import greedy, noise, user
 from tests.support.minicpmv import prompt_of
 from tests.support.server import serving, serving_here
@@ -88,8 +90,16 @@ def test_work_is_counted_as_by_hand(tiny_smolvlm):
     tokens = len(output.prompt_token_ids)
     tower = 64 * (48 * 40 + 2 * (4 * 40 * 40 + 2 * 40 * 56 + 2 * 64 * 40)) + 16 * 160 * 48
     layers = tokens * 2 * (48 * 96 + 48 * 48 + 3 * 48 * 80 + 2 * 48 * (tokens + 1) // 2)
-    work = WorkCounter(SafetensorsCheckpoint(str(tiny_smolvlm)), None).work([output], [span.unit])
+    checkpoint = SafetensorsCheckpoint(str(tiny_smolvlm))
+    work = WorkCounter(checkpoint, family_of(checkpoint), None).work([output], [span.unit])
     assert work == (2 * (tower + layers + 48 * llm._engine.info.vocab_size), 0)
+
+
+def test_a_tower_from_transformers_is_timed_but_not_counted(tmp_path):
+    engine = Foveal(str(save_architecture(tmp_path, "mistral3")), {"max_model_len": 256})
+    photo = Inputs(0, photo=None, photo_size=(150, 90), pdf=None).photo()
+    assert engine.ask([Question("What is this?", photo)]).encoded_units == 1
+    assert engine.last_work() is None
 
 
 def test_the_question_script_scores_answers(tiny_smolvlm, tmp_path, monkeypatch, capsys):

@@ -16,7 +16,7 @@ from foveal.engine.aio.async_llm import AsyncLLM
 from foveal.engine.request import Job, Request
 from foveal.loader.entry import open_checkpoint
 from foveal.media.pages import Page
-from foveal.models.registry import gguf_layouts
+from foveal.models.registry import family_of, gguf_layouts
 from foveal.options.engine import EngineConfig
 from foveal.options.sampling import SamplingParams
 from foveal.parsers.markup import Markdown
@@ -43,14 +43,18 @@ class Foveal:
             tokens=sum(len(output.outputs[0].token_ids) for output in outputs),
         )
 
-    def last_work(self) -> Work:
+    def last_work(self) -> Work | None:
+        config = EngineConfig.from_options(self._model, self._options)
+        checkpoint = open_checkpoint(config, gguf_layouts)
+        family = family_of(checkpoint, model_impl=config.model_impl)
+        if not family.runs_on_shapes:
+            return None
         question, outputs = self._last
         cached = [flag for item in outputs[0].media for flag in item.cached]
         encoded = [
             unit for unit, flag in zip(asyncio.run(self._units(question)), cached, strict=True) if not flag
         ]
-        checkpoint = open_checkpoint(EngineConfig.from_options(self._model, self._options), gguf_layouts)
-        return WorkCounter(checkpoint, self._options.get("quantization")).work(outputs, encoded)
+        return WorkCounter(checkpoint, family, config.quantization).work(outputs, encoded)
 
     async def _read_page(self, question: Question, pdf: Path) -> Timing:
         """As `foveal convert` does. The page is the same in each repeat, so a salt defeats the caches."""
@@ -73,7 +77,7 @@ class Foveal:
         return [
             Unit.of(pixels, slot.rows, slot.cost)
             for p in plans
-            for pixels, slot in zip(p.cut(), p.slots, strict=True)
+            for pixels, slot in zip(p.cut(), p.units, strict=True)
         ]
 
     async def _answers(self, questions: Sequence[Question]) -> list[RequestOutput]:

@@ -78,8 +78,8 @@ def _run(workload: str, inputs: Inputs) -> Figure:
     return WORKLOADS[workload].run(_engine, inputs)
 
 
-def _last_work() -> Work:
-    work: Work = _engine.last_work()
+def _last_work() -> Work | None:
+    work: Work | None = _engine.last_work()
     return work
 
 

@@ -11,7 +11,7 @@ from foveal.core.outputs import RequestOutput
 from foveal.core.units import Unit
 from foveal.layers.decoder_config import text_settings
 from foveal.loader.checkpoint import Checkpoint
-from foveal.models.registry import family_of
+from foveal.models.family import Family
 from foveal.ops.backend import Backend, Linear, Packed, Role
 from foveal.ops.coded import Matrix, form_of
 from foveal.ops.selection import select_backend
@@ -59,8 +59,8 @@ class _Counter(TorchBackend):
 
 
 class WorkCounter:
-    def __init__(self, checkpoint: Checkpoint, quantization: str | None) -> None:
-        family, self._ops = family_of(checkpoint), _Counter(select_backend("cpu", "auto", quantization))
+    def __init__(self, checkpoint: Checkpoint, family: Family, quantization: str | None) -> None:
+        self._ops = _Counter(select_backend("cpu", "auto", quantization))
         weights = weights_of(checkpoint.tensors(), family, self._ops)
         self._model = family.model(checkpoint, weights)
         config, sites = self._model.decoder.config, weights.sites

@@ -49,3 +49,5 @@ class Family:
     """How it is asked for a page, and what it then writes, if it was trained to read pages."""
     retrieval: type[Retrieval] = Retrieval
     """How its embedders and rerankers want their prompts laid out."""
+    runs_on_shapes: bool = True
+    """Whether it loads and runs with tensors that have no values, which is how `foveal bench` counts work."""

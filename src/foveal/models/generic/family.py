@@ -27,6 +27,7 @@ def generic_family(checkpoint: Checkpoint) -> Family | None:
         Renames(parts.skeleton),
         has_cuda_kernels=False,
         document_format=parts.document_format,
+        runs_on_shapes=False,
     )
 
 
