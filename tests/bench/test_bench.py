@@ -2,6 +2,7 @@
 
 import io
 import json
+import random
 import re
 import runpy
 import sys
@@ -18,7 +19,7 @@ from foveal.bench.inputs import Inputs
 from foveal.bench.own import Foveal
 from foveal.bench.peer import Peer
 from foveal.bench.work import WorkCounter
-from foveal.bench.workloads import WORKLOADS, Question
+from foveal.bench.workloads import WORKLOADS, Question, Timing
 from foveal.cli.commands import cli
 from foveal.loader.safetensors.checkpoint import SafetensorsCheckpoint
 from foveal.media.pages import Page
@@ -32,6 +33,7 @@ from tests.support.server import serving, serving_here
 
 @pytest.mark.slow
 def test_all_engines_get_the_same_prompts(tiny_smolvlm, caplog):
+    random.seed(0)  # For some prompts, the tiny model writes no text that a server could stream.
     with serving(tiny_smolvlm) as url:
         flags = [
             "--only",
@@ -82,6 +84,12 @@ def test_prose_counts_the_tokens_that_each_engine_made(tiny_llama):
         ] * 2
     refused = CliRunner().invoke(cli, ["bench", "--only", "prose1,decode1"])
     assert "prose1 runs with drafts" in refused.output
+
+
+def test_an_answer_in_one_piece_has_no_rate():
+    engine = mock.Mock(ask=lambda _: Timing(1.0, 1.0, 20))
+    with pytest.raises(ConfigError, match="in one piece"):
+        WORKLOADS["decode1"].run(engine, Inputs(0, photo=None, photo_size=(8, 8), pdf=None))
 
 
 def test_work_is_counted_as_by_hand(tiny_smolvlm):

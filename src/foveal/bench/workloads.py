@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 from foveal.bench.inputs import Inputs
+from foveal.errors import ConfigError
 from foveal.parsers import doctags
 
 
@@ -103,6 +104,8 @@ def _decode1(engine: Engine, inputs: Inputs) -> Figure:
     question = _story(inputs)
     timing = engine.ask([question])
     seconds = timing.last_token - timing.first_token
+    if not seconds:
+        raise ConfigError("An engine sent its whole answer in one piece, so decode1 cannot be timed on it.")
     return Figure((question.tokens - 1) / seconds, timing, seconds)
 
 
