@@ -2,12 +2,14 @@ import asyncio
 import gc
 import threading
 import weakref
+from contextlib import closing
 from unittest import mock
 
 import pytest
 
 from foveal import LLM, AsyncLLM, EngineError, MediaError, RequestError
 from foveal.engine.aio import engine_loop, memory_budget, watchdog
+from tests.support.drafts import OFF
 from tests.support.engines import bits, greedy, noise, user
 from tests.support.server import holdings, latched, media_host, wait_until
 
@@ -53,9 +55,9 @@ def test_streams_grow_into_the_blocking_engines_answers(llm, tiny_smolvlm):
             assert (output.finished, ids) == (False, last.outputs[0].token_ids[: len(ids)])
 
 
-def test_the_loop_is_woken_once_a_step(llm, monkeypatch):
+def test_the_loop_is_woken_once_a_step(tiny_smolvlm, monkeypatch):
     monkeypatch.setattr(engine_loop, "_SECONDS_PER_UPDATE", 0)
-    monkeypatch.setattr(llm._loop, "_pause_ends", 0)
+    llm = AsyncLLM(tiny_smolvlm, speculative_config=OFF)  # An accepted draft would save a step.
     core = llm._engine._core
 
     async def run():
@@ -68,7 +70,7 @@ def test_the_loop_is_woken_once_a_step(llm, monkeypatch):
         await asyncio.gather(*(all_of(llm.generate(f"Prompt {i}", greedy(50))) for i in range(8)))
         return wakes.count("foveal-engine")
 
-    with mock.patch.object(core, "step", wraps=core.step) as step:
+    with closing(llm), mock.patch.object(core, "step", wraps=core.step) as step:
         assert 50 <= asyncio.run(run()) <= step.call_count < 8 * 50
 
 
