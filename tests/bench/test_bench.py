@@ -31,12 +31,13 @@ from tests.support.server import serving, serving_here
 
 
 @pytest.mark.slow
-def test_all_engines_get_the_same_prompts(tiny_smolvlm, caplog):
-    """Not with decode1, as the tiny model's whole answer may fit in one event of a stream."""
-    with serving(tiny_smolvlm) as url:
+def test_all_engines_get_the_same_prompts(tiny_smolvlm, caplog, monkeypatch):
+    # At the usual pace of a stream, the tiny model's whole answer may fit in one event.
+    monkeypatch.setattr("foveal.engine.aio.engine_loop._SECONDS_PER_UPDATE", 0)
+    with serving_here(tiny_smolvlm) as (_, url):
         flags = [
             "--only",
-            "followup,video,decode16",
+            "followup,video,decode1",
             "--repeats",
             "1",
             "--transformers",
@@ -48,12 +49,12 @@ def test_all_engines_get_the_same_prompts(tiny_smolvlm, caplog):
         [cell.strip() for cell in line.split("|")[1:-1]] for line in result.stdout.splitlines() if "|" in line
     )
     assert header[2:] == ["foveal", "Share of peak", "transformers", "served"]
-    assert [row[0] for row in rows[:3]] == ["followup, s", "video, s", "decode16, tokens/s"]
+    assert [row[0] for row in rows[:3]] == ["followup, s", "video, s", "decode1, tokens/s"]
     assert rows[0][1].endswith("(0 units encoded)")
     assert rows[1][1].endswith("(16 units encoded)")
     assert all(cell.endswith("x)") for row in rows[:3] for cell in row[4:])
     assert "followup: the prompts differ" not in caplog.text
-    assert "decode16: the prompts differ" not in caplog.text
+    assert "decode1: the prompts differ" not in caplog.text
 
 
 def test_a_peers_own_words_say_why_it_failed(tiny_llama):
