@@ -50,6 +50,14 @@ def test_the_key_is_asked_for_until_it_is_right_and_send_uses_a_typed_one(blank_
     expect(page.get_by_role("alert")).to_be_hidden()
 
 
+def test_a_refusal_in_the_background_leaves_the_focus_where_the_user_types(page):
+    page.route("**/render/*", lambda route: route.fulfill(status=401, json={"error": {"message": "No key."}}))
+    attach(page, pdf(text_pdf("One")))
+    expect(page.get_by_label("API key")).to_be_visible()
+    page.keyboard.type("Hello")
+    expect(page.get_by_label("Message")).to_have_value("Hello")
+
+
 def test_a_server_that_is_gone_or_breaks_off_is_reported_and_can_be_tried_again(page):
     alert = page.get_by_role("alert")
     page.route(CHAT, lambda route: route.abort())

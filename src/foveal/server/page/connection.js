@@ -31,12 +31,19 @@ export function noteLoss() {
 
 export const asksForKey = () => !form.hidden;
 
+/** For work that the user does not wait for. The focus stays, as they may be typing elsewhere. */
 export function report(error) {
   const isLost = !error.status && !error.about;
   if (isLost || error.status === 401 || error.status > 501) noteLoss();
   if (error.status !== 401) return showError(error.message, error);
   if (hasKey()) showError("The server did not accept that key.");
   form.hidden = false;
+}
+
+/** For work that the user waits for, so that a missing key is the next thing to type. */
+export function reportAndAsk(error) {
+  report(error);
+  if (error.status !== 401) return;
   key.focus();
   key.select();
 }

@@ -2,7 +2,7 @@
 
 import { clearRefusal } from "./chip.js";
 import * as composer from "./composer.js";
-import { asksForKey, connect, model, noteLoss, report } from "./connection.js";
+import { asksForKey, connect, model, noteLoss, reportAndAsk } from "./connection.js";
 import { button, byId } from "./dom.js";
 import { focusMessage } from "./message.js";
 import { announce, clearError, showError } from "./notices.js";
@@ -24,7 +24,7 @@ async function start() {
     focusMessage();
     await tray.refresh();
   } catch (error) {
-    report(error);
+    reportAndAsk(error);
   }
 }
 
@@ -66,7 +66,7 @@ async function whileBusy(check, work) {
     await prepare(check, signal);
     await work(settings, signal);
   } catch (error) {
-    if (!signal.aborted) report(error);
+    if (!signal.aborted) reportAndAsk(error);
   } finally {
     stop(); // the server must not go on with an answer that nobody reads
     running = null;
