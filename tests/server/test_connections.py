@@ -80,6 +80,15 @@ def test_a_request_that_never_arrives_times_out_and_a_slow_answer_does_not(serve
         assert waiting.recv(100).startswith(b"HTTP/1.1 200")
 
 
+def test_a_connection_is_kept_between_requests_for_longer_than_clients_keep_it(server, impatient):
+    """httpx reuses one for 5 s, which is also when uvicorn would hang up."""
+    with silent(server) as kept:
+        for pause in (0, 5.5):
+            time.sleep(pause)
+            kept.sendall(b"HEAD /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            assert kept.recv(2**16).startswith(b"HTTP/1.1 200")
+
+
 def test_dripping_does_not_keep_a_connection(server, monkeypatch):
     monkeypatch.setattr(connections, "PATIENCE_SECONDS", 0.2)
 

@@ -16,7 +16,9 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from foveal.server.protocol.wire import Refusal, describe, error_response
 
-PATIENCE_SECONDS = 120.0  # for a request to arrive, and for a client that has stopped reading
+# For a request to arrive, and for a client that has stopped reading. It outlasts the time for which clients
+# and proxies keep an idle connection, since a request that crosses the server's hang-up is lost.
+PATIENCE_SECONDS = 120.0
 SILENCE_SECONDS = 20.0  # for a request's next byte
 _STALL_SECONDS = 1.0  # after which an upload or a reader may have to make room for a new connection
 _LARGE_REPLY_BYTES = 2**16  # what a transport buffers without making its writer wait
@@ -63,7 +65,7 @@ class Connections:
         finally:
             connection.requests -= 1
             connection.awaits_body_since = None
-            connection.idle_since = connection.heard_at = time.monotonic()
+            connection.idle_since, connection.heard_at = time.monotonic(), None
 
     def add(self, new: "Connection") -> None:
         if len(self.open) >= self._limit:
@@ -90,7 +92,8 @@ class Connections:
 class Connection(asyncio.Protocol):
     def __init__(self, connections: Connections, tls: ssl.SSLContext | None = None, **options: Any) -> None:
         self.requests = 0  # in progress; a pipelined one may begin before the last has returned
-        self.idle_since = self.heard_at = time.monotonic()
+        self.idle_since = time.monotonic()
+        self.heard_at: float | None = self.idle_since  # None from a reply until the next byte
         self.awaits_body_since: float | None = None
         self._connections, self._tls = connections, tls
         self._stream: asyncio.Transport | None = None  # of plain text, once there is one
@@ -138,9 +141,8 @@ class Connection(asyncio.Protocol):
         """A late upload is left to its `Exchange`, which answers 408."""
         if (unread := self._unread_for(now)) is not None:
             return unread > PATIENCE_SECONDS
-        return not self.requests and (
-            now - self.heard_at > SILENCE_SECONDS or now - self.idle_since > PATIENCE_SECONDS
-        )
+        has_paused = self.heard_at is not None and now - self.heard_at > SILENCE_SECONDS
+        return not self.requests and (has_paused or now - self.idle_since > PATIENCE_SECONDS)
 
     def wait_if_spare(self, now: float) -> float | None:
         """How long the server has waited for this client. None while a request of its is moving."""

@@ -13,7 +13,7 @@ from types import FrameType
 import uvicorn
 from starlette.types import ASGIApp
 
-from foveal.server.connections import Connection, Connections
+from foveal.server.connections import PATIENCE_SECONDS, Connection, Connections
 from foveal.server.listening import BACKLOG, connection_limit, tls_context
 from foveal.server.settings import ServerSettings
 from foveal.utils.notices import logger
@@ -41,6 +41,7 @@ class DrainingServer(uvicorn.Server):
             http=partial(Connection, self.connections, tls),  # type: ignore[arg-type]
             backlog=_ACCEPTS_AT_ONCE,
             loop="asyncio" if tls else "auto",  # uvloop would read a greeting before TLS could take it.
+            timeout_keep_alive=int(PATIENCE_SECONDS),
             lifespan="off",
             ws="none",
             # Its lines at the level info only repeat ours.
