@@ -3,11 +3,13 @@
 import base64
 import json
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Any, TypeAlias
 
 import numpy as np
 from fastapi import Response
+from pydantic_core import to_json
 
 from foveal.core.outputs import Logprob
 from foveal.errors import FovealError, OverloadedError, RequestError
@@ -37,20 +39,16 @@ _ERROR_HEADERS = {
 }
 
 
+class _NeedsPiecesError(Exception):
+    """A value holds an array or a `GrowingList`, which only `_pieces` can spell."""
+
+
 def _plain(value: object) -> object:
-    """A row at a time, since other threads can run only while the encoder is calling this."""
     if isinstance(value, Logprob):
         return {**vars(value), "logprob": max(LOWEST_LOGPROB, value.logprob)}
-    if not isinstance(value, np.ndarray):
-        raise TypeError(f"A {type(value).__name__} has no form in JSON.")
-    if value.ndim > 1:
-        return list(value)
-    is_finite = np.isfinite(value)
-    return (
-        value.tolist()
-        if is_finite.all()
-        else np.where(is_finite, value.astype(object), np.array(None)).tolist()
-    )
+    if isinstance(value, np.ndarray | GrowingList):
+        raise _NeedsPiecesError
+    raise TypeError(f"A {type(value).__name__} has no form in JSON.")
 
 
 # In ASCII, since some clients split a stream at every line separator that Unicode has.
@@ -79,23 +77,26 @@ class Refusal(FovealError):
 
 def event(payload: Json, name: str | None = None) -> bytes:
     heading = f"event: {name}\n" if name else ""
-    return f"{heading}data: {_encode(payload)}\n\n".encode()
+    return "".join([heading, "data: ", *_pieces(payload), "\n\n"]).encode()
 
 
-def event_with_lists(payload: Json) -> bytes:
-    """Its dicts may have a `GrowingList` as a value."""
-    return "".join(["data: ", *_pieces(payload), "\n\n"]).encode()
-
-
-def _pieces(value: object) -> list[str]:
+def _pieces(value: Any) -> list[str]:
+    """An array goes a row at a time, so that other threads can run in between."""
     if isinstance(value, GrowingList):
         return ["[", *value.pieces, "]"]
-    if not (isinstance(value, dict) and value):
+    if isinstance(value, np.ndarray) and (value.ndim < 2 or not value.size):
+        # This spells floats eight times as fast as the standard library does.
+        return [to_json(value.tolist(), inf_nan_mode="null").decode()]
+    with suppress(_NeedsPiecesError):
         return [_encode(value)]
     pieces: list[str] = []
-    for name, entry in value.items():
-        pieces += ["," if pieces else "{", _encode(name), ":", *_pieces(entry)]
-    return [*pieces, "}"]
+    if isinstance(value, dict):
+        for name, entry in value.items():
+            pieces += ["," if pieces else "{", _encode(name), ":", *_pieces(entry)]
+        return [*pieces, "}"]
+    for entry in value:
+        pieces += ["," if pieces else "[", *_pieces(entry)]
+    return [*pieces, "]"]
 
 
 def data_url(data: bytes, media_type: str) -> str:
@@ -103,7 +104,7 @@ def data_url(data: bytes, media_type: str) -> str:
 
 
 def json_response(payload: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(_encode(payload), status, headers, "application/json")
+    return Response("".join(_pieces(payload)), status, headers, "application/json")
 
 
 def describe(error: Exception) -> Json:

@@ -23,7 +23,7 @@ from foveal.server.protocol.replies import Scored, answer_scores, array_of, medi
 from foveal.server.protocol.requests import SamplingFields, name_in
 from foveal.server.protocol.types import Batch
 from foveal.server.protocol.unsupported import limits_other_than, sampling_options_outside
-from foveal.server.protocol.wire import DONE, GrowingList, Json, event_with_lists
+from foveal.server.protocol.wire import DONE, GrowingList, Json, event
 from foveal.server.routes.sglang.prompts import PromptsBody
 from foveal.server.service import Service
 
@@ -176,7 +176,7 @@ class _Generation:
                     lists[name].extend(entries)
                 whole = so_far.outputs[answer.index]
                 result = self._result(prompt, so_far, whole, {**lists, **self._inputs[prompt]})
-                chunks.append(event_with_lists({**result, "index": index}))
+                chunks.append(event({**result, "index": index}))
         self._unfinished -= new.finished
         return b"".join(chunks if self._unfinished else [*chunks, DONE])
 
