@@ -68,6 +68,12 @@ class OverloadedError(FovealError):
     """There is no room for a request now, though there may be soon."""
 
 
+def too_long(max_length: int, detail: str) -> PromptTooLongError:
+    """LiteLLM knows this error by its first words, and LangChain by "prompt is too long"."""
+    opening = f"This model's maximum context length is {max_length} tokens (max_model_len)"
+    return PromptTooLongError(f"{opening}, and the prompt is too long: {detail}.", "prompt")
+
+
 @contextmanager
 def at(place: Place | None) -> Iterator[None]:
     """Adds a step, if there is one, to the path of an error in the input."""

@@ -11,6 +11,7 @@ import pytest
 
 from foveal import LLM
 from foveal.batch import pdf_options
+from foveal.cli import attachments
 from foveal.server.listening import listen, url_of
 from foveal.utils.notices import access_logger
 from tests.media.documents import PASSWORD, locked_pdf, text_pdf, written_pdf
@@ -86,6 +87,14 @@ def test_a_pdf_gives_what_fits_of_its_pictures_and_its_text(foveal, model):
     Path("b.pdf").write_bytes(written_pdf(dense, size=(420, 200)))
     text, pictures, err = given(foveal, "ask", "b.pdf", "Which?", *model)
     assert ("~^" in text, pictures, "their pictures alone" in err) == (False, 1, True)
+
+
+def test_a_book_is_refused_without_reading_all_of_it(foveal, model):
+    page = "BT /F1 5 Tf 6 TL 4 190 Td " + f"({'a ' * 40})' " * 15 + "ET"
+    Path("book.pdf").write_bytes(written_pdf(page, size=(420, 200)))
+    with mock.patch.object(attachments, "page_text", wraps=attachments.page_text) as read:
+        status, _, err = foveal("ask", *["book.pdf"] * 40, "Which?", *model)
+    assert (bool(status), "first 2 pages alone" in err, read.call_count) == (True, True, 2), err
 
 
 def test_a_text_model_gets_only_text_and_a_document_model_only_pictures(foveal, tiny_llama, tiny_docling):

@@ -1,9 +1,13 @@
 """A PDF's text in a prompt, and the limit on an image's tokens."""
 
+from unittest import mock
+
 import PIL.Image
 import pytest
 
 from foveal import LLM, RequestError
+from foveal.errors import PromptTooLongError
+from foveal.prompt import planner
 from tests.media.documents import stream, text_pdf, written_pdf
 from tests.support.engines import greedy, noise, recorded_layouts, user
 from tests.support.families import save_family
@@ -37,6 +41,18 @@ def test_each_page_s_text_follows_its_picture_or_stands_for_it(llm):
     assert "<image>Page 1:\nOne\n\n<image>Page 2:\nTwo\n\nWhat?" in both
     with pytest.raises(RequestError, match="images, text or both"):
         shown(llm, data, "words")
+
+
+@pytest.mark.parametrize("content", ["text", "both"])
+def test_a_book_is_refused_without_reading_the_pages_that_cannot_fit(tiny_smolvlm, content):
+    book = text_pdf(*["a b c d e f g h"] * 100)
+    with (
+        LLM(tiny_smolvlm, max_model_len=64) as small,
+        mock.patch.object(planner, "page_text", wraps=planner.page_text) as read,
+        pytest.raises(PromptTooLongError, match="70 words in its first 7 pages"),
+    ):
+        shown(small, book, content)
+    assert read.call_count == 7
 
 
 def test_only_what_a_reader_sees_is_given_and_it_stays_text(llm):

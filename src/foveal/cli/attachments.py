@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from foveal.batch.pdf_options import choose
 from foveal.errors import MediaError, naming
 from foveal.media.formats import HEAD_BYTES, MEDIA_SUFFIXES, VIDEO_SUFFIXES, format_of_file, sniff_modality
-from foveal.media.page_text import PageText, page_text
+from foveal.media.page_text import PageBudget, PageText, page_text
 from foveal.media.pages import PAGED_FORMATS, Page, pages_of
 from foveal.media.pixels import WHITE
 from foveal.media.sources import MediaAccess
@@ -51,12 +51,14 @@ class Document:
         self._pictures = [Medium("image", page) for page in pages]
         self._texts: list[PageText] = []
 
-    def pieces(self, content: str, access: MediaAccess) -> list[Piece]:
+    def pieces(self, content: str, access: MediaAccess, budget: PageBudget) -> list[Piece]:
         if content == "images":
             return [*self._pictures]
-        with naming(self._name):
-            for page in self._pages[len(self._texts) :]:
-                self._texts.append(page_text(page.open(access, WHITE), page.number))
+        for index, page in enumerate(self._pages):
+            if index == len(self._texts):
+                with naming(self._name):
+                    self._texts.append(page_text(page.open(access, WHITE), page.number))
+            budget.charge(self._texts[index])
         pairs = zip(self._texts, self._pictures, strict=True)
         return [piece for text, picture in pairs for piece in text.beside(picture, content)]
 

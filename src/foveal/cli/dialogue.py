@@ -9,6 +9,7 @@ from foveal.batch.pdf_options import pages_and_password, pdf_options, with_pdf_o
 from foveal.cli.attachments import Attached, Document, Medium, attachment
 from foveal.cli.speaker import Message, Speaker, Words, pop_sampling
 from foveal.errors import PromptTooLongError
+from foveal.media.page_text import PageBudget
 from foveal.utils.notices import escaped, logger
 
 _INSTEAD = {
@@ -58,9 +59,10 @@ class Dialogue:
         has_documents = any(_is_document(each) for _, attached in turns for each in attached)
         refusals = {}
         for content in self._contents if has_documents else self._contents[:1]:
-            messages = [self._message(role, attached, content) for role, attached in turns]
-            answer = self._speaker.answer(messages, content, shows_progress=shows_progress)
+            budget = PageBudget(self._speaker.max_length)
             try:
+                messages = [self._message(role, attached, content, budget) for role, attached in turns]
+                answer = self._speaker.answer(messages, content, shows_progress=shows_progress)
                 first = next(answer)
             except PromptTooLongError as error:
                 refusals[content] = error
@@ -71,9 +73,12 @@ class Dialogue:
         advice = " --pages chooses fewer pages." if has_documents else ""
         raise PromptTooLongError(f"{refusals.get('text') or refusals[content]}{advice}")
 
-    def _message(self, role: str, attached: Sequence[Attached], content: str) -> Message:
+    def _message(self, role: str, attached: Sequence[Attached], content: str, budget: PageBudget) -> Message:
         access = self._speaker.access
-        pieces = (each.pieces(content, access) if isinstance(each, Document) else [each] for each in attached)
+        pieces = (
+            each.pieces(content, access, budget) if isinstance(each, Document) else [each]
+            for each in attached
+        )
         return Message(role, list(chain.from_iterable(pieces)))
 
 

@@ -25,6 +25,7 @@ class LocalModel(Speaker):
         info = self._llm._engine.info
         self.reads_documents = info.document_format is not None
         self.takes_images, self.access = "image" in info.modalities, info.access
+        self.max_length = info.max_length
 
     def answer(
         self, messages: Sequence[Message], content: str, *, shows_progress: bool

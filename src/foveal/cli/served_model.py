@@ -43,6 +43,7 @@ class ServedModel(Speaker):
         self.reads_documents = bool(card.get("document_prompt"))
         self.takes_images = "image" in card.get("input_modalities", ["image"])
         self.access = MediaAccess(any_local_file=True)
+        self.max_length = card.get("max_model_len")
         self._max_body_bytes: int = card.get("max_body_bytes") or _USUAL_BODY_BYTES
         self._options = with_image_limit(options) if card.get("owned_by") == "foveal" else options
         self._fields = {

@@ -35,6 +35,7 @@ class Speaker(ABC):
     """Whether it was trained on pictures of pages, and so is not given their text."""
     takes_images: bool
     access: MediaAccess
+    max_length: int | None
 
     @abstractmethod
     def answer(

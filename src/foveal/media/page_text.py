@@ -1,11 +1,13 @@
 """The text that a PDF's page shows, as a model is given it. Hidden words are never part of it."""
 
+import re
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from foveal.errors import too_long
 from foveal.media.image import Image
 from foveal.media.layer.words import UNKNOWN, Line, TextLayer
 from foveal.utils.notices import notice_once
@@ -13,6 +15,7 @@ from foveal.utils.notices import notice_once
 _FIELD_FONT = "form field"
 _FEW_CHARACTERS = 100  # as in a stamp or a page number on a scan
 _INK_CONTRAST, _LEAST_INK = 60, 0.005  # of 255, and of the page
+_WORD = re.compile(r"\S{1,32}")  # a token at least, also where a script has no spaces
 _Picture = TypeVar("_Picture")
 
 
@@ -25,6 +28,21 @@ class PageText(NamedTuple):
         """What stands for the page in a prompt, if `content` is "text" or "both"."""
         pictures = [picture] if content == "both" or self.needs_picture else []
         return [*pictures, self.text] if self.text else [*pictures]
+
+
+class PageBudget:
+    """Refuses a prompt once its pages so far cannot fit, as reading the rest of a book takes a minute."""
+
+    def __init__(self, max_length: int | None) -> None:
+        self._max_length = max_length
+        self._pages = self._words = 0
+
+    def charge(self, page: PageText) -> None:
+        self._pages += 1
+        self._words += len(_WORD.findall(page.text))
+        if self._max_length and self._words > self._max_length:
+            detail = f"it has {self._words:,} words in its first {self._pages:,} pages alone. Send less"
+            raise too_long(self._max_length, detail)
 
 
 def page_text(image: Image, number: int) -> PageText:

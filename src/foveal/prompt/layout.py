@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from foveal.core.units import Unit
-from foveal.errors import PromptTooLongError, RequestError, naming
+from foveal.errors import PromptTooLongError, RequestError, naming, too_long
 from foveal.media.video import Video
 from foveal.prompt.embeddings import EmbeddedImage
 from foveal.prompt.frames import FrameChoice
@@ -15,7 +15,7 @@ from foveal.prompt.image_limit import within_default_limit
 from foveal.prompt.items import Item
 from foveal.prompt.placeholders import Outline, expansion, padded
 from foveal.prompt.processor import Clip, MediaPlan, Placed, Processor
-from foveal.prompt.size_limits import ALWAYS_COUNTED, check_characters, too_long
+from foveal.prompt.size_limits import ALWAYS_COUNTED, check_characters
 from foveal.prompt.truncation import Truncation, truncated
 from foveal.tokenizer.tokenizer import Tokenizer
 

@@ -13,7 +13,7 @@ from foveal.core.outputs import MediaReport
 from foveal.core.units import Prompt, Span, Unit
 from foveal.errors import RequestError, at, naming
 from foveal.media.image import Image, open_image
-from foveal.media.page_text import page_text
+from foveal.media.page_text import PageBudget, page_text
 from foveal.media.pages import Page, SentPage, images_in_file
 from foveal.media.pixels import WHITE, checked_colour
 from foveal.media.video import FramesLost, Video, open_video
@@ -59,7 +59,7 @@ class Planner:
         self._fitter = ContextFitter(self.tokenizer, processor, settings.max_length)
 
     def plan(self, inputs: Inputs, fit: FitOptions, opened: Opened) -> Planned:
-        settings, (attachments, contents) = self.settings, self._with_pages(inputs, opened)
+        settings, (attachments, contents) = self.settings, self._with_pages(inputs, fit, opened)
         outline = inputs.outline(contents)
         attachments = unstacked(attachments, outline.holes.count("image"), settings.unit_width)
         self.reader.check_counts(attachments)
@@ -122,7 +122,9 @@ class Planner:
         items = [placed[-1].start + placed[-1].slot.rows for placed in layout.placed if placed]
         return (*items, *turns[1:2], turns[-1] if turns else len(ids) - 1)
 
-    def _with_pages(self, inputs: Inputs, opened: Opened) -> tuple[Sequence[Attachment], Contents]:
+    def _with_pages(
+        self, inputs: Inputs, fit: FitOptions, opened: Opened
+    ) -> tuple[Sequence[Attachment], Contents]:
         """The attachments with each file's pages in its place, and what each has become."""
         layers = [layer.io.get("pdf", {}) for layer in (self.settings.media_options, *inputs.media)]
         pdf = {name: value for layer in layers for name, value in layer.items() if value is not None}
@@ -130,6 +132,7 @@ class Planner:
         attachments: list[Attachment] = []
         contents: list[Sequence[str | Attachment]] = []
         pages = 0
+        budget = PageBudget(None if fit.only_counting or fit.truncation else self.settings.max_length)
         for each in inputs.attachments:
             if not isinstance(file := each.source, File):
                 attachments.append(each)
@@ -143,20 +146,23 @@ class Planner:
                     self.reader.check_counts([*attachments, *pictures])
                 elif (pages := pages + len(pictures)) > DEFAULT_ITEM_LIMIT:
                     raise RequestError(f"A prompt may have the text of at most {DEFAULT_ITEM_LIMIT} pages.")
-                contents.append(pictures if content == "images" else self._read(pictures, content, opened))
+                contents.append(self._read(pictures, content, budget, opened))
                 attachments += [piece for piece in contents[-1] if not isinstance(piece, str)]
                 self.reader.check_counts(attachments)  # before another file is opened
         return attachments, contents
 
-    def _read(self, pictures: Sequence[Attachment], content: str, opened: Opened) -> list[str | Attachment]:
+    def _read(
+        self, pictures: Sequence[Attachment], content: str, budget: PageBudget, opened: Opened
+    ) -> list[str | Attachment]:
         pieces: list[str | Attachment] = []
         characters = 0
         for picture in pictures:
-            if not isinstance(page := picture.source, Page | SentPage):
+            if not isinstance(page := picture.source, Page | SentPage) or content == "images":
                 pieces.append(picture)
                 continue
             if (key := (id(page), "text")) not in opened:
                 opened[key] = page_text(page.open(self.settings.access, WHITE), page.number)
+            budget.charge(opened[key])
             check_characters(characters := characters + len(opened[key].text), self.settings.max_length)
             pieces += opened[key].beside(picture, content)
         return pieces

@@ -6,7 +6,7 @@ character, and a body can hold millions of either.
 
 from collections.abc import Mapping
 
-from foveal.errors import PromptTooLongError
+from foveal.errors import too_long
 from foveal.prompt.conversation import TEXT_FIELDS
 
 # Up to these, a prompt is counted exactly however small the context is.
@@ -58,9 +58,3 @@ def _text_of(part: object) -> object:
         return part
     texts = (text for field in _TEXT_FIELDS if isinstance(text := part.get(field), str))
     return max(texts, key=len, default=None)
-
-
-def too_long(max_length: int, detail: str) -> PromptTooLongError:
-    """LiteLLM knows this error by its first words, and LangChain by "prompt is too long"."""
-    opening = f"This model's maximum context length is {max_length} tokens (max_model_len)"
-    return PromptTooLongError(f"{opening}, and the prompt is too long: {detail}.", "prompt")
