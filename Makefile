@@ -21,7 +21,7 @@ test-slow: .venv/installed-dev
 # Needs an NVIDIA GPU, and downloads nothing. It installs foveal into $(PYTHON), beside the PyTorch that is there.
 test-gpu:
 	$(PYTHON) -m pip install --no-build-isolation --no-deps -e .
-	$(PYTHON) -m pytest -m gpu tests/cuda tests/ops tests/plugin
+	$(PYTHON) -m pytest -m gpu tests/cuda tests/ops tests/plugin/test_own_layers.py
 	$(PYTHON) -m benchmarks.gpu
 
 # Needs cmake, ninja, and Debian's g++-aarch64-linux-gnu and qemu-user.

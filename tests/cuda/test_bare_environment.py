@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 from importlib import metadata
 
 import pytest
@@ -11,8 +12,7 @@ from packaging.requirements import Requirement
 
 from tests.support.installs import cloned, new_environment, run
 
-pytestmark = pytest.mark.slow
-_ABSENT = ("av", "fastapi", "pypdfium2", "ray", "num2words")
+_ABSENT = ("av", "fastapi", "pypdfium2", "ray", "num2words", "gguf", "openai")
 _TRANSFORMERS = "transformers==5.17.*"  # as old as on machines that come with PyTorch
 
 
@@ -27,6 +27,19 @@ def _link_installed(name, target, extras=()):
             _link_installed(needed.name, target, needed.extras)
 
 
+def _recipe(checkout, python):
+    lines = re.search(r"^test-gpu:\n((?:\t.+\n)+)", (checkout / "Makefile").read_text(), re.MULTILINE)[1]
+    return [shlex.split(line) for line in lines.replace("$(PYTHON)", str(python)).splitlines()]
+
+
+def test_the_gpu_tests_import_none_of_the_absent_packages(pytestconfig):
+    _, (_, _, _, *arguments), _ = _recipe(pytestconfig.rootpath, "python")
+    script = f"import sys, pytest; sys.modules.update(dict.fromkeys({_ABSENT})); sys.exit(pytest.main())"
+    found = run(sys.executable, "-c", script, "--collect-only", "-q", *arguments, cwd=pytestconfig.rootpath)
+    assert "test_own_layers.py::" in found
+
+
+@pytest.mark.slow
 def test_the_gpu_tests_start_without_the_servers_and_the_decoders_packages(tmp_path):
     clone, programs = cloned(tmp_path), new_environment(tmp_path / "venv", "packaging")
     python = programs / "python"
@@ -35,8 +48,7 @@ def test_the_gpu_tests_start_without_the_servers_and_the_decoders_packages(tmp_p
     run(programs / "pip", "install", "--no-compile", _TRANSFORMERS, *" ".join(listed).split())
     run(python, "-c", f"from importlib.util import find_spec; assert not any(map(find_spec, {_ABSENT}))")
 
-    recipe = re.search(r"^test-gpu:\n((?:\t.+\n)+)", (clone / "Makefile").read_text(), re.MULTILINE)[1]
-    install, test, benchmark = map(shlex.split, recipe.replace("$(PYTHON)", str(python)).splitlines())
+    install, test, benchmark = _recipe(clone, python)
     offline = {"cwd": clone, "env": os.environ | {"PIP_NO_INDEX": "1", "HF_HUB_OFFLINE": "1"}}
     run(*install, **offline)
     assert re.search(r"\d{2,} skipped", run(*test, **offline))  # for want of a GPU, which is hidden
