@@ -12,6 +12,7 @@ import pytest
 from foveal import LLM
 from foveal.batch import pdf_options
 from foveal.cli import attachments
+from foveal.cli.served_model import ServedModel
 from foveal.server.listening import listen, url_of
 from foveal.utils.notices import access_logger
 from tests.media.documents import PASSWORD, locked_pdf, text_pdf, written_pdf
@@ -102,6 +103,14 @@ def test_a_text_model_gets_only_text_and_a_document_model_only_pictures(foveal, 
     for folder, expected in ((tiny_llama, (True, 0)), (tiny_docling, (False, 1))):
         text, pictures, _ = given(foveal, "ask", "a.pdf", "Which?", "-m", folder, "--max-tokens", 1)
         assert ("Order 1" in text, pictures) == expected
+
+
+def test_a_served_document_model_with_an_empty_prompt_gets_only_pictures(foveal, url):
+    Path("a.pdf").write_bytes(text_pdf("Order 1"))
+    arguments = "ask", "a.pdf", "Which?", "--url", url, "--api-key", KEY, "--max-tokens", 1
+    with mock.patch.object(ServedModel, "_card", return_value={"id": "tiny", "document_prompt": ""}):
+        text, pictures, _ = given(foveal, *arguments)
+    assert ("Order 1" in text, pictures) == (False, 1)
 
 
 def test_run_batch_gives_a_page_s_text_when_asked(foveal, tiny_smolvlm):

@@ -114,7 +114,8 @@ def test_a_server_that_has_come_back_with_another_model_is_shown_with_its_limits
     expect(page.locator(".faulty")).to_contain_text(["Choose at most 1 page.", "takes no video input"])
 
     message, limit = page.get_by_label("Message"), page.get_by_label("Max tokens")
-    for prompt, placeholder, tokens in (("Read.", "Prompt (optional)", ""), (None, "Ask a question", "512")):
+    reads, chats = ("Prompt (optional)", ""), ("Ask a question", "512")
+    for prompt, (placeholder, tokens) in (("Read.", reads), (None, chats), ("", reads), (None, chats)):
         describe_model(page, url, document_prompt=prompt)
         page.evaluate("dispatchEvent(new Event('focus'))")
         expect(message).to_have_attribute("placeholder", placeholder)

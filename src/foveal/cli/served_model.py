@@ -40,7 +40,7 @@ class ServedModel(Speaker):
         except BaseException:
             self.close()
             raise
-        self.reads_documents = bool(card.get("document_prompt"))
+        self.reads_documents = card.get("document_prompt") is not None
         self.takes_images = "image" in card.get("input_modalities", ["image"])
         self.access = MediaAccess(any_local_file=True)
         self.max_length = card.get("max_model_len")

@@ -22,7 +22,7 @@ export class Refusal extends Error {
 export async function fetchModel(signal) {
   const [model] = (await json(await request("v1/models", { signal }))).data;
   maxBodyBytes = Math.min(model.max_body_bytes ?? Infinity, LONGEST_BODY);
-  return model;
+  return { ...model, readsDocuments: typeof model.document_prompt === "string" }; // The prompt may be empty.
 }
 
 /** Why the server cannot answer now, or null if it can. */

@@ -20,9 +20,9 @@ export async function connect(signal) {
   form.hidden = true;
   key.value = "";
   followLimits(model);
-  fitSettings(Boolean(model.document_prompt));
-  byId("message").placeholder = model.document_prompt ? "Prompt (optional)" : "Ask a question";
-  byId("welcome").classList.toggle("documents", Boolean(model.document_prompt));
+  fitSettings(model.readsDocuments);
+  byId("message").placeholder = model.readsDocuments ? "Prompt (optional)" : "Ask a question";
+  byId("welcome").classList.toggle("documents", model.readsDocuments);
 }
 
 export function noteLoss() {

@@ -26,10 +26,10 @@ export const limits = { pages: Infinity, pagesAtFirst: PAGES_OF_A_QUESTION, page
 const modalityOf = (kind) => (kind === "pdf" ? "image" : kind);
 
 export function followLimits(model) {
-  modalities = model.input_modalities.filter((each) => each === "image" || !model.document_prompt);
+  modalities = model.input_modalities.filter((each) => each === "image" || !model.readsDocuments);
   limits.pagesAtOnce = model.max_pages;
-  limits.pages = model.document_prompt ? Infinity : model.max_pages; // a long document takes several requests
-  limits.pagesAtFirst = Math.min(limits.pages, model.document_prompt ? Infinity : PAGES_OF_A_QUESTION);
+  limits.pages = model.readsDocuments ? Infinity : model.max_pages; // a long document takes several requests
+  limits.pagesAtFirst = Math.min(limits.pages, model.readsDocuments ? Infinity : PAGES_OF_A_QUESTION);
 }
 
 export const pickerFilter = () =>

@@ -38,7 +38,7 @@ function send() {
   whileBusy(tray.check, (settings, signal) => {
     if (composer.isEmpty()) return;
     const draft = composer.takeDraft();
-    const isDocument = model.document_prompt && draft.attachments.length;
+    const isDocument = model.readsDocuments && draft.attachments.length;
     const turn = isDocument ? new Reading(draft) : new Turn(draft);
     thread.add(turn);
     return run(turn, settings, signal);
