@@ -24,7 +24,7 @@ from foveal.loader.safetensors.checkpoint import SafetensorsCheckpoint
 from foveal.media.pages import Page
 from foveal.media.sources import MediaAccess
 from foveal.models.registry import family_of
-from tests.support.architectures import save_architecture
+from tests.support.architecture_checkpoints import save_architecture
 from tests.support.engines import greedy, noise, user
 from tests.support.minicpmv import prompt_of
 from tests.support.server import serving, serving_here

@@ -10,7 +10,8 @@ from foveal import LLM
 from foveal.models.generic import modules
 from foveal.options.engine import EngineConfig
 from foveal.verify.comparison import compare, table
-from tests.support.architectures import ARCHITECTURES, reference, save_architecture
+from tests.support.architecture_checkpoints import reference, save_architecture
+from tests.support.architectures import ARCHITECTURES
 from tests.support.engines import greedy, mean_kl, noise, recorded_logits
 
 QUICK = ("gemma3", "lfm2_vl", "mistral3", "paddleocr_vl")

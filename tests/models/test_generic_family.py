@@ -18,7 +18,8 @@ from foveal.models import registry
 from foveal.models.decoders.by_type import DECODERS
 from tests.server.client import image
 from tests.support.adapters import save_adapter
-from tests.support.architectures import PAD, save_architecture
+from tests.support.architecture_checkpoints import save_architecture
+from tests.support.architectures import PAD
 from tests.support.drafts import accepted, drafts_from
 from tests.support.engines import bits, greedy, mean_kl, noise, recorded_logits, user
 from tests.support.quantized import by_layout
