@@ -154,10 +154,12 @@ class Planner:
     def _read(
         self, pictures: Sequence[Attachment], content: str, budget: PageBudget, opened: Opened
     ) -> list[str | Attachment]:
+        if content == "images":
+            return [*pictures]
         pieces: list[str | Attachment] = []
         characters = 0
         for picture in pictures:
-            if not isinstance(page := picture.source, Page | SentPage) or content == "images":
+            if not isinstance(page := picture.source, Page | SentPage):
                 pieces.append(picture)
                 continue
             if (key := (id(page), "text")) not in opened:
