@@ -103,7 +103,7 @@ def test_a_playlist_that_is_opened_again_gives_no_frame_twice(llm, seen):
     with camera(handle) as address, watching(llm, f"http://{address}/list.m3u8", **options) as outputs:
         assert sum(output.gap for output in outputs) > 0
     numbers = [number for window in seen for number in window]
-    assert (numbers[0], numbers[-1] > 55, numbers) == (0, True, sorted(set(numbers)))
+    assert numbers == list(range(0, 60, 2))
 
 
 def test_frames_without_times_are_timed_by_their_rate_if_they_are_not_live(llm, seen):

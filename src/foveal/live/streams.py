@@ -147,12 +147,15 @@ class Stream(FrameSource):
         return _unrounded(float((frame.pts - self._first_pts) * track.tick), float(track.tick), self.rate)
 
     def _frames(self, track: Track) -> Iterator[av.VideoFrame]:
-        progress, patience, awaited_since = Progress(track), self._input.patience, time.monotonic()
+        progress, patience, deadline = Progress(track), self._input.patience, math.inf
 
         def check() -> None:
+            """Silence is left to the read's own timeout, after which FFmpeg hands over its last packets."""
+            nonlocal deadline
             if self.stopped.wait(_CAMERA_POLL_SECONDS * isinstance(self._input, Camera)):
                 raise MediaError("it was closed")
-            if self._is_reopened and time.monotonic() - awaited_since > patience:
+            deadline = min(deadline, time.monotonic() + patience)
+            if self._is_reopened and time.monotonic() > deadline:
                 raise MediaError(f"it gave no frame that can be decoded for {patience:g} s")
 
         try:
@@ -164,7 +167,7 @@ class Stream(FrameSource):
                     notice_once(f"{self._shown} has damaged frames, which are left out.")
                 if frames:
                     yield from frames
-                    awaited_since = time.monotonic()
+                    deadline = math.inf
                 elif progress.undecoded_seconds > patience and not self._is_reopened:
                     notice_once(f"{self._shown} has over {patience:g} s of frames that cannot be decoded.")
         except av.FFmpegError:
